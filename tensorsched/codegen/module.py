@@ -1,0 +1,52 @@
+"""A compiled computation: all that the runtime loads, caches or exports.
+
+The object code defines `i64 @ts_run(ptr %buffers, ptr %arena, ptr %pool)`. If there are derived
+buffers it also defines `@ts_setup`, with the same signature, which runs once at load and fills
+them from the constants; its input and output slots are null.
+
+- `%buffers` is an array of data pointers: inputs, outputs, constants, derived. Each is
+  C-contiguous and aligned to its element, and outputs overlap nothing. Constants, derived buffers
+  and outputs that the runtime allocates are aligned to 64 bytes.
+- `%arena` is `arena_bytes + threads * thread_bytes` of scratch with arbitrary contents, aligned to
+  64 bytes and exclusive to the call.
+- `%pool` starts with `{ptr parallel_for, i64 threads}`.
+  `void parallel_for(ptr pool, ptr task, ptr closure, i64 count)` calls
+  `void task(ptr closure, i64 begin, i64 end, i64 slot)` over disjoint ranges that cover
+  `[0, count)`. Tasks that run at once have different slots, all below `threads`. It is never
+  nested, and `count` is at least 1.
+- The result is 0, or a fault: its number in `faults`, counting from 1, in the top 16 bits and the
+  offending index, signed, in the other 48.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One buffer of a module. `dtype` is a NumPy name or "bfloat16"."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A run-time error, shown as "index {index} {message}". With a shape, the index is flat."""
+
+    message: str
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Module:
+    """Object code, with what a caller must know to run it."""
+
+    code: bytes
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    constants: tuple[Parameter, ...]
+    derived: tuple[Parameter, ...]
+    arena_bytes: int
+    thread_bytes: int
+    faults: tuple[Fault, ...]

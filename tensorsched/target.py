@@ -1,0 +1,167 @@
+"""What a chip offers: its instructions, registers, caches and cores."""
+
+import dataclasses
+import functools
+
+import llvmlite.binding as llvm
+
+from tensorsched import settings, system
+from tensorsched.errors import Error
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A processor to compile for. Its `repr` is the same in every process, so it can be a key."""
+
+    name: str
+    arch: str
+    cpu: str
+    """LLVM's name for the processor."""
+    features: frozenset[str] = dataclasses.field(repr=False)
+    feature_flags: str
+    """What LLVM is told beside `cpu`; a virtual machine may hide features that `cpu` implies."""
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+    threads: int
+    chip: str
+    """The identity under which tuning records are kept."""
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def triple(self) -> str:
+        return f"{self.arch}-unknown-linux-gnu"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.has("avx512f") or self.arch == "aarch64" else 16
+
+    @property
+    def runs_here(self) -> bool:
+        return self.arch == _host().arch and self.features <= _host().features
+
+
+# The features that compiled kernels can come to use, by LLVM's names.
+_V1 = "cmov cx8 sse sse2"
+_V2 = f"{_V1} cx16 popcnt sse3 ssse3 sse4.1 sse4.2"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+_V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
+_ICELAKE = f"{_V4} avx512vnni avx512vbmi avx512vbmi2 avx512ifma avx512bitalg avx512vpopcntdq gfni"
+_SAPPHIRE = f"{_ICELAKE} avx512bf16 avx512fp16 avxvnni"
+_ZEN4 = f"{_ICELAKE} avx512bf16 sse4a"
+_ARMV8 = "fp-armv8 neon"
+_N1 = f"{_ARMV8} crc lse rcpc rdm dotprod fullfp16"
+_V1_ARM = f"{_N1} bf16 i8mm fp16fml sve"
+
+# Features, then KiB of L1, L2 and L3 in a typical part.
+_NAMED = {
+    "x86-64": (_V1, 32, 256, 8192),
+    "x86-64-v2": (_V2, 32, 256, 8192),
+    "x86-64-v3": (_V3, 32, 256, 8192),
+    "x86-64-v4": (_V4, 32, 1024, 32768),
+    "haswell": (_V3, 32, 256, 8192),
+    "skylake": (_V3, 32, 256, 8192),
+    "alderlake": (f"{_V3} avxvnni gfni", 48, 1280, 24576),
+    "skylake-avx512": (_V4, 32, 1024, 32768),
+    "cascadelake": (f"{_V4} avx512vnni", 32, 1024, 32768),
+    "icelake-server": (_ICELAKE, 48, 1280, 49152),
+    "sapphirerapids": (_SAPPHIRE, 48, 2048, 65536),
+    "znver2": (f"{_V3} sse4a", 32, 512, 16384),
+    "znver3": (f"{_V3} sse4a", 32, 512, 32768),
+    "znver4": (_ZEN4, 32, 1024, 32768),
+    "znver5": (f"{_ZEN4} avxvnni", 48, 1024, 32768),
+    "armv8-a": (_ARMV8, 32, 512, 4096),
+    "cortex-a72": (f"{_ARMV8} crc", 32, 512, 1024),
+    "cortex-a76": (_N1, 64, 512, 2048),
+    "neoverse-n1": (_N1, 64, 1024, 32768),
+    "neoverse-n2": (f"{_V1_ARM} sve2", 64, 1024, 32768),
+    "neoverse-v1": (_V1_ARM, 64, 1024, 32768),
+    "neoverse-v2": (f"{_V1_ARM} sve2", 64, 2048, 32768),
+}
+
+# LLVM detects few of an Arm host's features, so these come from Linux, which has other names.
+_LINUX_ARM_NAMES = {
+    "fp-armv8": "fp",
+    "neon": "asimd",
+    "crc": "crc32",
+    "lse": "atomics",
+    "rcpc": "lrcpc",
+    "rdm": "asimdrdm",
+    "dotprod": "asimddp",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "bf16": "bf16",
+    "i8mm": "i8mm",
+    "sve": "sve",
+    "sve2": "sve2",
+}
+
+
+def resolve_target(name: str) -> Target:
+    """The target that a user's string stands for, with the threads this process may use now."""
+    if name == "cpu":
+        target = _host()
+    elif isinstance(name, str) and name.startswith("cpu:") and name[4:] in _NAMED:
+        target = _named(name[4:])
+    else:
+        known = ", ".join(f"cpu:{cpu}" for cpu in _NAMED)
+        raise Error(f"unknown target {name!r}. Use cpu for this machine, or one of: {known}.")
+    cores = system.usable_cores()
+    return dataclasses.replace(target, threads=min(cores, settings.num_threads() or cores))
+
+
+def _named(cpu: str) -> Target:
+    names, l1, l2, l3 = _NAMED[cpu]
+    features = frozenset(names.split())
+    return Target(
+        name=f"cpu:{cpu}",
+        arch="aarch64" if "neon" in features else "x86_64",
+        cpu="generic" if cpu == "armv8-a" else cpu,
+        features=features,
+        feature_flags=_flags(dict.fromkeys(features, True)),
+        l1_bytes=l1 << 10,
+        l2_bytes=l2 << 10,
+        l3_bytes=l3 << 10,
+        threads=1,
+        chip=cpu,
+    )
+
+
+@functools.cache
+def _host() -> Target:
+    arch, cpu = system.architecture(), llvm.get_host_cpu_name()
+    if arch == "aarch64":
+        present = system.arm_capabilities() | {"fp", "asimd"}
+        enabled = {ours: theirs in present for ours, theirs in _LINUX_ARM_NAMES.items()}
+    else:
+        enabled = dict(llvm.get_host_cpu_features())
+    if cpu == "generic" and arch == "x86_64":
+        cpu = "x86-64"
+    typical = _NAMED.get(cpu, _NAMED["x86-64"])[1:]
+    l1, l2, l3 = (system.cache_sizes().get(i + 1, kib << 10) for i, kib in enumerate(typical))
+    maker = system.chip_name()
+    return Target(
+        name="cpu",
+        arch=arch,
+        cpu=cpu,
+        features=frozenset(feature for feature, on in enabled.items() if on),
+        feature_flags=_flags(enabled),
+        l1_bytes=l1,
+        l2_bytes=l2,
+        l3_bytes=l3,
+        threads=1,
+        chip=f"{maker} ({cpu})" if maker else f"{arch} ({cpu})",
+    )
+
+
+def _flags(enabled: dict[str, bool]) -> str:
+    flags = sorted(("+" if on else "-") + feature for feature, on in enabled.items())
+    if enabled.get("avx512f"):
+        flags.append("-prefer-256-bit")  # LLVM's tuning for Intel would halve our vectors.
+    return ",".join(flags)

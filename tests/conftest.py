@@ -1,0 +1,13 @@
+"""Keeps the whole run, subprocesses included, away from the user's own cache and tuning log."""
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def temporary_user_folders(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORSCHED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        for name in ("TENSORSCHED_LOG", "TENSORSCHED_DUMP"):
+            patch.delenv(name, raising=False)
+        yield
