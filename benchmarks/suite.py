@@ -1,0 +1,115 @@
+"""Time tensorsched beside NumPy, PyTorch, Inductor, XLA and ONNX Runtime."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.cases import CASES, LISTS
+from benchmarks.peers import PEERS
+from benchmarks.runner import Options, Runner
+
+
+def _names_from(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"no {unknown[0]!r}; choose from {', '.join(known)}")
+        return names
+
+    return parse
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
+    add = parser.add_argument
+    add("--list", choices=[*LISTS, "all"], default="suite", help="which cases (default: suite)")
+    add("--cases", type=_names_from(CASES), metavar="A,B", help="only these, from either list")
+    add(
+        "--peers",
+        type=_names_from([*PEERS, "none"]),
+        default=list(PEERS),
+        metavar="A,B",
+        help=f"some of {', '.join(PEERS)}; or none",
+    )
+    add("--tune", type=float, metavar="SECONDS", help="also tune each case, from no records")
+    add(
+        "--log",
+        type=Path,
+        metavar="FILE",
+        help="with --tune, add the records to this log; without, build the tuned column from it",
+    )
+    add("--target", default="cpu", help="ours and the peak's, such as cpu:x86-64-v3")
+    add("--rounds", type=int, default=5, help="steady rounds for each case (default: 5)")
+    add("--json", type=Path, metavar="FILE", help="write every figure here")
+    arguments = parser.parse_args(argv)
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.tune is not None and not 0 < arguments.tune < math.inf:
+        parser.error("--tune must be a positive number of seconds")
+    if arguments.target.partition(":")[0] != "cpu":
+        parser.error("--target must be cpu or cpu:NAME")
+    if arguments.log and not arguments.tune and not arguments.log.is_file():
+        parser.error(f"there is no log {arguments.log}; add --tune SECONDS to make it")
+    for path in (arguments.log, arguments.json):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"cannot write {path}: name a file in a folder that exists")
+    return arguments
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def installed(names: Sequence[str]) -> tuple[str, ...]:
+    """Those of these peers that can run, with a hint for each of the rest."""
+    found = []
+    for name in names:
+        if missing := PEERS[name].missing_packages():
+            _tell(f"Skipping {PEERS[name].title}. To add it: pip install {' '.join(missing)}")
+        else:
+            found.append(name)
+    return tuple(found)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 if one of our own kernels failed or was wrong."""
+    arguments = parse_arguments(argv)
+    names = arguments.cases or list(LISTS.get(arguments.list, CASES))
+    options = Options(
+        peers=installed([name for name in arguments.peers if name != "none"]),
+        rounds=arguments.rounds,
+        target=arguments.target,
+        tune=arguments.tune,
+        log=arguments.log and arguments.log.resolve(),
+    )
+    cases, status = {}, 0
+    with Runner(options) as runner:
+        for number, name in enumerate(names, 1):
+            _tell(f"[{number}/{len(names)}] {name}")
+            cases[name] = runner.measure(name)
+            for system, facts in cases[name]["systems"].items():
+                if "error" in facts and system in PEERS:
+                    _tell(f"{system} failed on {name}: {facts['error']}")
+                elif "error" in facts:
+                    _tell(f"{system} failed on {name}: {facts.get('trace', facts['error'])}")
+                    status = 1
+            run = {
+                "hardware": report.hardware(),
+                "target": options.target,
+                "tune_seconds": options.tune,
+                "versions": runner.versions,
+                **report.summarise(cases, runner.peak),
+            }
+            # After every case, so that an interrupted run keeps what it measured.
+            if arguments.json:
+                arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+    print(report.markdown(run))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

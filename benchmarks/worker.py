@@ -1,0 +1,132 @@
+"""One system's process: answers requests, one JSON line each, to prepare a case or to time it."""
+
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+import traceback
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import CASES
+from benchmarks.families.base import Array, Case, mismatch
+from benchmarks.peers import PEERS, Call, Peer
+
+ROUND_SECONDS = 0.04
+LEAST_CALLS = 3
+
+
+def median_seconds(call: Call, seconds: float = ROUND_SECONDS) -> float:
+    """One round: warm the caches and wake the threads, then time calls one by one."""
+    clock = time.perf_counter
+    deadline = clock() + seconds / 3
+    while clock() < deadline:
+        call()
+    times: list[float] = []
+    deadline = clock() + seconds
+    while len(times) < LEAST_CALLS or clock() < deadline:
+        start = clock()
+        call()
+        times.append(clock() - start)
+    return statistics.median(times)
+
+
+def prepare_peer(
+    peer: Peer, case: Case, operands: dict[str, Array], reference: Array
+) -> tuple[Call, dict[str, Any]]:
+    """The peer's fastest way among those that give the right answer."""
+    calls, rejected = {}, {}
+    for way in getattr(case, peer.dialect)(*operands.values()):
+        if way.eager_only and not peer.takes_eager_ways:
+            continue
+        try:
+            call = peer.bind(way)
+            problem = mismatch(way.restore(np.asarray(call())), reference)
+        except Exception as error:  # Another version of the peer may lack this idiom.
+            problem = f"{type(error).__name__}: {error}"
+        if problem:
+            rejected[way.name] = problem
+        else:
+            calls[way.name] = call
+    if not calls:
+        raise ValueError("; ".join(f"{name}: {why}" for name, why in rejected.items()))
+    best = next(iter(calls))
+    if len(calls) > 1:
+        trials = [(median_seconds(call), name) for _ in range(2) for name, call in calls.items()]
+        best = min(trials)[1]
+    return calls[best], {"way": best, "rejected": rejected}
+
+
+def prepare_ours(
+    case: Case,
+    operands: dict[str, Array],
+    reference: Array,
+    *,
+    target: str,
+    log: str | bool = False,
+    tune: float | None = None,
+) -> tuple[Call, dict[str, Any]]:
+    import tensorsched as ts
+
+    inputs, output = case.declare(operands)
+    start = time.perf_counter()
+    if tune is None:
+        kernel = ts.build(inputs, output, target=target, log=log)
+    else:
+        import autotune
+
+        kernel = autotune.tune(inputs, output, target=target, seconds=tune, log=log, seed=0).kernel
+    seconds = time.perf_counter() - start
+    arrays = case.arrays(operands)
+    if problem := mismatch(np.asarray(kernel(*arrays)), reference):
+        raise ValueError(problem)
+    return lambda: kernel(*arrays), {"build_seconds": seconds}
+
+
+class Server:
+    """The requests that a worker answers."""
+
+    call: Call
+
+    def __init__(self, system: str) -> None:
+        self.peer = PEERS.get(system)
+
+    def start(self) -> dict[str, Any]:
+        package = importlib.import_module(self.peer.packages[0] if self.peer else "tensorsched")
+        if self.peer:
+            self.peer.start()
+        return {"version": getattr(package, "__version__", "")}
+
+    def prepare(self, case: str, data: str, **options: Any) -> dict[str, Any]:
+        with np.load(data) as arrays:
+            operands = dict(arrays)
+        reference = operands.pop("reference")
+        if self.peer:
+            self.call, facts = prepare_peer(self.peer, CASES[case], operands, reference)
+        else:
+            self.call, facts = prepare_ours(CASES[case], operands, reference, **options)
+        return facts
+
+    def time(self) -> dict[str, Any]:
+        return {"seconds": median_seconds(self.call)}
+
+
+def main() -> None:
+    # Whatever a library prints must not land among the replies.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    server = Server(sys.argv[1])
+    for line in sys.stdin:
+        request, arguments = json.loads(line)
+        try:
+            reply = getattr(server, request)(**arguments)
+        except Exception as error:  # One failure must not end a run over many cases.
+            reply = {"error": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
