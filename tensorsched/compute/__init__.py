@@ -1,0 +1,63 @@
+"""The declarative API: tensors, element functions and reductions."""
+
+from tensorsched.compute.declare import compute, scan
+from tensorsched.compute.functions import (
+    abs,
+    ceil,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    isnan,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    pow,
+    rint,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    where,
+)
+from tensorsched.compute.reductions import argmax, argmin, max, min, prod, reduce_axis, reducer, sum
+from tensorsched.compute.tensor import Tensor, constant, placeholder
+from tensorsched.compute.value import Value
+
+__all__ = [
+    "Tensor",
+    "Value",
+    "abs",
+    "argmax",
+    "argmin",
+    "ceil",
+    "compute",
+    "constant",
+    "cos",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "isnan",
+    "log",
+    "log1p",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "placeholder",
+    "pow",
+    "prod",
+    "reduce_axis",
+    "reducer",
+    "rint",
+    "scan",
+    "sin",
+    "sqrt",
+    "sum",
+    "tanh",
+    "trunc",
+    "where",
+]

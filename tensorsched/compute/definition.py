@@ -1,0 +1,146 @@
+"""What a stage computes, apart from how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError
+from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
+from tensorsched.ir.printer import quote
+from tensorsched.ir.walk import reads_in, substitute
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Array(Buffer):
+    """A declared tensor: a stage's output, a constant, or with neither a placeholder."""
+
+    producer: Definition | None = None
+    data: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """`terms` combined over `axes`. The stage's results know the total as `state`."""
+
+    monoid: Monoid
+    axes: tuple[Var, ...]
+    terms: tuple[Expr, ...]
+    state: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """The results know those one step back along `axis` as `state`; at first, it is `initial`."""
+
+    axis: int
+    initial: tuple[Expr, ...]
+    state: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Definition:
+    """`outputs[n][axes] = results[n]`, with at most one of a reduction and a scan.
+
+    A read leaves its tensor only where a select discards its value.
+    """
+
+    name: str
+    axes: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    outputs: tuple[Array, ...] = ()
+    reduction: Reduction | None = None
+    scan: Scan | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    @property
+    def reduce_axes(self) -> tuple[Var, ...]:
+        return self.reduction.axes if self.reduction else ()
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        extra = self.reduction.terms if self.reduction else self.scan.initial if self.scan else ()
+        return *extra, *self.results
+
+    @cached_property
+    def inputs(self) -> tuple[Array, ...]:
+        buffers = dict.fromkeys(read.buffer for read in reads_in(self.expressions))
+        return tuple(buffer for buffer in buffers if isinstance(buffer, Array))
+
+    def map_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Definition:
+        changed = tuple(change(self.expressions))
+        extra, results = changed[: -len(self.results)], changed[-len(self.results) :]
+        reduction = self.reduction and replace(self.reduction, terms=extra)
+        scan = self.scan and replace(self.scan, initial=extra)
+        return replace(self, results=results, reduction=reduction, scan=scan)
+
+    def with_new_outputs(self) -> Definition:
+        """This definition as the producer of fresh tensors."""
+        definition, several = replace(self), len(self.results) > 1
+        outputs = tuple(
+            Array(f"{self.name}.{n}" if several else self.name, self.shape, each.dtype, definition)
+            for n, each in enumerate(self.results)
+        )
+        object.__setattr__(definition, "outputs", outputs)  # the two refer to each other
+        return definition
+
+
+def combine(monoid: Monoid, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+    operands = zip((*monoid.left, *monoid.right), (*left, *right), strict=True)
+    return substitute(monoid.combined, dict(operands))
+
+
+def definitions_of(outputs: Iterable[Array]) -> list[Definition]:
+    """All that `outputs` depend on, producers first, in an order that only structure decides."""
+    order: list[Definition] = []
+    seen: set[Definition] = set()
+    stack: list[tuple[Definition | None, Iterable[Array]]] = [(None, iter(outputs))]
+    while stack:
+        consumer, arrays = stack[-1]
+        for array in arrays:
+            if array.producer is not None and array.producer not in seen:
+                seen.add(array.producer)
+                stack.append((array.producer, iter(array.producer.inputs)))
+                break
+        else:
+            stack.pop()
+            if consumer is not None:
+                order.append(consumer)
+        if len(seen) > limits.STAGES:
+            raise ComputeError(
+                f"the computation has more than {limits.STAGES:,} stages, which is the limit. "
+                "Build it in several parts."
+            )
+    return order
+
+
+class Computation:
+    """Inputs, outputs and the stages between them: what is built, evaluated or tuned."""
+
+    def __init__(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.definitions = definitions_of(outputs)
+        read = dict.fromkeys(array for each in self.definitions for array in each.inputs)
+        self.constants = tuple(array for array in read if array.data is not None)
+        listed: set[Array] = set()
+        for array in inputs:
+            if array.producer is not None or array.data is not None:
+                kind = "a constant" if array.producer is None else "computed"
+                raise ComputeError(
+                    f"input {quote(array.name)} is {kind}. List only placeholders as inputs."
+                )
+            if array in listed:
+                raise ComputeError(f"input {quote(array.name)} is listed twice. List it once.")
+            listed.add(array)
+        missing = [a for a in read if a.producer is None and a.data is None and a not in listed]
+        if missing:
+            names = ", ".join(quote(array.name) for array in missing)
+            raise ComputeError(f"the outputs read {names}, not among the inputs. Add to the list.")

@@ -1,0 +1,1 @@
+"""Expressions, statements and the index algebra that every level shares."""

@@ -1,0 +1,226 @@
+"""Expression nodes. They are immutable and interned, so equal expressions are one object.
+
+Build them through `ir.index` and `ir.make`, which keep index arithmetic canonical.
+
+Operators of `Op`, with NumPy's meaning and operands of one type unless said:
+
+    add sub mul div floordiv mod pow neg abs min max      div is for floats only
+    and or xor not shl shr                                bitwise; logical on bool
+    eq ne lt le                                           give bool
+    sqrt floor ceil trunc rint copysign
+    exp expm1 log log1p tanh erf sin cos                  expanded by `lower.math`
+    muladd(a, b, c)      a * b + c, with one rounding or two
+    cast(x)              to the node's type; bitcast(x) keeps the bits instead
+    select(c, a, b)      both sides may be evaluated
+    rarely(c, a, b)      a select whose `a` is skipped when no lane needs it
+    nonneg(i)            index i >= 0, the only comparison of indices
+    clamp(x, n)          int64 data x as an index: wrapped once, then held in [0, n)
+    checked(read, x, n, axis)   `read`, but an IndexError unless -n <= x < n
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from tensorsched.ir.types import BOOL, INDEX, DType, Number
+
+MATH_FUNCTIONS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"})
+
+_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+_NO_VARS: frozenset[Var] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A dense row-major array."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+class Expr:
+    """`lo` and `hi` bound an expression of type INDEX, inclusively; elsewhere they mean nothing."""
+
+    __slots__ = ("__weakref__", "args", "depth", "dtype", "hi", "lo", "reads", "serial", "vars")
+    dtype: DType
+    args: tuple[Expr, ...]
+    vars: frozenset[Var]  # the free variables
+    reads: bool  # whether memory is read anywhere below
+    depth: int
+    serial: int  # order of creation: sorts the terms of a sum
+    lo: int
+    hi: int
+
+    def __repr__(self) -> str:
+        from tensorsched.ir.printer import format_expr
+
+        return format_expr(self)
+
+
+_Node = TypeVar("_Node", bound=Expr)
+
+
+def new_node(cls: type[_Node], dtype: DType, args: tuple[Expr, ...]) -> _Node:
+    node = object.__new__(cls)
+    free, reads, depth = _NO_VARS, False, 0
+    for arg in args:
+        if not arg.vars <= free:
+            free = free | arg.vars if free else arg.vars
+        if arg.depth > depth:
+            depth = arg.depth
+        reads = reads or arg.reads
+    node.dtype, node.args, node.vars, node.reads = dtype, args, free, reads
+    node.depth, node.serial, node.lo, node.hi = depth + 1, next(_serials), 0, 0
+    return node
+
+
+class Const(Expr):
+    __slots__ = ("value",)
+    value: Number
+
+    def __new__(cls, value: Number, dtype: DType) -> Const:
+        if dtype is not INDEX:
+            value = dtype.convert(value)
+        # The text of a float tells -0.0 from 0.0 and makes NaN equal to itself.
+        key = (dtype, value.hex() if isinstance(value, float) else value)
+        node = _interned.get(key)
+        if not isinstance(node, Const):
+            node = _interned[key] = new_node(cls, dtype, ())
+            node.value = value
+            if dtype is INDEX:
+                node.lo = node.hi = int(value)
+        return node
+
+
+class Var(Expr):
+    """A loop index in [0, extent), or with another type a name for a reduction's state."""
+
+    __slots__ = ("extent", "name")
+    name: str
+    extent: int
+
+    def __new__(cls, name: str, extent: int = 1, dtype: DType = INDEX) -> Self:
+        node = new_node(cls, dtype, ())
+        node.name, node.extent, node.hi = name, extent, max(extent - 1, 0)
+        node.vars = frozenset((node,))
+        return node
+
+
+class Linear(Expr):
+    """`offset + sum(coefficient * atom)`: the atoms are `args`, sorted, and none is a sum."""
+
+    __slots__ = ("coefficients", "offset")
+    coefficients: tuple[int, ...]
+    offset: int
+
+    def __new__(cls, atoms: tuple[Expr, ...], coefficients: tuple[int, ...], offset: int) -> Linear:
+        key = (offset, atoms, coefficients)
+        node = _interned.get(key)
+        if not isinstance(node, Linear):
+            node = _interned[key] = new_node(cls, INDEX, atoms)
+            node.coefficients, node.offset = coefficients, offset
+            lo = hi = offset
+            for atom, factor in zip(atoms, coefficients, strict=True):
+                lo += factor * (atom.lo if factor > 0 else atom.hi)
+                hi += factor * (atom.hi if factor > 0 else atom.lo)
+            node.lo, node.hi = lo, hi
+        return node
+
+
+class Op(Expr):
+    __slots__ = ("name",)
+    name: str
+
+    def __new__(
+        cls, name: str, dtype: DType, args: tuple[Expr, ...], bounds: tuple[int, int] = (0, 0)
+    ) -> Op:
+        key = (name, dtype, args)
+        node = _interned.get(key)
+        if not isinstance(node, Op):
+            node = _interned[key] = new_node(cls, dtype, args)
+            node.name = name
+            node.lo, node.hi = bounds
+        return node
+
+
+class Read(Expr):
+    """An element of a buffer. Where `mask` is false, memory is left alone and any value results."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
+
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr | None = None) -> Read:
+        args = (*indices, mask or TRUE)
+        key = (buffer, args)
+        node = _interned.get(key)
+        if not isinstance(node, Read):
+            node = _interned[key] = new_node(cls, buffer.dtype, args)
+            node.buffer, node.reads = buffer, True
+        return node
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.args[:-1]
+
+    @property
+    def mask(self) -> Expr:
+        return self.args[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Monoid:
+    """An associative, commutative way to combine tuples, with its neutral element."""
+
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    combined: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+
+
+class Reduce(Expr):
+    """One component of `args` combined over `axes`. It exists only until a stage is declared."""
+
+    __slots__ = ("axes", "component", "monoid")
+    monoid: Monoid
+    axes: tuple[Var, ...]
+    component: int
+
+    def __new__(
+        cls, monoid: Monoid, axes: tuple[Var, ...], terms: tuple[Expr, ...], component: int
+    ) -> Reduce:
+        key = (monoid, axes, terms, component)
+        node = _interned.get(key)
+        if not isinstance(node, Reduce):
+            node = _interned[key] = new_node(cls, monoid.left[component].dtype, terms)
+            node.monoid, node.axes, node.component = monoid, axes, component
+            node.vars = node.vars.difference(axes)
+            node.reads = True  # it may become a stage of its own, and so a read
+        return node
+
+
+def is_op(expr: Expr, *names: str) -> bool:
+    return isinstance(expr, Op) and expr.name in names
+
+
+TRUE = Const(True, BOOL)
+FALSE = Const(False, BOOL)
+ZERO = Const(0, INDEX)

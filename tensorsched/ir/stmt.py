@@ -1,0 +1,186 @@
+"""Statements of the loop IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Read, Var
+
+LoopKind = Literal["serial", "parallel", "unrolled", "vectorized"]
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Run `body` for `var` in [start, stop), which lies within the variable's own range.
+
+    A vectorized loop covers that whole range at once and holds no other loop.
+    """
+
+    var: Var
+    start: Expr
+    stop: Expr
+    kind: LoopKind
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Statements in order, and the buffers that live as long as they run."""
+
+    body: tuple[Stmt, ...]
+    buffers: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Evaluate all values, then write each to its place, where that place's mask holds."""
+
+    places: tuple[Read, ...]
+    values: tuple[Expr, ...]
+    streaming: bool = False  # around the caches, where the hardware can
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """Make the call fail if the int64 `fault` is not zero. Execution goes on."""
+
+    fault: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint, so its place may lie anywhere."""
+
+    place: Read
+
+
+Stmt = For | If | Block | Store | Report | Prefetch
+NOTHING = Block(())
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """A root stage with all that is attached to it."""
+
+    name: str
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`setup` runs once and fills `derived` from the constants; `nests` run on every call."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    constants: tuple[Buffer, ...]
+    derived: tuple[Buffer, ...]
+    temporaries: tuple[Buffer, ...]
+    setup: tuple[Nest, ...]
+    nests: tuple[Nest, ...]
+    faults: tuple[str, ...]  # what each fault code, from 1, says after "index N"
+
+    def map_nests(self, change: Callable[[Stmt], Stmt]) -> Program:
+        setup = tuple(Nest(nest.name, change(nest.body)) for nest in self.setup)
+        nests = tuple(Nest(nest.name, change(nest.body)) for nest in self.nests)
+        return replace(self, setup=setup, nests=nests)
+
+
+def block(statements: Iterable[Stmt], buffers: tuple[Buffer, ...] = ()) -> Stmt:
+    body: list[Stmt] = []
+    for statement in statements:
+        if isinstance(statement, Block) and not statement.buffers:
+            body.extend(statement.body)
+        else:
+            body.append(statement)
+    if not body:
+        return NOTHING
+    return body[0] if len(body) == 1 and not buffers else Block(tuple(body), buffers)
+
+
+def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    if condition is TRUE or condition is FALSE or then is otherwise:
+        return then if condition is TRUE else otherwise
+    return If(condition, then, otherwise)
+
+
+def loop(var: Var, start: Expr, stop: Expr, kind: LoopKind, body: Stmt) -> Stmt:
+    return NOTHING if body is NOTHING or start.lo >= stop.hi else For(var, start, stop, kind, body)
+
+
+def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    if isinstance(stmt, For):
+        return (stmt.body,)
+    if isinstance(stmt, If):
+        return stmt.then, stmt.otherwise
+    return stmt.body if isinstance(stmt, Block) else ()
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """Those of the statement itself, not of its children."""
+    if isinstance(stmt, Store):
+        return *stmt.places, *stmt.values
+    if isinstance(stmt, For):
+        return stmt.start, stmt.stop
+    if isinstance(stmt, If):
+        return (stmt.condition,)
+    if isinstance(stmt, Report):
+        return (stmt.fault,)
+    return (stmt.place,) if isinstance(stmt, Prefetch) else ()
+
+
+def remake(stmt: Stmt, exprs: Sequence[Expr], parts: Sequence[Stmt]) -> Stmt:
+    """`stmt` with other expressions and children, leaving out what can no longer happen."""
+    if isinstance(stmt, Store):
+        count = len(stmt.places)
+        places = tuple([place for place in exprs[:count] if isinstance(place, Read)])
+        if all(place.mask is FALSE for place in places):
+            return NOTHING
+        return Store(places, tuple(exprs[count:]), stmt.streaming)
+    if isinstance(stmt, For):
+        return loop(stmt.var, exprs[0], exprs[1], stmt.kind, parts[0])
+    if isinstance(stmt, If):
+        return when(exprs[0], *parts)
+    if isinstance(stmt, Block):
+        return block(parts, stmt.buffers)
+    if isinstance(stmt, Report):
+        return Report(exprs[0]) if exprs[0].args else NOTHING
+    assert isinstance(exprs[0], Read)
+    return Prefetch(exprs[0])
+
+
+def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    parts = children(stmt)
+    return remake(stmt, expressions(stmt), [change(part) for part in parts]) if parts else stmt
+
+
+def statements_in(stmt: Stmt) -> Iterator[Stmt]:
+    pending = [stmt]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending.extend(reversed(children(current)))
+
+
+def all_expressions(stmt: Stmt) -> list[Expr]:
+    return [expr for part in statements_in(stmt) for expr in expressions(part)]
+
+
+def map_expressions(stmt: Stmt, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Stmt:
+    """Change every expression below `stmt` in one batch, so that shared nodes are seen once."""
+    before = all_expressions(stmt)
+    after = dict(zip(before, change(before), strict=True))
+
+    def apply(part: Stmt) -> Stmt:
+        exprs = [after[expr] for expr in expressions(part)]
+        return remake(part, exprs, [apply(child) for child in children(part)])
+
+    return apply(stmt)

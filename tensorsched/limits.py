@@ -1,0 +1,14 @@
+"""Limits of size and nesting. Each is far above real use; past one we refuse at once."""
+
+STAGES = 10_000
+EXPRESSION_DEPTH = 10_000
+RANK = 32
+# Leaves room for byte offsets, padding and the 48-bit index of a fault report.
+TENSOR_ELEMENTS = 2**40
+# Loops around one statement, those of the stages it is attached to included.
+LOOP_DEPTH = 100
+# Copies of one statement that unrolled loops may make.
+UNROLLED_COPIES = 1_024
+# Expression nodes that unrolling may produce for one statement.
+UNROLLED_NODES = 200_000
+TRACE_STEPS = 200_000
