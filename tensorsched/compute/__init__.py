@@ -1,6 +1,7 @@
 """The declarative API: tensors, element functions and reductions."""
 
 from tensorsched.compute.declare import compute, scan
+from tensorsched.compute.evaluate import evaluate
 from tensorsched.compute.functions import (
     abs,
     ceil,
@@ -37,6 +38,7 @@ __all__ = [
     "constant",
     "cos",
     "erf",
+    "evaluate",
     "exp",
     "expm1",
     "floor",

@@ -1,0 +1,72 @@
+"""The arrays that a computation is called with, checked against its declaration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.compute.elementwise import Values
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.printer import quote
+
+
+def input_arrays(inputs: Sequence[Buffer], given: Sequence[object]) -> list[Values]:
+    """Views of the arguments where possible, with whatever strides they have."""
+    if len(given) != len(inputs):
+        names = ", ".join(quote(each.name) for each in inputs)
+        raise TypeError(f"expected {len(inputs)} arguments ({names}), got {len(given)}")
+    return [
+        _checked(each, value, f"argument {n} ({quote(each.name)})")
+        for n, (each, value) in enumerate(zip(inputs, given, strict=True), 1)
+    ]
+
+
+def output_targets(outputs: Sequence[Buffer], out: object) -> list[Values]:
+    """Views of what `out=` names."""
+    given = out if isinstance(out, tuple | list) else [out]
+    if len(given) != len(outputs):
+        raise TypeError(f"out must have {len(outputs)} arrays, one an output, got {len(given)}")
+    targets = []
+    for output, value in zip(outputs, given, strict=True):
+        label = f"out ({quote(output.name)})"
+        if isinstance(value, int | float | np.generic):
+            raise TypeError(f"{label} must be an array, got {type(value).__name__}")
+        targets.append(_checked(output, value, label))
+        if not targets[-1].flags.writeable:
+            raise ValueError(f"{label} must be writeable, got a read-only array")
+    return targets
+
+
+def _checked(buffer: Buffer, value: Any, label: str) -> Values:
+    if type(value) in (bool, int, float) and not buffer.shape:
+        return _number(buffer, value, label)
+    array = _view(value, label)
+    if array.dtype != buffer.dtype.numpy:
+        raise TypeError(f"{label} must be {buffer.dtype}, got {array.dtype}")
+    if array.shape != buffer.shape:
+        raise ValueError(f"{label} must have shape {buffer.shape}, got {array.shape}")
+    return array
+
+
+def _view(value: Any, label: str) -> Values:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    try:
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise TypeError(
+            f"{label} must be an array in this machine's memory, got {type(value).__name__}"
+        ) from error
+
+
+def _number(buffer: Buffer, value: bool | int | float, label: str) -> Values:
+    dtype = buffer.dtype
+    if not (dtype.is_float or type(value) is bool or (dtype.is_integer and type(value) is int)):
+        raise TypeError(f"{label} must be {dtype}, got the {type(value).__name__} {value}")
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(float(value) if dtype.is_float else value, dtype.numpy)
+    except OverflowError:
+        raise ValueError(f"{label} must be {dtype}, got an integer that does not fit") from None
