@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks import limits
+from autotune import machine
 from benchmarks.cases import CASES
 from benchmarks.process import Worker
 
@@ -66,7 +66,7 @@ class Runner:
             "scored": case.scored,
             "flops": case.flops,
             "bytes": case.bytes_read + case.bytes_written,
-            "bandwidth": limits.bandwidth(case.bytes_read, case.bytes_written),
+            "bandwidth": machine.bandwidth(case.bytes_read, case.bytes_written),
             "steady": steady,
             "systems": systems,
         }
@@ -136,7 +136,7 @@ class Runner:
         return steady or [times for _, times in rounds], bool(steady)
 
     def _probe_peak(self) -> float:
-        peak = limits.multiply_add_peak(self.options.target)
+        peak = machine.multiply_add_peak(self.options.target)
         self.peak = max(self.peak, peak)
         return peak
 

@@ -1,0 +1,1 @@
+"""Searches for the fastest schedule of a computation on this machine."""

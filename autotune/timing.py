@@ -1,0 +1,71 @@
+"""Timing calls as users make them: one after another, with warm caches."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+Call = Callable[[], object]
+
+# Calls shorter than this are timed in groups, which hides the cost of reading the clock.
+GROUP_SECONDS = 20e-6
+# After a call this long, cold caches and sleeping threads no longer show.
+LONG_CALL_SECONDS = 0.008
+ROUND_SECONDS = 0.003
+# A race ends after a round if the challenger has never come this close to its rival.
+GIVE_UP_RATIOS = (1.3, 1.08, 1.02, 1.0)
+
+
+def time_kernel(call: Call, seconds: float) -> list[float]:
+    """Samples of one call's time, at least one, taken in about `seconds` with the warm-up."""
+    clock = time.perf_counter
+    start = clock()
+    call()
+    now = clock()
+    times = [now - start] if now - start >= LONG_CALL_SECONDS else []
+    last = now - start
+    while now < start + seconds / 4 and not times:
+        call()
+        before, now = now, clock()
+        last = now - before
+    group = range(math.ceil(GROUP_SECONDS / max(last, 1e-8)))
+    while now < start + seconds or not times:
+        for _ in group:
+            call()
+        before, now = now, clock()
+        times.append((now - before) / len(group))
+    return times
+
+
+def interleave(calls: Sequence[Call], rounds: int, seconds: float) -> list[list[float]]:
+    """Each call's median in each of the rounds that fit in `seconds`; at least one does."""
+    end = time.perf_counter() + seconds
+    share = min(max(seconds / rounds / len(calls), ROUND_SECONDS), 4 * ROUND_SECONDS)
+    medians: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for call, own in zip(calls, medians, strict=True):
+            own.append(statistics.median(time_kernel(call, share)))
+        if 2 * time.perf_counter() - start > end:
+            break
+    return medians
+
+
+def race(challenger: Call, rival: Call) -> tuple[list[float], list[float]]:
+    """The medians of both in alternating rounds, which go on only while the challenger may win.
+
+    Whatever else slows the machine slows both, so their ratio holds when the times drift.
+    """
+    ours: list[float] = []
+    theirs: list[float] = []
+    for give_up in (*GIVE_UP_RATIOS, 0):
+        ours.append(statistics.median(time_kernel(challenger, ROUND_SECONDS)))
+        theirs.append(statistics.median(time_kernel(rival, ROUND_SECONDS)))
+        if min(ours) > give_up * min(theirs) and ours[-1] > give_up * theirs[-1]:
+            break
+    return ours, theirs
+
+
+def time_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """How many times longer one call takes than another that was timed in the same rounds."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))

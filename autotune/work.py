@@ -1,0 +1,51 @@
+"""How much work a computation is, whatever its schedule."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tensorsched.compute.definition import Computation, Definition
+from tensorsched.ir.expr import MATH_FUNCTIONS, Expr, Op
+from tensorsched.ir.types import BOOL, INDEX
+from tensorsched.ir.walk import postorder
+
+_ARITHMETIC = MATH_FUNCTIONS | {"add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "sqrt"}
+
+
+@dataclass(frozen=True)
+class Work:
+    """The arithmetic of one call, and the least memory that it must read and write."""
+
+    flops: int
+    bytes_read: int
+    bytes_written: int
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+
+def work_of(computation: Computation) -> Work:
+    """A multiply-add counts as two operations and a math function as one, in any type."""
+    varying = set(computation.inputs)
+    flops = 0
+    for definition in computation.definitions:
+        # What reads only constants is computed once, at build time.
+        if not definition.inputs or not varying.isdisjoint(definition.inputs):
+            varying.update(definition.outputs)
+            flops += _stage_flops(definition)
+    read = sum(array.bytes for array in (*computation.inputs, *computation.constants))
+    return Work(flops, read, sum(array.bytes for array in computation.outputs))
+
+
+def _stage_flops(definition: Definition) -> int:
+    each = _operations(definition.results)
+    if reduction := definition.reduction:
+        terms = math.prod(axis.extent for axis in reduction.axes)
+        each += terms * _operations((*reduction.terms, *reduction.monoid.combined))
+    return each * math.prod(definition.shape)
+
+
+def _operations(exprs: Iterable[Expr]) -> int:
+    nodes = postorder(exprs, lambda node: node.dtype not in (INDEX, BOOL))
+    return sum(isinstance(node, Op) and node.name in _ARITHMETIC for node in nodes)

@@ -1,0 +1,20 @@
+import numpy as np
+
+import tensorsched as ts
+from autotune.work import work_of
+from tensorsched.compute.tensor import computation_of
+
+
+def test_a_multiply_add_is_two_operations_and_indices_are_free():
+    a, b, k = ts.placeholder((3, 6)), ts.placeholder((5, 7)), ts.reduce_axis(5)
+    c = ts.compute((3, 7), lambda i, j: ts.sum(a[i, k + 1] * b[k, j], axis=k))
+    work = work_of(computation_of([a, b], c))
+    assert work.flops == 2 * 3 * 5 * 7
+    assert work.bytes == 4 * (18 + 35 + 21)
+
+
+def test_stages_of_constants_are_no_work():
+    a, w = ts.placeholder(8), ts.constant(np.ones(8, "float32"))
+    scaled = ts.compute(8, lambda i: ts.exp(w[i]) * 2)
+    c = ts.compute(8, lambda i: ts.where(a[i] > 0, a[i] + scaled[i], 0))
+    assert work_of(computation_of([a], c)).flops == 8
