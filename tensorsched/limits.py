@@ -12,3 +12,5 @@ UNROLLED_COPIES = 1_024
 # Expression nodes that unrolling may produce for one statement.
 UNROLLED_NODES = 200_000
 TRACE_STEPS = 200_000
+# One line of a tuning log: room for the most stages and the longest trace.
+LOG_LINE_BYTES = 2**25

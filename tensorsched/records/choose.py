@@ -1,0 +1,86 @@
+"""Which record is best for a target."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from tensorsched.compute import serial
+from tensorsched.compute.definition import Computation
+from tensorsched.errors import Error
+from tensorsched.records.log import LogWarning, load
+from tensorsched.records.places import Log, log_paths
+from tensorsched.records.record import Record, isa_of
+from tensorsched.target import Target
+
+Standing = Literal["own", "other threads", "foreign", "too few threads", "other instructions"]
+
+_USABLE: list[Standing] = ["own", "other threads", "foreign"]
+# A few tensors' types rule out nearly every line of another computation, unparsed.
+_MOST_NEEDLES = 4
+
+
+def standing(record: Record, target: Target) -> Standing:
+    """How a record's machine relates to `target`. Only the first three standings are used."""
+    if record.isa != isa_of(target):
+        return "other instructions"
+    # It may leave half the cores idle, which the untuned schedule would not.
+    if record.threads * 2 <= target.threads:
+        return "too few threads"
+    if record.chip != target.chip:
+        return "foreign"
+    return "own" if record.threads == target.threads else "other threads"
+
+
+def by_merit(records: Iterable[Record]) -> list[Record]:
+    """The timed records whose trace was never wrong: finalists first, then by time."""
+    records = list(records)
+    wrong = {(record.key, record.steps) for record in records if record.status == "wrong"}
+    timed = [record for record in records if record.status == "ok" and record.times]
+    if wrong:
+        timed = [record for record in timed if (record.key, record.steps) not in wrong]
+    return sorted(timed, key=lambda record: (not record.final, record.seconds))
+
+
+def ranked(records: Iterable[Record], target: Target) -> list[Record]:
+    """Those of one computation's records that suit `target`, best first."""
+    keyed = [
+        ((_USABLE.index(kind), abs(record.threads - target.threads)), record)
+        for record in by_merit(records)
+        if (kind := standing(record, target)) in _USABLE
+    ]
+    return [record for _, record in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def find(computation: Computation, target: Target, log: Log = None) -> list[Record]:
+    """The usable records of `computation`, best first."""
+    arrays = (*computation.outputs, *computation.constants, *computation.inputs)
+    needles = tuple(dict.fromkeys(serial.type_text(array).encode() for array in arrays))
+    candidates: list[Record] = []
+    for path in log_paths(log):
+        try:
+            candidates += _candidates(path, _stamp(path), needles[:_MOST_NEEDLES])
+        except Error as error:
+            if log is not None:
+                raise
+            warnings.warn(f"{error} Going on without it.", LogWarning, stacklevel=2)
+    if not candidates:
+        return []
+    key = serial.key_of(computation)
+    return ranked((record for record in candidates if record.key == key), target)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return ()  # opening it will say why
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=64)
+def _candidates(path: Path, stamp: tuple[int, ...], needles: tuple[bytes, ...]) -> list[Record]:
+    return load(path, needles).records

@@ -1,0 +1,109 @@
+"""Reading a log, whatever state it is in, and adding to it."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError, Error
+from tensorsched.records import files
+from tensorsched.records.record import LINE_START, NewerVersion, Record, from_line, to_line
+
+PathLike = str | os.PathLike[str]
+
+
+class LogWarning(UserWarning):
+    """Part of a tuning log was passed over."""
+
+
+@dataclass
+class Contents:
+    """What a log holds. A line from a newer version has None for its record."""
+
+    entries: list[tuple[bytes, Record | None]] = field(default_factory=list)
+    damaged: int = 0
+    first_damage: str = ""
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for _, record in self.entries if record is not None]
+
+    def take(self, line: bytes, place: str) -> None:
+        if len(line) > limits.LOG_LINE_BYTES:
+            self._note(place, f"it is longer than the limit of {limits.LOG_LINE_BYTES:,} bytes")
+        elif (line := files.trimmed(line)) and (fault := self._add(line)):
+            # `cat` puts two records on one line when the first log lacks its last line end.
+            first, *others = line.split(LINE_START)
+            parts = [files.trimmed(part) for part in (first, *(LINE_START + o for o in others))]
+            faults = [fault if part == line else self._add(part) for part in parts if part]
+            for each in filter(None, faults):
+                self._note(place, each)
+
+    def _add(self, line: bytes) -> str:
+        """Why the line is no record, or nothing if it is one."""
+        try:
+            self.entries.append((line, from_line(line)))
+        except NewerVersion:
+            self.entries.append((line, None))
+        except (ValueError, RecursionError, ComputeError) as error:
+            ours = type(error) in (ValueError, ComputeError)
+            return str(error).rstrip(".")[:200] if ours else "it is cut short, or not JSON"
+        return ""
+
+    def _note(self, place: str, fault: str) -> None:
+        self.damaged += 1
+        self.first_damage = self.first_damage or place + fault
+
+    def warn(self, path: Path) -> None:
+        """One warning for all that was passed over."""
+        parts = []
+        if self.damaged:
+            parts.append(
+                f"Skipped {_lines(self.damaged)} that cannot be read ({self.first_damage}); "
+                "`tensorsched best --prune` removes such lines."
+            )
+        if newer := sum(record is None for _, record in self.entries):
+            parts.append(f"Skipped {_lines(newer)} in a newer format; upgrade tensorsched for it.")
+        if parts:
+            warnings.warn(f"tuning log {str(path)!r}: {' '.join(parts)}", LogWarning, stacklevel=3)
+
+
+def _lines(count: int) -> str:
+    return f"{count:,} line{'s' * (count != 1)}"
+
+
+def contents_of(file: IO[bytes], containing: Sequence[bytes] = ()) -> Contents:
+    contents = Contents()
+    for number, line in enumerate(files.lines_of(file, containing), 1):
+        contents.take(line, "" if containing else f"line {number}: ")
+    return contents
+
+
+def load(path: Path, containing: Sequence[bytes] = ()) -> Contents:
+    """All of a log, or only the lines that hold every one of some texts."""
+    with files.opened(path, "read") as file:
+        contents = contents_of(file, containing)
+    contents.warn(path)
+    return contents
+
+
+def read(path: PathLike) -> list[Record]:
+    """Every whole record, oldest first, with one warning if anything else is there."""
+    return load(Path(path)).records
+
+
+def append(path: PathLike, records: Iterable[Record]) -> None:
+    """Add to the log, making it if need be. With no records, this checks that it can be written."""
+    lines, refusals = [], []
+    for record in records:
+        try:
+            lines.append(to_line(record))
+        except Error as error:
+            refusals.append(error)  # one bad record must not cost the others
+    with files.opened(Path(path), "extend") as file:
+        files.extend(file, lines)
+    if refusals:
+        raise refusals[0]
