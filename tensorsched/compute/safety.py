@@ -94,7 +94,7 @@ def _implies(premise: Expr, bound: Expr) -> bool:
 def _search(name: str, read: Read, escapes: Expr) -> None:
     """Refuse, unless trying every index shows that `escapes` never holds."""
     parts = make.conjuncts(escapes)
-    involved = set(parts[-1].vars)
+    involved = set(parts[-1].vars if parts else ())
     for _ in parts:
         involved.update(*(part.vars for part in parts if not involved.isdisjoint(part.vars)))
     relevant = make.all_of(part for part in parts if part.vars <= involved)
