@@ -14,3 +14,5 @@ UNROLLED_NODES = 200_000
 TRACE_STEPS = 200_000
 # One line of a tuning log: room for the most stages and the longest trace.
 LOG_LINE_BYTES = 2**25
+# Compiled code on disk. Past this the least recently used entries go.
+CACHE_BYTES = 256 << 20

@@ -1,0 +1,5 @@
+"""Runs compiled modules: calling, memory, threads and the disk cache."""
+
+from tensorsched.runtime.kernel import Kernel, load
+
+__all__ = ["Kernel", "load"]

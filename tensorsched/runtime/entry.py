@@ -1,0 +1,134 @@
+"""The Python side of entry.ll: describes a kernel to the native code and binds the two."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_int64, c_void_p, py_object
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.native import compile_object
+from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.runtime.cache import cached_module
+from tensorsched.runtime.linker import LLVM_LOCK, Library
+from tensorsched.runtime.sources import HUGE_PAGE, entry_source, pool_source
+from tensorsched.target import resolve_target
+
+Array = NDArray[Any]
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = (
+        ("dtype", py_object),
+        ("ndim", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("bytes", c_int64),
+    )
+
+
+class Plan(ctypes.Structure):
+    """All that the entry reads to run one function. It keeps its own tables alive."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("arena_bytes", c_int64),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("single", c_int64),
+        ("buffer_count", c_int64),
+        ("buffers", POINTER(c_void_p)),
+        ("layouts", POINTER(_Layout)),
+        ("parallel_for", c_void_p),
+        ("threads", c_int64),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Native:
+    bind: Callable[[tuple[object, ...]], Callable[..., Any]]
+    new_array: Callable[[_Layout], Array]
+    parallel_for: int
+
+
+def make_plan(
+    function: int,
+    inputs: Sequence[Parameter],
+    outputs: Sequence[Parameter],
+    *,
+    buffers: Sequence[int | None],
+    arena_bytes: int,
+    threads: int,
+    single: bool,
+) -> Plan:
+    """Each call's inputs and outputs replace the first of `buffers`."""
+    layouts = [_layout(parameter) for parameter in (*inputs, *outputs)]
+    if arena_bytes >= HUGE_PAGE // 16:
+        # On one huge page, a packed panel spreads evenly over the sets of the L2 cache.
+        arena_bytes += -arena_bytes % HUGE_PAGE
+    return Plan(
+        function=function,
+        arena_bytes=min(arena_bytes, 1 << 62),
+        inputs=len(inputs),
+        outputs=len(outputs),
+        single=single,
+        buffer_count=len(buffers),
+        buffers=(c_void_p * len(buffers))(*buffers),
+        layouts=(_Layout * len(layouts))(*layouts),
+        parallel_for=_native().parallel_for,
+        threads=threads,
+    )
+
+
+def bind(
+    plan: Plan,
+    *,
+    fallback: Callable[..., Any],
+    raise_fault: Callable[[int], None],
+    keep: object,
+) -> Callable[..., Any]:
+    """A built-in function that runs `plan`, or gives `fallback` the arguments it cannot take."""
+    return _native().bind((ctypes.addressof(plan), fallback, raise_fault, plan, keep))
+
+
+def new_array(parameter: Parameter) -> Array:
+    """An unfilled array that is aligned to 64 bytes, and on huge pages if it is large."""
+    return _native().new_array(_layout(parameter))
+
+
+def _layout(parameter: Parameter) -> _Layout:
+    dtype, shape = ELEMENT_TYPES[parameter.dtype].numpy, parameter.shape
+    extents = (c_int64 * len(shape))(*shape)
+    return _Layout(dtype, len(shape), extents, math.prod(shape) * dtype.itemsize)
+
+
+def _native() -> _Native:
+    # Threads that race here must agree on one pool; llvmlite's own lock is safe across a fork.
+    with LLVM_LOCK:
+        return _load_native()
+
+
+@functools.cache
+def _load_native() -> _Native:
+    host = dataclasses.replace(resolve_target("cpu"), threads=1)
+    source = pool_source(host.arch) + entry_source()
+    module = cached_module(
+        f"{host!r}\n{source}",
+        lambda: Module(compile_object(source, host), (), (), (), (), 0, 0, ()),
+    )
+    library = Library(module.code, ("ts_initialize", "ts_bind", "ts_new_array", "ts_parallel_for"))
+    library.keep_for_ever()  # Workers sleep in this code, and every output is freed through it.
+
+    def function(name: str, result: Any, argument: Any) -> Any:
+        return ctypes.PYFUNCTYPE(result, argument)(library.address(name))
+
+    function("ts_initialize", None, py_object)(np._core.multiarray._ARRAY_API)  # type: ignore[attr-defined]
+    return _Native(
+        bind=function("ts_bind", py_object, py_object),
+        new_array=function("ts_new_array", py_object, POINTER(_Layout)),
+        parallel_for=library.address("ts_parallel_for"),
+    )

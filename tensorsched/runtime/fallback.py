@@ -1,0 +1,63 @@
+"""The calls that the native entry passes on: their arguments are converted, or refused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensorsched.codegen.module import Parameter
+from tensorsched.compute.arguments import input_arrays, output_targets
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.runtime.entry import Array, new_array
+
+
+class Fallback:
+    """Calls `direct`, a native entry, with plain arrays that stand for any other arguments."""
+
+    def __init__(
+        self,
+        direct: Callable[..., Any],
+        inputs: Sequence[Parameter],
+        outputs: Sequence[Parameter],
+        single: bool,
+    ) -> None:
+        self._direct, self._single, self._parameters = direct, single, outputs
+        self._inputs, self._outputs = _buffers(inputs), _buffers(outputs)
+
+    def __call__(self, /, *given: object, out: Any = None, **others: object) -> Any:
+        if others:
+            raise TypeError(
+                f"a kernel takes its inputs by position and only `out` by name, got {min(others)!r}"
+            )
+        arrays = [
+            array if _is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
+            for array in input_arrays(self._inputs, given)
+        ]
+        if out is None:
+            return self._direct(*arrays)
+        targets = output_targets(self._outputs, out)
+        written = []
+        for parameter, target in zip(self._parameters, targets, strict=True):
+            overlaps = any(np.may_share_memory(target, array) for array in arrays)
+            written.append(target if _is_plain(target) and not overlaps else new_array(parameter))
+        self._direct(*arrays, out=written[0] if self._single else written)
+        for target, result in zip(targets, written, strict=True):
+            if result is not target:
+                np.copyto(target, result)
+        results = tuple(out) if isinstance(out, tuple | list) else (out,)
+        return results[0] if self._single else results
+
+
+def refuse(*given: object, out: object = None) -> NoReturn:
+    """The fallback of an entry whose arguments have been checked already."""
+    raise ValueError("an argument's shape, type or flags changed during the call")
+
+
+def _buffers(parameters: Sequence[Parameter]) -> list[Buffer]:
+    return [Buffer(each.name, each.shape, ELEMENT_TYPES[each.dtype]) for each in parameters]
+
+
+def _is_plain(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
