@@ -1,5 +1,6 @@
 """A tensor compiler: declare with index expressions, schedule apart, run as native code."""
 
+from tensorsched import ops
 from tensorsched.compute import (
     Tensor,
     abs,
@@ -61,6 +62,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "ops",
     "placeholder",
     "pow",
     "prod",

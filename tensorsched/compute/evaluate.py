@@ -46,9 +46,16 @@ def sample(
     Computes little more than those elements need.
     """
     picks = {output: _pick(output.shape, count, rng) for output in computation.outputs}
+    return list(zip(picks.values(), values_at(computation, arrays, picks), strict=True))
+
+
+def values_at(
+    computation: Computation, arrays: Sequence[object], picks: Mapping[Array, Values]
+) -> list[Values]:
+    """Each output's elements at the flat indices that `picks` gives it."""
     results = _run(computation, arrays, _demands(computation, picks))
     pairs = zip(picks.values(), results, strict=True)
-    return [(flat, result.reshape(-1)[flat]) for flat, result in pairs]
+    return [result.reshape(-1)[flat] for flat, result in pairs]
 
 
 def _run(

@@ -9,8 +9,8 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.ir.types import BFLOAT16, ELEMENT_TYPES, FLOAT16, FLOAT32, DType
 
-# A weak operand is known by its Python type alone, and takes on the other operand's type.
-Kind = DType | type[int] | type[float]
+# A weak operand is known by its Python type alone, int or float, and takes on the other's type.
+Kind = DType | type
 
 _UFUNCS: dict[str, np.ufunc] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.true_divide},

@@ -73,6 +73,8 @@ def _monoid(combine: Callable[[Any, Any], Any], identity: Any, dtypes: Sequence[
 
 def _reduce(monoid: Monoid, terms: Sequence[Expr], axis: Axes) -> tuple[Value, ...]:
     axes = _vars_of(axis)
+    if not axes:
+        return tuple(map(Value, terms))
     return tuple(Value(Reduce(monoid, axes, tuple(terms), n)) for n in range(len(terms)))
 
 

@@ -80,8 +80,9 @@ def compute_stage(definition: Definition, grid: Grid, memory: Memory) -> list[Va
         parts = blocks(grid.shape, block_shape(grid.shape))
         found = ((block, results(*grid.coordinates(block))) for block in parts)
     for block, values in found:
+        view: Any = (*block, ...)
         for output, each in zip(outputs, values, strict=True):
-            output[(*block, ...)].squeeze()[...] = each
+            output[view].squeeze()[...] = each
     return outputs
 
 

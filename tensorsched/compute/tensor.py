@@ -124,7 +124,7 @@ def constant(array: object, *, name: str = "constant") -> Tensor:
 
 def arrays_of(tensors: object, role: str) -> list[Array]:
     """The tensors behind an argument that takes one or a list."""
-    listed = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    listed: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
     for each in listed:
         if not isinstance(each, Tensor):
             raise ComputeError(

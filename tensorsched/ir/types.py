@@ -34,7 +34,8 @@ class DType:
         if self is BFLOAT16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            registered: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return registered
         return np.dtype("int64" if self is INDEX else self.name)
 
     @property

@@ -1,0 +1,29 @@
+"""The operator library. Each function declares stages, as users do with `ts.compute`."""
+
+from tensorsched.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
+from tensorsched.ops.contractions import einsum, matmul
+from tensorsched.ops.convolutions import conv, conv_transpose
+from tensorsched.ops.movement import pad, reshape, transpose
+from tensorsched.ops.pooling import avg_pool, max_pool
+from tensorsched.ops.rows import attention, layer_norm, log_softmax, softmax
+
+__all__ = [
+    "attention",
+    "avg_pool",
+    "conv",
+    "conv_transpose",
+    "einsum",
+    "gelu",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "matmul",
+    "max_pool",
+    "pad",
+    "relu",
+    "reshape",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "transpose",
+]

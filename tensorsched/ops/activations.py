@@ -1,0 +1,47 @@
+"""Activation functions, element by element."""
+
+import math
+from collections.abc import Callable
+
+from tensorsched.compute import Tensor, Value, compute, erf, exp, maximum, tanh, where
+from tensorsched.ops import checks
+from tensorsched.ops.elements import widened
+
+
+def _mapped(function: str, x: Tensor, formula: Callable[[Value], Value], name: str) -> Tensor:
+    checks.floats(function, input=x)
+    return compute(x.shape, lambda *i: formula(widened(x[i])).astype(x.dtype), name=name)
+
+
+def relu(x: Tensor, /, *, name: str = "relu") -> Tensor:
+    """`max(x, 0)`, of any type."""
+    checks.tensors("relu", input=x)
+    return compute(x.shape, lambda *i: maximum(x[i], False), name=name)  # zero in every type
+
+
+def leaky_relu(x: Tensor, /, *, negative_slope: float = 0.01, name: str = "leaky_relu") -> Tensor:
+    """`x` where it is positive, else `x * negative_slope`."""
+    slope = checks.real(negative_slope, "leaky_relu's negative_slope")
+    return _mapped("leaky_relu", x, lambda v: where(v > 0, v, v * slope), name)
+
+
+def sigmoid(x: Tensor, /, *, name: str = "sigmoid") -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _mapped("sigmoid", x, lambda v: 1 / (1 + exp(-v)), name)
+
+
+def silu(x: Tensor, /, *, name: str = "silu") -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _mapped("silu", x, lambda v: v / (1 + exp(-v)), name)
+
+
+def gelu(x: Tensor, /, *, approximate: str = "none", name: str = "gelu") -> Tensor:
+    """`x` times the normal distribution function at `x`, or with "tanh" its usual estimate."""
+    checks.choice(approximate, ("none", "tanh"), "gelu's approximate")
+
+    def formula(v: Value) -> Value:
+        if approximate == "tanh":
+            return 0.5 * v * (1 + tanh(math.sqrt(2 / math.pi) * v * (1 + 0.044715 * v * v)))
+        return 0.5 * v * (1 + erf(v * math.sqrt(0.5)))
+
+    return _mapped("gelu", x, formula, name)

@@ -1,0 +1,74 @@
+"""The small steps that operators' definitions share."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tensorsched.compute import Tensor, Value, compute, maximum, reduce_axis, reductions
+from tensorsched.errors import ComputeError
+
+Index = Value | int
+
+
+def stage(axes: Mapping[str, int], body: Callable[[dict[str, Index]], Value], name: str) -> Tensor:
+    """`ts.compute` with named axes, whose indices reach `body` by those names."""
+
+    def element(*indices: Value) -> Value:
+        return body(dict(zip(axes, indices, strict=True)))
+
+    parameters = [inspect.Parameter(label, inspect.Parameter.POSITIONAL_ONLY) for label in axes]
+    element.__dict__["__signature__"] = inspect.Signature(parameters)
+    return compute(tuple(axes.values()), element, name=name)
+
+
+def running_over(extents: Mapping[str, int]) -> dict[str, Index]:
+    """A reduction's indices. One with a single value is plain 0, and makes no loop."""
+    return {label: 0 if n == 1 else reduce_axis(n, name=label) for label, n in extents.items()}
+
+
+def total(value: Value, indices: Iterable[Index]) -> Value:
+    return reductions.sum(value, [each for each in indices if isinstance(each, Value)])
+
+
+def greatest(value: Value, indices: Iterable[Index]) -> Value:
+    return reductions.max(value, [each for each in indices if isinstance(each, Value)])
+
+
+def broadcast_read(tensor: Tensor, indices: Sequence[Index]) -> Value:
+    """The element that NumPy's broadcasting puts at `indices`."""
+    pairs = zip(indices[len(indices) - tensor.ndim :], tensor.shape, strict=True)
+    return tensor[[0 if size == 1 else index for index, size in pairs]]
+
+
+def working_type(dtype: str) -> str:
+    """The type to calculate in, for results of `dtype` that are rounded only once."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def widened(value: Value) -> Value:
+    return value.astype(working_type(value.dtype))
+
+
+def result_type(function: str, operands: Sequence[Tensor], out_dtype: object = None) -> str:
+    """The type that the operands promote to, or else `out_dtype`."""
+    promoted = functools.reduce(maximum, [each[(0,) * each.ndim] for each in operands])
+    if out_dtype is None:
+        return promoted.dtype
+    dtype = promoted.astype(out_dtype).dtype
+    if any(_kind(dtype) < _kind(each.dtype) for each in operands):
+        raise ComputeError(
+            f"{function} cannot widen {promoted.dtype} to the out_dtype {dtype}. "
+            "Convert its result with .astype() in a ts.compute."
+        )
+    return dtype
+
+
+def _kind(dtype: str) -> int:
+    return 2 if "float" in dtype else 1 if "int" in dtype else 0
+
+
+def sum_of_products(factors: Iterable[Value], indices: Iterable[Index], dtype: str) -> Value:
+    """In the working type of `dtype`, to which each factor is converted first."""
+    converted = [factor.astype(working_type(dtype)) for factor in factors]
+    return total(functools.reduce(operator.mul, converted), indices)

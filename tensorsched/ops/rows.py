@@ -1,0 +1,197 @@
+"""Operators that scale each row by statistics of that row."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from tensorsched.compute import Tensor, Value, compute, exp, log, maximum, sqrt, where
+from tensorsched.errors import ComputeError
+from tensorsched.ops import checks
+from tensorsched.ops.contractions import Labelled, batch_labels, contract, matmul
+from tensorsched.ops.elements import (
+    Index,
+    broadcast_read,
+    greatest,
+    result_type,
+    running_over,
+    total,
+    widened,
+    working_type,
+)
+
+Indices = Sequence[Index]
+
+
+class _Rows:
+    """A shape seen as rows, each of which runs over the axes from `start` up to `stop`."""
+
+    def __init__(self, shape: tuple[int, ...], start: int, stop: int) -> None:
+        self._shape, self._start, self._stop = shape, start, stop
+
+    def of(self, indices: Indices) -> Indices:
+        """The row that holds an element."""
+        return (*indices[: self._start], *indices[self._stop :])
+
+    def reduced(
+        self,
+        reduce: Callable[[Value, Iterable[Index]], Value],
+        element: Callable[[Indices], Value],
+        name: str,
+    ) -> Tensor:
+        start, sizes = self._start, self._shape[self._start : self._stop]
+        along = running_over({f"k{n or ''}": size for n, size in enumerate(sizes)}).values()
+        return compute(
+            self._shape[:start] + self._shape[self._stop :],
+            lambda *i: reduce(element((*i[:start], *along, *i[start:])), along),
+            name=name,
+        )
+
+
+def _mapped(x: Tensor, function: Callable[[Value], Value], name: str) -> Tensor:
+    return compute(x.shape, lambda *i: function(x[i]), name=name)
+
+
+def _exponentials(
+    x: Tensor, rows: _Rows, name: str, floor: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's maximum, held above `floor`; exp of the elements less that; and its row sums."""
+    peak = rows.reduced(greatest, lambda i: widened(x[i]), f"{name}.max")
+    if floor is not None:
+        peak = _mapped(peak, lambda v: maximum(v, floor), f"{name}.shift")
+    powers = compute(x.shape, lambda *i: exp(widened(x[i]) - peak[rows.of(i)]), name=f"{name}.exp")
+    return peak, powers, rows.reduced(total, lambda i: powers[i], f"{name}.sum")
+
+
+def _along(function: str, x: Tensor, dim: int) -> _Rows:
+    checks.floats(function, input=x)
+    axis = checks.axis(dim, x, f"{function}'s dim")
+    return _Rows(x.shape, axis, axis + 1)
+
+
+def softmax(x: Tensor, /, *, dim: int = -1, name: str = "softmax") -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `dim`."""
+    rows = _along("softmax", x, dim)
+    _, powers, sums = _exponentials(x, rows, name)
+    scale = _mapped(sums, lambda v: 1 / v, f"{name}.reciprocal")
+    return compute(x.shape, lambda *i: (powers[i] * scale[rows.of(i)]).astype(x.dtype), name=name)
+
+
+def log_softmax(x: Tensor, /, *, dim: int = -1, name: str = "log_softmax") -> Tensor:
+    """The logarithm of `softmax`, finite even where that is rounded to 0."""
+    rows = _along("log_softmax", x, dim)
+    peak, _, sums = _exponentials(x, rows, name)
+    logs = _mapped(sums, log, f"{name}.log")
+
+    def element(*i: Value) -> Value:
+        return (widened(x[i]) - peak[rows.of(i)] - logs[rows.of(i)]).astype(x.dtype)
+
+    return compute(x.shape, element, name=name)
+
+
+def layer_norm(
+    x: Tensor,
+    /,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    name: str = "layer_norm",
+) -> Tensor:
+    """Zero mean and unit variance over the last axes, then times `weight` plus `bias`."""
+    checks.floats("layer_norm", input=x)
+    what = "layer_norm's normalized_shape"
+    shape = tuple(checks.integer(size, what) for size in checks.listed(normalized_shape))
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ComputeError(f"{what} {shape} must be the end of the input's shape {x.shape}.")
+    checks.optional("layer_norm", shape, weight=weight, bias=bias)
+    eps = checks.real(eps, "layer_norm's eps")
+    rows = _Rows(x.shape, x.ndim - len(shape), x.ndim)
+
+    def average(value: Value, along: Iterable[Index]) -> Value:
+        return total(value, along) / math.prod(shape)
+
+    def centred(i: Indices) -> Value:
+        return widened(x[i]) - mean[rows.of(i)]
+
+    mean = rows.reduced(average, lambda i: widened(x[i]), f"{name}.mean")
+    variance = rows.reduced(average, lambda i: centred(i) * centred(i), f"{name}.variance")
+    scale = _mapped(variance, lambda v: 1 / sqrt(v + eps), f"{name}.scale")
+
+    def element(*i: Value) -> Value:
+        y = centred(i) * scale[rows.of(i)]
+        y = y if weight is None else y * weight[i[-len(shape) :]]
+        y = y if bias is None else y + bias[i[-len(shape) :]]
+        return y.astype(x.dtype)
+
+    return compute(x.shape, element, name=name)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    name: str = "attention",
+) -> Tensor:
+    """PyTorch's scaled_dot_product_attention, on operands of shape (..., tokens, width).
+
+    A bool mask is true where a query may see a key; a float mask is added to the scores. A query
+    that may see no key gives zeros.
+    """
+    shape = _scores_shape(query, key, value, attn_mask)
+    dtype = result_type("attention", [query, key, value])
+    work, width = working_type(dtype), query.shape[-1]
+    factor = max(width, 1) ** -0.5 if scale is None else checks.real(scale, "attention's scale")
+    count = len(shape) - 2
+    kept = [*batch_labels(count), "i", "j"]
+    operands = [
+        Labelled(x, [*batch_labels(count, x.ndim - 2), row, "k"])
+        for x, row in ((query, "i"), (key, "j"))
+    ]
+    sizes = dict(zip(kept, shape, strict=True), k=width)
+    products = contract(operands, kept, sizes, work, f"{name}.products")
+
+    def score(*i: Value) -> Value:
+        y = products[i] * factor
+        if attn_mask is not None:
+            mask = broadcast_read(attn_mask, i)
+            y = where(mask, y, -math.inf) if mask.dtype == "bool" else y + mask.astype(work)
+        return where(i[-1] <= i[-2], y, -math.inf) if is_causal else y
+
+    scores = compute(shape, score, name=f"{name}.scores")
+    may_see_none = attn_mask is not None or not shape[-1]
+    floor = float(np.finfo(work).min) if may_see_none else None
+    _, weights, sums = _exponentials(scores, _Rows(shape, count + 1, count + 2), name, floor)
+    reciprocal = _mapped(
+        sums, lambda v: where(v == 0, 0, 1 / v) if may_see_none else 1 / v, f"{name}.reciprocal"
+    )
+    mixed = matmul(weights, value, name=f"{name}.weighted")
+    return compute(mixed.shape, lambda *i: (mixed[i] * reciprocal[i[:-1]]).astype(dtype), name=name)
+
+
+def _scores_shape(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[int, ...]:
+    checks.floats("attention", query=query, key=key, value=value)
+    q, k, v = query.shape, key.shape, value.shape
+    if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
+        raise ComputeError(
+            "attention needs a query (..., L, E), a key (..., S, E) and a value (..., S, V), "
+            f"got {q}, {k} and {v}."
+        )
+    batch = checks.broadcast([q[:-2], k[:-2], v[:-2]], "attention's leading sizes")
+    shape = (*batch, q[-2], k[-2])
+    if mask is not None:
+        checks.tensors("attention", attn_mask=mask)
+        fits = all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
+        if not fits or mask.ndim > len(shape) or "int" in mask.dtype:
+            raise ComputeError(
+                f"attention's attn_mask must hold bools or floats and broadcast to {shape}, "
+                f"got {mask.dtype} of shape {mask.shape}."
+            )
+    return shape
