@@ -41,7 +41,7 @@ def _checked(buffer: Buffer, value: Any, label: str) -> Values:
     if type(value) in (bool, int, float) and not buffer.shape:
         return _number(buffer, value, label)
     array = _view(value, label)
-    if array.dtype != buffer.dtype.numpy:
+    if not np.can_cast(array.dtype, buffer.dtype.numpy, "equiv"):  # Either byte order will do.
         raise TypeError(f"{label} must be {buffer.dtype}, got {array.dtype}")
     if array.shape != buffer.shape:
         raise ValueError(f"{label} must have shape {buffer.shape}, got {array.shape}")

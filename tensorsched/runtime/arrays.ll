@@ -41,7 +41,7 @@ define internal ptr @type_of(ptr %object) nounwind {
 }
 
 ; The data of `object` if it is a plain ndarray of this layout with these flags, else null.
-define internal ptr @array_data(ptr %object, ptr %layout, i32 %needed) nounwind noinline {
+define internal ptr @array_data(ptr %object, ptr %layout, i32 %needed) nounwind {
 start:
   %type = call ptr @type_of(ptr %object)
   %ndarray = call ptr @numpy(i64 2)  ; PyArray_Type
@@ -96,7 +96,7 @@ refuse:
 }
 
 ; An ordinary array that owns a block from memory.ll, or null with an exception set.
-define ptr @ts_new_array(ptr %layout) nounwind noinline {
+define ptr @ts_new_array(ptr %layout) nounwind {
 start:
   %bytes = call i64 @layout_bytes(ptr %layout)
   %data = call ptr @take_block(i64 %bytes)

@@ -40,7 +40,7 @@ def cached_module(key: str, make: Callable[[], Module]) -> Module:
     module = make()
     try:
         with _shard(folder, name) as shard:
-            _write(shard, name, _encode(module))
+            _write(shard, name, encode_module(module))
     except OSError as error:
         if folder not in _warned_of:
             _warned_of.add(folder)
@@ -85,7 +85,7 @@ def _read(shard: int, name: str) -> Module | None:
             return None
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             _mark_used(file.fileno())
-    return _decode(body)
+    return decode_module(body)
 
 
 def _write(shard: int, name: str, body: bytes) -> None:
@@ -131,13 +131,13 @@ def _digest(name: str, body: bytes) -> bytes:
     return hashlib.sha256(name.encode() + body).digest()
 
 
-def _encode(module: Module) -> bytes:
+def encode_module(module: Module) -> bytes:
     fields = dataclasses.asdict(module)
     del fields["code"]
     return json.dumps(fields, default=int).encode() + b"\n" + module.code
 
 
-def _decode(body: bytes) -> Module:
+def decode_module(body: bytes) -> Module:
     header, _, code = body.partition(b"\n")
     fields = json.loads(header)
     for key in _PARAMETER_LISTS:

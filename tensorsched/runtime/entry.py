@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsched.codegen.module import Module, Parameter
-from tensorsched.codegen.native import compile_object
+from tensorsched.codegen.native import compile_as_written
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.linker import LLVM_LOCK, Library
@@ -106,6 +106,7 @@ def _layout(parameter: Parameter) -> _Layout:
     return _Layout(dtype, len(shape), extents, math.prod(shape) * dtype.itemsize)
 
 
+@functools.cache
 def _native() -> _Native:
     # Threads that race here must agree on one pool; llvmlite's own lock is safe across a fork.
     with LLVM_LOCK:
@@ -116,9 +117,10 @@ def _native() -> _Native:
 def _load_native() -> _Native:
     host = dataclasses.replace(resolve_target("cpu"), threads=1)
     source = pool_source(host.arch) + entry_source()
+    # Optimising this code would add 0.12 s to a first build, and save a call some nanoseconds.
     module = cached_module(
         f"{host!r}\n{source}",
-        lambda: Module(compile_object(source, host), (), (), (), (), 0, 0, ()),
+        lambda: Module(compile_as_written(source, host), (), (), (), (), 0, 0, ()),
     )
     library = Library(module.code, ("ts_initialize", "ts_bind", "ts_new_array", "ts_parallel_for"))
     library.keep_for_ever()  # Workers sleep in this code, and every output is freed through it.

@@ -1,5 +1,6 @@
 """The calls that the native entry passes on: their arguments are converted, or refused."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -8,7 +9,9 @@ import numpy as np
 from tensorsched.codegen.module import Parameter
 from tensorsched.compute.arguments import input_arrays, output_targets
 from tensorsched.ir.expr import Buffer
+from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.runtime.dlpack import as_bfloat16
 from tensorsched.runtime.entry import Array, new_array
 
 
@@ -32,11 +35,13 @@ class Fallback:
             )
         arrays = [
             array if _is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
-            for array in input_arrays(self._inputs, given)
+            for array in input_arrays(self._inputs, [*map(as_bfloat16, given)])
         ]
         if out is None:
             return self._direct(*arrays)
-        targets = output_targets(self._outputs, out)
+        results = tuple(out) if isinstance(out, tuple | list) else (out,)
+        targets = output_targets(self._outputs, [*map(as_bfloat16, results)])
+        _check_apart(self._outputs, targets)
         written = []
         for parameter, target in zip(self._parameters, targets, strict=True):
             overlaps = any(np.may_share_memory(target, array) for array in arrays)
@@ -45,7 +50,6 @@ class Fallback:
         for target, result in zip(targets, written, strict=True):
             if result is not target:
                 np.copyto(target, result)
-        results = tuple(out) if isinstance(out, tuple | list) else (out,)
         return results[0] if self._single else results
 
 
@@ -56,6 +60,18 @@ def refuse(*given: object, out: object = None) -> NoReturn:
 
 def _buffers(parameters: Sequence[Parameter]) -> list[Buffer]:
     return [Buffer(each.name, each.shape, ELEMENT_TYPES[each.dtype]) for each in parameters]
+
+
+def _check_apart(outputs: Sequence[Buffer], targets: Sequence[Array]) -> None:
+    """Refuses what no temporary can put right: two results that must share one place."""
+    named = [(quote(each.name), target) for each, target in zip(outputs, targets, strict=True)]
+    for name, target in named:
+        steps = zip(target.shape, target.strides, strict=True)
+        if target.size and any(extent > 1 and stride == 0 for extent, stride in steps):
+            raise ValueError(f"out ({name}) must have a place for each element, got a broadcast")
+    for (name, target), (other_name, other) in itertools.combinations(named, 2):
+        if np.shares_memory(target, other):
+            raise ValueError(f"out ({name}) and out ({other_name}) must not overlap, but they do")
 
 
 def _is_plain(array: Array) -> bool:

@@ -25,7 +25,7 @@ class Library:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         # A linker keeps some kilobytes of every library it ever held, so each has its own.
-        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        linker = llvm.create_lljit_compiler(use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)

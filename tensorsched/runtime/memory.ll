@@ -12,7 +12,7 @@
 @spares_busy = internal global i32 0
 
 ; A block of at least `bytes`, or null.
-define internal ptr @take_block(i64 %bytes) nounwind noinline {
+define internal ptr @take_block(i64 %bytes) nounwind {
 start:
   %large = icmp uge i64 %bytes, $recycle_from
   br i1 %large, label %lock, label %fresh
@@ -55,7 +55,7 @@ fresh:
   ret ptr %unrecycled
 }
 
-define internal void @give_block(ptr %block) nounwind noinline {
+define internal void @give_block(ptr %block) nounwind {
 start:
   %none = icmp eq ptr %block, null
   br i1 %none, label %done, label %weigh
@@ -89,7 +89,7 @@ done:
 }
 
 ; Frees the oldest spares until no more than `most` are left, holding no more than `bytes`.
-define internal void @trim_spares(i64 %most, i64 %bytes) nounwind noinline {
+define internal void @trim_spares(i64 %most, i64 %bytes) nounwind {
 start:
   br label %check
 check:
@@ -107,7 +107,7 @@ done:
   ret void
 }
 
-define internal ptr @remove_spare(i64 %index) nounwind noinline {
+define internal ptr @remove_spare(i64 %index) nounwind {
   %at = getelementptr ptr, ptr @spares, i64 %index
   %block = load ptr, ptr %at
   %count = load i64, ptr @spare_count
@@ -124,7 +124,7 @@ define internal ptr @remove_spare(i64 %index) nounwind noinline {
   ret ptr %block
 }
 
-define internal ptr @allocate_block(i64 %bytes) nounwind noinline {
+define internal ptr @allocate_block(i64 %bytes) nounwind {
 start:
   %huge = icmp uge i64 %bytes, $huge_page
   %alignment = select i1 %huge, i64 $huge_page, i64 64

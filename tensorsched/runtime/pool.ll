@@ -18,10 +18,10 @@
 %Region = type { ptr, ptr, i64, i64 }  ; task, closure, count, units
 
 ; All of this belongs to the caller who set `busy`.
-;   cpu, tick: where and when the workers were last placed
-;   cores:     how many the caller's affinity mask had then
-;   mask:      the workers' affinity mask
-%Owner = type { i32, i32, i64, i64, i64, [16 x i64] }  ; busy, cpu, tick, cores, workers, mask
+;   tick:  when the workers were last placed
+;   cores: how many the caller's affinity mask had then
+;   mask:  the workers' affinity mask
+%Owner = type { i32, i64, i64, i64, [16 x i64] }  ; busy, tick, cores, workers, mask
 
 @seats = internal global [512 x %Seat] zeroinitializer, align 128
 @region = internal global %Region zeroinitializer, align 128
@@ -115,7 +115,7 @@ serve:
 }
 
 ; Wakes this thread's children in a four-way tree, then runs units until none is unclaimed.
-define internal void @take_part(i64 %slot) nounwind noinline {
+define internal void @take_part(i64 %slot) nounwind {
 start:
   %own.seat = getelementptr %Seat, ptr @seats, i64 %slot
   %own.share = load atomic i64, ptr %own.seat acquire, align 8
@@ -210,7 +210,7 @@ done:
 }
 
 ; Returns once `word` differs from `seen`. Spins for `patience` nanoseconds, then sleeps.
-define internal void @await_change(ptr %word, i32 %seen, ptr %seat, i64 %patience) nounwind noinline {
+define internal void @await_change(ptr %word, i32 %seen, ptr %seat, i64 %patience) nounwind {
 start:
   %asleep.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
   br label %look
@@ -246,7 +246,7 @@ done:
 }
 
 ; Ends the seat's `await_change` on `word`, which has been changed.
-define internal void @wake(ptr %word, ptr %seat) nounwind noinline {
+define internal void @wake(ptr %word, ptr %seat) nounwind {
 start:
   %asleep.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
   %asleep = load atomic i32, ptr %asleep.at seq_cst, align 4
@@ -262,27 +262,22 @@ done:
 ; How many threads can serve a region that wants `wanted`. Starts the workers that are missing.
 define internal i64 @staff(i64 %wanted) nounwind {
 start:
-  %cpu = call i32 @sched_getcpu()
-  %tick = call i64 @nanoseconds(i32 6)  ; CLOCK_MONOTONIC_COARSE steps every few milliseconds.
-  %cpu.at = getelementptr %Owner, ptr @owner, i64 0, i32 1
-  %tick.at = getelementptr %Owner, ptr @owner, i64 0, i32 2
-  %cpu.last = load i32, ptr %cpu.at
+  ; CLOCK_MONOTONIC_COARSE steps every few milliseconds, which bounds what placing can cost.
+  %tick = call i64 @nanoseconds(i32 6)
+  %tick.at = getelementptr %Owner, ptr @owner, i64 0, i32 1
   %tick.last = load i64, ptr %tick.at
-  %moved = icmp ne i32 %cpu, %cpu.last
-  %aged = icmp ne i64 %tick, %tick.last
-  %stale = or i1 %moved, %aged
+  %stale = icmp ne i64 %tick, %tick.last
   br i1 %stale, label %place, label %count
 place:
-  store i32 %cpu, ptr %cpu.at
   store i64 %tick, ptr %tick.at
-  call void @place_workers(i32 %cpu)
+  call void @place_workers()
   br label %count
 count:
-  %cores = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
+  %cores = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 2)
   %allowed = call i64 @llvm.umin.i64(i64 %wanted, i64 %cores)
   br label %check
 check:
-  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 4)
+  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
   %present = add i64 %workers, 1
   %short = icmp ult i64 %present, %allowed
   br i1 %short, label %hire, label %enough
@@ -290,7 +285,7 @@ hire:
   %started = call i1 @start_worker(i64 %present)
   br i1 %started, label %check, label %make.do
 make.do:  ; Lowering `cores` puts off the next attempt until the next tick.
-  store i64 %present, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
+  store i64 %present, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 2)
   ret i64 %present
 enough:
   ret i64 %allowed
@@ -298,13 +293,14 @@ enough:
 
 ; Gives the workers the caller's affinity mask less the caller's core. Linux likes to wake a thread
 ; on its waker's core, where it would wait for the very caller it is meant to help.
-define internal void @place_workers(i32 %cpu) nounwind noinline optsize {
+define internal void @place_workers() nounwind {
 start:
   %mask = alloca [16 x i64]
-  %cores.at = getelementptr %Owner, ptr @owner, i64 0, i32 3
+  %cores.at = getelementptr %Owner, ptr @owner, i64 0, i32 2
   store i64 512, ptr %cores.at
   %failed = call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)
   %read = icmp eq i32 %failed, 0
+  %cpu = call i32 @sched_getcpu()
   %in.mask = icmp ult i32 %cpu, 1024
   br i1 %read, label %count, label %done
 count:
@@ -335,13 +331,13 @@ spare:
   store i8 %cleared, ptr %byte.at
   br label %compare
 compare:
-  %kept = getelementptr %Owner, ptr @owner, i64 0, i32 5
+  %kept = getelementptr %Owner, ptr @owner, i64 0, i32 4
   %differs = call i32 @memcmp(ptr %mask, ptr %kept, i64 128)
   %same = icmp eq i32 %differs, 0
   br i1 %same, label %done, label %keep
 keep:
   call void @llvm.memcpy.p0.p0.i64(ptr %kept, ptr %mask, i64 128, i1 false)
-  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 4)
+  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
   br label %each
 each:
   %slot = phi i64 [%workers, %keep], [%slot.next, %apply]
@@ -358,12 +354,12 @@ done:
 define internal void @place_worker(i64 %slot) nounwind {
   %thread.at = getelementptr %Seat, ptr @seats, i64 %slot, i32 3
   %thread = load i64, ptr %thread.at
-  %mask = getelementptr %Owner, ptr @owner, i64 0, i32 5
+  %mask = getelementptr %Owner, ptr @owner, i64 0, i32 4
   call i32 @pthread_setaffinity_np(i64 %thread, i64 128, ptr %mask)
   ret void
 }
 
-define internal i1 @start_worker(i64 %slot) nounwind noinline optsize {
+define internal i1 @start_worker(i64 %slot) nounwind {
 start:
   %attributes = alloca [16 x i64]
   %all.signals = alloca [16 x i64]
@@ -388,7 +384,7 @@ create:
   %started = icmp eq i32 %failed, 0
   br i1 %started, label %enrol, label %done
 enrol:
-  store i64 %slot, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 4)
+  store i64 %slot, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
   call void @place_worker(i64 %slot)
   br label %done
 done:
@@ -396,8 +392,8 @@ done:
 }
 
 ; A forked child has no workers, and none of the callers that were inside a region.
-define internal void @forget_workers() nounwind optsize {
-  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 4)
+define internal void @forget_workers() nounwind {
+  %workers = load i64, ptr getelementptr (%Owner, ptr @owner, i64 0, i32 3)
   %used = add i64 %workers, 1
   %seats.bytes = mul i64 %used, 128
   %owner.bytes = ptrtoint ptr getelementptr (%Owner, ptr null, i64 1) to i64
@@ -407,7 +403,7 @@ define internal void @forget_workers() nounwind optsize {
 }
 
 ; Clock 1 is CLOCK_MONOTONIC.
-define internal i64 @nanoseconds(i32 %clock) nounwind noinline {
+define internal i64 @nanoseconds(i32 %clock) nounwind {
   %time = alloca { i64, i64 }
   call i32 @clock_gettime(i32 %clock, ptr %time)
   %seconds = load i64, ptr %time
