@@ -1,0 +1,125 @@
+"""A computation as the Python statements that declare it."""
+
+import keyword
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from autotune.report.expressions import Writer, string
+from tensorsched.compute.definition import Array, Computation, Definition
+from tensorsched.compute.serial.guards import as_declared, refuse_unguarded_stages
+from tensorsched.ir.expr import Const, Expr, Monoid, Op, Reduce, Var
+from tensorsched.ir.walk import postorder
+
+_RESERVED = {"ts", "np", "s", "kernel", "previous", "element", "start", "merge", "__debug__"}
+
+
+class _Namer:
+    """Hands out distinct variable names, each as near to a user's name as Python allows."""
+
+    def __init__(self, outer: "_Namer | None" = None) -> None:
+        self._outer = outer
+        self._taken: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self._taken or (self._outer is not None and self._outer._is_taken(name))
+
+    def __call__(self, wanted: str) -> str:
+        # A leading underscore is left to temporaries.
+        stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")[:40]
+        name = stem = stem if stem[:1].isalpha() else f"t{stem}"
+        while self._is_taken(name) or name in _RESERVED or keyword.iskeyword(name):
+            self._suffixes[stem] = self._suffixes.get(stem, 1) + 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def declarations(computation: Computation) -> tuple[list[str], dict[Array, str]]:
+    """The lines, and the variable that holds each tensor."""
+    # A reduction that only its reader guards has to be written inside that reader.
+    inner = refuse_unguarded_stages(computation)
+    stages = [stage for stage in computation.definitions if stage.outputs[0] not in inner]
+    computed = [array for stage in stages for array in stage.outputs]
+    namer = _Namer()
+    names = {a: namer(a.name) for a in (*computation.inputs, *computation.constants, *computed)}
+    lines = []
+    for array in (*computation.inputs, *computation.constants):
+        typed, name = f'{array.shape}, "{array.dtype}"', f"name={string(array.name)}"
+        if array.data is None:
+            lines.append(f"{names[array]} = ts.placeholder({typed}, {name})")
+        else:
+            lines.append(f"{names[array]} = ts.constant(np.zeros({typed}), {name})  # your values")
+    for stage in stages:
+        lines += _stage(stage, as_declared(stage, inner), names, _Namer(namer))
+    return lines, names
+
+
+def _stage(
+    stage: Definition, exprs: Sequence[Expr], tensors: Mapping[Array, str], namer: _Namer
+) -> list[str]:
+    lines: list[str] = []
+    variables = {axis: namer(axis.name) for axis in stage.axes}
+    reducers: dict[Monoid, str] = {}
+    writer = Writer(tensors, variables, reducers)
+
+    def function(name: str, parameters: Iterable[str], roots: Sequence[Expr]) -> str:
+        steps, result = writer.write(roots)
+        listed = ", ".join(parameters)
+        if not steps:
+            return f"lambda{' ' * bool(listed)}{listed}: {result}"
+        body = [f"    {line}" for line in (*steps, f"return {result}")]
+        lines.extend(["", "", f"def {name}({listed}):", *body, "", ""])
+        return name
+
+    for node in postorder(exprs):
+        if not isinstance(node, Reduce):
+            continue
+        for axis in node.axes:
+            if axis not in variables:
+                variables[axis] = namer(axis.name)
+                call = f"ts.reduce_axis({axis.extent}, name={string(axis.name)})"
+                lines.append(f"{variables[axis]} = {call}")
+        if (monoid := node.monoid) not in reducers:
+            reducers[monoid] = _library_name(monoid) or namer("reduce")
+            if not reducers[monoid].startswith("ts."):
+                sides = namer("a"), namer("b")
+                variables |= _components(sides[0], monoid.left) | _components(
+                    sides[1], monoid.right
+                )
+                combine = function("merge", sides, monoid.combined)
+                identity = function("start", [], monoid.identity)
+                identity = "start()" if identity == "start" else identity.removeprefix("lambda: ")
+                lines.append(f"{reducers[monoid]} = ts.reducer({combine}, {identity})")
+    axes, count = [variables[axis] for axis in stage.axes], len(stage.results)
+    if scan := stage.scan:
+        variables |= _components("previous", scan.state)
+        init = function("start", axes[: scan.axis] + axes[scan.axis + 1 :], exprs[:count])
+        step = function("element", ["previous", *axes], exprs[count:])
+        call = f"ts.scan({stage.shape}, {step}, axis={scan.axis}, init={init}"
+    else:
+        call = f"ts.compute({stage.shape}, {function('element', axes, exprs)}"
+    assigned = ", ".join(tensors[array] for array in stage.outputs)
+    return [*lines, f"{assigned} = {call}, name={string(stage.name)})"]
+
+
+def _components(name: str, state: Sequence[Var]) -> dict[Var, str]:
+    return {var: f"{name}[{n}]" if len(state) > 1 else name for n, var in enumerate(state)}
+
+
+def _library_name(monoid: Monoid) -> str | None:
+    """`ts.sum` or one of its kin, if that declares this very monoid."""
+    dtype = monoid.left[0].dtype
+    if len(monoid.left) > 1 or (dtype.is_float and dtype.bits < 32):  # the library would widen
+        return None
+    library = {
+        "add": ("ts.sum", 0),
+        "mul": ("ts.prod", 1),
+        "max": ("ts.max", dtype.lowest),
+        "min": ("ts.min", dtype.highest),
+    }
+    for operator, (name, identity) in library.items():
+        combined = Op(operator, dtype, (*monoid.left, *monoid.right))
+        if monoid.combined == (combined,) and monoid.identity == (Const(identity, dtype),):
+            return name
+    return None
