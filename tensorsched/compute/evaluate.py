@@ -17,7 +17,7 @@ from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import reads_in
 
 # A scattered element costs about this many of those in a block, which share their operands.
-_SCATTERED_COST = 8
+_SCATTERED_COST = 4
 
 
 def evaluate(

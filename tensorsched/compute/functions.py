@@ -13,9 +13,8 @@ def where(condition: Operand, x: Operand, y: Operand, /) -> Value:
     test = make.cast(as_value(condition)._expr, BOOL)
     a, b = as_value(x), as_value(y)
     # An index that depends on data is data itself: it is checked when the kernel runs.
-    if a._expr.dtype is INDEX and b._expr.dtype is INDEX and not test.reads:
-        if all(var.dtype is INDEX for var in test.vars):
-            return Value(make.select(test, a._expr, b._expr))
+    if all(each.dtype is INDEX for each in (a._expr, b._expr, *test.vars)) and not test.reads:
+        return Value(make.select(test, a._expr, b._expr))
     dtype = operand_type("max", (kind_of(a), kind_of(b)))
     return Value(make.select(test, convert(a, dtype), convert(b, dtype)), a._weak and b._weak)
 

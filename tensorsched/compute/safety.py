@@ -46,13 +46,17 @@ def _conditions_of_use(roots: Sequence[Expr], nodes: list[Expr]) -> dict[Expr, E
     """For each node, a condition on the indices that holds whenever its value matters."""
     used: dict[Expr, Expr] = dict.fromkeys(roots, TRUE)
     for node in reversed(nodes):
+        own = used[node]
         extra: list[Expr] = [TRUE] * len(node.args)
         if is_op(node, "select"):
             extra[1:] = _outcomes(node.args[0])
         elif isinstance(node, Reduce) and not all(axis.extent for axis in node.axes):
-            extra = [FALSE] * len(node.args)
+            own = FALSE
+        elif isinstance(node, Reduce):
+            # An axis may also serve a reduction around this one; what is known of that is no use.
+            own = make.all_of(c for c in make.conjuncts(own) if c.vars.isdisjoint(node.axes))
         for arg, condition in zip(node.args, extra, strict=True):
-            used[arg] = make.op("or", used.get(arg, FALSE), make.op("and", used[node], condition))
+            used[arg] = make.op("or", used.get(arg, FALSE), make.op("and", own, condition))
     return used
 
 
@@ -75,6 +79,10 @@ def _outcomes(condition: Expr) -> tuple[Expr, Expr]:
 
 def _implies(premise: Expr, bound: Expr) -> bool:
     """Look for a contradiction in each case of `premise and not bound`."""
+    # One guard usually settles it, and it is the nearest. That keeps long chains of guards cheap.
+    guards = reversed(make.conjuncts(premise)) if is_op(bound, "nonneg") else ()
+    if any(Facts().given(guard).decide(bound) is TRUE for guard in guards):
+        return True
     cases = [make.op("and", premise, make.op("not", bound))]
     for _ in range(_MOST_CASES):
         if not cases:

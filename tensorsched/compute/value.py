@@ -57,6 +57,14 @@ class Value:
             "& | ~ for `and or not`, (a < b) & (b < c) for a < b < c, and ts.maximum for max()."
         )
 
+    def __float__(self, *_: object, **__: object) -> NoReturn:
+        raise ComputeError(
+            f"{str(self)[:200]} is no number until the kernel runs. Use the functions of ts in "
+            "place of math's and NumPy's, .astype() to convert, and ts.constant to index a table."
+        )
+
+    __index__ = __array__ = __float__
+
     def __hash__(self) -> int:
         return id(self)
 

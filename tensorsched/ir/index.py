@@ -152,18 +152,18 @@ def maximum(a: Index, b: Index) -> Expr:
 
 def nonneg(expr: Expr) -> Expr:
     """The condition `expr >= 0`, with the common factor and any outer division taken out."""
-    if expr.lo >= 0 or expr.hi < 0:
-        return TRUE if expr.lo >= 0 else FALSE
-    terms, offset = terms_of(expr)
-    factor = math.gcd(*terms.values())
-    if factor > 1:
-        return nonneg(weighted_sum(((a, c // factor) for a, c in terms.items()), offset // factor))
-    if len(terms) == 1:
-        ((only, sign),) = terms.items()
-        if is_op(only, "floordiv"):
-            n = only.args[1].lo
-            return nonneg(weighted_sum(((only.args[0], sign),), offset * n + (n - 1) * (sign < 0)))
-    return Op("nonneg", BOOL, (expr,))
+    while expr.lo < 0 <= expr.hi:
+        terms, offset = terms_of(expr)
+        factor = math.gcd(*terms.values())
+        first, sign = next(iter(terms.items()))
+        if factor > 1:
+            expr = weighted_sum(((a, c // factor) for a, c in terms.items()), offset // factor)
+        elif len(terms) == 1 and is_op(first, "floordiv"):
+            n = first.args[1].lo
+            expr = weighted_sum(((first.args[0], sign),), offset * n + (n - 1) * (sign < 0))
+        else:
+            return Op("nonneg", BOOL, (expr,))
+    return TRUE if expr.lo >= 0 else FALSE
 
 
 def less(a: Index, b: Index) -> Expr:
