@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import FALSE, TRUE, Expr, Linear, Op, Var, is_op
@@ -79,21 +80,34 @@ class Facts:
 
     def lowest(self, expr: Expr) -> int:
         """A lower bound: take away the multiple of a fact that cancels a term, and bound the rest."""
-        best = expr.lo
-        terms, _ = index.terms_of(expr)
-        for fact in self._nonnegative:
-            if fact.vars.isdisjoint(expr.vars):
-                continue
-            for atom, factor in index.terms_of(fact)[0].items():
-                if terms.get(atom, 0) * factor > 0 and terms[atom] % factor == 0:
-                    rest = index.weighted_sum(((expr, 1), (fact, -(terms[atom] // factor))))
-                    best = max(best, rest.lo)
-                    break
-        return best
+        rests = (_cancel(expr, fact, signed=True) for fact in self._nonnegative)
+        return max([expr.lo, *(rest.lo for rest in rests if rest is not None)])
 
     def decide(self, condition: Expr) -> Expr:
-        """TRUE or FALSE for a `nonneg` condition that the facts settle, else the condition."""
+        """A `nonneg` condition as TRUE or FALSE, or without the part that the facts pin down."""
         value = condition.args[0]
         if self.lowest(value) >= 0:
             return TRUE
-        return FALSE if self.lowest(index.mul(value, -1)) > 0 else condition
+        if self.lowest(index.mul(value, -1)) > 0:
+            return FALSE
+        for zero in self._zeros:
+            rest = _cancel(value, zero, signed=False)
+            if rest is not None and len(rest.vars) < len(value.vars):
+                value = rest
+        return index.nonneg(value)
+
+    @cached_property
+    def _zeros(self) -> list[Expr]:
+        return [fact for fact in self._nonnegative if self.lowest(index.mul(fact, -1)) >= 0]
+
+
+def _cancel(expr: Expr, fact: Expr, signed: bool) -> Expr | None:
+    """`expr` less the multiple of `fact` that cancels a term; if `signed`, a positive multiple."""
+    if fact.vars.isdisjoint(expr.vars):
+        return None
+    terms, _ = index.terms_of(expr)
+    for atom, factor in index.terms_of(fact)[0].items():
+        multiple, left = divmod(terms.get(atom, 0), factor)
+        if not left and (multiple > 0 if signed else multiple):
+            return index.weighted_sum(((expr, 1), (fact, -multiple)))
+    return None

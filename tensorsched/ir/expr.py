@@ -17,6 +17,7 @@ Operators of `Op`, with NumPy's meaning and operands of one type unless said:
     nonneg(i)            index i >= 0, the only comparison of indices
     clamp(x, n)          int64 data x as an index: wrapped once, then held in [0, n)
     checked(read, x, n, axis)   `read`, but an IndexError unless -n <= x < n
+    @name(total, t, *operands)  an instruction; `t` counts the lanes of its operands
 """
 
 from __future__ import annotations

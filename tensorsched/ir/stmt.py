@@ -11,6 +11,10 @@ from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Read, Var
 LoopKind = Literal["serial", "parallel", "unrolled", "vectorized"]
 
 
+class Accumulator(Buffer):
+    """A reduction's running totals. Only constants and lanes index it, so it fits in registers."""
+
+
 @dataclass(frozen=True, eq=False)
 class For:
     """Run `body` for `var` in [start, stop), which lies within the variable's own range.

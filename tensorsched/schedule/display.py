@@ -1,0 +1,72 @@
+"""A schedule as its loop nest."""
+
+from collections.abc import Mapping
+
+from tensorsched.compute.definition import Definition, combine
+from tensorsched.ir.expr import Buffer, Expr, Read, Var
+from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, quote
+from tensorsched.schedule.plan import Loop, Plan
+from tensorsched.schedule.regions import Geometry, infer
+from tensorsched.schedule.state import State
+
+
+def format_schedule(state: State) -> str:
+    lines: list[str] = []
+    for stage in state.stages():
+        if state.plans[stage].computed_at is None:
+            lines += _nest(infer(state, stage), stage, "")
+    return "\n".join(lines)
+
+
+def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[str]:
+    geometry, lines = geometries[stage], []
+    plan = geometry.plan
+    for loop in plan.order:
+        lines.append(indent + format_loop(loop.name, plan.kind(loop), str(geometry.extents[loop])))
+        indent += "  "
+        for each in plan.lookaheads:
+            if each.loop is loop:
+                lines.append(f"{indent}prefetch {quote(each.array.name)}, {each.distance} ahead")
+        for guest, other in reversed(list(geometries.items())):
+            if (other.plan.stored_at or other.plan.computed_at) is loop:
+                shape = tuple(part.extent for part in other.region)
+                for array in other.plan.definition.outputs:
+                    lines.append(indent + format_buffer(Buffer(array.name, shape, array.dtype)))
+            if other.plan.computed_at is loop:
+                lines += _nest(geometries, guest, indent)
+    return lines + [indent + line for line in _statement(plan)]
+
+
+def _statement(plan: Plan) -> list[str]:
+    definition = plan.definition
+    places = [Read(array, definition.axes) for array in definition.outputs]
+    notes = ["streaming"] * plan.streaming + ([plan.instruction.name] if plan.instruction else [])
+    note = f"  # {', '.join(map(quote, notes))}" if notes else ""
+    reduction = definition.reduction
+    if reduction is None:
+        return _assignment(places, definition.results, note)
+    direct = definition.results == reduction.state
+    totals: list[Expr] = [*(places if direct else reduction.state)]
+    lines = _assignment(totals, combine(reduction.monoid, totals, reduction.terms), note)
+    return lines if direct else lines + _assignment(places, definition.results, "  # at the end")
+
+
+def _assignment(places: list[Read] | list[Expr], values: tuple[Expr, ...], note: str) -> list[str]:
+    named, texts = format_exprs([*places, *values])
+    return [*named, f"{', '.join(texts[: len(places)])} = {', '.join(texts[len(places) :])}{note}"]
+
+
+def element_of(definition: Definition) -> str:
+    axes: tuple[Var, ...] = definition.axes
+    return f"{quote(definition.name)}[{', '.join(quote(axis.name) for axis in axes) or '()'}]"
+
+
+def point_at(plan: Plan, marked: Loop | None, extents: Mapping[Loop, int]) -> str:
+    """One stage's loops, for an error message."""
+    lines = [
+        "  " * (depth + 1)
+        + format_loop(loop.name, plan.kind(loop), str(extents[loop]))
+        + "    <-- here" * (loop is marked)
+        for depth, loop in enumerate(plan.order)
+    ]
+    return "\n".join(lines)

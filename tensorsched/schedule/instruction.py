@@ -1,0 +1,63 @@
+"""A machine instruction, known by what it computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorsched.compute.definition import Array, Definition, Reduction, combine
+from tensorsched.ir.expr import Buffer, Expr, Op, Read
+from tensorsched.ir.printer import quote
+from tensorsched.target import Target
+
+_COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Instruction:
+    """Reduces `group` terms into each of `lanes` totals. `ts.instruction` makes one."""
+
+    name: str
+    lanes: int
+    group: int
+    _operands: tuple[Array, ...]
+    _reduction: Reduction
+    _llvm: str
+    _features: frozenset[str]
+
+    def __repr__(self) -> str:
+        return f"<Instruction {quote(self.name)}: {self.lanes} x {self.group} of {meaning(self)}>"
+
+
+def meaning(instruction: Instruction) -> str:
+    types = ", ".join(f"{quote(array.name)}: {array.dtype}" for array in instruction._operands)
+    return f"{instruction._reduction.terms[0]} with {types}"
+
+
+def runs_on(instruction: Instruction, target: Target) -> bool:
+    return instruction._features <= target.features
+
+
+def operands_in(definition: Definition, instruction: Instruction) -> tuple[Expr, ...] | None:
+    """The parts of a stage's term that the instruction's operands stand for, if it fits."""
+    ours, theirs = instruction._reduction, definition.reduction
+    if theirs is None or [var.dtype for var in theirs.state] != [ours.state[0].dtype]:
+        return None
+    if combine(theirs.monoid, ours.monoid.left, ours.monoid.right) != ours.monoid.combined:
+        return None
+    found = next(_bindings(ours.terms[0], theirs.terms[0], {}), None)
+    return None if found is None else tuple(found[array] for array in instruction._operands)
+
+
+def _bindings(pattern: Expr, expr: Expr, bound: dict[Buffer, Expr]) -> Iterator[dict[Buffer, Expr]]:
+    if pattern.dtype is not expr.dtype:
+        return
+    if isinstance(pattern, Read):
+        if bound.get(pattern.buffer, expr) is expr:
+            yield {**bound, pattern.buffer: expr}
+    elif isinstance(pattern, Op) and isinstance(expr, Op) and pattern.name == expr.name:
+        for args in (expr.args, expr.args[::-1])[: 1 + (expr.name in _COMMUTATIVE)]:
+            options = [bound]
+            for part, arg in zip(pattern.args, args, strict=True):
+                options = [more for each in options for more in _bindings(part, arg, each)]
+            yield from options
+    elif pattern is expr:
+        yield bound

@@ -1,0 +1,141 @@
+"""Defining instructions, and those that come defined. Traces know an instruction by its name."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from tensorsched.compute import Tensor, compute, placeholder, reduce_axis, sum
+from tensorsched.compute.tensor import checked_name, computation_of
+from tensorsched.errors import ComputeError, ScheduleError
+from tensorsched.ir.printer import quote
+from tensorsched.ir.walk import reads_in
+from tensorsched.schedule.instruction import Instruction
+
+_DEEPEST_TERM = 16
+_WIDEST_OPERAND = 1024  # bytes
+_defined: dict[str, Instruction] = {}
+
+
+def instruction(
+    inputs: Sequence[Tensor], output: Tensor, *, name: str, llvm: str, features: Sequence[str] = ()
+) -> Instruction:
+    """Define an instruction for `tensorize` by what it computes.
+
+    `output[l]` is a reduction over `r` of the `inputs`, each of which is read at `[l, r]`.
+    `llvm` is the body of a function that returns `%total` combined with that, and gets the
+    inputs flattened, as the vectors `%x0`, `%x1` and so on. It is used on targets that have
+    all of `features`, by LLVM's names.
+    """
+    if checked_name(name) in built_in():
+        raise ComputeError(f"there is a built-in instruction {quote(name)}. Use another name.")
+    _defined[name] = _define(inputs, output, name, llvm, features)
+    return _defined[name]
+
+
+def _define(
+    inputs: Sequence[Tensor], output: Tensor, name: str, llvm: str, features: Sequence[str]
+) -> Instruction:
+    computation = computation_of(inputs, output)
+    definition = computation.definitions[-1]
+    reduction, axes = definition.reduction, (*definition.axes, *definition.reduce_axes)
+    shape = tuple(axis.extent for axis in axes)
+    if (
+        reduction is None
+        or (len(definition.axes), len(reduction.axes), len(reduction.terms)) != (1, 1, 1)
+        or definition.results != reduction.state
+        or reduction.terms[0].depth > _DEEPEST_TERM
+        or set(definition.inputs) != set(computation.inputs)
+        or any(read.indices != axes for read in reads_in(reduction.terms))
+        or any(x.shape != shape or not 0 < x.bytes <= _WIDEST_OPERAND for x in definition.inputs)
+        or any(size & (size - 1) for size in shape)
+    ):
+        raise ComputeError(
+            f"instruction {quote(name)} must be one plain reduction, as in "
+            "ts.compute((lanes,), lambda l: ts.sum(a[l, r] * b[l, r], axis=r)), of inputs with "
+            f"the shape (lanes, terms): powers of two, and at most {_WIDEST_OPERAND} bytes."
+        )
+    needs = frozenset([features] if isinstance(features, str) else features)
+    return Instruction(name, shape[0], shape[1], computation.inputs, reduction, llvm, needs)
+
+
+def instruction_named(name: object) -> Instruction:
+    known = built_in() | _defined
+    if not isinstance(name, str) or name not in known:
+        raise ScheduleError(
+            f"there is no instruction {str(name)[:100]!r}. Define it with ts.instruction first, "
+            f"or use one of: {', '.join(known)}."
+        )
+    return known[name]
+
+
+@cache
+def built_in() -> dict[str, Instruction]:
+    """Where several fit a stage and a target, the first is the fastest."""
+    found = {}
+    for name, left, right, lanes, group, features, llvm in (*_x86(), *_arm()):
+        a, b = (placeholder((lanes, group), t, name=n) for t, n in ((left, "a"), (right, "b")))
+        meaning = _dot_products(a, b, "float32" if left == "bfloat16" else "int32")
+        full_name = f"{name}.{left}.{right}.{lanes}"
+        found[full_name] = _define([a, b], meaning, full_name, llvm, features.split())
+    return found
+
+
+def _dot_products(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    r = reduce_axis(a.shape[1], name="r")
+    return compute(a.shape[:1], lambda n: sum(a[n, r].astype(dtype) * b[n, r].astype(dtype), r))
+
+
+# Name, the two operands' types, lanes, group, features and code.
+_Entry = tuple[str, str, str, int, int, str, str]
+
+
+def _x86() -> Iterator[_Entry]:
+    for lanes, vnni in ((16, "avx512vnni"), (8, "avxvnni")):
+        total, octets = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
+        dot = f"call {total} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({total}"
+        code = f"%r = {dot} %total, {octets} %x0, {octets} %x1)\nret {total} %r"
+        yield "vpdpbusd", "uint8", "int8", lanes, 4, vnni, code
+        # The first operand must be unsigned: a * b is (a + 128) * b - 128 * b.
+        code = f"""%a = xor {octets} %x0, splat (i8 -128)
+            %over = {dot} %total, {octets} %a, {octets} %x1)
+            %excess = {dot} zeroinitializer, {octets} splat (i8 -128), {octets} %x1)
+            %r = sub {total} %over, %excess
+            ret {total} %r"""
+        yield "vpdpbusd", "int8", "int8", lanes, 4, vnni, code
+    code = """%a = bitcast <32 x i16> %x0 to <32 x bfloat>
+        %b = bitcast <32 x i16> %x1 to <32 x bfloat>
+        %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+            <16 x float> %total, <32 x bfloat> %a, <32 x bfloat> %b)
+        ret <16 x float> %r"""
+    yield "vdpbf16ps", "bfloat16", "bfloat16", 16, 2, "avx512bf16", code
+    widen = {"int16": "bitcast <{} x i16>", "int8": "sext <{} x i8>", "uint8": "zext <{} x i8>"}
+    for lanes, feature, intrinsic in (
+        (16, "avx512bw", "avx512.pmaddw.d.512"),
+        (8, "avx2", "avx2.pmadd.wd"),
+        (4, "sse2", "sse2.pmadd.wd"),
+    ):
+        total, words = f"<{lanes} x i32>", f"<{2 * lanes} x i16>"
+        for left, right in (("int16", "int16"), ("int8", "int8"), ("uint8", "int8")):
+            code = f"""%a = {widen[left].format(2 * lanes)} %x0 to {words}
+                %b = {widen[right].format(2 * lanes)} %x1 to {words}
+                %pairs = call {total} @llvm.x86.{intrinsic}({words} %a, {words} %b)
+                %r = add {total} %total, %pairs
+                ret {total} %r"""
+            yield "pmaddwd", left, right, lanes, 2, feature, code
+
+
+def _arm() -> Iterator[_Entry]:
+    for name, left, right, feature in (
+        ("sdot", "int8", "int8", "dotprod"),
+        ("udot", "uint8", "uint8", "dotprod"),
+        ("usdot", "uint8", "int8", "i8mm"),
+    ):
+        code = f"""%r = call <4 x i32> @llvm.aarch64.neon.{name}.v4i32.v16i8(
+                <4 x i32> %total, <16 x i8> %x0, <16 x i8> %x1)
+            ret <4 x i32> %r"""
+        yield name, left, right, 4, 4, feature, code
+    code = """%a = bitcast <8 x i16> %x0 to <8 x bfloat>
+        %b = bitcast <8 x i16> %x1 to <8 x bfloat>
+        %r = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(
+            <4 x float> %total, <8 x bfloat> %a, <8 x bfloat> %b)
+        ret <4 x float> %r"""
+    yield "bfdot", "bfloat16", "bfloat16", 4, 2, "bf16", code

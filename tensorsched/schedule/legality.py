@@ -1,0 +1,116 @@
+"""The rules that hold between stages, checked after every step on what that step touched."""
+
+import math
+from collections.abc import Mapping
+
+from tensorsched import limits
+from tensorsched.errors import ScheduleError
+from tensorsched.ir.printer import quote
+from tensorsched.ir.walk import reads_in
+from tensorsched.schedule.display import point_at
+from tensorsched.schedule.instruction import meaning, operands_in
+from tensorsched.schedule.plan import Loop, Plan
+from tensorsched.schedule.regions import extents_of, infer
+from tensorsched.schedule.state import State
+
+
+def refusal(state: State, loop: Loop, problem: str, mend: str) -> ScheduleError:
+    """An error that points into the nest. The schedule must be consistent when this is called."""
+    nest = point_at(state.plans[loop.stage], loop, extents_of(state, loop.stage))
+    return ScheduleError(f"{problem}\n{nest}\n{mend}")
+
+
+def verify(state: State, changed: list[int]) -> None:
+    # A stage that has just moved comes first: until it is cleared, its host may lie inside it.
+    for stage in changed:
+        _check_placement(state, state.plans[stage])
+    moved = dict.fromkeys(each for stage in changed for each in state.inside(stage))
+    fed = dict.fromkeys(source for stage in moved for source in state.sources(state.plans[stage]))
+    for stage in moved | fed:
+        _check_placement(state, state.plans[stage])
+    for stage in moved:
+        _check_sizes(state, state.plans[stage])
+        _check_instruction(state.plans[stage])
+
+
+def _check_placement(state: State, plan: Plan) -> None:
+    loop, name = plan.computed_at, quote(plan.name)
+    if loop is None:
+        return
+    where = f"{name} cannot be computed at {state.describe(loop)}"
+    host = state.plans[loop.stage]
+    if loop is host.vector_loop or (host.instruction and loop in host.order[-2:]):
+        raise ScheduleError(
+            f"{where}, whose iterations run at once, as one instruction. Use a loop further out."
+        )
+    for consumer in state.consumers(plan.stage):
+        if consumer != loop.stage and loop not in state.enclosing(consumer):
+            other = quote(state.plans[consumer].name)
+            raise ScheduleError(
+                f"{where}: {other} reads it outside that loop. Compute {other} inside the loop "
+                f"first, inline it, or compute {name} at a loop around both."
+            )
+    if host.definition.reduction and any(each.is_reduction for each in _up_to(host, loop)):
+        after = {read.buffer for read in reads_in(host.definition.results)}
+        if not after.isdisjoint(plan.definition.outputs):
+            raise ScheduleError(
+                f"{where}: {quote(host.name)} reads it after its reduction has ended. "
+                "Use a loop outside all the reduction's loops."
+            )
+    if plan.stored_at:
+        _check_storage(state, plan, plan.stored_at)
+
+
+def _up_to(plan: Plan, loop: Loop) -> tuple[Loop, ...]:
+    return plan.order[: plan.order.index(loop) + 1]
+
+
+def _check_storage(state: State, plan: Plan, store: Loop) -> None:
+    where = f"{quote(plan.name)} cannot be stored at {state.describe(store)}"
+    around = state.enclosing(plan.stage)
+    if store not in around:
+        legal = ", ".join(state.describe(loop) for loop in around)
+        raise ScheduleError(f"{where}: it is computed outside that loop. Use one of: {legal}.")
+    for loop in around[around.index(store) + 1 :]:
+        if state.plans[loop.stage].kind(loop) == "parallel":
+            raise ScheduleError(
+                f"{where}: the threads of {state.describe(loop)} would share the storage and "
+                "overwrite each other. Store it at the parallel loop or inside it."
+            )
+
+
+def _check_sizes(state: State, plan: Plan) -> None:
+    loops = [*state.enclosing(plan.stage), *plan.loops]
+    if len(loops) > limits.LOOP_DEPTH:
+        raise ScheduleError(
+            f"{quote(plan.name)} would lie inside {len(loops)} loops, and the limit is "
+            f"{limits.LOOP_DEPTH}. Fuse some, or attach it further out."
+        )
+    unrolled = [loop for loop in loops if state.plans[loop.stage].kind(loop) == "unrolled"]
+    # Whole tensors give a quick bound on the extents; only past that do we need the true ones.
+    hosts = [state.plans[stage] for stage in {loop.stage for loop in unrolled}]
+    extents: Mapping[Loop, int] = {
+        loop: size for host in hosts for loop, size in host.extents(host.definition.shape).items()
+    }
+    if math.prod(extents[loop] for loop in unrolled) > limits.UNROLLED_COPIES:
+        geometries = infer(state, state.root_of(plan.stage))
+        copies = math.prod(geometries[loop.stage].extents[loop] for loop in unrolled)
+        if copies > limits.UNROLLED_COPIES:
+            raise ScheduleError(
+                f"unrolling would make {copies:,} copies of {quote(plan.name)}, and the limit is "
+                f"{limits.UNROLLED_COPIES:,}. Split the loop, and unroll only the inner part."
+            )
+
+
+def _check_instruction(plan: Plan) -> None:
+    if plan.instruction is None:
+        return
+    what = f"{quote(plan.name)} cannot use the instruction {quote(plan.instruction.name)}"
+    group = plan.order[-2]
+    if not group.is_reduction or plan.kind(group) != "unrolled":
+        raise ScheduleError(f"{what} unless its two loops stay innermost. Reorder the others.")
+    if operands_in(plan.definition, plan.instruction) is None:
+        raise ScheduleError(
+            f"{what}, which reduces {meaning(plan.instruction)}. The stage must have the same "
+            "reduction, operators and types around its operands."
+        )

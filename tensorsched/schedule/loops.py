@@ -1,0 +1,148 @@
+"""The primitives that reshape or mark one stage's loops. `Stage` documents them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorsched.compute.definition import Array
+from tensorsched.errors import ScheduleError
+from tensorsched.ir.printer import quote
+from tensorsched.ir.stmt import LoopKind
+from tensorsched.schedule.display import element_of
+from tensorsched.schedule.instruction import Instruction
+from tensorsched.schedule.legality import refusal
+from tensorsched.schedule.plan import Fuse, Lookahead, Loop, Plan
+from tensorsched.schedule.regions import extents_of
+from tensorsched.schedule.state import State
+
+
+def _plain(state: State, loop: Loop, action: str) -> Plan:
+    """The plan of a loop that is about to be replaced, so nothing may depend on it."""
+    plan = state.plans[loop.stage]
+    users = [f"is {plan.kind(loop)}"] if loop in plan.kinds else []
+    users += [f"prefetches {quote(a.array.name)}" for a in plan.lookaheads if a.loop is loop]
+    for guest in (state.plans[stage] for stage in state.inside(loop.stage)[1:]):
+        if loop in (guest.computed_at, guest.stored_at):
+            users.append(f"holds {quote(guest.name)}")
+    if users:
+        problem = f"cannot {action} {state.describe(loop)}: it {users[0]}."
+        raise refusal(state, loop, problem, f"{action.capitalize()} it before that step.")
+    state.fates[loop] = f"was consumed by step {len(state.trace) + 1}, {action}"
+    return plan
+
+
+def split(state: State, loop: Loop, size: int, into_parts: bool = False) -> tuple[Loop, Loop]:
+    plan, outer, inner = _plain(state, loop, "split").split(loop, size, into_parts)
+    state.put(plan)
+    return outer, inner
+
+
+def split_into(state: State, loop: Loop, parts: int) -> tuple[Loop, Loop]:
+    return split(state, loop, parts, into_parts=True)
+
+
+def fuse(state: State, loops: Sequence[Loop]) -> Loop:
+    plan, outer = state.plans[loops[0].stage], loops[0]
+    for before, inner in zip(loops, loops[1:], strict=False):
+        _plain(state, before, "fuse"), _plain(state, inner, "fuse")
+        what = f"cannot fuse {state.describe(before)} with {quote(inner.name)}"
+        at = plan.loops.index(outer)
+        if plan.loops[at + 1 : at + 2] != (inner,):
+            mend = f"Make them neighbours first: reorder({quote(before.name)}, {quote(inner.name)}, ...)."
+            raise refusal(state, inner, f"{what}: the second is not directly inside the first.", mend)
+        if outer.is_reduction != inner.is_reduction:
+            problem = f"{what}: one is a reduction, and the other runs over results."
+            raise refusal(state, inner, problem, "Fuse loops of one kind.")
+        plan, (whole,) = plan.new_loops([f"{outer.name}_{inner.name}"], outer.is_reduction)
+        plan = replace(
+            plan,
+            relations=(*plan.relations, Fuse(outer, inner, whole)),
+            loops=(*plan.loops[:at], whole, *plan.loops[at + 2 :]),
+        )
+        outer = whole
+    state.put(plan)
+    return outer
+
+
+def reorder(state: State, loops: Sequence[Loop]) -> None:
+    plan, given = state.plans[loops[0].stage], iter(loops)
+    order = tuple(next(given) if loop in loops else loop for loop in plan.loops)
+    before, after = ([x for x in each if x in plan.sequential] for each in (plan.loops, order))
+    if before != after:
+        names = ", ".join(quote(loop.name) for loop in before)
+        problem = f"cannot reorder {quote(plan.name)} so: a scan takes its steps in order."
+        raise refusal(state, after[0], problem, f"Keep {names} in this order; the rest may move.")
+    state.put(replace(plan, loops=order))
+
+
+def _mark(state: State, loop: Loop, kind: LoopKind) -> None:
+    plan = state.plans[loop.stage]
+    what = f"cannot make {state.describe(loop)} {kind}"
+    if plan.kinds.get(loop, kind) != kind:
+        problem = f"{what}: it is {plan.kind(loop)} already."
+        raise refusal(state, loop, problem, "Split it first, and mark each part.")
+    if kind != "unrolled" and loop in plan.sequential:
+        problem = f"{what}: each step of a scan needs the one before."
+        raise refusal(state, loop, problem, "Use a loop over another axis.")
+    state.put(replace(plan, kinds={**plan.kinds, loop: kind}))
+
+
+def unroll(state: State, loop: Loop) -> None:
+    _mark(state, loop, "unrolled")
+
+
+def parallel(state: State, loop: Loop) -> None:
+    plan = state.plans[loop.stage]
+    if loop.is_reduction:
+        raise refusal(
+            state,
+            loop,
+            f"cannot run {state.describe(loop)} in parallel: it is a reduction, so threads would "
+            f"race on {element_of(plan.definition)}.",
+            "Give each thread its own partial result first: "
+            f"F = s.rfactor({quote(plan.name)}, {quote(loop.name)})",
+        )
+    _mark(state, loop, "parallel")
+
+
+def vectorize(state: State, loop: Loop) -> None:
+    plan = state.plans[loop.stage]
+    if plan.vector_loop not in (None, loop):
+        problem = f"cannot vectorize {state.describe(loop)}: a stage has one vector loop."
+        raise refusal(state, loop, problem, "Unroll this one, or fuse the two first.")
+    if any(each.loop is loop for each in plan.lookaheads):
+        problem = f"cannot vectorize {state.describe(loop)}: it prefetches."
+        raise refusal(state, loop, problem, "Prefetch at a loop further out.")
+    _mark(state, loop, "vectorized")
+
+
+def tensorize(state: State, loop: Loop, instruction: Instruction) -> None:
+    plan = state.plans[loop.stage]
+    what = f"cannot tensorize {state.describe(loop)} with {quote(instruction.name)}"
+    covered = plan.loops[plan.loops.index(loop) :]
+    extents = extents_of(state, loop.stage)
+    if [each.is_reduction for each in covered] != [False, True] or any(
+        extents[each] > size
+        for each, size in zip(covered, (instruction.lanes, instruction.group), strict=True)
+    ):
+        problem = (
+            f"{what}: it stands for the two innermost loops, one over up to {instruction.lanes} "
+            f"results around one over up to {instruction.group} terms."
+        )
+        raise refusal(state, loop, problem, "Split and reorder to get those loops.")
+    vectorize(state, covered[0])
+    unroll(state, covered[1])
+    state.put(replace(state.plans[loop.stage], instruction=instruction))
+
+
+def prefetch(state: State, array: Array, loop: Loop, distance: int) -> None:
+    plan = state.plans[loop.stage]
+    what = f"cannot prefetch {quote(array.name)} at {state.describe(loop)}"
+    if loop is plan.vector_loop:
+        raise refusal(state, loop, f"{what}: it is vectorized.", "Use a loop further out.")
+    if not any(s == loop.stage or loop in state.enclosing(s) for s in state.readers[array]):
+        raise ScheduleError(f"{what}: nothing in that loop reads it. Name a tensor that is read.")
+    state.put(replace(plan, lookaheads=(*plan.lookaheads, Lookahead(array, loop, distance))))
+
+
+def stream(state: State, stage: int) -> None:
+    state.put(replace(state.plans[stage], streaming=True))

@@ -1,0 +1,132 @@
+"""How one stage runs: its loops, where they came from, and where the stage is placed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.ir.stmt import LoopKind
+from tensorsched.schedule.instruction import Instruction
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Its extent is not here: that depends on how much of the stage is computed at a time."""
+
+    stage: int
+    number: int  # among all the loops that the stage ever had
+    name: str
+    is_reduction: bool
+
+
+@dataclass(frozen=True)
+class Split:
+    whole: Loop
+    outer: Loop
+    inner: Loop
+    size: int
+    into_parts: bool  # whether `size` is the outer loop's extent rather than the inner's
+
+
+@dataclass(frozen=True)
+class Fuse:
+    outer: Loop
+    inner: Loop
+    whole: Loop
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    array: Array
+    loop: Loop
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Immutable, so that a refused step is undone by putting the old plan back."""
+
+    stage: int
+    definition: Definition
+    axes: tuple[Loop, ...] = ()
+    reduce_axes: tuple[Loop, ...] = ()
+    relations: tuple[Split | Fuse, ...] = ()
+    loops: tuple[Loop, ...] = ()  # outermost first
+    history: tuple[Loop, ...] = ()
+    kinds: Mapping[Loop, LoopKind] = field(default_factory=dict)
+    computed_at: Loop | None = None
+    stored_at: Loop | None = None
+    scope: str = "global"
+    lookaheads: tuple[Lookahead, ...] = ()
+    streaming: bool = False
+    instruction: Instruction | None = None  # stands for the two innermost loops
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def kind(self, loop: Loop) -> LoopKind:
+        return self.kinds.get(loop, "serial")
+
+    @cached_property
+    def vector_loop(self) -> Loop | None:
+        return next((loop for loop, kind in self.kinds.items() if kind == "vectorized"), None)
+
+    @cached_property
+    def order(self) -> tuple[Loop, ...]:
+        """The loops as they run: lanes advance together, so the vector loop is innermost."""
+        return tuple(sorted(self.loops, key=lambda loop: loop is self.vector_loop))
+
+    @cached_property
+    def sequential(self) -> frozenset[Loop]:
+        """The loops that step along a scan's axis."""
+        if self.definition.scan is None:
+            return frozenset()
+        found = {self.axes[self.definition.scan.axis]}
+        for step in self.relations:
+            if isinstance(step, Split) and step.whole in found:
+                found |= {step.outer, step.inner}
+            elif isinstance(step, Fuse) and (step.outer in found or step.inner in found):
+                found.add(step.whole)
+        return frozenset(found)
+
+    def extents(self, shape: Sequence[int]) -> dict[Loop, int]:
+        """Of every loop, when `shape` is computed at a time. An empty axis counts as one step."""
+        sizes = (*shape, *(axis.extent for axis in self.definition.reduce_axes))
+        roots = (*self.axes, *self.reduce_axes)
+        found = {loop: max(size, 1) for loop, size in zip(roots, sizes, strict=True)}
+        for step in self.relations:
+            if isinstance(step, Fuse):
+                found[step.whole] = found[step.outer] * found[step.inner]
+                continue
+            whole = found[step.whole]
+            inner = -(-whole // step.size) if step.into_parts else min(step.size, whole)
+            found[step.outer], found[step.inner] = -(-whole // inner), inner
+        return found
+
+    def new_loops(self, names: Sequence[str], is_reduction: bool) -> tuple[Plan, tuple[Loop, ...]]:
+        first = len(self.history)
+        made = tuple(Loop(self.stage, first + n, name, is_reduction) for n, name in enumerate(names))
+        return replace(self, history=self.history + made), made
+
+    def with_reduction_of(self, definition: Definition) -> Plan:
+        """For a stage that had no reduction: compute `definition`, with its reduction innermost."""
+        plan, added = self.new_loops([axis.name for axis in definition.reduce_axes], True)
+        return replace(plan, definition=definition, reduce_axes=added, loops=plan.loops + added)
+
+    def split(self, loop: Loop, size: int, into_parts: bool = False) -> tuple[Plan, Loop, Loop]:
+        plan, (outer, inner) = self.new_loops([f"{loop.name}o", f"{loop.name}i"], loop.is_reduction)
+        at = self.loops.index(loop)
+        plan = replace(
+            plan,
+            relations=(*self.relations, Split(loop, outer, inner, size, into_parts)),
+            loops=(*self.loops[:at], outer, inner, *self.loops[at + 1 :]),
+        )
+        return plan, outer, inner
+
+
+def plain_plan(stage: int, definition: Definition) -> Plan:
+    plan, axes = Plan(stage, definition).new_loops([axis.name for axis in definition.axes], False)
+    return replace(plan, axes=axes, loops=axes).with_reduction_of(definition)

@@ -1,0 +1,128 @@
+"""The handle that users hold for a whole schedule."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorsched.compute.definition import Computation
+from tensorsched.compute.tensor import Tensor, arrays_of, output_arrays
+from tensorsched.errors import ScheduleError
+from tensorsched.ir.printer import quote
+from tensorsched.schedule.display import format_schedule
+from tensorsched.schedule.layout import digits_of
+from tensorsched.schedule.stage import Axis, Stage, known_array
+from tensorsched.schedule.state import State
+from tensorsched.schedule.trace import replay, take_step
+
+StageKey = Tensor | Stage | str | Sequence[Tensor]
+
+
+class Schedule:
+    """How to compute `outputs`: at first with plain loops, one stage after another.
+
+    `trace` replays another schedule's steps. A step that is refused changes nothing.
+    """
+
+    __slots__ = ("_given", "_state")
+
+    def __init__(
+        self, outputs: Tensor | Sequence[Tensor], *, trace: Sequence[Sequence[Any]] = ()
+    ) -> None:
+        self._given = arrays_of(outputs, "outputs")
+        self._state = State(output_arrays(outputs))
+        replay(self._state, trace)
+
+    def __str__(self) -> str:
+        return format_schedule(self._state)
+
+    def __repr__(self) -> str:
+        names = ", ".join(quote(array.name) for array in self._given)
+        return f"<Schedule of {names}, {len(self._state.trace)} steps>"
+
+    def __getitem__(self, key: StageKey) -> Stage:
+        state = self._state
+        if isinstance(key, list | tuple) and key:  # the tensors of a stage that yields a tuple
+            key = key[0]
+        if isinstance(key, Stage) and key._state is state:
+            return key
+        if isinstance(key, str):
+            found = [number for number, name in enumerate(state.stage_names) if name == key]
+            if len(found) == 1:
+                return Stage(state, found[0])
+            names = ", ".join(map(quote, dict.fromkeys(state.stage_names[:50])))
+            raise ScheduleError(
+                f"{len(found) or 'no'} stages are named {key!r}. Use the tensor itself, or an "
+                f"item of .stages: {names}."
+            )
+        array = known_array(state, key)
+        if array not in state.producers:
+            raise ScheduleError(
+                f"{quote(array.name)} is given, not computed, so it has no loops. "
+                "Use s.cache_read to get a stage that copies it."
+            )
+        return Stage(state, state.producers[array])
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Those that are not inlined, producers first."""
+        return tuple(Stage(self._state, number) for number in self._state.stages())
+
+    @property
+    def trace(self) -> list[list[Any]]:
+        """The steps so far, as plain JSON data."""
+        return copy.deepcopy(self._state.trace)
+
+    def cache_read(
+        self,
+        tensor: Tensor,
+        *,
+        scope: str = "local",
+        layout: Callable[..., Any] | None = None,
+        readers: Sequence[StageKey] = (),
+    ) -> Tensor:
+        """Add a stage that copies `tensor`, and make its `readers` (all, if none) read the copy.
+
+        `layout` maps an element's indices to its place in the copy, which is padded with zeros
+        as needed: `lambda k, j: (j // 32, k, j % 32)`. The new stage's axes are the copy's.
+        """
+        array = known_array(self._state, tensor)
+        listed = readers if isinstance(readers, list | tuple) else [readers]
+        stages = [self[reader]._number for reader in listed]
+        made = take_step(self._state, "cache_read", array, scope, digits_of(layout, array), stages)
+        return Stage(self._state, made).outputs[0]
+
+    def cache_write(self, tensor: StageKey, *, scope: str = "local") -> Any:
+        """Add a stage that computes `tensor`, which then only copies from it. Gives its tensor."""
+        return self._tensors(take_step(self._state, "cache_write", self[tensor]._number, scope))
+
+    def rfactor(self, tensor: StageKey, axis: Axis) -> Any:
+        """Add a stage with one partial result for each iteration of a reduction loop.
+
+        C[i] = sum over ko, ki     ->     F[i, ki] = sum over ko;  C[i] = sum over ki of F[i, ki]
+
+        Gives `F`, whose last axis is not a reduction, and so may run in parallel.
+        """
+        return self._tensors(take_step(self._state, "rfactor", self[tensor]._own(axis)))
+
+    def _tensors(self, stage: int) -> Tensor | tuple[Tensor, ...]:
+        made = Stage(self._state, stage).outputs
+        return made if len(made) > 1 else made[0]
+
+
+def state_for(computation: Computation, schedule: object) -> State:
+    """The schedule's state, once it is known to be for these outputs."""
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(f"schedule= takes a ts.Schedule, got {type(schedule).__name__}.")
+    if tuple(schedule._state.outputs) == computation.outputs:
+        return schedule._state
+    # An output that is an input, or is repeated, is a copy, which each call makes anew.
+    ours = zip(schedule._given, schedule._state.outputs, computation.outputs, strict=False)
+    if len(schedule._given) == len(computation.outputs) and all(
+        theirs is made or (given is not made and theirs.producer and theirs.producer.inputs == (given,))
+        for given, made, theirs in ours
+    ):
+        return schedule._state
+    raise ScheduleError(
+        f"{schedule!r} was made for other outputs, or another order of them. "
+        "Make it from the same tensors: ts.Schedule(outputs, trace=s.trace) replays one."
+    )

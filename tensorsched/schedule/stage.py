@@ -1,0 +1,245 @@
+"""The handles that users hold for a stage and for its loops."""
+
+from __future__ import annotations
+
+import operator
+from contextlib import suppress
+from typing import Any, SupportsIndex
+
+from tensorsched.compute.definition import Array
+from tensorsched.compute.tensor import Tensor
+from tensorsched.errors import ScheduleError
+from tensorsched.ir.printer import quote
+from tensorsched.schedule.instruction import Instruction
+from tensorsched.schedule.plan import Loop, Plan
+from tensorsched.schedule.regions import extents_of
+from tensorsched.schedule.state import State
+from tensorsched.schedule.trace import live_stage, take_step
+
+
+class Axis:
+    """One loop of a stage."""
+
+    __slots__ = ("_loop", "_state")
+
+    def __init__(self, state: State, loop: Loop) -> None:
+        self._state, self._loop = state, loop
+
+    @property
+    def name(self) -> str:
+        return self._loop.name
+
+    @property
+    def is_reduction(self) -> bool:
+        return self._loop.is_reduction
+
+    @property
+    def extent(self) -> int:
+        """The number of iterations, as the stage is placed now. An empty axis counts as 1."""
+        extents = extents_of(self._state, live_stage(self._state, self._loop.stage))
+        if self._loop not in extents:
+            raise ScheduleError(f"{self._state.describe(self._loop)} {self._state.fates[self._loop]}.")
+        return extents[self._loop]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Axis) and other._loop is self._loop
+
+    def __hash__(self) -> int:
+        return hash(self._loop)
+
+    def __repr__(self) -> str:
+        return f"<{self._state.describe(self._loop)}>"
+
+
+class Stage:
+    """One computed tensor, or a tuple of them, within a schedule: `s[C]`."""
+
+    __slots__ = ("_number", "_state")
+
+    def __init__(self, state: State, number: int) -> None:
+        self._state, self._number = state, number
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Stage):
+            return False
+        return other._state is self._state and other._number == self._number
+
+    def __hash__(self) -> int:
+        return self._number
+
+    def __repr__(self) -> str:
+        return f"<stage {quote(self.name)}>"
+
+    @property
+    def _plan(self) -> Plan:
+        return self._state.plans[live_stage(self._state, self._number)]
+
+    @property
+    def name(self) -> str:
+        return self._state.stage_names[self._number]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that the stage reads, after the steps so far."""
+        return tuple(map(Tensor, self._plan.definition.inputs))
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self._plan.definition.outputs))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The loops over the result's dimensions, as they were before any split."""
+        return self._handles(self._plan.axes)
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        return self._handles(self._plan.reduce_axes)
+
+    @property
+    def loops(self) -> tuple[Axis, ...]:
+        """The loops as they are now, outermost first."""
+        return self._handles(self._plan.loops)
+
+    def _handles(self, loops: tuple[Loop, ...]) -> tuple[Axis, ...]:
+        return tuple(Axis(self._state, loop) for loop in loops)
+
+    def _own(self, axis: object) -> Loop:
+        if isinstance(axis, Axis) and axis._state is self._state:
+            if axis._loop.stage == self._number:
+                return axis._loop
+        names = ", ".join(quote(loop.name) for loop in self._plan.loops) or "none"
+        raise ScheduleError(
+            f"{axis!r} is not a loop of {quote(self.name)} in this schedule. Take one from its "
+            f".axes, .reduce_axes or .loops: {names}."
+        )
+
+    def _host_loop(self, stage: object, axis: object) -> Loop:
+        if not isinstance(stage, Stage) or stage._state is not self._state:
+            raise ScheduleError(f"{stage!r} is not a stage of this schedule. Write s[tensor].")
+        return stage._own(axis)
+
+    def split(
+        self, axis: Axis, factor: SupportsIndex | None = None, *, parts: SupportsIndex | None = None
+    ) -> tuple[Axis, Axis]:
+        """Cut a loop into runs of `factor` iterations, or into `parts` runs. Neither need divide.
+
+        for i in range(30):     ->     for io in range(4):
+                                         for ii in range(8):     # i = io * 8 + ii, if i < 30
+        """
+        if (factor is None) == (parts is None):
+            raise ScheduleError("split takes a factor or parts=. Give exactly one.")
+        name, size = ("split", factor) if parts is None else ("split_into", parts)
+        outer, inner = self._handles(take_step(self._state, name, self._own(axis), _whole(size)))
+        return outer, inner
+
+    def tile(
+        self, x: Axis, y: Axis, x_factor: SupportsIndex, y_factor: SupportsIndex
+    ) -> tuple[Axis, Axis, Axis, Axis]:
+        """Split two loops, and put both outer parts outside both inner ones.
+
+        for i: for j:     ->     for io: for jo: for ii: for ji:
+        """
+        with self._state.all_or_nothing():
+            (xo, xi), (yo, yi) = self.split(x, x_factor), self.split(y, y_factor)
+            self.reorder(xo, yo, xi, yi)
+        return xo, yo, xi, yi
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """Join neighbouring loops, given outermost first.
+
+        for i in range(4): for j in range(8):     ->     for i_j in range(32):
+        """
+        return Axis(self._state, take_step(self._state, "fuse", [self._own(a) for a in axes]))
+
+    def reorder(self, *axes: Axis) -> None:
+        """Put these loops in this order, in the places that they hold among the others.
+
+        for i: for j: for k:     reorder(k, j)     ->     for i: for k: for j:
+        """
+        if axes:
+            take_step(self._state, "reorder", [self._own(axis) for axis in axes])
+
+    def vectorize(self, axis: Axis) -> None:
+        """Run a loop of any length on vector lanes, innermost, as many vectors as it takes.
+
+        A reduction loop keeps a partial result in each lane, and combines them at the end.
+        """
+        take_step(self._state, "vectorize", self._own(axis))
+
+    def unroll(self, axis: Axis) -> None:
+        """Write out a loop's iterations.
+
+        Results that only unrolled and vector loops tell apart are reduced in registers.
+        """
+        take_step(self._state, "unroll", self._own(axis))
+
+    def parallel(self, axis: Axis) -> None:
+        """Share a loop's iterations among threads. Inside another such loop, it runs in order."""
+        take_step(self._state, "parallel", self._own(axis))
+
+    def tensorize(self, axis: Axis, instruction: Instruction | str) -> None:
+        """Do the two innermost loops, from `axis` on, with one instruction, given or named.
+
+        for ji in range(16):
+          for ki in range(4):     ->     C[i, jo * 16 : +16] = instruction(...)
+
+        On a target that lacks it, and at a reduction's ragged end, plain vector code runs.
+        """
+        take_step(self._state, "tensorize", self._own(axis), instruction)
+
+    def prefetch(self, tensor: Tensor, axis: Axis, distance: SupportsIndex = 1) -> None:
+        """In each iteration of a loop, ask for what one `distance` later will read of `tensor`."""
+        array = known_array(self._state, tensor)
+        take_step(self._state, "prefetch", array, self._own(axis), _whole(distance))
+
+    def stream(self) -> None:
+        """Write whole vectors of the result around the caches: for one too large to stay there."""
+        take_step(self._state, "stream", self._number)
+
+    def inline(self) -> None:
+        """Store nothing: work each element out where it is read.
+
+        P[i] = A[i] * 2;  C[i] = P[i] + 1     ->     C[i] = A[i] * 2 + 1
+
+        A reduction merges into its only consumer, which gets its reduce axes.
+        """
+        take_step(self._state, "inline", self._number)
+
+    def compute_at(self, stage: Stage, axis: Axis) -> None:
+        """In each iteration of another stage's loop, compute just what that iteration reads.
+
+        for i: P[i] = ...                         for io:
+        for io: for ii: C[i] = P[i]     ->          for i in range(8): P[i] = ...
+                                                    for ii: C[i] = P[ii]
+
+        The loop must enclose every stage that reads this one, so attach consumers first.
+        """
+        take_step(self._state, "compute_at", self._number, self._host_loop(stage, axis))
+
+    def compute_root(self) -> None:
+        """Compute the whole tensor, outside all other loops, as a stage does at first."""
+        take_step(self._state, "compute_root", self._number)
+
+    def store_at(self, stage: Stage, axis: Axis) -> None:
+        """Keep the values from one iteration of the compute_at loop to the next.
+
+        Where that loop slides a window along one dimension, each step then computes only what
+        is new, in a ring of rows. A vectorized stage does not slide along its last dimension.
+        """
+        take_step(self._state, "store_at", self._number, self._host_loop(stage, axis))
+
+
+def known_array(state: State, tensor: object) -> Array:
+    if not isinstance(tensor, Tensor) or tensor._array not in state.array_numbers:
+        raise ScheduleError(
+            f"{tensor!r} is not a tensor of this schedule. Use one that its outputs depend on."
+        )
+    return tensor._array
+
+
+def _whole(value: Any) -> Any:
+    """NumPy's integers as Python's. The step itself refuses what is no integer."""
+    with suppress(TypeError):
+        return operator.index(value)
+    return value

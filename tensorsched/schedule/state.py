@@ -1,0 +1,194 @@
+"""All the plans of a schedule, with the indexes that keep each step's cost local."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tensorsched import limits
+from tensorsched.compute.definition import Array, Definition, definitions_of
+from tensorsched.errors import ScheduleError
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import Expr, Read, is_op
+from tensorsched.ir.printer import quote
+from tensorsched.ir.walk import rewrite
+from tensorsched.schedule.plan import Loop, Plan, plain_plan
+
+
+class State:
+    """Stages and tensors are known by their numbers, which depend on structure alone.
+
+    Steps rewrite definitions, so only `producers` tells who makes an array: not the array itself.
+    """
+
+    def __init__(self, outputs: Sequence[Array]) -> None:
+        self.outputs = dict.fromkeys(outputs)
+        self.plans: dict[int, Plan] = {}
+        self.stage_names: list[str] = []
+        self.arrays: list[Array] = []
+        self.array_numbers: dict[Array, int] = {}
+        self.producers: dict[Array, int] = {}
+        self.readers: defaultdict[Array, set[int]] = defaultdict(set)
+        self.guests: defaultdict[Loop, set[int]] = defaultdict(set)
+        # What each fault code, from 1, says. It is a `checked` node's last operand from here on.
+        self.faults: dict[str, int] = {}
+        self.trace: list[list[Any]] = []
+        # For errors: what became of a stage or a loop that is gone.
+        self.fates: dict[int | Loop, str] = {}
+        self._journal: list[tuple[int, Plan | None]] = []
+        self._depth = 0
+        for definition in definitions_of(outputs):
+            self.add(definition.map_expressions(self._number_faults))
+        self._journal.clear()
+
+    def _number_faults(self, exprs: Sequence[Expr]) -> Sequence[Expr]:
+        def number(node: Expr) -> Expr:
+            if not is_op(node, "checked"):
+                return node
+            read = node.args[0]
+            while not isinstance(read, Read):
+                read = read.args[0]
+            message = out_of_range(read.buffer.name, node.args[3].lo, node.args[2].lo)
+            code = self.faults.setdefault(message, len(self.faults) + 1)
+            return make.op("checked", *node.args[:3], index.as_index(code))
+
+        return rewrite(exprs, number, lambda node: node.reads)
+
+    def add(self, definition: Definition) -> Plan:
+        if len(self.stage_names) >= 4 * limits.STAGES:
+            raise ScheduleError(f"a schedule may have {4 * limits.STAGES:,} stages. Add fewer.")
+        plan = plain_plan(len(self.stage_names), definition)
+        self.stage_names.append(definition.name)
+        for array in (*definition.inputs, *definition.outputs):
+            if self.array_numbers.setdefault(array, len(self.arrays)) == len(self.arrays):
+                self.arrays.append(array)
+        self.producers.update(dict.fromkeys(definition.outputs, plan.stage))
+        self.put(plan)
+        return plan
+
+    def put(self, plan: Plan) -> None:
+        self._journal.append((plan.stage, self.plans.get(plan.stage)))
+        self._set(plan.stage, plan)
+
+    def remove(self, stage: int, fate: str) -> None:
+        self._journal.append((stage, self.plans[stage]))
+        self._set(stage, None)
+        self.fates[stage] = fate
+
+    def _set(self, stage: int, plan: Plan | None) -> None:
+        if old := self.plans.pop(stage, None):
+            for array in old.definition.inputs:
+                self.readers[array].discard(stage)
+            if old.computed_at:
+                self.guests[old.computed_at].discard(stage)
+        if plan:
+            self.plans[stage] = plan
+            for array in plan.definition.inputs:
+                self.readers[array].add(stage)
+            if plan.computed_at:
+                self.guests[plan.computed_at].add(stage)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo the changes made inside, if they end in an error."""
+        sizes = len(self._journal), len(self.stage_names), len(self.arrays), len(self.trace)
+        changes, stages, arrays, steps = sizes
+        self._depth += 1
+        try:
+            yield
+        except BaseException:
+            for stage, plan in reversed(self._journal[changes:]):
+                self._set(stage, plan)
+            for array in self.arrays[arrays:]:
+                del self.array_numbers[array], self.producers[array]
+            del self._journal[changes:], self.stage_names[stages:]
+            del self.arrays[arrays:], self.trace[steps:]
+            raise
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._journal.clear()
+
+    def settle(self) -> list[int]:
+        """Drop stages whose last read was folded away, and tell which others have changed."""
+        for stage, old in self._journal:  # which grows as we go
+            new = self.plans.get(stage)
+            if old is None or (new and new.definition is old.definition):
+                continue
+            for source in self.sources(old):
+                if source in self.plans and not (self.consumers(source) or self.is_output(source)):
+                    self.remove(source, "is no longer read by any stage")
+        for stage, old in self._journal:
+            kept = self.plans[stage].loops if stage in self.plans else ()
+            for loop in old.loops if old else ():
+                if loop not in kept and (guests := self.guests.get(loop)):
+                    raise ScheduleError(
+                        f"this step removes {self.describe(loop)}, which holds "
+                        f"{quote(self.stage_names[min(guests)])}. Take it before compute_at."
+                    )
+        return [stage for stage in dict(self._journal) if stage in self.plans]
+
+    def is_output(self, stage: int) -> bool:
+        return any(array in self.outputs for array in self.plans[stage].definition.outputs)
+
+    def consumers(self, stage: int) -> list[int]:
+        arrays = self.plans[stage].definition.outputs
+        return sorted({reader for array in arrays for reader in self.readers[array]})
+
+    def sources(self, plan: Plan) -> list[int]:
+        """The stages that `plan` reads."""
+        return [self.producers[a] for a in plan.definition.inputs if a in self.producers]
+
+    def enclosing(self, stage: int) -> list[Loop]:
+        """The loops of other stages that run around this one, outermost first."""
+        return self.around(self.plans[stage].computed_at)
+
+    def around(self, loop: Loop | None) -> list[Loop]:
+        """`loop` and all the loops outside it, outermost first."""
+        found: list[Loop] = []
+        while loop is not None:
+            host = self.plans[loop.stage]
+            found[:0] = host.order[: host.order.index(loop) + 1]
+            loop = host.computed_at
+        return found
+
+    def root_of(self, stage: int) -> int:
+        while loop := self.plans[stage].computed_at:
+            stage = loop.stage
+        return stage
+
+    def inside(self, stage: int) -> list[int]:
+        """The stage, and all that is attached to it, directly or not."""
+        found = [stage]
+        for host in found:
+            for loop in self.plans[host].loops:
+                found += sorted(self.guests.get(loop, ()))
+        return found
+
+    def in_order(self, ends: Iterable[int], among: set[int] | None = None) -> list[int]:
+        """`ends` and the stages that they need, producers first."""
+        order: list[int] = []
+        seen: set[int] = set()
+        stack: list[tuple[int | None, Iterator[int]]] = [(None, iter(ends))]
+        while stack:
+            consumer, pending = stack[-1]
+            for stage in pending:
+                if stage not in seen and (among is None or stage in among):
+                    seen.add(stage)
+                    stack.append((stage, iter(self.sources(self.plans[stage]))))
+                    break
+            else:
+                stack.pop()
+                if consumer is not None:
+                    order.append(consumer)
+        return order
+
+    def stages(self) -> list[int]:
+        return self.in_order(self.producers[array] for array in self.outputs)
+
+    def describe(self, loop: Loop) -> str:
+        return f"loop {quote(loop.name)} of {quote(self.stage_names[loop.stage])}"
+
+
+def out_of_range(tensor: str, axis: int, size: int) -> str:
+    return f"is out of range for axis {axis} of {quote(tensor)}, which has size {size}"
