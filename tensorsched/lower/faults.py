@@ -1,0 +1,58 @@
+"""Run-time errors as data: a fault word, which is 0 when all is well."""
+
+from collections.abc import Sequence
+
+from tensorsched.errors import ComputeError
+from tensorsched.ir import make
+from tensorsched.ir.expr import Const, Expr, is_op
+from tensorsched.ir.stmt import NOTHING, Report, Stmt
+from tensorsched.ir.types import INT64, UINT64
+from tensorsched.ir.walk import postorder, rewrite
+
+_INDEX_BITS = 48
+_NONE = Const(0, UINT64)
+
+
+def fault_word(happens: Expr, code: int, position: Expr) -> Expr:
+    """The code in the top bits and the int64 `position`, saturated, in the others."""
+    if code >> (64 - _INDEX_BITS):
+        raise ComputeError("the computation has too many checked reads. Build it in several parts.")
+    limit = 1 << (_INDEX_BITS - 1)
+    held = make.op("max", make.op("min", position, Const(limit - 1, INT64)), Const(-limit, INT64))
+    low = make.op("and", make.cast(held, UINT64), Const(2 * limit - 1, UINT64))
+    return make.select(happens, make.op("or", low, Const(code << _INDEX_BITS, UINT64)), _NONE)
+
+
+def either(words: Sequence[Expr]) -> Expr:
+    result: Expr = _NONE
+    for word in dict.fromkeys(words):
+        if word is not _NONE:
+            result = word if result is _NONE else make.op("max", result, word)
+    return result
+
+
+def report(word: Expr) -> Stmt:
+    return NOTHING if word is _NONE else Report(word)
+
+
+def take_out_checks(exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:
+    """The report of any bad index whose element is used, and `exprs` without their checks."""
+    nodes = postorder(exprs)
+    if not any(is_op(node, "checked") for node in nodes):
+        return NOTHING, tuple(exprs)
+    words: dict[Expr, Expr] = {}
+    for node in nodes:
+        found = [words[arg] for arg in node.args]
+        if is_op(node, "select"):
+            found[1:] = [make.select(node.args[0], *found[1:])]
+        elif is_op(node, "checked"):
+            _, position, size, code = node.args
+            below = make.op("lt", position, Const(-size.lo, INT64))
+            above = make.op("le", Const(size.lo, INT64), position)
+            # An element found by a bad index means nothing, and nor does a fault that it causes.
+            own = fault_word(make.op("or", below, above), code.lo, position)
+            found = [make.select(make.op("ne", found[1], _NONE), found[1], either([own, found[0]]))]
+        words[node] = either(found)
+    word = make.select(active, either([words[expr] for expr in exprs]), _NONE)
+    word, *plain = rewrite([word, *exprs], lambda e: e.args[0] if is_op(e, "checked") else e)
+    return report(word), tuple(plain)

@@ -1,0 +1,50 @@
+"""A schedule as a program: its nests, and which buffers they share."""
+
+from functools import partial
+
+from tensorsched.compute.definition import Array, Computation
+from tensorsched.ir.expr import is_op
+from tensorsched.ir.stmt import Nest, Program
+from tensorsched.ir.walk import postorder
+from tensorsched.lower.stages import Group
+from tensorsched.lower.vectors import fit_vectors
+from tensorsched.schedule.regions import infer
+from tensorsched.schedule.state import State
+from tensorsched.target import Target
+
+
+def program_for(computation: Computation, state: State, target: Target, exact: bool) -> Program:
+    known: set[Array] = set(computation.constants)  # before any call
+    made: list[Array] = []
+    read_in_calls: set[Array] = set()
+    setup, nests = [], []
+    for stage in state.stages():
+        plan = state.plans[stage]
+        if plan.computed_at is not None:
+            continue
+        geometries = infer(state, stage, partial(fit_vectors, target=target))
+        definitions = [geometry.plan.definition for geometry in geometries.values()]
+        read = {array for each in definitions for array in each.inputs}
+        read -= {array for each in definitions for array in each.outputs}
+        nest = Nest(plan.name, Group(geometries, exact).statement())
+        made += [array for array in plan.definition.outputs if array not in state.outputs]
+        early = bool(read) and read <= known and not state.is_output(stage)
+        # A bad index is an error of the call, so it must not be found before one.
+        exprs = [expr for each in definitions for expr in each.expressions]
+        if early and not any(is_op(node, "checked") for node in postorder(exprs)):
+            known.update(plan.definition.outputs)
+            setup.append(nest)
+        else:
+            read_in_calls |= read
+            nests.append(nest)
+    derived = dict.fromkeys(array for array in made if array in known and array in read_in_calls)
+    return Program(
+        inputs=computation.inputs,
+        outputs=tuple(state.outputs),
+        constants=computation.constants,
+        derived=tuple(derived),
+        temporaries=tuple(array for array in made if array not in derived),
+        setup=tuple(setup),
+        nests=tuple(nests),
+        faults=tuple(state.faults),
+    )

@@ -1,0 +1,183 @@
+"""A root stage, and all that is attached to it, as loops."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from tensorsched.compute.definition import Array
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, Var
+from tensorsched.ir.stmt import NOTHING, Prefetch, Stmt, Store, block, loop, when
+from tensorsched.ir.walk import rewrite, substitute
+from tensorsched.lower.faults import take_out_checks
+from tensorsched.lower.reductions import reduction_loops
+from tensorsched.lower.storage import Storage, safe_to_read, storage_for
+from tensorsched.schedule.plan import Lookahead, Loop, Split
+from tensorsched.schedule.regions import Geometry, cover
+
+_CACHE_LINE = 64
+_MOST_UNROLLED_PREFETCHES = 16
+
+
+class Group:
+    """The stages of one nest, consumers first. An `exact` build masks every idle access."""
+
+    def __init__(self, geometries: Mapping[int, Geometry], exact: bool) -> None:
+        self.geometries, self.exact = list(geometries.values()), exact
+        self.storage: dict[Array, Storage] = {}
+        self.computed_at: dict[Loop, list[Geometry]] = {}
+        self.stored_at: dict[Loop, list[Array]] = {}
+        for geometry in reversed(self.geometries):
+            plan, at = geometry.plan, geometry.plan.computed_at
+            if at is not None:
+                storage = storage_for(geometry, geometries[at.stage].variables[at])
+                self.storage.update(dict.fromkeys(plan.definition.outputs, storage))
+                self.computed_at.setdefault(at, []).append(geometry)
+                self.stored_at.setdefault(plan.stored_at or at, []).extend(plan.definition.outputs)
+
+    def statement(self) -> Stmt:
+        return StageLoops(self, self.geometries[0]).statement()
+
+    def element(self, array: Array, indices: Sequence[Expr], mask: Expr | None = None) -> Read:
+        """With no `mask`, one that just keeps the read inside the buffer."""
+        storage = self.storage.get(array)
+        buffer, local = storage.locate(array, indices) if storage else (array, tuple(indices))
+        return Read(buffer, local, safe_to_read(buffer, local) if mask is None else mask)
+
+
+class StageLoops:
+    """The parts from which one stage's statement is put together."""
+
+    def __init__(self, group: Group, geometry: Geometry) -> None:
+        self.group, self.geometry, self.plan = group, geometry, geometry.plan
+        self.definition = geometry.plan.definition
+        self.position = geometry.position(geometry.values)
+        self.indices = [self.position[axis] for axis in self.definition.axes]
+        self.storage = group.storage.get(self.definition.outputs[0])
+
+    def _no_overshoot(self, loops: Sequence[Loop]) -> Expr:
+        values, extents = self.geometry.values, self.geometry.extents
+        return make.all_of(index.less(values[each], extents[each]) for each in loops)
+
+    @cached_property
+    def _split_loops(self) -> list[Loop]:
+        return [step.whole for step in self.plan.relations if isinstance(step, Split)]
+
+    @cached_property
+    def wanted(self) -> Expr:
+        """Whether the loops stand at an element that is to be computed."""
+        inside = self._no_overshoot([each for each in self._split_loops if not each.is_reduction])
+        is_new = self.storage.is_new if self.storage else TRUE
+        return make.all_of([inside, make.within(self.indices, self.definition.shape), is_new])
+
+    @cached_property
+    def counted(self) -> Expr:
+        """Whether the loops stand at a term of the reduction."""
+        if not all(axis.extent for axis in self.definition.reduce_axes):
+            return FALSE
+        return self._no_overshoot([each for each in self._split_loops if each.is_reduction])
+
+    @cached_property
+    def places(self) -> tuple[Read, ...]:
+        outputs, storage, mask = self.definition.outputs, self.storage, self.wanted
+        if storage and storage.is_new is TRUE and not self.group.exact:
+            # Nobody uses what lands in a private buffer's spare room, so whole vectors may.
+            buffer, local = storage.locate(outputs[0], self.indices)
+            inner = [x for x in self._split_loops if not x.is_reduction and x not in self.plan.axes]
+            mask = make.op("and", self._no_overshoot(inner), make.within(local, buffer.shape))
+        return tuple(self.group.element(array, self.indices, mask) for array in outputs)
+
+    def lowered(self, exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:
+        """The definition's `exprs` over the loops and buffers, after the report of their faults."""
+        exact = self.group.exact
+
+        def bounded(node: Expr) -> Expr:
+            if not isinstance(node, Read) or not isinstance(node.buffer, Array):
+                return node
+            return Read(node.buffer, node.indices, make.within(node.indices, node.buffer.shape))
+
+        def located(node: Expr) -> Expr:
+            if not isinstance(node, Read) or not isinstance(node.buffer, Array):
+                return node
+            mask = make.op("and", active, node.mask) if exact else None
+            return self.group.element(node.buffer, node.indices, mask)
+
+        if exact:
+            exprs = rewrite(exprs, bounded, lambda node: node.reads)
+        exprs = rewrite(substitute(exprs, self.position), located, lambda node: node.reads)
+        return take_out_checks(exprs, active)
+
+    def statement(self) -> Stmt:
+        if 0 in self.definition.shape:
+            return NOTHING
+        if self.definition.reduction:
+            return reduction_loops(self, self.definition.reduction)
+        results, scan = self.definition.results, self.definition.scan
+        if scan:
+            axes, step = list[Expr](self.definition.axes), self.definition.axes[scan.axis]
+            axes[scan.axis] = index.sub(step, 1)
+            previous = [
+                make.select(index.less(step, 1), initial, Read(array, tuple(axes)))
+                for initial, array in zip(scan.initial, self.definition.outputs, strict=True)
+            ]
+            results = substitute(results, dict(zip(scan.state, previous, strict=True)))
+        faults, values = self.lowered(results, self.wanted)
+        body = block([faults, Store(self.places, values, self.plan.streaming)])
+        return self.scheduled(self.plan.order, body, self.wanted)
+
+    def bare(self, loops: Sequence[Loop], body: Stmt) -> Stmt:
+        """`body` in `loops`, and nothing more."""
+        for each in reversed(loops):
+            var = self.geometry.variables[each]
+            if var.extent > 1:
+                body = loop(var, ZERO, index.as_index(var.extent), self.plan.kind(each), body)
+        return body
+
+    def scheduled(self, loops: Sequence[Loop], body: Stmt, guard: Expr) -> Stmt:
+        """`body` in `loops`, with what is attached, skipping iterations where `guard` cannot hold."""
+        group, order, tests = self.group, self.plan.order, {}
+        known = self._possible(guard, order[order.index(loops[0]) :]) if loops else TRUE
+        entry = known
+        for each in loops:
+            # A sliding window counts on every iteration, from the first.
+            guests = group.computed_at.get(each, ())
+            slides = any(g.plan.stored_at not in (None, each) for g in guests)
+            if self.plan.kind(each) in ("serial", "parallel") and not slides:
+                test = self._possible(guard, order[order.index(each) + 1 :])
+                tests[each] = make.all_of(
+                    part for part in make.conjuncts(test) if part not in make.conjuncts(known)
+                )
+                known = test
+        for each in reversed(loops):
+            early = [self._prefetch(ahead) for ahead in self.plan.lookaheads if ahead.loop is each]
+            early += [StageLoops(group, g).statement() for g in group.computed_at.get(each, ())]
+            buffers = tuple(group.storage[a].buffers[a] for a in group.stored_at.get(each, ()))
+            body = self.bare([each], when(tests.get(each, TRUE), block([*early, body], buffers)))
+        return when(entry, body)
+
+    def _possible(self, guard: Expr, inner: Sequence[Loop]) -> Expr:
+        """False only if `guard` fails in all iterations of the `inner` loops."""
+        if guard is FALSE:
+            return FALSE
+        moving = [self.geometry.variables[each] for each in inner]
+        parts = [index.separate(part.args[0], moving) for part in make.conjuncts(guard)]
+        return make.all_of(index.nonneg(index.add(outside, inside.hi)) for outside, inside in parts)
+
+    def _prefetch(self, ahead: Lookahead) -> Stmt:
+        array, step = ahead.array, self.geometry.variables[ahead.loop]
+        still = self.geometry.variables_around(ahead.loop)
+        inside = [g for g in self.group.geometries if g is self.geometry or step in g.enclosing]
+        accesses = [access for g in inside for access in g.accesses([array], still)]
+        if array in self.group.storage or not accesses or not array.shape or not array.size:
+            return NOTHING
+        region = cover(accesses, array.shape)
+        strides = [1] * (len(region) - 1) + [_CACHE_LINE // array.dtype.bytes]
+        lines = [Var("line", -(-p.extent // n)) for p, n in zip(region, strides, strict=True)]
+        starts = substitute([part.start for part in region], {step: index.add(step, ahead.distance)})
+        parts = zip(starts, lines, strides, strict=True)
+        body: Stmt = Prefetch(Read(array, tuple(index.add(a, index.mul(v, n)) for a, v, n in parts)))
+        few = math.prod(var.extent for var in lines) <= _MOST_UNROLLED_PREFETCHES
+        for var in reversed(lines):
+            if var.extent > 1:
+                body = loop(var, ZERO, index.as_index(var.extent), "unrolled" if few else "serial", body)
+        return body
