@@ -13,7 +13,8 @@ GROUP_SECONDS = 20e-6
 LONG_CALL_SECONDS = 0.008
 ROUND_SECONDS = 0.003
 # A race ends after a round if the challenger has never come this close to its rival.
-GIVE_UP_RATIOS = (1.3, 1.08, 1.02, 1.0)
+GIVE_UP_RATIOS = (1.3, 1.08, 1.01)
+CONFIRMING_ROUNDS = 3
 
 
 def time_kernel(call: Call, seconds: float) -> list[float]:
@@ -51,21 +52,25 @@ def interleave(calls: Sequence[Call], rounds: int, seconds: float) -> list[list[
     return medians
 
 
-def race(challenger: Call, rival: Call) -> tuple[list[float], list[float]]:
-    """The medians of both in alternating rounds, which go on only while the challenger may win.
+def race(challenger: Call, rival: Call) -> tuple[list[float], float]:
+    """The challenger's median in each round, and its time over the rival's.
 
-    Whatever else slows the machine slows both, so their ratio holds when the times drift.
+    They take turns, so that whatever else slows the machine slows both, and only for as long as
+    the challenger may win. A win is measured afresh, since luck may have had a part in it.
     """
     ours: list[float] = []
     theirs: list[float] = []
-    for give_up in (*GIVE_UP_RATIOS, 0):
-        ours.append(statistics.median(time_kernel(challenger, ROUND_SECONDS)))
-        theirs.append(statistics.median(time_kernel(rival, ROUND_SECONDS)))
-        if min(ours) > give_up * min(theirs) and ours[-1] > give_up * theirs[-1]:
+
+    def play_round() -> float:
+        for call, medians in ((challenger, ours), (rival, theirs)):
+            medians.append(statistics.median(time_kernel(call, ROUND_SECONDS)))
+        return ours[-1] / theirs[-1]
+
+    ratios = []
+    for give_up in GIVE_UP_RATIOS:
+        ratios.append(play_round())
+        if min(ratios[-1], min(ours) / min(theirs)) > give_up:
             break
-    return ours, theirs
-
-
-def time_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """How many times longer one call takes than another that was timed in the same rounds."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    if statistics.median(ratios) < 1:
+        ratios = [play_round() for _ in range(CONFIRMING_ROUNDS)]
+    return ours, statistics.median(ratios)

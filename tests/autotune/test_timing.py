@@ -35,9 +35,9 @@ def test_a_slow_challenger_is_cut_short(lasting):
 
 def test_the_ratio_holds_while_the_machine_slows(lasting):
     def drift(now):
-        return 1 if now < 0.014 else 2
+        return 1 if now < 0.022 else 2
 
-    ratio = timing.time_ratio(*timing.race(lasting(0.9e-4, drift), lasting(1e-4, drift)))
+    _, ratio = timing.race(lasting(0.9e-4, drift), lasting(1e-4, drift))
     assert ratio == pytest.approx(0.9)
 
 

@@ -1,0 +1,50 @@
+"""Which computation and which record a command means."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.cli.workload import Spec, declare, usage_error
+from tensorsched import records
+from tensorsched.compute import serial
+from tensorsched.compute.definition import Computation
+from tensorsched.errors import Error
+from tensorsched.records import Record
+from tensorsched.records.choose import by_merit
+from tensorsched.target import Target
+
+
+def paths_of(logs: Sequence[Path]) -> list[Path]:
+    """The logs that were named, each once, or else the usual ones."""
+    paths = [path for log in logs for path in records.log_paths(log)] or records.log_paths(None)
+    return list({path.resolve(): path for path in paths}.values())
+
+
+def read_all(paths: Sequence[Path]) -> list[Record]:
+    return [record for path in paths for record in records.read(path)]
+
+
+def look_up(spec: Spec, log: Path | None, target: Target) -> tuple[Computation, list[Record]]:
+    """The computation and its records, best first; other machines' only if a record was named."""
+    if spec.names_operator or spec.names_function:
+        computation = declare(spec)
+        return computation, records.find(computation, target, log)
+    word = spec.words[0] if spec.words else ""
+    if word.endswith(".jsonl") or (word and Path(word).is_file()):
+        log, word = Path(word), ""
+    elif not re.fullmatch(r"[0-9a-f]*", word):
+        declare(spec)  # explains what may stand here
+    if spec.words[1:] or spec.settings or spec.constants or spec.dtype:
+        raise usage_error("a key or a log stands alone, with no operands, --set or --dtype.")
+    found = by_merit(r for r in read_all(paths_of([log] if log else [])) if r.key.startswith(word))
+    if not found:
+        raise Error(
+            f"there is no timed record{word and f' whose key starts with {word}'}. "
+            "`tensorsched best` lists the records, and `tensorsched tune` makes them."
+        )
+    if word and len({record.key for record in found}) > 1:
+        raise Error(f"several keys start with {word}. Give more of the one that you mean.")
+    latest = max(found, key=lambda record: record.date).key
+    found = [record for record in found if record.key == latest]
+    found = records.ranked(found, target) or found
+    return serial.from_json(found[0].computation), found

@@ -1,0 +1,110 @@
+"""Timing a kernel beside the untuned build and NumPy; the `bench` command."""
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+import tensorsched as ts
+from autotune.cli import terminal
+from autotune.cli.lookup import look_up
+from autotune.cli.peer import numpy_seconds
+from autotune.cli.workload import Spec
+from autotune.inputs import aligned, example_inputs
+from autotune.report.script import schedule_of, tensors
+from autotune.report.summary import title
+from autotune.report.units import counted, duration, rate
+from autotune.timing import ROUND_SECONDS, interleave
+from autotune.work import work_of
+from tensorsched.compute.definition import Computation
+from tensorsched.compute.serial import key_of
+from tensorsched.target import Target, resolve_target
+
+Speeds = Mapping[str, float | None]
+
+_BAR_WIDTH = 20
+
+
+def bench(spec: Spec, seconds: float, log: Path | None, target_name: str, as_json: bool) -> None:
+    target = resolve_target(target_name)
+    computation, found = look_up(spec, log, target)
+    kernel = None
+    if found:
+        inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
+        schedule = schedule_of(found[0], computation)
+        kernel = ts.build(inputs, outputs, target=target.name, schedule=schedule)
+    speeds = measure(spec, computation, kernel, target, seconds)
+    logged = found[0].seconds if found else None
+    if as_json:
+        terminal.print_json(as_data(computation, target, speeds) | {"logged_seconds": logged})
+        return
+    terminal.say(heading(computation, target), "bold")
+    print_speeds(computation, speeds)
+    if logged is None:
+        terminal.say("No record suits this machine. `tensorsched tune` makes one.", "dim")
+    else:
+        terminal.say(f"The record's own time is {duration(logged)}.", "dim")
+
+
+def measure(
+    spec: Spec,
+    computation: Computation,
+    tuned: Callable[..., Any] | None,
+    target: Target,
+    seconds: float,
+) -> Speeds:
+    """Seconds for a call with `out=`. Our kernels take turns, so that noise hits both alike."""
+    inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
+    kernels: dict[str, Callable[..., Any]] = {"tuned": tuned} if tuned else {}
+    kernels["untuned"] = ts.build(inputs, outputs, target=target.name, log=False)
+    arrays = example_inputs(computation, 0)
+    results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
+    out = results if len(results) > 1 else results[0]
+    calls = [functools.partial(kernel, *arrays, out=out) for kernel in kernels.values()]
+    rounds = 1 + int(seconds / (4 * ROUND_SECONDS))
+    medians = map(statistics.median, interleave(calls, rounds, seconds * len(calls)))
+    ours = dict(zip(kernels, medians, strict=True))
+    return {"tuned": None, **ours, "numpy": numpy_seconds(spec, target.threads, seconds)}
+
+
+def heading(computation: Computation, target: Target) -> str:
+    return f"{title(computation)} on {target.chip}, {counted(target.threads, 'thread')}"
+
+
+def as_data(computation: Computation, target: Target, speeds: Speeds) -> dict[str, Any]:
+    work = work_of(computation)
+    return {
+        **{"key": key_of(computation), "workload": title(computation)},
+        **{"chip": target.chip, "threads": target.threads},
+        **{"flops": work.flops, "bytes": work.bytes},
+        **{f"{name}_seconds": seconds for name, seconds in speeds.items()},
+    }
+
+
+def print_speeds(computation: Computation, speeds: Speeds) -> None:
+    work = work_of(computation)
+    known = {name: seconds for name, seconds in speeds.items() if seconds}
+    base = list(known)[-1]
+    block = "█" if terminal.console().encoding.startswith("utf") else "#"
+    rows: list[list[str | Text]] = [
+        [
+            Text(_label(name), "bold" if name == "tuned" else ""),
+            duration(seconds),
+            rate(work.flops, work.bytes, seconds),
+            f"{known[base] / seconds:.2f}x",
+            Text(
+                block * max(1, round(_BAR_WIDTH * min(known.values()) / seconds)),
+                "green" if name == "tuned" else "dim",
+            ),
+        ]
+        for name, seconds in known.items()
+    ]
+    terminal.print_table(["", ">a call", ">rate", f">speed / {_label(base)}", ""], rows)
+
+
+def _label(name: str) -> str:
+    return "NumPy" if name == "numpy" else name

@@ -1,0 +1,135 @@
+"""What the tuning logs know that helps a run, at a cost that does not grow with them."""
+
+import contextlib
+import math
+import os
+import random
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from autotune.features import Vector
+from autotune.space import Candidate, Space, trace_text
+from tensorsched import records
+from tensorsched.compute import serial
+from tensorsched.compute.definition import Computation
+from tensorsched.errors import Error
+from tensorsched.records import Record, files
+from tensorsched.records.log import contents_of, load
+from tensorsched.sketch import Knob
+from tensorsched.target import Target
+
+# Other computations' records are taken from this much of the end of each log.
+RECENT_BYTES = 2 << 20
+NEAR_SHAPES = 2
+# A run with fewer trials says little about what makes one schedule faster than another.
+LEAST_GROUP, LARGEST_GROUP = 6, 24
+MOST_LESSONS = 400
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """An earlier measurement. It has knobs only if they mean the same here."""
+
+    knobs: Sequence[Knob]
+    features: Vector
+    seconds: float
+
+
+class History:
+    def __init__(self, computation: Computation, target: Target, log: records.Log) -> None:
+        self._computation, self._target = computation, target
+        self._key, self._family = serial.key_of(computation), serial.family_of(computation)
+        self._paths: list[Path] = []
+        self._own: list[Record] = []
+        needle = serial.type_text(computation.outputs[0]).encode()
+        for path in records.log_paths(log):
+            try:
+                self._own += [r for r in load(path, [needle]).records if r.key == self._key]
+                self._paths.append(path)
+            except Error as error:
+                warnings.warn(f"{error} Going on without it.", records.LogWarning, stacklevel=2)
+
+    def tried(self) -> list[Record]:
+        """What was measured on a machine like this one, or gave a wrong answer on any."""
+        return [
+            record
+            for record in self._own
+            if records.standing(record, self._target) == "own" or record.status == "wrong"
+        ]
+
+    def best(self, count: int) -> list[Record]:
+        distinct: dict[str, Record] = {}
+        for record in records.ranked(self._own, self._target):
+            distinct.setdefault(record.steps, record)
+        return list(distinct.values())[:count]
+
+    def near(self) -> list[Record]:
+        """The best record of each of the nearest shapes of this computation."""
+        best: dict[str, Record] = {}
+        for record in records.ranked(self._others, self._target):
+            if record.family == self._family and record.knobs:
+                best.setdefault(record.key, record)
+        return sorted(best.values(), key=self._distance)[:NEAR_SHAPES]
+
+    def lessons(self, seconds: float, seed: int) -> Iterator[list[Lesson]]:
+        """Earlier runs, the most like this one first, for as long as `seconds` allows."""
+        end, rng, count = time.thread_time() + seconds, random.Random(seed), 0
+        runs: dict[object, list[Record]] = defaultdict(list)
+        for record in reversed([*self._own, *self._others]):
+            if not record.final and records.standing(record, self._target) == "own":
+                runs[record.key, record.run].append(record)
+        groups = [group for group in runs.values() if len(group) >= LEAST_GROUP]
+        for group in sorted(groups, key=lambda group: self._distance(group[0])):
+            # The fastest come first, as the others' labels depend on them; then a mixture.
+            group.sort(key=lambda record: record.seconds)
+            fast, rest = group[: LEAST_GROUP // 2], group[LEAST_GROUP // 2 :]
+            chosen = fast + rng.sample(rest, min(len(rest), LARGEST_GROUP - len(fast)))
+            found = list(self._lessons_from(chosen, end))
+            if len(found) >= LEAST_GROUP:
+                yield found
+            count += len(found)
+            if time.thread_time() > end or count >= MOST_LESSONS:
+                return
+
+    def _lessons_from(self, group: Sequence[Record], end: float) -> Iterator[Lesson]:
+        space = Space(serial.outline(group[0].computation), self._target, None)
+        for record in group:
+            if time.thread_time() > end:
+                return
+            candidate = Candidate(trace_text(record.trace))
+            if record.family == self._family:
+                candidate = recall(space, record)
+            if (features := space.features(candidate.trace)) is not None:
+                yield Lesson(candidate.knobs, features, record.seconds)
+
+    def _distance(self, record: Record) -> float:
+        if record.family != self._family:
+            return math.inf
+        theirs = _sizes(serial.outline(record.computation))
+        pairs = zip(_sizes(self._computation), theirs, strict=True)
+        return sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
+
+    @cached_property
+    def _others(self) -> list[Record]:
+        found: list[Record] = []
+        for path in self._paths:
+            with contextlib.suppress(Error), files.opened(path, "read") as file:
+                file.seek(max(os.fstat(file.fileno()).st_size - RECENT_BYTES, 0))
+                found += [record for record in contents_of(file).records if record.key != self._key]
+        return found
+
+
+def recall(space: Space, record: Record) -> Candidate:
+    """The record's schedule, with its knobs if the sketch still derives it from them."""
+    trace, derived = trace_text(record.trace), space.at(record.knobs)
+    return derived if derived and derived.trace == trace else Candidate(trace)
+
+
+def _sizes(computation: Computation) -> list[int]:
+    arrays = (*computation.inputs, *computation.constants, *computation.outputs)
+    return [extent for array in arrays for extent in array.shape]

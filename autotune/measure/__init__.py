@@ -1,0 +1,49 @@
+"""Building, checking and timing candidates somewhere else than in the tuner's own process."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tensorsched.records.record import Status
+
+# A schedule's steps as JSON text, which names a candidate everywhere.
+Trace = str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trace: Trace
+    status: Status
+    times: Sequence[float] = ()
+    ratio: float = 1.0
+    """Its time over its rival's, with the two timed in turns."""
+    module: bytes = field(default=b"", repr=False)
+    """The compiled code, so that it can be timed again or loaded without another build."""
+    build_seconds: float = 0.0
+    message: str = ""
+
+
+class Measurer(Protocol):
+    """Measures one computation on one kind of machine. A candidate's failure is an outcome."""
+
+    @property
+    def slots(self) -> int:
+        """How many candidates it can work on at once."""
+
+    def submit(self, trace: Trace) -> None:
+        """Start on a candidate, and return at once."""
+
+    def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
+        """Outcomes, until it would be better to submit more or `seconds` have passed.
+
+        Each is timed against the earlier outcome that `rival` gives at that moment. While there is
+        none, candidates come in the order of submission, however long they take.
+        """
+
+    def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
+        """Drop what is under way and time these again in interleaved rounds, or give none."""
+
+    def limits(self) -> dict[str, float]:
+        """The machine's "flops" and "bytes" a second, the latter for this computation's size."""
+
+    def close(self) -> None: ...

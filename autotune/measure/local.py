@@ -1,0 +1,178 @@
+"""Measuring on this machine: a process for each core compiles, and one more checks and times."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent import futures
+from typing import Any
+
+from autotune.inputs import Values
+from autotune.measure import Outcome, Trace
+from autotune.measure.lock import MachineLock
+from autotune.measure.process import Failure, Worker
+from tensorsched.compute import serial
+from tensorsched.compute.definition import Computation
+from tensorsched.errors import Error
+from tensorsched.target import Target
+
+# Timing takes its turn alone, so more builders than this would only wait for it.
+MOST_BUILDERS = 8
+# A candidate gets this long to compile and again to run, plus a multiple of what the first took.
+GRACE_SECONDS = 3.0
+GRACE_FACTOR = 10
+FIRST_LIMIT_SECONDS = 600.0
+LONGEST_WAIT_SECONDS = 60.0
+
+
+class LocalMeasurer:
+    """Builders are stopped while a kernel is timed, and go on from there afterwards."""
+
+    def __init__(
+        self, computation: Computation, target: Target, example: Sequence[Values] | None, seed: int
+    ) -> None:
+        self.slots = min(target.threads, MOST_BUILDERS)
+        self._task = {"computation": serial.to_json(computation), "target": target.name}
+        self._data = {
+            "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
+            "example": example and [array.tobytes() for array in example],
+            "seed": seed,
+        }
+        self._build_limit = self._run_limit = FIRST_LIMIT_SECONDS
+        self._pending: dict[Trace, futures.Future[Outcome]] = {}
+        self._builders: dict[int, Worker] = {}  # by the thread that talks to each
+        self._building = True
+        self._builder_threads = futures.ThreadPoolExecutor(self.slots)
+        self._timer_thread = futures.ThreadPoolExecutor(1)
+        self._lock = MachineLock()
+        self._lock.acquire(exclusive=False, patience=GRACE_SECONDS / 10)
+        self._start_timer()
+
+    def submit(self, trace: Trace) -> None:
+        self._pending[trace] = self._builder_threads.submit(self._build, trace)
+
+    def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
+        end = time.monotonic() + seconds
+        first = rival() is None
+        if first:
+            futures.wait([self._timer_ready, *list(self._pending.values())[:1]])
+        self._await_builds(end)
+        with self._alone(end):
+            for trace, build in list(self._pending.items()):
+                against = rival()
+                if time.monotonic() >= end if against else not build.done():
+                    break
+                if build.done():
+                    del self._pending[trace]
+                    yield self._race(build.result(), against)
+
+    def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
+        end = time.monotonic() + seconds
+        self._dismiss_builders()
+        modules = [each.module for each in finalists]
+        limit = seconds + self._run_limit * len(modules)
+        with self._alone(end), contextlib.suppress(Failure):
+            timer = self._ready_timer()
+            rounds = timer.ask("compare", limit, modules=modules, seconds=end - time.monotonic())
+            pairs = zip(finalists, rounds, strict=True)
+            return [dataclasses.replace(each, times=times) for each, times in pairs]
+        return []
+
+    def limits(self) -> dict[str, float]:
+        with self._alone(time.monotonic() + GRACE_SECONDS), contextlib.suppress(Failure):
+            return dict(self._ready_timer().ask("limits", self._run_limit))
+        return {}
+
+    def close(self) -> None:
+        self._timer.signal(signal.SIGKILL)
+        self._dismiss_builders()
+        self._timer_thread.shutdown()
+        self._timer.close()
+        self._lock.close()
+
+    def _await_builds(self, end: float) -> None:
+        """Until a builder runs out of work. One slow build must not hold up the others."""
+        builds = list(self._pending.values())
+        while unfinished := [build for build in builds if not build.done()]:
+            left = min(end - time.monotonic(), LONGEST_WAIT_SECONDS)
+            if left <= 0 or len(unfinished) < min(self.slots, len(builds)):
+                return
+            futures.wait(unfinished, left, futures.FIRST_COMPLETED)
+
+    @contextlib.contextmanager
+    def _alone(self, end: float) -> Iterator[None]:
+        def acquire(exclusive: bool) -> None:
+            patience = min((end - time.monotonic()) / 4, LONGEST_WAIT_SECONDS)
+            self._lock.acquire(exclusive=exclusive, patience=patience)
+
+        self._signal_builders(signal.SIGSTOP)
+        acquire(exclusive=True)
+        yield
+        if self._building:
+            acquire(exclusive=False)
+            self._signal_builders(signal.SIGCONT)
+
+    def _race(self, built: Outcome, rival: Outcome | None) -> Outcome:
+        if built.status != "ok":
+            return built
+        timer, start = self._ready_timer(), time.monotonic()
+        try:
+            against = rival and rival.module
+            times, ratio = timer.ask("race", self._run_limit, module=built.module, rival=against)
+        except Failure as failure:
+            return Outcome(built.trace, failure.status, message=str(failure))
+        if rival is None:
+            # A result that looks wrong costs several more evaluations of the reference.
+            first = time.monotonic() - start + self._timer_ready.result()
+            self._run_limit = GRACE_SECONDS + GRACE_FACTOR * first
+            self._build_limit = GRACE_SECONDS + GRACE_FACTOR * built.build_seconds
+        return dataclasses.replace(built, times=times, ratio=ratio)
+
+    def _start_timer(self) -> None:
+        self._timer = Worker()
+        self._timer_ready: futures.Future[Any] = self._timer_thread.submit(
+            self._timer.ask, "prepare", FIRST_LIMIT_SECONDS, **self._task, **self._data
+        )
+
+    def _ready_timer(self) -> Worker:
+        if self._timer_ready.done() and not self._timer.alive:
+            self._timer.close()
+            self._start_timer()
+        try:
+            self._timer_ready.result()
+        except Failure as failure:
+            raise Error(f"cannot check candidates against the reference: {failure}") from None
+        return self._timer
+
+    def _build(self, trace: Trace) -> Outcome:
+        thread = threading.get_ident()
+        if thread in self._builders and not self._builders[thread].alive:
+            self._builders.pop(thread).close()
+        if thread not in self._builders:
+            self._builders[thread] = Worker()
+        if not self._building:  # it may have started just too late to be dismissed
+            self._builders[thread].signal(signal.SIGKILL)
+        try:
+            # Its limit is on processor time, which stands still while it is stopped.
+            module, seconds = self._builders[thread].ask(
+                "build", math.inf, **self._task, trace=trace, seconds=self._build_limit
+            )
+        except Failure as failure:
+            return Outcome(trace, failure.status, message=str(failure))
+        return Outcome(trace, "ok", module=module, build_seconds=seconds)
+
+    def _signal_builders(self, number: int) -> None:
+        for builder in list(self._builders.values()):
+            builder.signal(number)
+
+    def _dismiss_builders(self) -> None:
+        self._building = False
+        self._builder_threads.shutdown(wait=False, cancel_futures=True)
+        self._signal_builders(signal.SIGKILL)
+        self._builder_threads.shutdown()
+        self._pending.clear()
+        while self._builders:
+            self._builders.popitem()[1].close()

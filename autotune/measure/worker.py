@@ -1,0 +1,175 @@
+"""A worker process: compiles candidates, or checks and times them."""
+
+import ctypes
+import functools
+import json
+import os
+import resource
+import signal
+import socket
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autotune import machine, timing
+from autotune.inputs import Values, aligned, example_inputs
+from autotune.measure import Trace, channel
+from autotune.measure.check import Checker
+from autotune.measure.process import Failure
+from autotune.work import work_of
+from tensorsched import runtime
+from tensorsched.build import compile_module
+from tensorsched.compute import serial
+from tensorsched.compute.tensor import Tensor
+from tensorsched.errors import Error
+from tensorsched.ir.expr import Buffer
+from tensorsched.runtime.cache import decode_module, encode_module
+from tensorsched.schedule import Schedule
+from tensorsched.target import resolve_target
+
+_PR_SET_PDEATHSIG = 1
+FINAL_ROUNDS = 12
+# A first call pays for cold caches and fresh pages, but no more than this.
+HOPELESS_RATIO, HOPELESS_SECONDS = 3, 0.05
+# Far past any cache, so that more would only take longer.
+LARGEST_PROBE_BYTES = 1 << 28
+
+
+class Builder:
+    def __init__(self, computation: object, target: str) -> None:
+        self._computation = serial.outline(computation)
+        self._target = resolve_target(target)
+
+    def build(self, trace: Trace, seconds: float) -> tuple[bytes, float]:
+        """The module and the processor time that it took. After `seconds`, the process dies."""
+        start = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            outputs = [Tensor(array) for array in self._computation.outputs]
+            schedule = Schedule(outputs, trace=json.loads(trace))
+            module = compile_module(self._computation, schedule, self._target)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return encode_module(module), time.process_time() - start
+
+
+class Timer:
+    """Every kernel runs in this one process, on the same arrays, and is checked before it does."""
+
+    def __init__(
+        self,
+        computation: object,
+        target: str,
+        constants: Sequence[bytes],
+        example: Sequence[bytes] | None,
+        seed: int,
+    ) -> None:
+        self._computation = serial.outline(computation)
+        self._target = resolve_target(target)
+        self._constants = _arrays(self._computation.constants, constants)
+        for declared, values in zip(self._computation.constants, self._constants, strict=True):
+            np.copyto(declared.data, values)  # type: ignore[arg-type]
+        if example is None:
+            self._arrays = example_inputs(self._computation, seed)
+        else:
+            self._arrays = _arrays(self._computation.inputs, example)
+        try:
+            self._checker = Checker(self._computation, self._arrays, seed)
+        except IndexError as error:
+            raise Error(f"{error}. Give inputs whose indices are valid as example=.") from None
+        self._loaded: dict[bytes, runtime.Kernel] = {}
+        self._rival_seconds = float("inf")
+
+    def race(self, module: bytes, rival: bytes | None) -> tuple[list[float], float]:
+        """The kernel's median in each round, and its time over the rival's."""
+        self._loaded = {code: kernel for code, kernel in self._loaded.items() if code == rival}
+        outputs = self._checker.poisoned_outputs()
+        kernel, start = self._kernel(module), time.perf_counter()
+        kernel(*self._arrays, out=outputs)
+        first_call = time.perf_counter() - start
+        if problem := self._checker.problem():
+            raise Failure("wrong", problem)
+        if first_call > HOPELESS_RATIO * self._rival_seconds + HOPELESS_SECONDS and rival:
+            return [first_call], first_call / self._rival_seconds
+        if rival is None:
+            (times,) = timing.interleave([self._call(module)], 4, 12 * timing.ROUND_SECONDS)
+            ratio = 1.0
+        else:
+            times, ratio = timing.race(self._call(module), self._call(rival))
+        self._rival_seconds = statistics.median(times) / ratio
+        return times, ratio
+
+    def compare(self, modules: Sequence[bytes], seconds: float) -> list[list[float]]:
+        end = time.perf_counter() + seconds
+        calls = [self._call(module) for module in modules]
+        return timing.interleave(calls, FINAL_ROUNDS, end - time.perf_counter())
+
+    def limits(self) -> dict[str, float]:
+        work = work_of(self._computation)
+        scale = min(LARGEST_PROBE_BYTES / max(work.bytes, 1), 1)
+        return {
+            "flops": machine.multiply_add_peak(self._target.name),
+            "bytes": machine.bandwidth(
+                max(int(work.bytes_read * scale), 1), int(work.bytes_written * scale)
+            ),
+        }
+
+    def _call(self, module: bytes) -> timing.Call:
+        return functools.partial(self._kernel(module), *self._arrays)
+
+    def _kernel(self, module: bytes) -> runtime.Kernel:
+        if module not in self._loaded:
+            self._loaded[module] = runtime.load(
+                decode_module(module), self._constants, self._target, single=False, source=str
+            )
+        return self._loaded[module]
+
+
+def _arrays(declared: Iterable[Buffer], contents: Iterable[bytes]) -> list[Values]:
+    return [
+        aligned(np.frombuffer(data, buffer.dtype.numpy).reshape(buffer.shape))
+        for buffer, data in zip(declared, contents, strict=True)
+    ]
+
+
+class Server:
+    """The requests. A worker serves one computation for all of its life."""
+
+    _builder: Builder | None = None
+    _timer: Timer
+
+    def build(self, computation: object, target: str, **arguments: Any) -> object:
+        self._builder = self._builder or Builder(computation, target)
+        return self._builder.build(**arguments)
+
+    def prepare(self, **arguments: Any) -> float:
+        start = time.perf_counter()
+        self._timer = Timer(**arguments)
+        return time.perf_counter() - start
+
+    def answer(self, request: str, arguments: dict[str, Any]) -> tuple[str, object]:
+        try:
+            handler = self if request in ("build", "prepare") else self._timer
+            return "ok", getattr(handler, request)(**arguments)
+        except Failure as failure:
+            return failure.status, str(failure)
+        except Error as error:
+            return "refused", str(error)
+        except Exception as error:  # One candidate's fault must not end the search.
+            return "crashed", f"{type(error).__name__}: {error}"
+
+
+def main(descriptor: int, parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:  # it died before we could ask to die with it
+        return
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    server = Server()
+    with socket.socket(fileno=descriptor) as connection:
+        connection.setblocking(True)
+        while True:
+            channel.send(connection, server.answer(*channel.receive(connection)))

@@ -1,0 +1,55 @@
+"""What a run has tried, and which candidates lead."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from autotune.measure import Outcome, Trace
+from autotune.space import Candidate
+
+KEPT_LEADERS = 12
+# A smaller gain is a tie. Chained through many ties, noise would pass for steady progress.
+LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Entry:
+    candidate: Candidate
+    outcome: Outcome
+    cost: float
+    """Seconds a call, as they would have been when the run's first candidate was timed."""
+
+
+class Scoreboard:
+    def __init__(self) -> None:
+        self.leaders: list[Entry] = []
+        # By the trace's hash, to keep long runs small: infinite for a failure, None until measured.
+        self._costs: dict[int, float | None] = {}
+
+    def __contains__(self, trace: Trace) -> bool:
+        return hash(trace) in self._costs
+
+    @property
+    def best(self) -> Entry | None:
+        return self.leaders[0] if self.leaders else None
+
+    def cost_of(self, trace: Trace) -> float | None:
+        return self._costs.get(hash(trace))
+
+    def claim(self, trace: Trace, cost: float | None = None) -> None:
+        """Note that a candidate is being measured, or was by an earlier run."""
+        self._costs[hash(trace)] = cost
+
+    def enter(self, candidate: Candidate, outcome: Outcome) -> Entry:
+        """Add a candidate that was timed against the best one."""
+        if outcome.status != "ok":
+            cost = math.inf
+        elif self.best is None:
+            cost = statistics.median(outcome.times)
+        else:
+            cost = self.best.cost * (1 if 1 - LEAST_GAIN < outcome.ratio < 1 else outcome.ratio)
+        entry = Entry(candidate, outcome, cost)
+        self.claim(candidate.trace, cost)
+        if outcome.status == "ok":
+            self.leaders = sorted([*self.leaders, entry], key=lambda e: e.cost)[:KEPT_LEADERS]
+        return entry

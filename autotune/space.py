@@ -1,0 +1,145 @@
+"""The schedules that a sketch can derive, as points that override its defaults."""
+
+import json
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune.features import Vector, features_of
+from autotune.measure import Trace
+from tensorsched.compute.definition import Computation
+from tensorsched.compute.tensor import Tensor
+from tensorsched.errors import ScheduleError
+from tensorsched.lower import loop_nests
+from tensorsched.schedule import Schedule
+from tensorsched.sketch import Knob, Option, Sketch, derive
+from tensorsched.target import Target
+
+Point = Mapping[str, Option]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A schedule. One that this space's sketch did not derive has no knobs."""
+
+    trace: Trace
+    knobs: Sequence[Knob] = ()
+
+    @property
+    def values(self) -> dict[str, Option]:
+        return {knob.name: knob.value for knob in self.knobs}
+
+    @property
+    def overrides(self) -> dict[str, Option]:
+        """The other knobs are left out, so that they follow their defaults when these move."""
+        return {knob.name: knob.value for knob in self.knobs if knob.value != knob.default}
+
+
+def trace_text(steps: object) -> Trace:
+    return json.dumps(steps, separators=(",", ":"))
+
+
+class Space:
+    """Which knobs exist depends on earlier choices, so the points are the leaves of a tree."""
+
+    def __init__(self, computation: Computation, target: Target, sketch: Sketch | None) -> None:
+        self.computation, self.target, self._sketch = computation, target, sketch
+        self._outputs = [Tensor(array) for array in computation.outputs]
+        # Hashes of the paths under which every leaf has been derived.
+        self._visited: set[int] = set()
+        self._latest: tuple[Trace, Schedule] | None = None
+        self.refusal: ScheduleError | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return hash(()) in self._visited
+
+    def untuned(self) -> Candidate:
+        """What `build` uses when there is no record, whichever sketch is being tuned."""
+        schedule, knobs = derive(self._outputs, self.target)
+        return Candidate(trace_text(schedule.trace), () if self._sketch else knobs)
+
+    def choosing(self, position_of: Callable[[Knob], int]) -> Candidate | None:
+        """The schedule with the option at each given position; None if that is illegal."""
+        path: list[int] = []
+        widths: list[int] = []
+
+        def choose(knob: Knob) -> Option:
+            path.append(position_of(knob))
+            widths.append(len(knob.options))
+            return knob.options[path[-1]]
+
+        try:
+            schedule, knobs = derive(self._outputs, self.target, choose, self._sketch)
+        except ScheduleError as error:
+            self.refusal = error
+            return None
+        finally:
+            self._visit(path, widths)
+        self._latest = trace_text(schedule.trace), schedule
+        return Candidate(self._latest[0], knobs)
+
+    def at(self, point: Point) -> Candidate | None:
+        return self.choosing(lambda knob: position_in(knob, point))
+
+    def unvisited(self, rng: random.Random) -> Candidate | None:
+        """A random point, and until the space is exhausted one that was never derived."""
+        path: list[int] = []
+
+        def position_of(knob: Knob) -> int:
+            every = range(len(knob.options))
+            path.append(rng.choice([n for n in every if not self._seen(*path, n)] or every))
+            return path[-1]
+
+        return self.choosing(position_of)
+
+    def schedule(self, trace: Trace) -> Schedule:
+        if self._latest and self._latest[0] == trace:
+            return self._latest[1]
+        return Schedule(self._outputs, trace=json.loads(trace))
+
+    def features(self, trace: Trace) -> Vector | None:
+        """None if the schedule cannot be lowered."""
+        try:
+            program = loop_nests(self.computation, self.schedule(trace), self.target)
+        except ScheduleError:
+            return None
+        return features_of(program, self.target)
+
+    def _seen(self, *path: int) -> bool:
+        return hash(path) in self._visited
+
+    def _visit(self, path: Sequence[int], widths: Sequence[int]) -> None:
+        self._visited.add(hash(tuple(path)))
+        for depth in reversed(range(len(path))):
+            if not all(self._seen(*path[:depth], n) for n in range(widths[depth])):
+                return
+            self._visited.add(hash(tuple(path[:depth])))
+
+
+def is_ordered(knob: Knob) -> bool:
+    return all(type(option) is int for option in knob.options)
+
+
+def position_in(knob: Knob, point: Point) -> int:
+    """Where among its options the point puts a knob: the nearest number, or else the default."""
+    wanted = point.get(knob.name, knob.default)
+    if wanted in knob.options:
+        return knob.options.index(wanted)
+    if type(wanted) is not int or not is_ordered(knob):
+        return knob.options.index(knob.default)
+    gaps = [abs(magnitude(int(option)) - magnitude(wanted)) for option in knob.options]
+    return gaps.index(min(gaps))
+
+
+def magnitude(number: int) -> float:
+    """Sizes are near when their ratio is."""
+    return math.log2(1 + abs(number)) * (1 if number >= 0 else -1)
+
+
+def adjacent_options(knob: Knob) -> list[Option]:
+    """One step up and down, or every other option where they have no order."""
+    here = knob.options.index(knob.value)
+    reach = 1 if is_ordered(knob) else len(knob.options)
+    return [option for n, option in enumerate(knob.options) if 0 < abs(n - here) <= reach]
