@@ -1,0 +1,48 @@
+"""A whole case: a computation, a schedule, a target and a check."""
+
+from contextlib import suppress
+
+from tensorsched.target import resolve_target
+from tests.fuzz.families import FAMILIES
+from tests.fuzz.programs import random_program
+from tests.fuzz.schedules import Steps
+from tests.fuzz.script import LineFailed, Script
+
+_TARGETS = {"cpu": 9, "cpu:x86-64": 4, "cpu:x86-64-v3": 3, "cpu:x86-64-v4": 3, "cpu:neoverse-n1": 3}
+RUNNING = [name for name in _TARGETS if resolve_target(name).runs_here]
+# Code that cannot run here is only compiled, which shows less.
+TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
+KINDS = {"random": 11, "shaped": 4, "sketch": 5}
+
+
+def make_case(dice, kind):
+    """The script, and for each step that was tried, its primitive and whether it was accepted.
+
+    A "random" program or one "shaped" like a real operator takes random steps; a "sketch" case is
+    either, at a random point of its sketch.
+    """
+    script, tried = Script(dice), []
+    with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
+        _write(script, kind, tried)
+    return str(script), tried
+
+
+def _write(script, kind, tried):
+    dice, exact = script.dice, True
+    if kind == "random" or (kind == "sketch" and dice.chance(30)):
+        random_program(script)
+    else:
+        exact = dice.weighted(FAMILIES)(script)
+    outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
+    script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
+    target = dice.weighted(TARGETS)
+    if kind == "sketch":
+        meant = dice.pick((target, target, *TARGETS))
+        chip = f"cache_divisor={dice.pick((1, 8, 64))}, threads={dice.pick((1, 2, 16))}"
+        knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
+        script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
+    else:
+        Steps(script, tried).schedule()
+    inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
+    options = f"target={target!r}, checked={dice.chance(30)}, seed={dice.below(256)}"
+    script.lines.append(f"check([{inputs}], outputs, s, {options}, exact={exact})")

@@ -1,0 +1,126 @@
+"""What a case's script calls: inputs, sketch points, and the comparison with the reference."""
+
+import ctypes
+import dataclasses
+import json
+import mmap
+import random
+
+import ml_dtypes
+import numpy as np
+
+import tensorsched as ts
+from tensorsched.target import resolve_target
+
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+# Wider than any vector loop's reach past an end.
+_GUARD_BYTES = 16 * mmap.PAGESIZE
+_POISON = 0xDB
+
+
+def random_array(shape, dtype, bound, seed, special=False):
+    """Whole numbers up to `bound` in size; with `special`, floats get a NaN or an infinity."""
+    rng = np.random.default_rng(seed)
+    if dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.5)
+    if "int" in dtype:
+        info = np.iinfo(dtype)
+        ends = max(-bound, info.min), min(bound, info.max)
+        return np.asarray(rng.integers(*ends, shape, dtype, endpoint=True))
+    array = np.asarray(rng.integers(-bound, bound + 1, shape)).astype(dtype)
+    if special and array.size:
+        array.flat[rng.integers(array.size)] = rng.choice([np.nan, np.inf, -np.inf])
+    return array
+
+
+def sketch_point(outputs, target, *, cache_divisor, threads, seed, percent):
+    """A derived schedule with `percent` of its knobs at random. Small caches make small blocks."""
+    from tensorsched.sketch import derive
+
+    rng, chip = random.Random(seed), resolve_target(target)
+    caches = {name: getattr(chip, name) // cache_divisor for name in ("l1_bytes", "l2_bytes", "l3_bytes")}
+
+    def choose(knob):
+        return rng.choice(knob.options) if rng.randrange(100) < percent else knob.default
+
+    return derive(outputs, dataclasses.replace(chip, threads=threads, **caches), choose)[0]
+
+
+class Guarded:
+    """A poisoned array that touches unmapped memory at one end, and more poison at the other."""
+
+    def __init__(self, like, at_end):
+        size = like.nbytes
+        room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        whole = np.frombuffer(mmap.mmap(-1, room + 2 * _GUARD_BYTES), np.uint8)
+        inside = whole[_GUARD_BYTES:-_GUARD_BYTES]
+        inside[:] = _POISON
+        for offset in (0, _GUARD_BYTES + room):
+            assert _protect(whole.ctypes.data + offset, _GUARD_BYTES, 0) == 0
+        own, self._slack = (
+            (inside[room - size :], inside[: room - size]) if at_end else (inside[:size], inside[size:])
+        )
+        self.array = own.view(like.dtype).reshape(like.shape)
+
+    def is_intact(self):
+        return bool((self._slack == _POISON).all())
+
+
+def check(inputs, outputs, schedule, *, target="cpu", checked=False, seed=0, exact=True):
+    """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound."""
+    tensors = [tensor for tensor, _ in inputs]
+    if seed % 4 == 0:
+        replayed = ts.Schedule(outputs, trace=json.loads(json.dumps(schedule.trace)))
+        assert str(replayed) == str(schedule), "the trace replays as another schedule"
+        schedule = replayed
+    kernel = ts.build(tensors, outputs, schedule=schedule, target=target, checked=checked)
+    if not resolve_target(target).runs_here:
+        return
+    reference = ts.evaluate(tensors, outputs)
+    # The second run has other data, so it cannot pass on what the first left in scratch memory.
+    for at_end in (True, False):
+        special = exact and not at_end and seed % 3 == 0
+        arrays = [
+            random_array(tensor.shape, tensor.dtype, bound, (seed, n, at_end), special)
+            for n, (tensor, bound) in enumerate(inputs)
+        ]
+        given = [Guarded(array, at_end) for array in arrays]
+        for place, array in zip(given, arrays, strict=True):
+            place.array[...] = array
+        results = [Guarded(np.empty(each.shape, each.dtype), at_end) for each in outputs]
+        wanted = _outcome(reference, arrays, None)
+        got = _outcome(kernel, [x.array for x in given], tuple(x.array for x in results))
+        assert all(x.is_intact() for x in given + results), "memory beside an array was written"
+        for place, array in zip(given, arrays, strict=True):
+            assert place.array.tobytes() == array.tobytes(), "an input was written"
+        if isinstance(wanted, IndexError):
+            assert isinstance(got, IndexError), f"the kernel does not report that {wanted}"
+        elif isinstance(got, IndexError):
+            raise got
+        else:
+            for tensor, result, right in zip(outputs, results, wanted, strict=True):
+                _compare(tensor.name, result.array, right, exact)
+
+
+def _outcome(function, arrays, out):
+    try:
+        return function(*arrays, out=out)
+    except IndexError as error:
+        return error
+
+
+def _compare(name, got, wanted, exact):
+    if got.dtype == bool:
+        got, wanted = got.view(np.uint8), wanted.view(np.uint8)
+    with np.errstate(all="ignore"):
+        same = (got == wanted) | ((got != got) & (wanted != wanted))
+        if not exact:  # float32 work on numbers below 100, then one rounding to the result's type
+            tolerance = 1e-4 + 2 * float(ml_dtypes.finfo(got.dtype).eps)
+            same = np.isclose(got.astype(float), wanted.astype(float), tolerance, 2e-4, True)
+    if not same.all():
+        at = tuple(np.argwhere(~same)[0].tolist())
+        raise AssertionError(
+            f"wrong answer: {name}{list(at)} is {got[at]} and should be {wanted[at]}; "
+            f"{np.count_nonzero(~same)} of {same.size} elements differ"
+        )

@@ -1,0 +1,222 @@
+"""Random sequences of scheduling steps: mostly plausible ones, consumers first, then any at all."""
+
+import math
+
+import tensorsched as ts
+from tensorsched.ir.walk import postorder
+from tensorsched.schedule.regions import infer
+from tests.fuzz.script import LineFailed
+
+FACTORS = (2, 4, 8, 3, 1, 4, 5, 7, 8, 16, 16, 20, 32)
+# Recomputing and unrolling multiply, so a case could take for ever to run or to compile.
+MOST_WORK = 30_000_000
+MOST_CODE = 2_500
+
+
+class TooCostly(Exception):
+    pass
+
+
+class Steps:
+    """Each primitive's method writes one call on stage `t`, or None if it has nothing to act on."""
+
+    def __init__(self, script, tried):
+        self.script, self.dice = script, script.dice
+        self.tried = tried  # (primitive, whether it was accepted)
+        self.wild = False
+        script.run("s = ts.Schedule(outputs)")
+        self.s = script.names["s"]
+
+    def schedule(self):
+        dice, done = self.dice, set()
+        try:
+            while waiting := [stage for stage in self.s.stages if stage not in done]:
+                done.add(waiting[-1])
+                self._plausible(waiting[-1], len(done))
+            self.wild = True
+            for _ in range(dice.between(1, 5) if dice.chance(22) else 0):
+                self.take(dice.pick(PRIMITIVES), dice.pick(self.s.stages))
+        except TooCostly:
+            self.script.lines.pop()
+            self.tried.pop()
+
+    def _plausible(self, stage, count):
+        dice = self.dice
+        growing = count < 6
+        odds = [
+            *[("inline", 20), ("cache_write", 10 * growing), ("cache_read", 14 * growing)],
+            *[("compute_at", 70), ("store_at", 40), ("tensorize", 50), ("tile", 20)],
+            *[(dice.pick(("split", "split", "fuse", "reorder")), 55) for _ in range(3)],
+            *[("rfactor", 15 * growing), ("reorder", 30), ("vectorize", 60), ("unroll", 30)],
+            *[("unroll", 15), ("parallel", 25), ("prefetch", 4), ("stream", 8)],
+        ]
+        for primitive, percent in odds:
+            if dice.chance(percent) and stage in self.s.stages:
+                self.take(primitive, stage)
+
+    def take(self, primitive, stage):
+        call = getattr(self, primitive)(stage)
+        if call is None:
+            return
+        line = f"t = s[{stage.name!r}]; {call}"
+        try:
+            self.script.run(line)
+        except LineFailed as failure:
+            if not isinstance(failure.__cause__, ts.ScheduleError):
+                raise
+            self.script.lines[-1] = f"with suppress(ts.ScheduleError): {line}"
+            self.tried.append((primitive, False))
+            return
+        self.tried.append((primitive, True))
+        if primitive in ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize"):
+            _refuse_if_costly(self.s._state)
+
+    def _loops(self, stage, fits=lambda loop: True):
+        """The places of the unmarked loops that fit; in a wild step, of all."""
+        plan = stage._plan
+        taken = {*plan.kinds, *(each.loop for each in plan.lookaheads)}
+        loops = enumerate(stage.loops)
+        return [n for n, loop in loops if self.wild or (loop._loop not in taken and fits(loop))]
+
+    def _on_loop(self, stage, call, fits=lambda loop: True, favourite=None):
+        places = self._loops(stage, fits)
+        if not places:
+            return None
+        usual = favourite is not None and self.dice.chance(65)
+        return call.format(f"t.loops[{places[favourite] if usual else self.dice.pick(places)}]")
+
+    def _is_new(self, name):
+        return name not in self.s._state.stage_names
+
+    def _may_move(self, stage):
+        return self.wild or not self.s._state.is_output(stage._number)
+
+    def split(self, stage):
+        size = f"{'parts=' * self.dice.chance(20)}{self.dice.pick(FACTORS)}"
+        return self._on_loop(stage, f"t.split({{}}, {size})")
+
+    def tile(self, stage):
+        places = self._loops(stage)
+        if len(places) < 2:
+            return None
+        x, y = (f"t.loops[{n}]" for n in self.dice.shuffled(places)[:2])
+        return f"t.tile({x}, {y}, {self.dice.pick(FACTORS)}, {self.dice.pick(FACTORS)})"
+
+    def fuse(self, stage):
+        places, kinds = self._loops(stage), [loop.is_reduction for loop in stage.loops]
+        firsts = [n for n in places if n + 1 in places and (self.wild or kinds[n] == kinds[n + 1])]
+        if not firsts:
+            return None
+        first = self.dice.pick(firsts)
+        return f"t.fuse(*t.loops[{first}:{first + 2 + self.dice.chance(10)}])"
+
+    def reorder(self, stage):
+        places = self._loops(stage)
+        order = self.dice.shuffled(places)[::-1]
+        return f"t.reorder(*(t.loops[n] for n in {order}))" if len(order) > 1 else None
+
+    def vectorize(self, stage):
+        if stage._plan.vector_loop and not self.wild:
+            return None
+        return self._on_loop(stage, "t.vectorize({})", _is_free, favourite=-1)
+
+    def unroll(self, stage):
+        return self._on_loop(stage, "t.unroll({})", lambda loop: loop.extent < 9, favourite=-1)
+
+    def parallel(self, stage):
+        return self._on_loop(
+            stage, "t.parallel({})", lambda loop: _is_free(loop) and not loop.is_reduction, 0
+        )
+
+    def tensorize(self, stage):
+        return None
+
+    def prefetch(self, stage):
+        if not stage.inputs:
+            return None
+        tensor, distance = self.dice.below(len(stage.inputs)), self.dice.between(1, 9)
+        return self._on_loop(stage, f"t.prefetch(t.inputs[{tensor}], {{}}, {distance})")
+
+    def stream(self, stage):
+        return "t.stream()"
+
+    def inline(self, stage):
+        definition = stage._plan.definition
+        hard = definition.scan or (definition.reduction and self.dice.chance(50))
+        return "t.inline()" if self.wild or (self._may_move(stage) and not hard) else None
+
+    def compute_at(self, stage):
+        state = self.s._state
+        if self.wild:
+            return self._at("compute_at", self.dice.pick(self.s.stages)._plan.loops)
+        if not self._may_move(stage):
+            return None
+        nests = [[*state.enclosing(n), *state.plans[n].order] for n in state.consumers(stage._number)]
+        shared = [loop for loop in nests[0] if all(loop in nest for nest in nests)]
+        return self._at("compute_at", [x for x in shared if x is not state.plans[x.stage].vector_loop])
+
+    def store_at(self, stage):
+        state = self.s._state
+        around = state.enclosing(stage._number)
+        threaded = [n for n, x in enumerate(around) if state.plans[x.stage].kind(x) == "parallel"]
+        return self._at("store_at", around if self.wild else around[max([0, *threaded]) : -1])
+
+    def _at(self, primitive, loops):
+        if not loops:
+            return None
+        loop = self.dice.pick(loops)
+        host = self.s._state.plans[loop.stage]
+        return f"u = s[{host.name!r}]; t.{primitive}(u, u.loops[{host.loops.index(loop)}])"
+
+    def compute_root(self, stage):
+        return "t.compute_root()"
+
+    def cache_read(self, stage):
+        dice = self.dice
+        if not stage.inputs:
+            return None
+        number, scope = dice.below(len(stage.inputs)), dice.pick(("local", "global"))
+        tensor = stage.inputs[number]
+        if not self._is_new(f"{tensor.name}.{scope}"):
+            return None
+        call = f"s.cache_read(t.inputs[{number}], scope={scope!r}"
+        if tensor.ndim and dice.chance(60):
+            axes, n = [f"i{n}" for n in range(tensor.ndim)], dice.pick(FACTORS)
+            cut, *digits = dice.shuffled(axes)
+            digits += [f"{cut} // {n}", f"{cut} % {n}"] if dice.chance(70) else [cut]
+            call += f", layout=lambda {', '.join(axes)}: ({', '.join(dice.shuffled(digits))})"
+        return f"{call}, readers=[t])" if dice.chance(70) else f"{call})"
+
+    def cache_write(self, stage):
+        return "s.cache_write(t)" if self._is_new(f"{stage.name}.local") else None
+
+    def rfactor(self, stage):
+        if not self._is_new(f"{stage.name}.partial"):
+            return None
+        return self._on_loop(stage, "s.rfactor(t, {})", lambda loop: loop.is_reduction)
+
+
+PRIMITIVES = (
+    *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "tensorize"),
+    *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
+    *("cache_read", "cache_write", "rfactor"),
+)
+
+
+def _is_free(axis):
+    return axis._loop not in axis._state.plans[axis._loop.stage].sequential
+
+
+def _refuse_if_costly(state):
+    work = code = 0
+    for root in {state.root_of(stage) for stage in state.plans}:
+        geometries = infer(state, root)
+        for stage, geometry in geometries.items():
+            loops = [*state.enclosing(stage), *geometry.plan.loops]
+            sizes = [(state.plans[x.stage].kind(x), geometries[x.stage].extents[x]) for x in loops]
+            nodes = len(postorder(geometry.plan.definition.expressions))
+            work += nodes * math.prod(size for _, size in sizes)
+            copies = {"unrolled": lambda n: n, "vectorized": lambda n: min(-(-n // 8), 8)}
+            code += nodes * math.prod(copies[kind](n) for kind, n in sizes if kind in copies)
+    if work > MOST_WORK or code > MOST_CODE:
+        raise TooCostly
