@@ -47,7 +47,9 @@ def store_at(state: State, stage: int, loop: Loop) -> None:
     state.put(replace(plan, stored_at=loop))
 
 
-def _redirect(state: State, stage: int, arrays: Sequence[Array], to: Callable[[Read], Expr]) -> None:
+def _redirect(
+    state: State, stage: int, arrays: Sequence[Array], to: Callable[[Read], Expr]
+) -> None:
     """Replace a stage's reads of `arrays`."""
 
     def rule(node: Expr) -> Expr:
@@ -77,7 +79,7 @@ def inline(state: State, stage: int) -> None:
         )
 
     def expand(read: Read) -> Expr:
-        result = definition.results[definition.outputs.index(read.buffer)]  # type: ignore[arg-type]
+        result = definition.results[definition.outputs.index(read.buffer)]
         return substitute([result], dict(zip(definition.axes, read.indices, strict=True)))[0]
 
     if definition.reduction:
@@ -140,11 +142,15 @@ def cache_read(
         raise ScheduleError(f"no stage reads {name}, so a copy has no use. Try cache_write.")
     axes = tuple(Var(f"d{n}", digit.extent(array.shape)) for n, digit in enumerate(digits))
     source = source_indices(digits, axes, len(array.shape))
-    padded = make.select(make.within(source, array.shape), Read(array, source), Const(0, array.dtype))
+    padded = make.select(
+        make.within(source, array.shape), Read(array, source), Const(0, array.dtype)
+    )
     plan = _new_stage(state, Definition(f"{array.name}.{scope}", axes, (padded,)), scope)
     (copy,) = plan.definition.outputs
     for reader in readers:
-        _redirect(state, reader, [array], lambda r: Read(copy, tuple(d.of(r.indices) for d in digits)))
+        _redirect(
+            state, reader, [array], lambda r: Read(copy, tuple(d.of(r.indices) for d in digits))
+        )
     return plan.stage
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from tensorsched.compute.definition import Array
 from tensorsched.errors import ScheduleError
@@ -42,13 +43,13 @@ def split_into(state: State, loop: Loop, parts: int) -> tuple[Loop, Loop]:
 
 def fuse(state: State, loops: Sequence[Loop]) -> Loop:
     plan, outer = state.plans[loops[0].stage], loops[0]
-    for before, inner in zip(loops, loops[1:], strict=False):
+    for before, inner in pairwise(loops):
         _plain(state, before, "fuse"), _plain(state, inner, "fuse")
         what = f"cannot fuse {state.describe(before)} with {quote(inner.name)}"
         at = plan.loops.index(outer)
         if plan.loops[at + 1 : at + 2] != (inner,):
-            mend = f"Make them neighbours first: reorder({quote(before.name)}, {quote(inner.name)}, ...)."
-            raise refusal(state, inner, f"{what}: the second is not directly inside the first.", mend)
+            problem = f"{what}: the second is not directly inside the first."
+            raise refusal(state, inner, problem, "Make them neighbours first, with reorder.")
         if outer.is_reduction != inner.is_reduction:
             problem = f"{what}: one is a reduction, and the other runs over results."
             raise refusal(state, inner, problem, "Fuse loops of one kind.")

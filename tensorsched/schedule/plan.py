@@ -108,7 +108,9 @@ class Plan:
 
     def new_loops(self, names: Sequence[str], is_reduction: bool) -> tuple[Plan, tuple[Loop, ...]]:
         first = len(self.history)
-        made = tuple(Loop(self.stage, first + n, name, is_reduction) for n, name in enumerate(names))
+        made = tuple(
+            Loop(self.stage, first + n, name, is_reduction) for n, name in enumerate(names)
+        )
         return replace(self, history=self.history + made), made
 
     def with_reduction_of(self, definition: Definition) -> Plan:

@@ -31,12 +31,13 @@ class Geometry:
         return self._values(set())
 
     def _values(self, sweeping: set[Loop]) -> dict[Loop, Expr]:
-        """A loop made up wholly of `sweeping` ones gets a variable of its own, with no overshoot."""
+        """A loop made up wholly of `sweeping` ones gets its own variable, with no overshoot."""
 
         def own(loop: Loop) -> Expr:
             sweeping.add(loop)
             return Var(loop.name, self.extents[loop])
 
+        values: dict[Loop, Expr]
         values = {loop: var if var.extent > 1 else ZERO for loop, var in self.variables.items()}
         for step in reversed(self.plan.relations):
             size = self.extents[step.inner]
@@ -48,7 +49,9 @@ class Geometry:
             elif step.outer in sweeping and step.inner in sweeping:
                 values[step.whole] = own(step.whole)
             else:
-                values[step.whole] = index.add(index.mul(values[step.outer], size), values[step.inner])
+                values[step.whole] = index.add(
+                    index.mul(values[step.outer], size), values[step.inner]
+                )
         return values
 
     def position(self, values: Mapping[Loop, Expr]) -> dict[Var, Expr]:

@@ -86,7 +86,7 @@ class Schedule:
         as needed: `lambda k, j: (j // 32, k, j % 32)`. The new stage's axes are the copy's.
         """
         array = known_array(self._state, tensor)
-        listed = readers if isinstance(readers, list | tuple) else [readers]
+        listed: Sequence[Any] = readers if isinstance(readers, list | tuple) else [readers]
         stages = [self[reader]._number for reader in listed]
         made = take_step(self._state, "cache_read", array, scope, digits_of(layout, array), stages)
         return Stage(self._state, made).outputs[0]
@@ -118,7 +118,8 @@ def state_for(computation: Computation, schedule: object) -> State:
     # An output that is an input, or is repeated, is a copy, which each call makes anew.
     ours = zip(schedule._given, schedule._state.outputs, computation.outputs, strict=False)
     if len(schedule._given) == len(computation.outputs) and all(
-        theirs is made or (given is not made and theirs.producer and theirs.producer.inputs == (given,))
+        theirs is made
+        or (given is not made and theirs.producer and theirs.producer.inputs == (given,))
         for given, made, theirs in ours
     ):
         return schedule._state

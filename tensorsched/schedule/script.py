@@ -76,7 +76,9 @@ class _Script:
         if loop not in self._names:
             plan = self._state.plans[loop.stage]
             attribute = "reduce_axes" if loop.is_reduction else "axes"
-            names = [self._names.get(each) or self._fresh(each) for each in getattr(plan, attribute)]
+            names = [
+                self._names.get(each) or self._fresh(each) for each in getattr(plan, attribute)
+            ]
             assigned = ", ".join(names) if len(names) > 1 else f"({names[0]},)"
             self.lines.append(f"{assigned} = {self._stage(loop.stage)}.{attribute}")
         return self._names[loop]

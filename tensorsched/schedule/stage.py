@@ -38,7 +38,9 @@ class Axis:
         """The number of iterations, as the stage is placed now. An empty axis counts as 1."""
         extents = extents_of(self._state, live_stage(self._state, self._loop.stage))
         if self._loop not in extents:
-            raise ScheduleError(f"{self._state.describe(self._loop)} {self._state.fates[self._loop]}.")
+            raise ScheduleError(
+                f"{self._state.describe(self._loop)} {self._state.fates[self._loop]}."
+            )
         return extents[self._loop]
 
     def __eq__(self, other: object) -> bool:
@@ -105,9 +107,8 @@ class Stage:
         return tuple(Axis(self._state, loop) for loop in loops)
 
     def _own(self, axis: object) -> Loop:
-        if isinstance(axis, Axis) and axis._state is self._state:
-            if axis._loop.stage == self._number:
-                return axis._loop
+        if isinstance(axis, Axis) and Stage(axis._state, axis._loop.stage) == self:
+            return axis._loop
         names = ", ".join(quote(loop.name) for loop in self._plan.loops) or "none"
         raise ScheduleError(
             f"{axis!r} is not a loop of {quote(self.name)} in this schedule. Take one from its "
