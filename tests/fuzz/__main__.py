@@ -2,43 +2,82 @@
 
 import argparse
 import functools
+import json
+import math
 import multiprocessing
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from tests.fuzz.campaign import run_case, summary
 from tests.fuzz.cases import KINDS
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("--cases", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
-    parser.add_argument("--failures", type=int, default=10, help="stop after this many")
-    parser.add_argument("--no-shrink", dest="shrink", action="store_false")
+    add = parser.add_argument
+    add("--cases", type=int, default=1000)
+    add("--seed", type=int, default=0)
+    add("--jobs", type=int, default=1)
+    add("--first", type=int, default=0, help="the number of the first case")
+    add("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    add("--seconds", type=float, default=math.inf, help="stop after this long")
+    add("--failures", type=int, default=10, help="stop after this many")
+    add("--tally", type=Path, help="go on from the runs counted in this file, and add to them")
+    add("--no-shrink", dest="shrink", action="store_false")
     options = parser.parse_args()
     if min(options.cases, options.jobs, options.failures) < 1:
         parser.error("--cases, --jobs and --failures must be at least 1")
-    run = functools.partial(run_case, options.seed, options.kinds, options.shrink)
-    numbers, tally = range(options.first, options.first + options.cases), Counter()
+    if options.tally and options.first:
+        parser.error("--tally counts each seed's cases from 0, so leave out --first")
+    return options
+
+
+def results(run, numbers, jobs):
+    """In order, so that the count of finished cases tells where to go on."""
+    if jobs == 1:
+        yield from map(run, numbers)
+        return
     spawn = multiprocessing.get_context("spawn")
-    pool = spawn.Pool(options.jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-    with pool, suppress(KeyboardInterrupt):
-        for counts, report in pool.imap_unordered(run, numbers):
+    with spawn.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        yield from pool.imap(run, numbers)
+
+
+def save(path, tallies):
+    if path:
+        draft = path.with_name(f"{path.name}.draft")
+        draft.write_text(json.dumps(tallies, indent=1))
+        draft.replace(path)
+
+
+def main():
+    options = parse()
+    path, end = options.tally, time.monotonic() + options.seconds
+    stored = json.loads(path.read_text()) if path and path.exists() else {}
+    tallies = {name: Counter(counts) for name, counts in stored.items()}
+    kinds = [kind for kind in KINDS if kind in options.kinds]
+    tally = tallies.setdefault(f"seed {options.seed}: {' '.join(kinds)}", Counter())
+    numbers = range(options.first + tally["cases"], options.first + options.cases)
+    run = functools.partial(run_case, options.seed, kinds, options.shrink)
+    failures_left = options.failures
+    with suppress(KeyboardInterrupt):
+        for counts, report in results(run, numbers, options.jobs):
             tally.update(counts)
             if report:
                 print(report, flush=True)
+                failures_left -= 1
             if tally["cases"] % 1000 == 0:
                 print(f"{tally['cases']:,} cases, {tally['failed']} failed", file=sys.stderr)
-            if tally["failed"] >= options.failures:
+                save(path, tallies)
+            if not failures_left or time.monotonic() > end:
                 break
-    print(summary(tally))
-    return int(tally["failed"] > 0)
+    save(path, tallies)
+    total = sum(tallies.values(), Counter())
+    print(summary(total))
+    return int(total["failed"] > 0)
 
 
 if __name__ == "__main__":

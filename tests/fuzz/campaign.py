@@ -1,4 +1,4 @@
-"""Many seeded cases on several cores, and the tally of what they tried."""
+"""Seeded cases, and the tally of what they tried."""
 
 import functools
 from collections import Counter
@@ -8,27 +8,34 @@ from tests.fuzz.dice import Dice
 from tests.fuzz.script import HEADER
 from tests.fuzz.worker import Worker
 
-_worker = functools.cache(Worker)
+worker = functools.cache(Worker)
 
 
 def run_case(seed, kinds, shrink, number):
     """What the case adds to the tally, and a report if it failed."""
     dice = Dice.seeded(f"{seed}/{number}")
     kind = dice.weighted({each: KINDS[each] for each in kinds})
-    script, tried = make_case(dice, kind)
-    outcome = _worker().run(script)
-    accepted = outcome.kind != "refused"
-    tally = Counter([*tried, *[("sketch point", accepted)] * (kind == "sketch")])
-    runs = any(f"target={name!r}" in script for name in RUNNING)
-    tally["cases"], tally["failed"] = 1, outcome.failed
-    tally["run"] = runs and outcome.kind == "passed"
-    tally["whole"] = tally["run"] and all(accepted for _, accepted in tried)
+    case = make_case(dice, kind)
+    outcome = worker().run(case.script)
+    steps = [("sketch point", outcome.kind != "refused")] if kind == "sketch" else case.steps
+    tally = Counter(["cases", *(f"tried {name}" for name, _ in steps)])
+    tally.update(f"accepted {name}" for name, accepted in steps if accepted)
+    if outcome.kind == "passed" and case.target in RUNNING:
+        tally.update(["run", f"on {case.target}"])
+        tally["whole"] = int(all(accepted for _, accepted in steps))
     if not outcome.failed:
         return tally, None
+    name = f"case {number} of seed {seed}"
+    tally.update(["failed", f"failed {name}"])
+    return tally, report(name, case.script, outcome, shrink)
+
+
+def report(name, script, outcome, shrink):
+    """A script that shows the failure, under a comment that describes it."""
     if shrink:
         script, outcome = _shrunk(script, outcome)
-    notes = f"Case {number} of seed {seed}: {outcome.kind}\n{outcome.detail}".splitlines()
-    return tally, "".join(f"# {line}\n" for line in notes) + script
+    notes = f"Failed {name}: {outcome.kind}\n{outcome.detail}".splitlines()
+    return "".join(f"# {line}\n" for line in notes) + script
 
 
 def _shrunk(script, outcome):
@@ -36,20 +43,33 @@ def _shrunk(script, outcome):
     lines = script.removeprefix(HEADER).splitlines(keepends=True)
     for at in reversed(range(len(lines) - 1)):
         shorter = lines[:at] + lines[at + 1 :]
-        found = _worker().run(HEADER + "".join(shorter))
+        found = worker().run(HEADER + "".join(shorter))
         if found.kind == outcome.kind:
             lines, outcome = shorter, found
     return HEADER + "".join(lines), outcome
 
 
+def counts_of(tally, word):
+    """The counts under names that start with `word`, by the rest of the name."""
+    parts = ((name.partition(" "), count) for name, count in sorted(tally.items()))
+    return Counter({rest: count for (first, _, rest), count in parts if first == word and rest})
+
+
 def summary(tally):
-    names = sorted({key[0] for key in tally if isinstance(key, tuple)})
-    rows = {name: (tally[name, True], tally[name, True] + tally[name, False]) for name in names}
-    rows["all steps"] = tuple(map(sum, zip((0, 0), *rows.values(), strict=True)))
-    lines = ["| Step | Tried | Accepted |", "|---|---|---|"]
-    lines += [f"| {name} | {n:,} | {good / max(n, 1):.0%} |" for name, (good, n) in rows.items()]
+    tried, accepted = counts_of(tally, "tried"), counts_of(tally, "accepted")
+    tried["all steps"], accepted["all steps"] = tried.total(), accepted.total()
     cases = max(tally["cases"], 1)
-    return "\n".join(lines) + (
-        f"\n\n{tally['cases']:,} cases, {tally['failed']:,} failed. {tally['run'] / cases:.0%} were "
-        f"run and compared, and {tally['whole'] / cases:.0%} with no step refused."
+    targets = ", ".join(f"{n:,} on {name}" for name, n in counts_of(tally, "on").items())
+    return "\n".join(
+        [
+            "| Step | Tried | Accepted |\n|---|---|---|",
+            *(
+                f"| {name} | {n:,} | {accepted[name] / max(n, 1):.0%} |"
+                for name, n in tried.items()
+            ),
+            f"\n{tally['cases']:,} cases, {tally['failed']:,} failed.",
+            f"{tally['run'] / cases:.0%} were run and compared: {targets or 'none'}.",
+            f"{tally['whole'] / cases:.0%} were run with no step refused.",
+            *(f"Failed: {name}" for name in counts_of(tally, "failed")),
+        ]
     )

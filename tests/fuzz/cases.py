@@ -1,6 +1,7 @@
 """A whole case: a computation, a schedule, a target and a check."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from tensorsched.target import resolve_target
 from tests.fuzz.families import FAMILIES
@@ -15,19 +16,24 @@ TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
 KINDS = {"random": 11, "shaped": 4, "sketch": 5}
 
 
+class Case(NamedTuple):
+    script: str
+    target: str
+    steps: list  # each primitive that was tried, and whether it was accepted
+
+
 def make_case(dice, kind):
-    """The script, and for each step that was tried, its primitive and whether it was accepted.
+    """A "random" program or one "shaped" like a real operator takes random steps.
 
-    A "random" program or one "shaped" like a real operator takes random steps; a "sketch" case is
-    either, at a random point of its sketch.
+    A "sketch" case is either of those, at a random point of its sketch.
     """
-    script, tried = Script(dice), []
+    script, target, tried = Script(dice), dice.weighted(TARGETS), []
     with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
-        _write(script, kind, tried)
-    return str(script), tried
+        _write(script, kind, target, tried)
+    return Case(str(script), target, tried)
 
 
-def _write(script, kind, tried):
+def _write(script, kind, target, tried):
     dice, exact = script.dice, True
     if kind == "random" or (kind == "sketch" and dice.chance(30)):
         random_program(script)
@@ -35,7 +41,6 @@ def _write(script, kind, tried):
         exact = dice.weighted(FAMILIES)(script)
     outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
-    target = dice.weighted(TARGETS)
     if kind == "sketch":
         meant = dice.pick((target, target, *TARGETS))
         chip = f"cache_divisor={dice.pick((1, 8, 64))}, threads={dice.pick((1, 2, 16))}"

@@ -19,6 +19,22 @@ _GUARD_BYTES = 16 * mmap.PAGESIZE
 _POISON = 0xDB
 
 
+def _pairs_instruction():
+    """A user's own instruction, in portable code, so that every target has one to run."""
+    a, b, r = ts.placeholder((4, 2)), ts.placeholder((4, 2)), ts.reduce_axis(2)
+    llvm = """%p = fmul <8 x float> %x0, %x1
+        %even = shufflevector <8 x float> %p, <8 x float> %p, <4 x i32> <i32 0, i32 2, i32 4, i32 6>
+        %odd = shufflevector <8 x float> %p, <8 x float> %p, <4 x i32> <i32 1, i32 3, i32 5, i32 7>
+        %both = fadd <4 x float> %even, %odd
+        %r = fadd <4 x float> %total, %both
+        ret <4 x float> %r"""
+    meaning = ts.compute(4, lambda n: ts.sum(a[n, r] * b[n, r], axis=r))
+    return ts.instruction([a, b], meaning, name="pairs", llvm=llvm)
+
+
+PAIRS = _pairs_instruction()
+
+
 def random_array(shape, dtype, bound, seed, special=False):
     """Whole numbers up to `bound` in size; with `special`, floats get a NaN or an infinity."""
     rng = np.random.default_rng(seed)
@@ -39,7 +55,9 @@ def sketch_point(outputs, target, *, cache_divisor, threads, seed, percent):
     from tensorsched.sketch import derive
 
     rng, chip = random.Random(seed), resolve_target(target)
-    caches = {name: getattr(chip, name) // cache_divisor for name in ("l1_bytes", "l2_bytes", "l3_bytes")}
+    caches = {
+        name: getattr(chip, name) // cache_divisor for name in ("l1_bytes", "l2_bytes", "l3_bytes")
+    }
 
     def choose(knob):
         return rng.choice(knob.options) if rng.randrange(100) < percent else knob.default
@@ -59,7 +77,9 @@ class Guarded:
         for offset in (0, _GUARD_BYTES + room):
             assert _protect(whole.ctypes.data + offset, _GUARD_BYTES, 0) == 0
         own, self._slack = (
-            (inside[room - size :], inside[: room - size]) if at_end else (inside[:size], inside[size:])
+            (inside[room - size :], inside[: room - size])
+            if at_end
+            else (inside[:size], inside[size:])
         )
         self.array = own.view(like.dtype).reshape(like.shape)
 

@@ -89,7 +89,9 @@ def convolution(script):
     shape = [*kernel, given, made * groups] if last else [made * groups, given, *kernel]
     weight = script.given(shape, dtype, constant=50)
     options += f", padding={padding}, groups={groups}, out_dtype={wide!r}"
-    script.declare("ops.conv", f"{x.name}, {weight.name}, {options}", 98 * given * math.prod(kernel))
+    script.declare(
+        "ops.conv", f"{x.name}, {weight.name}, {options}", 98 * given * math.prod(kernel)
+    )
     return _epilogue(script)
 
 
@@ -107,7 +109,9 @@ def reduction(script):
     term = _element(x, [renamed.get(n, name) for n, name in enumerate(whole)])
     function = dice.pick(("sum", "sum", "max", "argmax"))
     other = f"ts.{function}({term.text}, axis=[{', '.join(inner)}])"
-    found = script.compute(kept, total(term, inner) if function == "sum" else Value(other, "", 2**15))
+    found = script.compute(
+        kept, total(term, inner) if function == "sum" else Value(other, "", 2**15)
+    )
     if dice.chance(50):
         script.compute(whole, add(_element(x, whole), cast(_element(found, kept), x.dtype), "-"))
     return True
@@ -136,7 +140,9 @@ def attention(script):
     shapes = [(queries, width), (keys, width), (keys, values)]
     arguments = [script.given([*batch, *each], dtype, 3, constant=5).name for each in shapes]
     if dice.chance(25):
-        arguments.append(f"attn_mask={script.given((queries, keys), dice.pick(('bool', dtype))).name}")
+        arguments.append(
+            f"attn_mask={script.given((queries, keys), dice.pick(('bool', dtype))).name}"
+        )
     arguments.append(f"is_causal={dice.chance(30)}, scale=0.0625")
     script.declare("ops.attention", ", ".join(arguments), 0)
     return False
@@ -169,7 +175,7 @@ def movement(script):
     order = dice.shuffled(range(len(shape)))[::-1]
     moved = script.declare("ops.transpose", f"{x.name}, {order}", x.bound)
     if dice.chance(30):
-        script.declare("ops.reshape", f"{moved.name}, {dice.shuffled(shape)[:-1] + [-1]}", x.bound)
+        script.declare("ops.reshape", f"{moved.name}, {[*dice.shuffled(shape)[1:], -1]}", x.bound)
     return _epilogue(script)
 
 

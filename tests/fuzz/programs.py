@@ -77,7 +77,9 @@ def _using(expressions, dtype):
     if dice.chance(20):
         return first
     other = expressions.value(dtype, dice.pick((0, 0, 1, 1, 2)))
-    return Value(f"({first.text} ^ {other.text})", dtype, 1) if dtype == "bool" else add(first, other)
+    return (
+        Value(f"({first.text} ^ {other.text})", dtype, 1) if dtype == "bool" else add(first, other)
+    )
 
 
 def _reduction(script, outer, axes, dtype):

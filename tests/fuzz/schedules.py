@@ -4,7 +4,11 @@ import math
 
 import tensorsched as ts
 from tensorsched.ir.walk import postorder
+from tensorsched.schedule.instruction import operands_in, runs_on
+from tensorsched.schedule.instruction_set import built_in
 from tensorsched.schedule.regions import infer
+from tensorsched.target import resolve_target
+from tests.fuzz.check import PAIRS
 from tests.fuzz.script import LineFailed
 
 FACTORS = (2, 4, 8, 3, 1, 4, 5, 7, 8, 16, 16, 20, 32)
@@ -68,7 +72,14 @@ class Steps:
             self.tried.append((primitive, False))
             return
         self.tried.append((primitive, True))
-        if primitive in ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize"):
+        if primitive in (
+            "inline",
+            "compute_at",
+            "compute_root",
+            "unroll",
+            "vectorize",
+            "tensorize",
+        ):
             _refuse_if_costly(self.s._state)
 
     def _loops(self, stage, fits=lambda loop: True):
@@ -129,7 +140,26 @@ class Steps:
         )
 
     def tensorize(self, stage):
-        return None
+        """Mostly with an instruction that fits, after the steps that make room for it."""
+        dice, known = self.dice, {**built_in(), PAIRS.name: PAIRS}
+        fitting = [x for x in known.values() if operands_in(stage._plan.definition, x)]
+        if not fitting or (self.wild and dice.chance(50)):
+            call = f"t.tensorize({{}}, {dice.pick(list(known))!r})"
+            return self._on_loop(stage, call, favourite=-1) if self.wild else None
+        results = self._loops(stage, lambda loop: not loop.is_reduction)
+        terms = self._loops(stage, lambda loop: loop.is_reduction)
+        if not results or not terms:
+            return None
+        # One for another architecture is only ever replaced by plain code here.
+        usable = [x for x in fitting if runs_on(x, resolve_target("cpu"))]
+        chosen = dice.pick(usable if usable and dice.chance(85) else fitting)
+        lanes = dice.between(1, chosen.lanes) if dice.chance(20) else chosen.lanes
+        return (
+            f"x, k = t.loops[{dice.pick(results)}], t.loops[{dice.pick(terms)}]; "
+            f"both = t.split(x, {lanes})[1], t.split(k, {chosen.group})[1]; "
+            "t.reorder(*(each for each in t.loops if each not in both), *both); "
+            f"t.tensorize(both[0], {chosen.name!r})"
+        )
 
     def prefetch(self, stage):
         if not stage.inputs:
@@ -151,9 +181,13 @@ class Steps:
             return self._at("compute_at", self.dice.pick(self.s.stages)._plan.loops)
         if not self._may_move(stage):
             return None
-        nests = [[*state.enclosing(n), *state.plans[n].order] for n in state.consumers(stage._number)]
+        nests = [
+            [*state.enclosing(n), *state.plans[n].order] for n in state.consumers(stage._number)
+        ]
         shared = [loop for loop in nests[0] if all(loop in nest for nest in nests)]
-        return self._at("compute_at", [x for x in shared if x is not state.plans[x.stage].vector_loop])
+        return self._at(
+            "compute_at", [x for x in shared if x is not state.plans[x.stage].vector_loop]
+        )
 
     def store_at(self, stage):
         state = self.s._state

@@ -15,7 +15,12 @@ TYPES = {
 # For a whole x up to MATH_BOUND these lie far from any half, so they round alike however computed.
 MATH_BOUND = 8
 MATH = (
-    *("ts.exp({} * 0.25)", "ts.expm1({} * 0.25)", "ts.tanh({} * 0.25) * 8", "ts.erf({} * 0.25) * 8"),
+    *(
+        "ts.exp({} * 0.25)",
+        "ts.expm1({} * 0.25)",
+        "ts.tanh({} * 0.25) * 8",
+        "ts.erf({} * 0.25) * 8",
+    ),
     *("ts.log(abs({}) + 1) * 3", "ts.log1p(abs({})) * 3", "ts.sin({}) * 8", "ts.cos({}) * 8"),
 )
 
@@ -136,7 +141,9 @@ class Expressions:
             text, lowest, highest = self._index(size, unused, plain)
             mend = None if lowest >= 0 and highest < size else self.dice.below(4 if size else 1)
             if mend in (0, 1):
-                guards += [f"({text} >= 0)"] * (lowest < 0) + [f"({text} < {size})"] * (highest >= size)
+                guards += [f"({text} >= 0)"] * (lowest < 0) + [f"({text} < {size})"] * (
+                    highest >= size
+                )
             elif mend == 2:
                 text = f"ts.minimum(ts.maximum({text}, 0), {size - 1})"
             elif mend == 3:
