@@ -32,8 +32,8 @@ _WORKLOAD = (
 _RECORDED = f"{_WORKLOAD} Or a key from `best`, or a log. By default, what was tuned last."
 _USUAL_LOGS = "By default TENSORSCHED_LOG, else your own log and the shipped ones."
 
-Words = Annotated[list[str], Argument(metavar="WORKLOAD...", help=_WORKLOAD)]
-Recorded = Annotated[list[str] | None, Argument(metavar="[WORKLOAD]...", help=_RECORDED)]
+Words = Annotated[list[str], Argument(metavar="WORKLOAD", help=_WORKLOAD)]
+Recorded = Annotated[list[str] | None, Argument(metavar="WORKLOAD", help=_RECORDED)]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="An argument of the operator or function."),
@@ -52,7 +52,7 @@ TargetName = Annotated[
 ReadLog = Annotated[
     Path | None, Option("--log", metavar="FILE", help=f"The log to read. {_USUAL_LOGS}")
 ]
-Logs = Annotated[list[Path] | None, Argument(metavar="[LOG]...", help=_USUAL_LOGS)]
+Logs = Annotated[list[Path] | None, Argument(metavar="LOG", help=_USUAL_LOGS)]
 MoreLogs = Annotated[list[Path] | None, Option("--log", metavar="FILE", help="The same as LOG.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 

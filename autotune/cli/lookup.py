@@ -1,5 +1,7 @@
 """Which computation and which record a command means."""
 
+import datetime
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,7 +38,8 @@ def look_up(spec: Spec, log: Path | None, target: Target) -> tuple[Computation, 
         declare(spec)  # explains what may stand here
     if spec.words[1:] or spec.settings or spec.constants or spec.dtype:
         raise usage_error("a key or a log stands alone, with no operands, --set or --dtype.")
-    found = by_merit(r for r in read_all(paths_of([log] if log else [])) if r.key.startswith(word))
+    named = [r for r in read_all(paths_of([log] if log else [])) if r.key.startswith(word)]
+    found = by_merit(named)
     if not found:
         raise Error(
             f"there is no timed record{word and f' whose key starts with {word}'}. "
@@ -44,7 +47,16 @@ def look_up(spec: Spec, log: Path | None, target: Target) -> tuple[Computation, 
         )
     if word and len({record.key for record in found}) > 1:
         raise Error(f"several keys start with {word}. Give more of the one that you mean.")
-    latest = max(found, key=lambda record: record.date).key
+    timed = {record.key for record in found}
+    # Dates are whole seconds; of two with one date, the later line is the later record.
+    latest = max((record for record in reversed(named) if record.key in timed), key=_moment).key
     found = [record for record in found if record.key == latest]
     found = records.ranked(found, target) or found
     return serial.from_json(found[0].computation), found
+
+
+def _moment(record: Record) -> float:
+    try:
+        return datetime.datetime.fromisoformat(record.date).timestamp()
+    except (ValueError, OverflowError):
+        return -math.inf

@@ -31,10 +31,17 @@ class Contents:
     def records(self) -> list[Record]:
         return [record for _, record in self.entries if record is not None]
 
+    @property
+    def is_log(self) -> bool:
+        """Nothing but damage is more likely another kind of file."""
+        return bool(self.entries) or not self.damaged
+
     def take(self, line: bytes, place: str) -> None:
         if len(line) > limits.LOG_LINE_BYTES:
             self._note(place, f"it is longer than the limit of {limits.LOG_LINE_BYTES:,} bytes")
-        elif (line := files.trimmed(line)) and (fault := self._add(line)):
+        elif (line := files.trimmed(line)) in (b"[", b"{") or line.startswith(b"[{"):
+            self._note(place, "a log has one JSON object a line, not indented and in no array")
+        elif line and (fault := self._add(line)):
             # `cat` puts two records on one line when the first log lacks its last line end.
             first, *others = line.split(LINE_START)
             parts = [files.trimmed(part) for part in (first, *(LINE_START + o for o in others))]
@@ -61,10 +68,8 @@ class Contents:
         """One warning for all that was passed over."""
         parts = []
         if self.damaged:
-            parts.append(
-                f"Skipped {_lines(self.damaged)} that cannot be read ({self.first_damage}); "
-                "`tensorsched best --prune` removes such lines."
-            )
+            skipped = f"Skipped {_lines(self.damaged)} that cannot be read ({self.first_damage})."
+            parts += [skipped, *["`tensorsched best --prune` removes such lines."] * self.is_log]
         if newer := sum(record is None for _, record in self.entries):
             parts.append(f"Skipped {_lines(newer)} in a newer format; upgrade tensorsched for it.")
         if parts:

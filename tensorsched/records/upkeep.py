@@ -37,7 +37,7 @@ def prune(path: PathLike, *, keep: int = 1) -> Pruned:
         raise Error(f"keep is {keep}, but must be at least 1.")
     with files.opened(Path(path), "replace") as file:
         contents = contents_of(file)
-        if contents.damaged and not contents.entries:
+        if not contents.is_log:
             raise Error(f"{str(path)!r} holds no tuning record, so it was left as it is.")
         places: Counter[object] = Counter()
         chosen: dict[object, int] = {}

@@ -118,6 +118,13 @@ def test_tampered_records_are_skipped(old, new, record, log):
     assert read_with_one_warning(log, "3 lines .*line 1") == [2]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_log_saved_as_one_json_array_is_explained(indent, record, log):
+    records.append(log, [record()])
+    log.write_text(json.dumps([json.loads(log.read_text())], indent=indent))
+    assert read_with_one_warning(log, r"line 1: a log has one JSON object a line.*\)\.$") == []
+
+
 def test_newer_lines_are_skipped_but_survive_merging_and_pruning(record, log, tmp_path):
     records.append(log, [record(1.0), record(2.0), record(3.0)])
     log.write_bytes(NEWER + log.read_bytes().replace(b'"version":1', b'"version":2', 1))

@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[int, tuple[str, ...]]] = {
     "not": (1, (*_INTEGER, "bool")),
     "nonneg": (1, ("index",)),
 }
+_OPERATORS = {*_SIGNATURES, "select", "clamp", "checked"}
 
 _T = TypeVar("_T")
 
@@ -90,8 +91,10 @@ class NodeTable:
                 return _linear(expect(rest[0], list, "the list of factors"), args)
             require(len(args) == 1, "a cast has one operand.")
             return make.cast(args[0], dtype_named(rest[0]))
-        name, args = expect(kind, str, "the operator"), self.resolve(list(rest))
-        require(_accepts(name, args), f"there is no operator {name!r:.40} on such operands.")
+        name = expect(kind, str, "the operator")
+        require(name in _OPERATORS, f"there is no operator {name!r:.40}.")
+        args = self.resolve(list(rest))
+        require(_accepts(name, args), f"there is no operator {name!r} on such operands.")
         node = make.op(name, *args)
         return node if name == "select" else _in_range(node)
 
@@ -147,7 +150,7 @@ def _accepts(name: str, args: Sequence[Expr]) -> bool:
         return len(args) == 2 and args[0].dtype is INT64 and _is_count(args[1], 0)
     if name == "checked":
         return len(args) == 4 and _is_check(*args)
-    count, kinds = _SIGNATURES.get(name, (-1, ()))
+    count, kinds = _SIGNATURES[name]
     if len(args) != count or any(arg.dtype is not args[0].dtype for arg in args):
         return False
     if args[0].dtype is not INDEX:
