@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from tensorsched.schedule.script import as_python
-
 import tensorsched as ts
 from autotune.report.declarations import declarations
 from autotune.report.expressions import string
@@ -11,6 +9,7 @@ from autotune.report.summary import printable
 from autotune.report.units import counted, duration
 from tensorsched.compute.definition import Array, Computation
 from tensorsched.records import Record
+from tensorsched.schedule.script import as_python
 
 # Each module, by the text that shows it to be in use.
 _IMPORTS = {"ml_dtypes.": "ml_dtypes", "np.": "numpy as np", "ts.": "tensorsched as ts"}
