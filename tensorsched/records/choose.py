@@ -41,7 +41,22 @@ def by_merit(records: Iterable[Record]) -> list[Record]:
     timed = [record for record in records if record.status == "ok" and record.times]
     if wrong:
         timed = [record for record in timed if (record.key, record.steps) not in wrong]
-    return sorted(timed, key=lambda record: (not record.final, record.seconds))
+    old = _replayed_finals(timed)
+    return sorted(timed, key=lambda r: (not r.final, r.final and _final(r) in old, r.seconds))
+
+
+def _final(record: Record) -> tuple[object, ...]:
+    return record.key, record.chip, record.isa, record.threads, record.run
+
+
+def _replayed_finals(records: list[Record]) -> set[object]:
+    """Finals whose winner was in a later one. That comparison counts, even from a slower day."""
+    finals: dict[tuple[object, ...], list[Record]] = {}
+    for record in sorted((r for r in records if r.final and r.run), key=lambda r: r.date):
+        finals.setdefault(_final(record), []).append(record)
+    last = {(final[:-1], r.steps): final for final, field in finals.items() for r in field}
+    winners = {final: min(field, key=lambda r: r.seconds) for final, field in finals.items()}
+    return {final for final, best in winners.items() if last[final[:-1], best.steps] != final}
 
 
 def ranked(records: Iterable[Record], target: Target) -> list[Record]:

@@ -32,6 +32,17 @@ def test_finalists_outrank_lucky_timings(record, best, log):
     assert best(log) == [2, 3, 1]
 
 
+def test_a_final_that_times_the_holder_again_outranks_a_quieter_earlier_one(record, best, log):
+    def final(run, **times):
+        return [record(t, final=True, run=run, trace=[[name]]) for name, t in times.items()]
+
+    records.append(log, final("first", holder=1.0, second=1.1))
+    records.append(log, final("elsewhere", other=1.4))
+    assert best(log)[0] == 1.0
+    records.append(log, final("later", holder=1.5, better=1.2))
+    assert best(log) == [1.2, 1.4, 1.5, 1.0, 1.1]
+
+
 def test_failures_and_traces_that_were_ever_wrong_are_never_best(record, best, log):
     failed = [record(0.1, status=status) for status in ("crashed", "timeout", "refused")]
     wrong = record(1.0, status="wrong", chip="other")
