@@ -1,6 +1,7 @@
 """A tensor compiler: declare with index expressions, schedule apart, run as native code."""
 
 from tensorsched import ops
+from tensorsched.build import build, lower
 from tensorsched.compute import (
     Tensor,
     abs,
@@ -37,15 +38,18 @@ from tensorsched.compute import (
     where,
 )
 from tensorsched.errors import ComputeError, Error, ScheduleError
+from tensorsched.schedule import Schedule, instruction
 
 __all__ = [
     "ComputeError",
     "Error",
+    "Schedule",
     "ScheduleError",
     "Tensor",
     "abs",
     "argmax",
     "argmin",
+    "build",
     "ceil",
     "compute",
     "constant",
@@ -55,9 +59,11 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "instruction",
     "isnan",
     "log",
     "log1p",
+    "lower",
     "max",
     "maximum",
     "min",

@@ -31,14 +31,6 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Fault:
-    """A run-time error, shown as "index {index} {message}". With a shape, the index is flat."""
-
-    message: str
-    shape: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class Module:
     """Object code, with what a caller must know to run it."""
 
@@ -49,4 +41,4 @@ class Module:
     derived: tuple[Parameter, ...]
     arena_bytes: int
     thread_bytes: int
-    faults: tuple[Fault, ...]
+    faults: tuple[str, ...]  # what each says after "index N"

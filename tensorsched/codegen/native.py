@@ -36,6 +36,15 @@ def assembly(llvm_ir: str, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
+def problem_in(llvm_ir: str, target: Target) -> str | None:
+    """Why LLVM refuses this text, if it does."""
+    try:
+        with _parsed(llvm_ir, target, level=0):
+            return None
+    except RuntimeError as error:
+        return str(error).strip()
+
+
 @contextlib.contextmanager
 def _parsed(llvm_ir: str, target: Target, *, level: int) -> Iterator[_Job]:
     machine, header = _machine(target.triple, target.cpu, target.feature_flags, level)

@@ -73,4 +73,6 @@ def _poison(buffer: Buffer) -> Stmt:
     flat = Var("poisoned", buffer.size)
     pairs = zip(buffer.strides, buffer.shape, strict=True)
     indices = tuple(index.mod(index.floordiv(flat, max(a, 1)), max(n, 1)) for a, n in pairs)
-    return loop(flat, ZERO, index.as_index(buffer.size), "serial", Store((Read(buffer, indices),), (value,)))
+    return loop(
+        flat, ZERO, index.as_index(buffer.size), "serial", Store((Read(buffer, indices),), (value,))
+    )

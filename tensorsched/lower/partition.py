@@ -54,7 +54,9 @@ def _simplify(stmt: Stmt, facts: Facts) -> Stmt:
         exprs = rewrite(exprs, lambda node: facts.decide(node) if is_op(node, "nonneg") else node)
     if isinstance(stmt, If):
         then = _simplify(stmt.then, facts.given(exprs[0]))
-        return when(exprs[0], then, _simplify(stmt.otherwise, facts.given(make.op("not", exprs[0]))))
+        return when(
+            exprs[0], then, _simplify(stmt.otherwise, facts.given(make.op("not", exprs[0])))
+        )
     return remake(stmt, exprs, [_simplify(part, facts) for part in children(stmt)])
 
 
@@ -80,7 +82,9 @@ def _descend(stmt: Stmt, place: _Place) -> Stmt:
         otherwise = _visit(stmt.otherwise, place.given(make.op("not", stmt.condition)))
         return when(stmt.condition, then, otherwise)
     if isinstance(stmt, For) and stmt.kind != "vectorized":
-        inside = _Place(place.facts, place.outer | {stmt.var}, place.settled and not _is_rolled(stmt))
+        inside = _Place(
+            place.facts, place.outer | {stmt.var}, place.settled and not _is_rolled(stmt)
+        )
         body = _visit(stmt.body, inside)
         if _is_rolled(stmt):
             return _cut(stmt, stmt.start, stmt.stop, body)
@@ -97,7 +101,9 @@ def _versions(tile: Stmt, place: _Place, budget: int) -> Stmt:
             edge = place.given(make.op("not", test))
             if all(edge.facts.decide(each).vars.isdisjoint(place.outer) for each in conditions):
                 sides = place.given(test), edge
-                return when(test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in sides))
+                return when(
+                    test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in sides)
+                )
     interior = make.all_of(tests)
     full = place.given(interior)
     return when(interior, _descend(_simplify(tile, full.facts), full), _descend(tile, place))
@@ -151,7 +157,15 @@ def _cut(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
     if var in rest.vars or whole.kind == "parallel" or (low is not start and high is not stop):
         return loop(var, start, stop, whole.kind, body)
     if low is start:
-        middle, before, after = make.select(rest, index.maximum(high, start), start), body.then, body.otherwise
+        middle, before, after = (
+            make.select(rest, index.maximum(high, start), start),
+            body.then,
+            body.otherwise,
+        )
     else:
-        middle, before, after = make.select(rest, index.minimum(low, stop), stop), body.otherwise, body.then
+        middle, before, after = (
+            make.select(rest, index.minimum(low, stop), stop),
+            body.otherwise,
+            body.then,
+        )
     return block([_cut(whole, start, middle, before), _cut(whole, middle, stop, after)])

@@ -1,13 +1,13 @@
 """A reduction as loops: totals grow in a tile of registers, which is then written out.
 
-    for ko:                                   outer reduction loops
-      for io:
-        total[ii, ji] = 0
-        for ki: for ii: for ji:               the tile's loops are unrolled or vectorized
-          total[ii, ji] += term
-        if ko > 0: total += saved[...]
-        if ko is last: C[...] = result(total)
-        else: saved[...] = total
+for ko:                                   outer reduction loops
+  for io:
+    total[ii, ji] = 0
+    for ki: for ii: for ji:               the tile's loops are unrolled or vectorized
+      total[ii, ji] += term
+    if ko > 0: total += saved[...]
+    if ko is last: C[...] = result(total)
+    else: saved[...] = total
 """
 
 from __future__ import annotations
@@ -59,7 +59,10 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     if not scratch and results == totals:
         last = TRUE
     resume = stage.bare(tile, Store(totals, combine(reduction.monoid, saved, totals)))
-    steps += [when(make.op("not", first), resume), when(last, finish, stage.bare(tile, Store(saved, totals)))]
+    steps += [
+        when(make.op("not", first), resume),
+        when(last, finish, stage.bare(tile, Store(saved, totals))),
+    ]
     body = stage.scheduled(outer[at:], block(steps, accumulators), stage.wanted)
     return stage.scheduled(outer[:at], block([body], scratch), stage.wanted)
 
@@ -123,7 +126,9 @@ def _by_instruction(stage: StageLoops, instruction: Instruction, total: Read, gr
         step, counted = substitute([grown, stage.counted], {term: index.as_index(n)})
         (stepwise,) = replace_nodes([step], {total: stepwise})
         whole = make.op("and", whole, counted)
-    return make.select(whole, Op(f"@{instruction.name}", total.dtype, (total, wide, *given)), stepwise)
+    return make.select(
+        whole, Op(f"@{instruction.name}", total.dtype, (total, wide, *given)), stepwise
+    )
 
 
 def _fold_lanes(
@@ -132,7 +137,9 @@ def _fold_lanes(
     """Combine the partial totals pairwise, and tell where the whole ones are."""
 
     def at(vector: int, lane: Expr) -> tuple[Read, ...]:
-        return tuple(Read(t.buffer, (*t.indices[:-2], index.as_index(vector), lane)) for t in totals)
+        return tuple(
+            Read(t.buffer, (*t.indices[:-2], index.as_index(vector), lane)) for t in totals
+        )
 
     def merge(lane: Var, vector: int, other: int, shift: int) -> Stmt:
         here = lane if lane.extent > 1 else ZERO

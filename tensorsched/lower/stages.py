@@ -173,11 +173,17 @@ class StageLoops:
         region = cover(accesses, array.shape)
         strides = [1] * (len(region) - 1) + [_CACHE_LINE // array.dtype.bytes]
         lines = [Var("line", -(-p.extent // n)) for p, n in zip(region, strides, strict=True)]
-        starts = substitute([part.start for part in region], {step: index.add(step, ahead.distance)})
+        starts = substitute(
+            [part.start for part in region], {step: index.add(step, ahead.distance)}
+        )
         parts = zip(starts, lines, strides, strict=True)
-        body: Stmt = Prefetch(Read(array, tuple(index.add(a, index.mul(v, n)) for a, v, n in parts)))
+        body: Stmt = Prefetch(
+            Read(array, tuple(index.add(a, index.mul(v, n)) for a, v, n in parts))
+        )
         few = math.prod(var.extent for var in lines) <= _MOST_UNROLLED_PREFETCHES
         for var in reversed(lines):
             if var.extent > 1:
-                body = loop(var, ZERO, index.as_index(var.extent), "unrolled" if few else "serial", body)
+                body = loop(
+                    var, ZERO, index.as_index(var.extent), "unrolled" if few else "serial", body
+                )
         return body

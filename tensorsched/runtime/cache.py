@@ -19,7 +19,7 @@ from pathlib import Path
 import llvmlite
 
 from tensorsched import limits, settings
-from tensorsched.codegen.module import Fault, Module, Parameter
+from tensorsched.codegen.module import Module, Parameter
 
 _FORMAT = 1
 _SHARDS = 64
@@ -142,7 +142,7 @@ def decode_module(body: bytes) -> Module:
     fields = json.loads(header)
     for key in _PARAMETER_LISTS:
         fields[key] = tuple(Parameter(**p | {"shape": tuple(p["shape"])}) for p in fields[key])
-    fields["faults"] = tuple(Fault(f["message"], tuple(f["shape"])) for f in fields["faults"])
+    fields["faults"] = tuple(fields["faults"])
     return Module(code=code, **fields)
 
 

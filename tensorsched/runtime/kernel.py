@@ -1,13 +1,12 @@
 """Turns a compiled module into a callable."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorsched.codegen.module import Fault, Module, Parameter
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
@@ -93,23 +92,11 @@ def _aligned(parameter: Parameter, array: Array) -> Array:
     return copy
 
 
-def _raise_fault(faults: Sequence[Fault], word: int) -> NoReturn:
+def _raise_fault(faults: Sequence[str], word: int) -> NoReturn:
     number, index = divmod(word, 1 << _INDEX_BITS)
     if index >> (_INDEX_BITS - 1):
         index -= 1 << _INDEX_BITS
-    fault = faults[number - 1]
-    raise IndexError(f"index {_unravel(index, fault.shape)} {fault.message}")
-
-
-def _unravel(flat: int, shape: tuple[int, ...]) -> int | tuple[int, ...]:
-    """What a flat index stands for. The first axis takes up whatever lies outside the shape."""
-    if len(shape) < 2 or not math.prod(shape[1:]):
-        return flat
-    inner = []
-    for extent in reversed(shape[1:]):
-        flat, position = divmod(flat, extent)
-        inner.append(position)
-    return (flat, *reversed(inner))
+    raise IndexError(f"index {index} {faults[number - 1]}")
 
 
 def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoReturn:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from llvmlite import binding
+
 from tensorsched.compute import Tensor, compute, placeholder, reduce_axis, sum
 from tensorsched.compute.tensor import checked_name, computation_of
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in
-from tensorsched.schedule.instruction import Instruction
+from tensorsched.schedule.instruction import Instruction, llvm_function
 
 _DEEPEST_TERM = 16
 _WIDEST_OPERAND = 1024  # bytes
@@ -27,8 +29,18 @@ def instruction(
     """
     if checked_name(name) in built_in():
         raise ComputeError(f"there is a built-in instruction {quote(name)}. Use another name.")
-    _defined[name] = _define(inputs, output, name, llvm, features)
-    return _defined[name]
+    made = _define(inputs, output, name, llvm, features)
+    text = llvm_function(made, "@instruction")
+    try:
+        with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+            module.verify()
+    except RuntimeError as error:
+        raise ComputeError(
+            f"the llvm of instruction {quote(name)} is not a valid body for\n"
+            f"{text.splitlines()[0]}\n{error}"
+        ) from None
+    _defined[name] = made
+    return made
 
 
 def _define(
@@ -55,6 +67,11 @@ def _define(
         )
     needs = frozenset([features] if isinstance(features, str) else features)
     return Instruction(name, shape[0], shape[1], computation.inputs, reduction, llvm, needs)
+
+
+def defined_by_users() -> list[str]:
+    """All that compiled code depends on beside an instruction's name."""
+    return [f"{each!r} {sorted(each._features)} {each._llvm}" for each in _defined.values()]
 
 
 def instruction_named(name: object) -> Instruction:

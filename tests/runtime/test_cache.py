@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorsched import limits
-from tensorsched.codegen.module import Fault, Module, Parameter
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.runtime import cache
 from tensorsched.runtime.cache import cached_module
 from tests.runtime.modules import run_script
 
 ODD = Parameter('a "b"\n\N{SNOWMAN}\ud800', (2, 0), "bfloat16")
 MODULE = Module(
-    bytes(range(256)) * 4, (ODD,), (ODD, ODD), (), (ODD,), 5, 6, (Fault("x\n"), Fault("y", (3,)))
+    bytes(range(256)) * 4, (ODD,), (ODD, ODD), (), (ODD,), 5, 6, ("x\n", "y")
 )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from tensorsched.codegen.module import Fault, Parameter
+from tensorsched.codegen.module import Parameter
 from tensorsched.runtime import load
 from tensorsched.target import resolve_target
 from tests.runtime.modules import SIGNATURE, buffer, copier, copy, kernel, module, run_script
@@ -20,20 +20,17 @@ ROW = Parameter("row", (4,), "float32")
     [
         (1, 7, "index 7 is outside a"),
         (1, -(2**47), f"index {-(2**47)} is outside a"),
-        (2, 7, "index (1, 3) is outside b"),
-        (2, 13, "index (3, 1) is outside b"),
-        (2, -1, "index (-1, 3) is outside b"),
+        (2, -1, "index -1 is outside b"),
         (3, 5, "index 5 is outside c"),
         (65535, 0, "index 0 is outside c"),
     ],
 )
 def test_faults(number, index, text):
-    a, b = Fault("is outside a"), Fault("is outside b", (3, 4))
     failing = module(
         f"define i64 @ts_run{SIGNATURE} {{ {buffer('x', 0)} %w = load i64, ptr %x ret i64 %w }}",
         inputs=(WORD,),
         outputs=(ROW,),
-        faults=(a, b, *[Fault("is outside c", (2, 0))] * 65533),
+        faults=("is outside a", "is outside b", *["is outside c"] * 65533),
     )
     with pytest.raises(IndexError) as caught:
         kernel(failing)(number << 48 | index % 2**48)

@@ -1,0 +1,1 @@
+"""From loop IR to LLVM IR, and on to machine code."""

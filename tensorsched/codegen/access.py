@@ -1,0 +1,189 @@
+"""Loads and stores, each in the cheapest form that its address and its mask allow."""
+
+from collections.abc import Sequence
+
+from tensorsched.codegen import shuffles
+from tensorsched.codegen.lanes import Access, access_of
+from tensorsched.codegen.text import Code, Val, literals, memory_type
+from tensorsched.codegen.unit import ZEROS, Unit
+from tensorsched.codegen.values import Values
+from tensorsched.ir import index
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read
+from tensorsched.ir.types import BOOL
+
+
+class Memory:
+    """`pointers` has the start of each buffer in scope."""
+
+    def __init__(self, unit: Unit, code: Code, pointers: dict[Buffer, Val]) -> None:
+        self.code, self.target, self.pointers = code, unit.target, pointers
+        self.values = Values(unit, code, self._load)
+        self.streamed = False
+        self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
+
+    def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
+        pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
+        if access.base is not ZERO:
+            base, known = self.values(access.base), self.values.known
+            if (pointer, element, base) not in known:
+                known[pointer, element, base] = self.code.offset(pointer, element, base)
+            pointer = known[pointer, element, base]
+        return self.code.offset(pointer, element, access.shift + shift)
+
+    def _mask(self, access: Access, *conditions: Expr) -> Val:
+        mask = literals(access.active, "i1")
+        for condition in conditions:
+            if condition is not TRUE:
+                mask = self.code.binary("and", self.values.spread(condition, mask.lanes), mask)
+        return mask
+
+    def _lane_addresses(self, buffer: Buffer, access: Access) -> Val:
+        spread = self.values.spread(access.spread, len(access.active))
+        return self.code.offset(self.address(buffer, access), memory_type(buffer.dtype), spread)
+
+    def _has_masked_moves(self, size: int, storing: bool) -> bool:
+        if self.target.has("avx512bw"):
+            return True
+        return self.target.has("avx") and size >= 4 and not storing
+
+    def _load(self, place: Read) -> Val:
+        value = self._load_bits(place)
+        value = self.code.splat(value, self.values.lanes_of(place))
+        return self.code.compare("icmp ne", value, 0) if place.dtype is BOOL else value
+
+    def _load_bits(self, place: Read) -> Val:
+        if place in self._blocks:
+            return self._load_block(place)
+        code, buffer, access = self.code, place.buffer, access_of(place, self.values.lane)
+        element, size, lanes = memory_type(place.dtype), place.dtype.bytes, len(access.active)
+        zeros = Val("zeroinitializer", element, lanes)
+        if access.everywhere is FALSE or not any(access.active):
+            return zeros._replace(lanes=0).like(0)
+
+        def start(shift: int, allowed: Val | None = None) -> Val:
+            pointer = self.address(buffer, access, shift)
+            if allowed is None and access.everywhere is not TRUE:
+                allowed = self.values(access.everywhere)
+            return code.select(allowed, pointer, ZEROS) if allowed else pointer
+
+        conditions = access.everywhere, access.varying
+        if access.spread is ZERO:
+            any_lane = None
+            if access.varying is not TRUE:
+                any_lane = code.across("or", self._mask(access, *conditions))
+            return shuffles.load(code, start(0, any_lane), element, size, 0)
+        if access.offsets and access.varying is TRUE:
+            live = [x for x, on in zip(access.offsets, access.active, strict=True) if on]
+            ragged = access.is_contiguous and len(live) & (len(live) - 1)
+            near = max(live) - min(live) < shuffles.WIDEST_SPAN * lanes
+            if near and not (ragged and self._has_masked_moves(size, storing=False)):
+                pairs = zip(access.offsets, access.active, strict=True)
+                picks = [offset - min(live) if on else None for offset, on in pairs]
+                return shuffles.picked(code, start(min(live)), element, size, picks)
+        mask = self._mask(access, *conditions)
+        if access.offsets and access.is_contiguous:
+            first = self.address(buffer, access, access.offsets[0])
+            return code.call("llvm.masked.load", zeros, _aligned(first, size), mask, zeros)
+        pointers = self._lane_addresses(buffer, access)
+        return code.call("llvm.masked.gather", zeros, _aligned(pointers, size), mask, zeros)
+
+    def find_transposes(self, reads: Sequence[Read]) -> None:
+        """Group far-strided reads of neighbouring elements, to be loaded a block at a time."""
+        lane, self._blocks = self.values.lane, {}
+        columns: dict[tuple[Buffer, Access], dict[int, Read]] = {}
+        for read in reads:
+            if all(index.stride(x, lane) == 0 for x in read.indices[:-1]) and (
+                not read.indices or index.stride(read.indices[-1], lane) in (0, 1)
+            ):
+                continue
+            access = access_of(read, lane)
+            plain = access.everywhere is TRUE and access.varying is TRUE and any(access.active)
+            if plain and access.offsets and not access.is_contiguous and not access.base.reads:
+                columns.setdefault((read.buffer, access._replace(shift=0)), {})[access.shift] = read
+        for (buffer, access), found in columns.items():
+            count = shuffles.BLOCK_BYTES // buffer.dtype.bytes
+            if lane.extent < count or len(set(access.offsets or ())) < lane.extent:
+                continue
+            for shift in sorted(found):
+                if all(shift + n in found for n in range(count)):
+                    block = [found.pop(shift + n) for n in range(count)]
+                    self._blocks |= dict.fromkeys(block, (access._replace(shift=shift), block))
+
+    def _load_block(self, place: Read) -> Val:
+        access, block = self._blocks[place]
+        assert access.offsets is not None
+        spare = access.offsets[access.active.index(1)]
+        rows = [x if on else spare for x, on in zip(access.offsets, access.active, strict=True)]
+        element, size = memory_type(place.dtype), place.dtype.bytes
+        start = self.address(place.buffer, access)
+        vectors = shuffles.transposed(self.code, start, element, size, rows)
+        for read, vector in zip(block, vectors, strict=True):
+            if read is not place:
+                is_bool = read.dtype is BOOL
+                self.values.remember(
+                    read, self.code.compare("icmp ne", vector, 0) if is_bool else vector
+                )
+        return vectors[block.index(place)]
+
+    def store(self, place: Read, value: Val, streaming: bool) -> None:
+        code, buffer, access = self.code, place.buffer, access_of(place, self.values.lane)
+        if access.everywhere is FALSE or not any(access.active):
+            return
+        size, lanes = place.dtype.bytes, value.lanes or self.values.lanes_of(place)
+        value = code.splat(code.convert("zext", value, memory_type(place.dtype)), lanes)
+        allowed = None if access.everywhere is TRUE else self.values(access.everywhere)
+        with code.only_if(allowed), self.values.scope():
+            if not lanes:
+                code.do(f"store {value}, {self.address(buffer, access)}, align {size}")
+            elif access.offsets and access.is_contiguous:
+                first = self.address(buffer, access, access.offsets[0])
+                self._store_vector(first, value, size, access, streaming)
+            else:
+                pointers = _aligned(self._lane_addresses(buffer, access), size)
+                mask = self._mask(access, access.varying)
+                code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
+
+    def _store_vector(
+        self, first: Val, value: Val, size: int, access: Access, streaming: bool
+    ) -> None:
+        code, known = self.code, access.varying is TRUE
+        if known and all(access.active) and streaming and value.lanes * size >= 16:
+            self._stream(first, value, size)
+        elif known and all(access.active):
+            code.do(f"store {value}, {first}, align {size}")
+        elif known and not self._has_masked_moves(size, storing=True):
+            for start, width in _pieces(access.active):
+                piece = code.shuffle(value, None, range(start, start + width))
+                code.do(f"store {piece}, {code.offset(first, value.element, start)}, align {size}")
+        else:
+            mask = self._mask(access, access.varying)
+            code.do(f"call void @llvm.masked.store({value}, {_aligned(first, size)}, {mask})")
+
+    def _stream(self, first: Val, value: Val, size: int) -> None:
+        """Only an aligned vector can go around the caches, and the caller chooses the array."""
+        code, width, self.streamed = self.code, value.lanes * size, True
+        low_bits = code.binary("and", code.convert("ptrtoint", first, "i64"), width - 1)
+        # LLVM would merge two stores to one place and drop the hint, unless one is volatile.
+        with code.only_if(code.compare("icmp eq", low_bits, 0)):
+            code.do(f"store {value}, {first}, align {width}, !nontemporal !{{i32 1}}")
+        with code.only_if(code.compare("icmp ne", low_bits, 0)):
+            code.do(f"store volatile {value}, {first}, align {size}")
+
+    def prefetch(self, place: Read) -> None:
+        pointer = self.address(place.buffer, access_of(place, self.values.lane))
+        self.code.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
+
+
+def _aligned(pointer: Val, size: int) -> str:
+    return f"{pointer.type} align {size} {pointer.text}"
+
+
+def _pieces(active: Sequence[int]) -> list[tuple[int, int]]:
+    """The active lanes as runs, each a power of two long."""
+    found, start = [], 0
+    while start < len(active):
+        run = [*active[start:], 0].index(0)
+        width = 1 << max(run.bit_length() - 1, 0)
+        found += [(start, width)] if run else []
+        start += width
+    return found

@@ -1,0 +1,94 @@
+"""A program as LLVM IR, with the entry points that `module` describes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tensorsched.codegen import arena
+from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.native import compile_object
+from tensorsched.codegen.statements import FRAME, define_nest, free_buffers
+from tensorsched.codegen.text import Code, Val, literal
+from tensorsched.codegen.unit import Unit
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.stmt import NOTHING, Nest, Program
+from tensorsched.target import Target
+
+_Call = tuple[str, Sequence[Buffer]]
+_ARENA = Val("%arena", "ptr")
+# LLVM's time grows faster than a function's length.
+_CALLS_A_FUNCTION = 32
+
+
+@dataclass(frozen=True)
+class Emitted:
+    program: Program
+    llvm_ir: str
+    arena_bytes: int
+    thread_bytes: int
+
+    def compiled(self, target: Target) -> Module:
+        program = self.program
+        return Module(
+            code=compile_object(self.llvm_ir, target),
+            inputs=_parameters(program.inputs),
+            outputs=_parameters(program.outputs),
+            constants=_parameters(program.constants),
+            derived=_parameters(program.derived),
+            arena_bytes=self.arena_bytes,
+            thread_bytes=self.thread_bytes,
+            faults=program.faults,
+        )
+
+
+def _parameters(buffers: Iterable[Buffer]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(each.name, each.shape, each.dtype.name) for each in buffers)
+
+
+def emit(program: Program, target: Target) -> Emitted:
+    unit = Unit(target)
+    given = (*program.inputs, *program.outputs, *program.constants, *program.derived)
+    slots = {buffer: n for n, buffer in enumerate(given)}
+    entries = {"ts_run": _calls(unit, program.nests)}
+    if program.derived:
+        entries["ts_setup"] = _calls(unit, program.setup)
+    placed = {
+        name: arena.place([[b for b in used if b not in slots] for _, used in calls])
+        for name, calls in entries.items()
+    }
+    temporary_bytes = max(size for _, size in placed.values())
+    arena_bytes = temporary_bytes + unit.shared_bytes
+    texts = []
+    for name, calls in entries.items():
+        code, frame = Code(), Val("%frame", "ptr")
+        code.do(f"{frame.text} = alloca {FRAME}")
+        scratch = [code.offset(_ARENA, "i8", start) for start in (temporary_bytes, arena_bytes)]
+        for n, field in enumerate([literal(0), Val("%pool", "ptr"), *scratch]):
+            code.do(f"store {field}, {code.offset(frame, 'i64', n)}")
+        for start in range(0, len(calls), _CALLS_A_FUNCTION):
+            part = _define_calls(unit, calls[start:][:_CALLS_A_FUNCTION], slots, placed[name][0])
+            code.do(f"call void @{part}(ptr %buffers, {_ARENA}, {frame})")
+        code.do(f"ret {code.let(f'load i64, {frame}', 'i64')}")
+        texts.append(f"define i64 @{name}(ptr %buffers, {_ARENA}, ptr %pool) #0 {{\n{code}\n}}")
+    return Emitted(program, "\n\n".join([*texts, str(unit)]), arena_bytes, unit.private_bytes)
+
+
+def _calls(unit: Unit, nests: Sequence[Nest]) -> list[_Call]:
+    used = [(nest.body, free_buffers(nest.body)) for nest in nests if nest.body is not NOTHING]
+    return [(define_nest(unit, body, buffers), buffers) for body, buffers in used]
+
+
+def _define_calls(
+    unit: Unit, calls: Sequence[_Call], slots: dict[Buffer, int], offsets: dict[Buffer, int]
+) -> str:
+    code, table = Code(), Val("%buffers", "ptr")
+
+    def pointer(buffer: Buffer) -> Val:
+        if buffer in slots:
+            return code.let(f"load ptr, {code.offset(table, 'ptr', slots[buffer])}", "ptr")
+        return code.offset(_ARENA, "i8", offsets[buffer])
+
+    for function, buffers in calls:
+        args = "".join(f"{pointer(buffer)}, " for buffer in buffers)
+        code.do(f"call void @{function}({args}ptr %frame)")
+    code.do("ret void")
+    return unit.define("calls", "void", f"({table}, {_ARENA}, ptr %frame) #0 {{\n{code}\n}}")

@@ -1,0 +1,54 @@
+"""Vectors whose lanes lie in memory in a pattern known beforehand, from plain loads."""
+
+from collections.abc import Sequence
+
+from tensorsched.codegen.text import Code, Val, vector_type
+
+# With more vectors than this to pick from, a gather is no slower.
+WIDEST_SPAN = 4
+BLOCK_BYTES = 16
+
+
+def load(code: Code, pointer: Val, element: str, size: int, lanes: int, shift: int = 0) -> Val:
+    place = code.offset(pointer, element, shift)
+    return code.let(f"load {vector_type(element, lanes)}, {place}, align {size}", element, lanes)
+
+
+def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[int | None]) -> Val:
+    """`pointer[pick]` in each lane. Nothing is read below 0 or past the greatest pick."""
+    span = 1 + max(pick for pick in picks if pick is not None)
+    width = min(len(picks), 1 << (span.bit_length() - 1))
+    starts = [min(start, span - width) for start in range(0, span, width)]
+    whole = joined(code, [load(code, pointer, element, size, width, start) for start in starts])
+    # An idle lane repeats another, as anything else might be a slow subnormal.
+    chosen = [pick or 0 for pick in picks]
+    order = [pick // width * width + pick - starts[pick // width] for pick in chosen]
+    return whole if order == list(range(whole.lanes)) else code.shuffle(whole, None, order)
+
+
+def joined(code: Code, parts: list[Val]) -> Val:
+    """Vectors of one length, end to end, and then anything up to a power of two of them."""
+    while len(parts) > 1:
+        both = range(2 * parts[0].lanes)
+        pairs = zip(parts[::2], [*parts[1::2], None], strict=False)
+        parts = [code.shuffle(a, b, both) for a, b in pairs]
+    return parts[0]
+
+
+def transposed(code: Code, pointer: Val, element: str, size: int, rows: Sequence[int]) -> list[Val]:
+    """For each n that fits a block, `pointer[row + n]` in each lane.
+
+    Shuffles are cheapest within 16-byte blocks, so the loads put each row into its block.
+    """
+    count = BLOCK_BYTES // size
+    vectors = [
+        joined(code, [load(code, pointer, element, size, count, row) for row in rows[n::count]])
+        for n in range(count)
+    ]
+    half, lanes = count // 2, len(rows)
+    low = [n // count * count + n % count // 2 + n % 2 * lanes for n in range(lanes)]
+    high = [pick + half for pick in low]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+    return vectors

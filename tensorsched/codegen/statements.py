@@ -1,0 +1,216 @@
+"""Statements as LLVM functions: one for each nest, and one for each parallel loop's body.
+
+Each takes its buffers, and then `%frame`, which points to `FRAME`: the call's fault word, the
+thread pool, the nests' scratch memory and the start of the threads' own.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from tensorsched.codegen.access import Memory
+from tensorsched.codegen.arena import rounded_up
+from tensorsched.codegen.text import Code, Val
+from tensorsched.codegen.unit import Unit
+from tensorsched.codegen.values import NO_LANE
+from tensorsched.ir.expr import Buffer, Read, Var
+from tensorsched.ir.stmt import (
+    NOTHING,
+    Accumulator,
+    Block,
+    For,
+    If,
+    Prefetch,
+    Report,
+    Stmt,
+    Store,
+    all_expressions,
+    expressions,
+    statements_in,
+)
+from tensorsched.ir.walk import reads_in
+
+FRAME = "{i64, ptr, ptr, ptr}"
+_FRAME_POINTER = Val("%frame", "ptr")
+_POOL, _SHARED, _PRIVATE = 1, 2, 3
+# On the stack, LLVM can keep a buffer in registers. But threads have small stacks.
+_STACK_BUFFER_BYTES, _STACK_TOTALS_BYTES, _STACK_BYTES = 1 << 10, 1 << 14, 1 << 16
+
+
+def free_buffers(stmt: Stmt) -> list[Buffer]:
+    """Those that `stmt` uses and does not make."""
+    own = {b for part in statements_in(stmt) if isinstance(part, Block) for b in part.buffers}
+    used = dict.fromkeys(read.buffer for read in reads_in(all_expressions(stmt)))
+    return [buffer for buffer in used if buffer not in own]
+
+
+def define_nest(unit: Unit, body: Stmt, buffers: Sequence[Buffer]) -> str:
+    writer = _Writer(unit, buffers, [], in_task=False)
+    writer.statement(body)
+    return writer.finish("nest")
+
+
+class _Writer:
+    def __init__(
+        self, unit: Unit, buffers: Sequence[Buffer], variables: Sequence[Var], in_task: bool
+    ) -> None:
+        self.unit, self.code, self._in_task = unit, Code(), in_task
+        pointers = {buffer: Val(f"%buffer{n}", "ptr") for n, buffer in enumerate(buffers)}
+        indices = {var: Val(f"%index{n}", "i64") for n, var in enumerate(variables)}
+        self.memory = Memory(unit, self.code, pointers)
+        self.values = self.memory.values
+        self.values.known.update(indices.items())
+        self._parameters = [f"ptr noalias {each.text}" for each in pointers.values()]
+        self._parameters += [*map(str, indices.values()), str(_FRAME_POINTER)]
+        if in_task:
+            self._parameters += ["i64 %begin", "i64 %end", "i64 %slot"]
+        self._on_stack: dict[Buffer, Val] = {}
+        self._stack_bytes = self._scratch_bytes = 0
+        self._scratch = self._field(_PRIVATE if in_task else _SHARED)
+        if in_task:
+            size = self.code.let("load i64, ptr @private_bytes", "i64")
+            before = self.code.binary("mul", size, Val("%slot", "i64"))
+            self._scratch = self.code.offset(self._scratch, "i8", before)
+
+    def _field(self, number: int) -> Val:
+        return self.code.let(f"load ptr, {self.code.offset(_FRAME_POINTER, 'ptr', number)}", "ptr")
+
+    def finish(self, role: str) -> str:
+        if self.memory.streamed and self.unit.target.arch == "x86_64":
+            self.code.do("call void @llvm.x86.sse.sfence()")
+        self.code.do("ret void")
+        rest = f"({', '.join(self._parameters)}) #0 {{\n{self.code}\n}}"
+        return self.unit.define(role, "void", rest)
+
+    def statement(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Block):
+            self._block(stmt)
+        elif isinstance(stmt, If):
+            self._branch(stmt)
+        elif not isinstance(stmt, For):
+            self._run([stmt])
+        elif stmt.kind == "vectorized":
+            with self.values.on_lanes(stmt.var):
+                self.statement(stmt.body)
+        elif stmt.kind == "parallel" and not self._in_task:
+            self._parallel(stmt)
+        else:
+            self.loop(stmt, self.values(stmt.start), self.values(stmt.stop))
+
+    def _block(self, block: Block) -> None:
+        before = self._scratch_bytes
+        for buffer in block.buffers:
+            self.memory.pointers[buffer] = self._allocate(buffer)
+        for simple, parts in itertools.groupby(block.body, _is_simple):
+            if simple:
+                self._run(list(parts))
+            else:
+                for part in parts:
+                    self.statement(part)
+        self._scratch_bytes = before
+
+    def _allocate(self, buffer: Buffer) -> Val:
+        size = rounded_up(buffer.bytes)
+        small = _STACK_TOTALS_BYTES if isinstance(buffer, Accumulator) else _STACK_BUFFER_BYTES
+        if size <= small and self._stack_bytes + size <= _STACK_BYTES:
+            self._stack_bytes += size
+            self._on_stack[buffer] = self.code.alloca(size)
+        if buffer in self._on_stack:  # perhaps from another version of the same tile
+            return self._on_stack[buffer]
+        pointer = self.code.offset(self._scratch, "i8", self._scratch_bytes)
+        self._scratch_bytes += size
+        if self._in_task:
+            self.unit.private_bytes = max(self.unit.private_bytes, self._scratch_bytes)
+        else:
+            self.unit.shared_bytes = max(self.unit.shared_bytes, self._scratch_bytes)
+        return pointer
+
+    def _branch(self, stmt: If) -> None:
+        code = self.code
+        then, otherwise, after = code.name("then"), code.name("else"), code.name("after")
+        code.do(f"br {self.values(stmt.condition)}, label %{then}, label %{otherwise}")
+        for label, part in ((then, stmt.then), (otherwise, stmt.otherwise)):
+            code.start(label)
+            if part is not NOTHING:
+                with self.values.scope():
+                    self.statement(part)
+            code.do(f"br label %{after}")
+        code.start(after)
+
+    def loop(self, loop: For, start: Val, stop: Val) -> None:
+        code = self.code
+        with code.only_if(code.compare("icmp slt", start, stop)), self.values.scope():
+            before, head, latch, after = code.block, *map(code.name, ("loop", "latch", "done"))
+            following = Val(code.name(), "i64")
+            code.do(f"br label %{head}")
+            code.start(head)
+            step = code.let(
+                f"phi i64 [{start.text}, %{before}], [{following.text}, %{latch}]", "i64"
+            )
+            self.values.known[loop.var] = step
+            self.statement(loop.body)
+            code.do(f"br label %{latch}")
+            code.start(latch)
+            code.do(f"{following.text} = add nuw nsw {step}, 1")
+            code.do(
+                f"br {code.compare('icmp slt', following, stop)}, label %{head}, label %{after}"
+            )
+            code.start(after)
+
+    def _parallel(self, loop: For) -> None:
+        code, buffers = self.code, free_buffers(loop.body)
+        used = {var for expr in all_expressions(loop.body) for var in expr.vars}
+        outer = [var for var in self.values.known if isinstance(var, Var) and var in used]
+        outer = [var for var in outer if not self.values.known[var].lanes]
+        body = _Writer(self.unit, buffers, outer, in_task=True)
+        body.loop(loop, Val("%begin", "i64"), Val("%end", "i64"))
+        start = self.values(loop.start)
+        count = code.binary("sub", self.values(loop.stop), start)
+        given = [*map(self.memory.pointers.__getitem__, buffers), *map(self.values, outer)]
+        given += [_FRAME_POINTER, start]
+        closure = code.alloca(8 * len(given))
+        for n, value in enumerate(given):
+            code.do(f"store {value}, {code.offset(closure, 'i64', n)}")
+        task = _define_task(self.unit, body.finish("body"), given)
+        with code.only_if(code.compare("icmp sgt", count, 0)):
+            pool = self._field(_POOL)
+            share = code.let(f"load ptr, {pool}", "ptr")
+            code.do(f"call void {share.text}({pool}, ptr @{task}, {closure}, {count})")
+
+    def _run(self, statements: Sequence[Stmt]) -> None:
+        code, values = self.code, self.values
+        written = {p.buffer for each in statements if isinstance(each, Store) for p in each.places}
+        reads: list[Read] = []
+        if values.lane is not NO_LANE:
+            reads = reads_in(expr for each in statements for expr in expressions(each))
+        self.memory.find_transposes([read for read in reads if read.buffer not in written])
+        with values.straight_run(written):
+            for stmt in statements:
+                if isinstance(stmt, Store):
+                    results = [values(value) for value in stmt.values]
+                    for place, result in zip(stmt.places, results, strict=True):
+                        self.memory.store(place, result, stmt.streaming)
+                    values.stored()
+                elif isinstance(stmt, Prefetch):
+                    self.memory.prefetch(stmt.place)
+                elif isinstance(stmt, Report):
+                    word = code.across("umax", code.freeze(values(stmt.fault)))
+                    with code.only_if(code.compare("icmp ne", word, 0), unlikely=True):
+                        code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
+
+
+def _is_simple(stmt: Stmt) -> bool:
+    return isinstance(stmt, Store | Report | Prefetch)
+
+
+def _define_task(unit: Unit, body: str, given: Sequence[Val]) -> str:
+    """What the pool calls: it unpacks the closure, whose last item is the loop's start."""
+    code, closure = Code(), Val("%closure", "ptr")
+    *args, start = (
+        code.let(f"load {each.type}, {code.offset(closure, 'i64', n)}", each.element)
+        for n, each in enumerate(given)
+    )
+    args += [code.binary("add", start, Val(end, "i64")) for end in ("%begin", "%end")]
+    code.do(f"call void @{body}({', '.join(map(str, args))}, i64 %slot)")
+    code.do("ret void")
+    rest = f"({closure}, i64 %begin, i64 %end, i64 %slot) #0 {{\n{code}\n}}"
+    return unit.define("task", "void", rest)

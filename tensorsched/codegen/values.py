@@ -1,0 +1,203 @@
+"""Expressions as LLVM values. One is a vector exactly if it depends on the current lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from contextlib import contextmanager
+
+from tensorsched.codegen import operators
+from tensorsched.codegen.lanes import table_of
+from tensorsched.codegen.text import Code, Val, constant, literals
+from tensorsched.codegen.unit import Unit
+from tensorsched.ir import index
+from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var, is_op
+from tensorsched.ir.types import BOOL, INDEX
+
+NO_LANE = Var("lane", 1)
+
+
+def _index_type(lanes: int, *bounds: int) -> str:
+    """Twice as many 32-bit indices fit a vector. A scalar is as wide as an address."""
+    return "i32" if lanes and all(-(2**31) <= bound < 2**31 for bound in bounds) else "i64"
+
+
+class Values:
+    """Writes each expression once, for as long as its value can be used and is current."""
+
+    def __init__(self, unit: Unit, code: Code, load: Callable[[Read], Val]) -> None:
+        self.unit, self.code, self._load = unit, code, load
+        self.lane = NO_LANE
+        self.known: dict[Hashable, Val] = {}
+        self._written: Set[Buffer] = frozenset()
+        self._from_memory: list[Expr] = []
+        self._from_written: set[Expr] = set()
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """For code that does not always run: what it works out is forgotten afterwards."""
+        count = len(self.known)
+        yield
+        while len(self.known) > count:
+            self.known.popitem()
+
+    @contextmanager
+    def on_lanes(self, lane: Var) -> Iterator[None]:
+        outer, self.lane = self.lane, lane
+        yield
+        self.lane = outer
+
+    @contextmanager
+    def straight_run(self, written: Set[Buffer]) -> Iterator[None]:
+        """Statements that share what they load from the buffers that they do not write."""
+        self._written = written
+        yield
+        for node in self._from_memory:
+            self.known.pop(node, None)
+        self._from_memory.clear()
+
+    def stored(self) -> None:
+        for node in self._from_written:
+            self.known.pop(node, None)
+        self._from_written.clear()
+
+    def remember(self, node: Expr, value: Val) -> None:
+        self.known[node] = value
+        if node.reads:
+            self._from_memory.append(node)
+            stale = isinstance(node, Read) and node.buffer in self._written
+            if stale or not self._from_written.isdisjoint(node.args):
+                self._from_written.add(node)
+
+    def lanes_of(self, expr: Expr) -> int:
+        return self.lane.extent if self.lane in expr.vars else 0
+
+    def spread(self, expr: Expr, lanes: int) -> Val:
+        value = self(expr)
+        if value.lanes == lanes:
+            return value
+        if (value, lanes) not in self.known:
+            self.known[value, lanes] = self.code.splat(value, lanes)
+        return self.known[value, lanes]
+
+    def __call__(self, root: Expr) -> Val:
+        known, pending = self.known, [root]
+        while pending:
+            node = pending[-1]
+            if node in known:
+                pending.pop()
+            elif self.lane in node.vars and (table := table_of(node, self.lane)):
+                narrow = "i1" if node.dtype is BOOL else _index_type(1, node.lo, node.hi)
+                known[node] = literals(table, narrow)
+            elif needed := [arg for arg in _operands(node) if arg not in known]:
+                pending += reversed(needed)
+            else:
+                self.remember(node, self._write(node))
+        return known[root]
+
+    def _write(self, node: Expr) -> Val:
+        code, lanes = self.code, self.lanes_of(node)
+        if isinstance(node, Const):
+            return constant(node.value, node.dtype)
+        if isinstance(node, Read):
+            return self._load(node)
+        if isinstance(node, Linear):
+            return self._sum(node, lanes)
+        assert isinstance(node, Op), f"{node} is not bound by any loop"
+        if node.name == "rarely":
+            return self._rarely(node, lanes)
+        if node.name.startswith("@"):
+            return self._instruction(node, lanes)
+        if node.name == "clamp":
+            return code.resize(self._clamp(node), _index_type(lanes, node.hi))
+        if node.dtype is INDEX:
+            return self._on_indices(node, lanes)
+        if node.name == "nonneg":
+            return self._nonneg(node.args[0], lanes)
+        if node.name == "select":
+            return code.select(self(node.args[0]), *(self.spread(x, lanes) for x in node.args[1:]))
+        args = [self.spread(arg, lanes) for arg in node.args]
+        return operators.apply(code, node, args, self.unit.target)
+
+    def _index(self, expr: Expr, element: str, lanes: int) -> Val:
+        return self.code.splat(self.code.resize(self(expr), element), lanes)
+
+    def _sum(self, node: Linear, lanes: int) -> Val:
+        code, element = self.code, _index_type(lanes, node.lo, node.hi)
+        terms, offset = index.terms_of(node)
+        if lanes:
+            # A part that wraps around does no harm, as long as the whole fits.
+            outside, inside = index.separate(node, [self.lane])
+            if inside is not node:
+                parts = (self._index(part, element, lanes) for part in (outside, inside))
+                return code.binary("add", *parts)
+        elif offset:  # so that neighbouring elements share the rest
+            return code.binary("add nsw", self(index.sub(node, offset)), offset)
+        flags, total = "" if lanes else " nsw", None
+        for atom, factor in terms.items():
+            term = self._index(atom, element, lanes)
+            term = term if factor == 1 else code.binary(f"mul{flags}", term, factor)
+            total = code.binary(f"add{flags}", total, term) if total else term
+        assert total is not None
+        return total
+
+    def _nonneg(self, value: Expr, lanes: int) -> Val:
+        outside, inside = index.separate(value, [self.lane])
+        if not lanes or not outside.vars:
+            return self.code.compare("icmp sge", self(value), 0)
+        element = _index_type(lanes, inside.lo, inside.hi, -outside.lo, -outside.hi)
+        parts = (self._index(part, element, lanes) for part in (inside, index.mul(outside, -1)))
+        return self.code.compare("icmp sge", *parts)
+
+    def _on_indices(self, node: Op, lanes: int) -> Val:
+        code, (a, b) = self.code, node.args[-2:]
+        bias = 0
+        if node.name in ("floordiv", "mod"):  # a multiple of b, which lets us divide unsigned
+            bias = -min(a.lo // b.lo, 0) * b.lo
+        element = _index_type(lanes, node.lo, node.hi, a.lo, a.hi + bias, b.lo, b.hi)
+        x, y = self._index(a, element, lanes), self._index(b, element, lanes)
+        if node.name == "select":
+            result = code.select(self(node.args[0]), x, y)
+        elif node.name in ("min", "max"):
+            result = code.call(f"llvm.s{node.name}", x, x, y)
+        elif node.name == "mul":
+            result = code.binary("mul", x, y)
+        else:
+            x = code.binary("add", x, bias) if bias else x
+            result = code.binary("urem" if node.name == "mod" else "udiv", x, y)
+            if bias and node.name == "floordiv":
+                result = code.binary("sub", result, bias // b.lo)
+        return code.resize(result, _index_type(lanes, node.lo, node.hi))
+
+    def _clamp(self, node: Op) -> Val:
+        code, x = self.code, self.code.freeze(self(node.args[0]))
+        wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, node.hi + 1), x)
+        return code.call("llvm.umin", x, wrapped, x.like(node.hi))
+
+    def _rarely(self, node: Op, lanes: int) -> Val:
+        code, (condition, rare, usual) = self.code, node.args
+        needed, otherwise = code.freeze(self(condition)), self.spread(usual, lanes)
+        in_any_lane, before = code.across("or", needed), code.block
+        with code.only_if(in_any_lane, unlikely=True), self.scope():
+            mixed = code.select(needed, self.spread(rare, lanes), otherwise)
+            inside = code.block
+        either = f"phi {mixed.type} [{mixed.text}, %{inside}], [{otherwise.text}, %{before}]"
+        return code.let(either, mixed.element, lanes)
+
+    def _instruction(self, node: Op, lanes: int) -> Val:
+        total, wide, *operands = node.args
+        assert isinstance(wide, Var)
+        args = [self.spread(total, lanes)]
+        with self.on_lanes(wide):
+            args += [self.spread(each, wide.extent) for each in operands]
+        return self.code.call(self.unit.instruction(node.name[1:], args), args[0], *args)
+
+
+def _operands(node: Expr) -> Sequence[Expr]:
+    """Those to work out first. The others are shallow, or not needed as they stand."""
+    if isinstance(node, Read):
+        return [arg for arg in node.args if arg.reads]
+    if is_op(node, "rarely"):
+        return node.args[::2]
+    if isinstance(node, Op) and node.name.startswith("@"):
+        return node.args[:1]
+    return node.args

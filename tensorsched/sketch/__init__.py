@@ -1,0 +1,25 @@
+"""Rules that derive a space of schedules, and a good default in it, from a computation."""
+
+from collections.abc import Callable, Sequence
+
+from tensorsched.compute.tensor import Tensor
+from tensorsched.schedule import Schedule
+from tensorsched.sketch.knobs import Knob, Knobs, Option, asked
+from tensorsched.target import Target
+
+__all__ = ["Knob", "Knobs", "Option", "Sketch", "derive"]
+
+Sketch = Callable[[Schedule, Knobs], None]
+
+
+def derive(
+    outputs: Tensor | Sequence[Tensor],
+    target: Target,
+    choose: Callable[[Knob], Option] | None = None,
+    sketch: Sketch | None = None,
+) -> tuple[Schedule, list[Knob]]:
+    """A schedule from `sketch` or else the built-in rules, and the knobs that led to it."""
+    schedule, knobs = Schedule(outputs), Knobs(choose)
+    if sketch:
+        sketch(schedule, knobs)
+    return schedule, asked(knobs)
