@@ -1,6 +1,7 @@
 """A schedule as its loop nest."""
 
 from collections.abc import Mapping
+from itertools import dropwhile
 
 from tensorsched.compute.definition import Definition, combine
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
@@ -34,21 +35,28 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
                     lines.append(indent + format_buffer(Buffer(array.name, shape, array.dtype)))
             if other.plan.computed_at is loop:
                 lines += _nest(geometries, guest, indent)
-    return lines + [indent + line for line in _statement(plan)]
+    step, finish = _statements(plan)
+    # The finish stands after the innermost reduction loops; with others around, in their last turn.
+    outside = list(dropwhile(lambda loop: loop.is_reduction, reversed(plan.order)))
+    if finish and any(loop.is_reduction for loop in outside):
+        finish[-1] += "  # at the end"
+    after = indent[: len(indent) - 2 * (len(plan.order) - len(outside))]
+    return lines + [indent + line for line in step] + [after + line for line in finish]
 
 
-def _statement(plan: Plan) -> list[str]:
+def _statements(plan: Plan) -> tuple[list[str], list[str]]:
+    """What each iteration does, and what is done with a reduction's total."""
     definition = plan.definition
     places = [Read(array, definition.axes) for array in definition.outputs]
     notes = ["streaming"] * plan.streaming + ([plan.instruction.name] if plan.instruction else [])
     note = f"  # {', '.join(map(quote, notes))}" if notes else ""
     reduction = definition.reduction
     if reduction is None:
-        return _assignment(places, definition.results, note)
+        return _assignment(places, definition.results, note), []
     direct = definition.results == reduction.state
     totals: list[Expr] = [*(places if direct else reduction.state)]
     lines = _assignment(totals, combine(reduction.monoid, totals, reduction.terms), note)
-    return lines if direct else lines + _assignment(places, definition.results, "  # at the end")
+    return lines, [] if direct else _assignment(places, definition.results, "")
 
 
 def _assignment(places: list[Read] | list[Expr], values: tuple[Expr, ...], note: str) -> list[str]:

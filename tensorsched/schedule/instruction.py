@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tensorsched.compute.definition import Array, Definition, Reduction, combine
 from tensorsched.ir.expr import Buffer, Expr, Op, Read
 from tensorsched.ir.printer import quote
+from tensorsched.ir.types import DType
 from tensorsched.target import Target
 
 _COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
@@ -34,6 +35,19 @@ def meaning(instruction: Instruction) -> str:
 
 def runs_on(instruction: Instruction, target: Target) -> bool:
     return instruction._features <= target.features
+
+
+def llvm_function(instruction: Instruction, symbol: str) -> str:
+    """The definition of `symbol`, which takes the totals and then the operands."""
+
+    def vector(count: int, dtype: DType) -> str:
+        scalar = {"float32": "float", "float64": "double"}.get(dtype.name, f"i{dtype.bits}")
+        return f"<{count} x {scalar}>"
+
+    total = vector(instruction.lanes, instruction._reduction.state[0].dtype)
+    operands = [f", {vector(x.size, x.dtype)} %x{n}" for n, x in enumerate(instruction._operands)]
+    head = f"define internal {total} {symbol}({total} %total{''.join(operands)})"
+    return f"{head} {{\n{instruction._llvm}\n}}"
 
 
 def operands_in(definition: Definition, instruction: Instruction) -> tuple[Expr, ...] | None:
