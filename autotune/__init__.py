@@ -1,1 +1,19 @@
 """Searches for the fastest schedule of a computation on this machine."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["Progress", "Result", "tune"]
+
+if TYPE_CHECKING:
+    from autotune.search import Progress
+    from autotune.tuner import Result, tune
+else:
+    # Workers and most commands import this package too, and need none of the search.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+        return getattr(importlib.import_module("autotune.tuner"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from autotune.measure import Outcome, Trace
 from autotune.space import Candidate
@@ -10,6 +11,8 @@ from autotune.space import Candidate
 KEPT_LEADERS = 12
 # A smaller gain is a tie. Chained through many ties, noise would pass for steady progress.
 LEAST_GAIN = 0.01
+# Of the final's rounds, for a finalist to displace the untuned schedule.
+WINNING_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,28 @@ class Scoreboard:
         if outcome.status == "ok":
             self.leaders = sorted([*self.leaders, entry], key=lambda e: e.cost)[:KEPT_LEADERS]
         return entry
+
+
+def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:
+    """Finalists that were timed in the same rounds, best first, each with its quieter rounds.
+
+    One that is ahead of the baseline only by what may be luck is left out, so that it cannot win
+    here or through the log.
+    """
+
+    def is_settled(outcome: Outcome) -> bool:
+        ratio = _quiet_seconds(outcome) / _quiet_seconds(baseline)
+        wins = sum(a < b for a, b in zip(outcome.times, baseline.times, strict=True))
+        return ratio > 1 or (ratio <= 1 - LEAST_GAIN and wins >= WINNING_SHARE * len(outcome.times))
+
+    placed = sorted([baseline, *filter(is_settled, others)], key=_quiet_seconds)
+    return [replace(outcome, times=_quiet_times(outcome)) for outcome in placed]
+
+
+def _quiet_times(outcome: Outcome) -> list[float]:
+    """Noise only ever slows a round down, so the slower half of them is left out."""
+    return sorted(outcome.times)[: (len(outcome.times) + 1) // 2]
+
+
+def _quiet_seconds(outcome: Outcome) -> float:
+    return statistics.median(_quiet_times(outcome))

@@ -1,7 +1,6 @@
 """One run: the opening, rounds of proposing and measuring, and the final."""
 
 import contextlib
-import dataclasses
 import math
 import statistics
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from autotune.history import History, recall
 from autotune.journal import Journal
 from autotune.measure import Measurer, Outcome, Trace
 from autotune.model import Objective, near_best
-from autotune.scoreboard import Entry, Scoreboard
+from autotune.scoreboard import Entry, Scoreboard, standings
 from autotune.space import Candidate, Space, trace_text
 from autotune.stopping import Patience
 from tensorsched.compute import serial
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from autotune.study import Trials
 
 RESTORED = 3
-FINALISTS = 4
+FINALISTS, FINALIST_RATIO = 4, 1.15
 OPENING_PER_SLOT, BATCH_PER_SLOT = 4, 2.5
 # With less than this left, importing scikit-learn or probing the machine would not pay.
 LEARNING_SECONDS, LEARNING_TRIALS = 4.0, 12
@@ -34,7 +33,7 @@ LEARNING_SECONDS, LEARNING_TRIALS = 4.0, 12
 LESSONS_SHARE, DESCENT_FROM, FINAL_SHARE = 0.05, 0.75, 0.15
 LONGEST_LESSONS_SECONDS = 3.0
 # The final wants this many calls of each kernel, and this long for each however fast it is.
-FINAL_CALLS, FINAL_SECONDS_EACH = 10, 0.08
+FINAL_CALLS, FINAL_SECONDS_EACH = 12, 0.12
 # Ranking gets this share of a build's time for each candidate that it puts forward.
 RANKING_SHARE, LEAST_RANKING_SECONDS = 0.3, 0.02
 CLOSING_SECONDS = 0.15
@@ -71,6 +70,8 @@ class Search:
         self._restored: set[Trace] = set()  # in the log already, so no trials of this run
         self._trials = 0
         self._baseline: Entry | None = None
+        self._holder: Entry | None = None  # the log's best, which a new winner has to beat
+        self._held: Trace | None = None
         self._failure: Outcome | None = None
         self._limits: dict[str, float] | None = None
 
@@ -115,6 +116,7 @@ class Search:
         if own_default is None and space.refusal:
             raise space.refusal
         remembered = [recall(space, record) for record in history.best(RESTORED)]
+        self._held = remembered[0].trace if remembered else None
         for candidate in filter(None, [*remembered, own_default]):
             cost = self._board.cost_of(candidate.trace)
             if cost != math.inf and (cost is not None or self._room()):
@@ -127,11 +129,10 @@ class Search:
     def _rounds(self, trials: "Trials", guided: bool) -> None:
         while self._seconds_left() > 0 or (self._pending and not self._board.best):
             best, count = self._board.best, self._trials
-            if best and self._patience.at_limit(count, statistics.median(best.outcome.times)):
-                return
-            stalled = self._patience.stalled(count)
-            self._guide.descending = stalled or self._budget.share_used(count) >= DESCENT_FROM
-            if best and (not stalled or (guided and self._guide.untried_neighbours())):
+            # A sampler that the caller chose gets all of the budget.
+            stalled = guided and best and self._patience.stalled(count, best.outcome)
+            self._guide.descending = bool(stalled) or self._budget.share_used(count) >= DESCENT_FROM
+            if best and (not stalled or self._guide.untried_neighbours()):
                 self._fill(trials.ask, BATCH_PER_SLOT)
             if not self._pending:
                 return
@@ -186,6 +187,8 @@ class Search:
             share = RANKING_SHARE * min(2 / self._measurer.slots, 1)
             seconds = max(outcome.build_seconds * share, LEAST_RANKING_SECONDS)
             self._guide.seconds_per_proposal = seconds
+        if outcome.status == "ok" and candidate.trace == self._held:
+            self._holder = entry
         if entry is self._board.best:
             self._patience.note_gain(self._trials)
         if self._baseline and self._board.best:
@@ -199,25 +202,22 @@ class Search:
             raise Error(f"no schedule passed the check; the untuned one's outcome was {why}")
         seconds = min(self._final_seconds(), self._budget.remaining - CLOSING_SECONDS)
         outcomes = self._measurer.compare([entry.outcome for entry in finalists], seconds)
-        if not outcomes:
-            return finalists[0].outcome
-        # Noise only ever slows a round down, so the slower half of them is left out.
-        quiet = [
-            dataclasses.replace(each, times=sorted(each.times)[: (len(each.times) + 1) // 2])
-            for each in outcomes
-        ]
-        medians = [statistics.median(outcome.times) for outcome in quiet]
-        for entry, outcome in zip(finalists, quiet, strict=True):
-            self._write(entry.candidate, outcome, final=True)
-        default = next(m for m, e in zip(medians, finalists, strict=True) if e is self._baseline)
-        self._report(min(medians), default)
-        return quiet[medians.index(min(medians))]
+        # If the final broke down, nothing has been shown to beat the baseline.
+        baseline, *others = outcomes or [finalists[0].outcome]
+        placed = standings(baseline, others)
+        candidates = {entry.candidate.trace: entry.candidate for entry in finalists}
+        for outcome in placed:
+            self._write(candidates[outcome.trace], outcome, final=True)
+        medians = {outcome.trace: statistics.median(outcome.times) for outcome in placed}
+        self._report(medians[placed[0].trace], medians[baseline.trace])
+        return placed[0]
 
     def _finalists(self) -> list[Entry]:
-        """The leaders that might yet win, and the untuned schedule."""
+        """The untuned schedule, the log's best, and the leaders that might yet win."""
         leaders = self._board.leaders[:FINALISTS]
-        close = [entry for entry in leaders if entry.cost <= 1.15 * leaders[0].cost]
-        return close + ([self._baseline] if self._baseline and self._baseline not in close else [])
+        close = [entry for entry in leaders if entry.cost <= FINALIST_RATIO * leaders[0].cost]
+        entries = filter(None, [self._baseline, self._holder, *close])
+        return list({entry.candidate.trace: entry for entry in entries}.values())
 
     def _final_seconds(self) -> float:
         costs = [entry.cost for entry in self._finalists()]

@@ -5,6 +5,9 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from autotune.features import Vector, features_of
 from autotune.measure import Trace
@@ -100,12 +103,23 @@ class Space:
         return Schedule(self._outputs, trace=json.loads(trace))
 
     def features(self, trace: Trace) -> Vector | None:
-        """None if the schedule cannot be lowered."""
+        """None if the schedule cannot be lowered.
+
+        Each figure also comes relative to the untuned schedule's, a form that means the same for
+        other computations.
+        """
         try:
-            program = loop_nests(self.computation, self.schedule(trace), self.target)
+            own = self._lowered(self.schedule(trace))
         except ScheduleError:
             return None
-        return features_of(program, self.target)
+        return np.concatenate([own, own - self._untuned_features])
+
+    @cached_property
+    def _untuned_features(self) -> Vector:
+        return self._lowered(derive(self._outputs, self.target)[0])
+
+    def _lowered(self, schedule: Schedule) -> Vector:
+        return features_of(loop_nests(self.computation, schedule, self.target), self.target)
 
     def _seen(self, *path: int) -> bool:
         return hash(path) in self._visited

@@ -1,6 +1,9 @@
 """When more trials are unlikely to pay."""
 
+import statistics
+
 from autotune.budget import Budget
+from autotune.measure import Outcome
 from autotune.work import work_of
 from tensorsched.compute.definition import Computation
 
@@ -27,11 +30,10 @@ class Patience:
         amounts = {"flops": 0 if narrow else work.flops, "bytes": work.bytes}
         self._least_seconds = max((amounts[k] / rate for k, rate in limits.items()), default=0)
 
-    def at_limit(self, trials: int, seconds: float) -> bool:
-        near = seconds * LIMIT_SHARE <= self._least_seconds
-        return near and trials - self._gain_trials >= PATIENCE_AT_LIMIT
-
-    def stalled(self, trials: int) -> bool:
+    def stalled(self, trials: int, best: Outcome) -> bool:
+        """Whether the best is as fast as the machine allows, or has long stayed the best."""
         idle = trials - self._gain_trials
+        if statistics.median(best.times) * LIMIT_SHARE <= self._least_seconds:
+            return idle >= PATIENCE_AT_LIMIT
         spent = self._budget.share_used(trials) - self._gain_share
         return idle >= LONGEST_PATIENCE or (idle >= PATIENCE and spent >= PATIENT_SHARE)

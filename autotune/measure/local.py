@@ -123,6 +123,8 @@ class LocalMeasurer:
             against = rival and rival.module
             times, ratio = timer.ask("race", self._run_limit, module=built.module, rival=against)
         except Failure as failure:
+            if failure.status == "wrong":  # It may have spoilt the inputs for those that follow.
+                timer.close()
             return Outcome(built.trace, failure.status, message=str(failure))
         if rival is None:
             # A result that looks wrong costs several more evaluations of the reference.

@@ -1,0 +1,114 @@
+"""The public entry: checks the arguments, runs a search, and hands back its winner."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import numbers
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from autotune.budget import Budget
+from autotune.history import History
+from autotune.inputs import Values
+from autotune.journal import Journal
+from autotune.measure.local import LocalMeasurer
+from autotune.search import Progress, Search
+from autotune.space import Space
+from tensorsched import records, runtime
+from tensorsched.build import build
+from tensorsched.compute.arguments import input_arrays
+from tensorsched.compute.definition import Computation
+from tensorsched.compute.tensor import Tensor, computation_of
+from tensorsched.errors import Error
+from tensorsched.runtime.cache import decode_module
+from tensorsched.schedule import Schedule
+from tensorsched.sketch import Sketch
+from tensorsched.target import resolve_target
+
+if TYPE_CHECKING:
+    import optuna
+
+USUAL_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """The winner of a run. `seconds` is the time of one call of `kernel`."""
+
+    kernel: runtime.Kernel
+    schedule: Schedule
+    seconds: float
+    study: optuna.Study = field(repr=False)
+
+
+def tune(
+    inputs: Tensor | Sequence[Tensor],
+    outputs: Tensor | Sequence[Tensor],
+    *,
+    target: str = "cpu",
+    seconds: float | None = None,
+    trials: int | None = None,
+    log: records.Log = None,
+    seed: int = 0,
+    example: Sequence[object] | None = None,
+    sketch: Sketch | None = None,
+    sampler: optuna.samplers.BaseSampler | None = None,
+    storage: str | optuna.storages.BaseStorage | None = None,
+    progress: Callable[[Progress], object] | None = None,
+) -> Result:
+    """Find a fast schedule by measuring, and record it in `log`, where `ts.build` finds it.
+
+    The run ends after `seconds` of wall time or `trials` candidates, whichever comes first; with
+    neither, after 30 seconds. The untuned schedule wins unless another one clearly beats it.
+
+    `example` is a list of real arguments, for a kernel that random ones do not suit. `sketch`
+    takes the place of the built-in rules, and an Optuna `sampler` that of the cost model.
+    `progress` is called after each measurement.
+    """
+    budget = Budget(USUAL_SECONDS if seconds is None and trials is None else seconds, trials)
+    computation, machine = computation_of(inputs, outputs), resolve_target(target)
+    if not machine.runs_here:
+        raise Error(
+            f"cannot tune for {target}: tuning runs every candidate, and this machine cannot run "
+            "that code. Tune on a machine that can, and bring its log here."
+        )
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+        raise Error(f"seed is {seed!r}. Give a whole number from 0.")
+    for name, function in (("sketch", sketch), ("progress", progress)):
+        if function is not None and not callable(function):
+            raise Error(f"{name} is {function!r}. Give a function, or None.")
+    arrays = None if example is None else _example_arrays(computation, example)
+
+    journal, space = Journal(computation, machine, log), Space(computation, machine, sketch)
+    with contextlib.closing(LocalMeasurer(computation, machine, arrays, int(seed))) as measurer:
+        search = Search(space, measurer, budget, journal, seed=int(seed), progress=progress)
+        winner, study = search.run(History(computation, machine, log), sampler, storage)
+
+    def schedule() -> Schedule:
+        return Schedule(outputs, trace=json.loads(winner.trace))
+
+    # The very code that was checked and timed. Only its text takes another build.
+    kernel = runtime.load(
+        decode_module(winner.module),
+        [array.data for array in computation.constants if array.data is not None],
+        machine,
+        single=isinstance(outputs, Tensor),
+        source=lambda kind: build(inputs, outputs, target=target, schedule=schedule()).source(kind),
+    )
+    return Result(kernel, schedule(), statistics.median(winner.times), study)
+
+
+def _example_arrays(computation: Computation, example: object) -> list[Values]:
+    if not isinstance(example, list | tuple):
+        raise TypeError(
+            f"example must be a list with one array for each input, got {type(example).__name__}"
+        )
+    try:
+        arrays = input_arrays(computation.inputs, example)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"example: {error}") from None
+    pairs = zip(arrays, computation.inputs, strict=True)
+    return [array.astype(declared.dtype.numpy, copy=False) for array, declared in pairs]
