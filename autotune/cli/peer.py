@@ -62,7 +62,7 @@ def serve(spec: dict[str, Any], seconds: float) -> None:
         way = functools.partial(plain, **extra)
         try:
             result = way()
-        except TypeError:
+        except (TypeError, ValueError):  # it has no such option
             continue
         if (np.shape(result), result.dtype) != (out.shape, out.dtype):
             continue

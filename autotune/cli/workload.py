@@ -138,6 +138,8 @@ def _takes_tensor(parameter: inspect.Parameter) -> bool:
 def _synopsis(name: str, signature: inspect.Signature) -> str:
     words = [name]
     for each in signature.parameters.values():
+        if each.name == "name":
+            continue
         word = each.name.upper() + "_SHAPE" * _takes_tensor(each)
         if each.kind is each.KEYWORD_ONLY:
             word = f"--set {each.name}={'...' if each.default is each.empty else each.default}"
