@@ -6,7 +6,14 @@ result = ts.build(inputs, output)(*case.arrays())    # close to case.reference()
 """
 
 from benchmarks.families.base import Case
-from benchmarks.families.contractions import Attention, DenseGelu, Matmul, MinPlus, Scores
+from benchmarks.families.contractions import (
+    Attention,
+    DenseGelu,
+    Matmul,
+    MinPlus,
+    NarrowMatmul,
+    Scores,
+)
 from benchmarks.families.convolutions import ConvBiasRelu, Depthwise
 from benchmarks.families.memory_bound import AddLayerNorm, Blur, FrobeniusNorm, Softmax, Transpose
 
@@ -47,5 +54,14 @@ AWKWARD: dict[str, Case] = {
     "blur_odd": Blur(719, 1279),
 }
 
+# Measured against the machine's peak, by `benchmarks.peaks`.
+PRODUCTS: dict[str, Case] = {
+    **{f"matmul_{n}": Matmul(n, n, n) for n in (512, 1024, 2048, 4096)},
+    "matmul_int8": NarrowMatmul(1024, 1024, 1024, ("int8", "int8")),
+    "matmul_uint8_int8": NarrowMatmul(1024, 1024, 1024, ("uint8", "int8")),
+    "matmul_bfloat16": NarrowMatmul(1024, 1024, 1024, ("bfloat16", "bfloat16")),
+}
+
 LISTS = {"suite": SUITE, "awkward": AWKWARD}
 CASES = SUITE | AWKWARD
+EVERY_CASE = CASES | PRODUCTS

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import metaschedule
 from benchmarks.families.base import Way, aligned
 
 Call = Callable[[], Any]
@@ -24,6 +25,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": str(CORES),
     "MKL_NUM_THREADS": str(CORES),
     "OPENBLAS_NUM_THREADS": str(CORES),
+    "TVM_NUM_THREADS": str(CORES),
     "JAX_PLATFORMS": "cpu",
     "TORCHINDUCTOR_FREEZING": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -123,18 +125,25 @@ class Peer:
     packages: tuple[str, ...]
     # The method of `Case` that lists this peer's ways.
     dialect: str
-    bind: Callable[[Way], Call]
+    bind: Callable[..., Call]
     start: Callable[[], None] = lambda: None
     takes_eager_ways: bool = True
+    to_numpy: Callable[[Any], Any] = np.asarray
 
     def missing_packages(self) -> list[str]:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
 
 
-PEERS = {
+LIBRARIES = {
     "numpy": Peer("NumPy", ("numpy",), "numpy", bind_numpy),
     "torch": Peer("PyTorch", ("torch",), "torch", bind_torch, start_torch),
     "inductor": Peer("Inductor", ("torch",), "torch", bind_inductor, start_torch, False),
     "xla": Peer("XLA", ("jax",), "jax", bind_xla, start_xla),
     "onnxruntime": Peer("ONNX Runtime", ("onnxruntime", "onnx"), "onnx", bind_onnxruntime),
+}
+METASCHEDULE = "metaschedule"
+PEERS = LIBRARIES | {
+    METASCHEDULE: Peer(
+        "MetaSchedule", ("tvm",), METASCHEDULE, metaschedule.bind, to_numpy=lambda y: y.numpy()
+    )
 }

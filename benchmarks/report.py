@@ -66,7 +66,7 @@ def markdown(run: Json) -> str:
     for title, members in LISTS.items():
         rows = [_row(name, case) for name, case in run["cases"].items() if name in members]
         if rows:
-            sections.append(_table(rows))
+            sections.append(table(rows))
         sections += [
             f"Score of the {title} list, {system}: **{score['score']:.2f}** over "
             f"{score['cases']} cases, the lowest at {score['lowest']:.2f}."
@@ -82,6 +82,11 @@ def markdown(run: Json) -> str:
         notes.append(f"{', '.join(versions)}.")
     if run["tune_seconds"]:
         notes.append(f"Each case was given {run['tune_seconds']:g} s of tuning.")
+    for name, case in run["cases"].items():
+        for system, facts in case["systems"].items():
+            if "trials" in facts:
+                spent = f"{facts['build_seconds']:.0f} s for {facts['trials']} trials"
+                notes.append(f"{PEERS[system].title} took {spent} on {name}.")
     if apart := [name for name, case in run["cases"].items() if not case["scored"]]:
         notes.append(f"Not part of a score: {', '.join(apart)}.")
     if unsteady := [name for name, case in run["cases"].items() if not case["steady"]]:
@@ -109,7 +114,7 @@ def _microseconds(time: float) -> str:
     return f"{time:.1f}" if time < 100 else f"{time:.0f}"
 
 
-def _table(rows: list[dict[str, str]]) -> str:
+def table(rows: list[dict[str, str]]) -> str:
     columns: list[list[str]] = []
     for heading in rows[0]:
         cells = [heading, *(row[heading] for row in rows)]

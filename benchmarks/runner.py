@@ -9,7 +9,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from autotune import machine
-from benchmarks.cases import CASES
+from benchmarks.cases import EVERY_CASE
+from benchmarks.peers import METASCHEDULE
 from benchmarks.process import Worker
 
 UNTUNED, TUNED = "untuned", "tuned"
@@ -25,10 +26,13 @@ class Options:
     target: str = "cpu"
     tune: float | None = None
     log: Path | None = None
+    tvm_python: Path | None = None
+    tvm_seconds: float = 150
 
     @property
     def systems(self) -> list[str]:
-        return [*self.peers, UNTUNED, *([TUNED] if self.tune or self.log else [])]
+        peers = [*self.peers, *([METASCHEDULE] if self.tvm_python else [])]
+        return [*peers, UNTUNED, *([TUNED] if self.tune or self.log else [])]
 
 
 class Runner:
@@ -51,7 +55,7 @@ class Runner:
 
     def measure(self, name: str) -> dict[str, Any]:
         """One case's times and the figures behind its limit, ready for JSON."""
-        case = CASES[name]
+        case = EVERY_CASE[name]
         self._start_workers()
         systems = self._prepare(name)
         rounds, steady = self._time_rounds(systems)
@@ -80,13 +84,14 @@ class Runner:
             if old:
                 old.close()
             cache = Path(tempfile.mkdtemp(dir=self._scratch.name))
-            started[system] = self._workers[system] = Worker(system, cache)
+            python = self.options.tvm_python if system == METASCHEDULE else None
+            started[system] = self._workers[system] = Worker(system, cache, python)
             started[system].send("start")
         for system, worker in started.items():
             self.versions[system] = worker.receive().get("version", "")
 
     def _prepare(self, name: str) -> dict[str, dict[str, Any]]:
-        options, case = self.options, CASES[name]
+        options, case = self.options, EVERY_CASE[name]
         data = Path(self._scratch.name, "case.npz")
         fresh_log = Path(self._scratch.name, f"{name}.jsonl")
         operands: dict[str, Any] = case.operands()
@@ -94,6 +99,7 @@ class Runner:
         with threadpool_limits(1):
             np.savez(data, reference=case.reference(operands), **operands)
         extra: dict[str, dict[str, Any]] = {
+            METASCHEDULE: {"seconds": options.tvm_seconds},
             UNTUNED: {"target": options.target},
             TUNED: {
                 "target": options.target,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.cases import CASES, LISTS
-from benchmarks.peers import PEERS
+from benchmarks.peers import LIBRARIES, PEERS
 from benchmarks.runner import Options, Runner
 
 
@@ -30,10 +30,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--cases", type=_names_from(CASES), metavar="A,B", help="only these, from either list")
     add(
         "--peers",
-        type=_names_from([*PEERS, "none"]),
-        default=list(PEERS),
+        type=_names_from([*LIBRARIES, "none"]),
+        default=list(LIBRARIES),
         metavar="A,B",
-        help=f"some of {', '.join(PEERS)}; or none",
+        help=f"some of {', '.join(LIBRARIES)}; or none",
     )
     add("--tune", type=float, metavar="SECONDS", help="also tune each case, from no records")
     add(
@@ -42,14 +42,21 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="FILE",
         help="with --tune, add the records to this log; without, build the tuned column from it",
     )
+    add("--tvm-python", type=Path, metavar="PYTHON", help="add MetaSchedule, run by this Python")
+    add("--tvm-seconds", type=float, default=150, help="its least tuning time (default: 150)")
     add("--target", default="cpu", help="ours and the peak's, such as cpu:x86-64-v3")
     add("--rounds", type=int, default=5, help="steady rounds for each case (default: 5)")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.tune is not None and not 0 < arguments.tune < math.inf:
-        parser.error("--tune must be a positive number of seconds")
+    for flag, seconds in (("--tune", arguments.tune), ("--tvm-seconds", arguments.tvm_seconds)):
+        if seconds is not None and not 0 < seconds < math.inf:
+            parser.error(f"{flag} must be a positive number of seconds")
+    if arguments.tvm_python and not arguments.tvm_python.is_file():
+        parser.error(
+            f"there is no {arguments.tvm_python}; see benchmarks/metaschedule.py"
+        )
     if arguments.target.partition(":")[0] != "cpu":
         parser.error("--target must be cpu or cpu:NAME")
     if arguments.log and not arguments.tune and not arguments.log.is_file():
@@ -85,6 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         target=arguments.target,
         tune=arguments.tune,
         log=arguments.log and arguments.log.resolve(),
+        tvm_python=arguments.tvm_python and arguments.tvm_python.absolute(),
+        tvm_seconds=arguments.tvm_seconds,
     )
     cases, status = {}, 0
     with Runner(options) as runner:

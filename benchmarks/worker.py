@@ -1,5 +1,6 @@
 """One system's process: answers requests, one JSON line each, to prepare a case or to time it."""
 
+import functools
 import importlib
 import json
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import CASES
+from benchmarks.cases import EVERY_CASE
 from benchmarks.families.base import Array, Case, mismatch
 from benchmarks.peers import PEERS, Call, Peer
 
@@ -35,16 +36,16 @@ def median_seconds(call: Call, seconds: float = ROUND_SECONDS) -> float:
 
 
 def prepare_peer(
-    peer: Peer, case: Case, operands: dict[str, Array], reference: Array
+    peer: Peer, case: Case, operands: dict[str, Array], reference: Array, **options: Any
 ) -> tuple[Call, dict[str, Any]]:
     """The peer's fastest way among those that give the right answer."""
-    calls, rejected = {}, {}
+    calls, rejected, start = {}, {}, time.perf_counter()
     for way in getattr(case, peer.dialect)(*operands.values()):
         if way.eager_only and not peer.takes_eager_ways:
             continue
         try:
-            call = peer.bind(way)
-            problem = mismatch(way.restore(np.asarray(call())), reference)
+            call = peer.bind(way, **options)
+            problem = mismatch(way.restore(peer.to_numpy(call())), reference)
         except Exception as error:  # Another version of the peer may lack this idiom.
             problem = f"{type(error).__name__}: {error}"
         if problem:
@@ -53,11 +54,12 @@ def prepare_peer(
             calls[way.name] = call
     if not calls:
         raise ValueError("; ".join(f"{name}: {why}" for name, why in rejected.items()))
-    best = next(iter(calls))
+    best, seconds = next(iter(calls)), time.perf_counter() - start
     if len(calls) > 1:
         trials = [(median_seconds(call), name) for _ in range(2) for name, call in calls.items()]
         best = min(trials)[1]
-    return calls[best], {"way": best, "rejected": rejected}
+    facts = {"way": best, "rejected": rejected, "build_seconds": seconds}
+    return calls[best], facts | getattr(calls[best], "facts", {})
 
 
 def prepare_ours(
@@ -81,9 +83,9 @@ def prepare_ours(
         kernel = autotune.tune(inputs, output, target=target, seconds=tune, log=log, seed=0).kernel
     seconds = time.perf_counter() - start
     arrays = case.arrays(operands)
-    if problem := mismatch(np.asarray(kernel(*arrays)), reference):
+    if problem := mismatch(np.asarray(kernel(*arrays)), reference, case.result_dtype):
         raise ValueError(problem)
-    return lambda: kernel(*arrays), {"build_seconds": seconds}
+    return functools.partial(kernel, *arrays), {"build_seconds": seconds}
 
 
 class Server:
@@ -104,10 +106,8 @@ class Server:
         with np.load(data) as arrays:
             operands = dict(arrays)
         reference = operands.pop("reference")
-        if self.peer:
-            self.call, facts = prepare_peer(self.peer, CASES[case], operands, reference)
-        else:
-            self.call, facts = prepare_ours(CASES[case], operands, reference, **options)
+        prepare = functools.partial(prepare_peer, self.peer) if self.peer else prepare_ours
+        self.call, facts = prepare(EVERY_CASE[case], operands, reference, **options)
         return facts
 
     def time(self) -> dict[str, Any]:

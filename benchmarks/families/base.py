@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 
@@ -77,9 +78,28 @@ class Case(ABC):
     @abstractmethod
     def onnx(self, *arrays: Any, **_: Any) -> Ways: ...
 
+    @abstractmethod
+    def tvm(self, *tensors: Any, **_: Any) -> Any:
+        """The result as one of TVM's tensors."""
+
+    def metaschedule(self, *arrays: Array) -> Ways:
+        """One way, since each would take the whole tuning time."""
+        count = len(arrays) - len(self.constant_names)
+        yield Way("tuned", self.tvm, arrays[:count], arrays[count:])
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """In which a kernel takes each operand."""
+        return dict.fromkeys(self.shapes, "float32")
+
+    @property
+    def result_dtype(self) -> str:
+        return "float32"
+
     @property
     def bytes_read(self) -> int:
-        return 4 * sum(int(np.prod(shape)) for shape in self.shapes.values())
+        sizes = {name: np.dtype(dtype).itemsize for name, dtype in self.dtypes.items()}
+        return sum(sizes[name] * int(np.prod(shape)) for name, shape in self.shapes.items())
 
     @property
     def bytes_written(self) -> int:
@@ -93,14 +113,15 @@ class Case(ABC):
     def arrays(self, operands: dict[str, Array] | None = None) -> list[Array]:
         """The arguments of a kernel built from `declare()`."""
         operands = operands or self.operands()
-        return [aligned(a) for name, a in operands.items() if name not in self.constant_names]
+        given = [name for name in operands if name not in self.constant_names]
+        return [aligned(operands[name].astype(self.dtypes[name], copy=False)) for name in given]
 
     def declare(self, operands: dict[str, Array] | None = None) -> tuple[list[Any], Any]:
         """The `(inputs, output)` that `ts.build` and `autotune.tune` take."""
         import tensorsched as ts
 
         inputs = [
-            ts.placeholder(shape, "float32", name=name)
+            ts.placeholder(shape, self.dtypes[name], name=name)
             for name, shape in self.shapes.items()
             if name not in self.constant_names
         ]
@@ -127,10 +148,12 @@ def aligned(array: Array) -> Array:
     return copy
 
 
-def mismatch(result: Array, reference: Array) -> str | None:
-    """Why `result` is not the float32 answer, or None if it is."""
-    if result.shape != reference.shape or result.dtype != np.float32:
-        return f"gave {result.dtype} {result.shape}, not float32 {reference.shape}"
+def mismatch(result: Array, reference: Array, dtype: str = "float32") -> str | None:
+    """Why `result` is not the answer, or None if it is."""
+    if result.shape != reference.shape or result.dtype != dtype:
+        return f"gave {result.dtype} {result.shape}, not {dtype} {reference.shape}"
+    if result.dtype.kind != "f":
+        return None if np.array_equal(result, reference) else "differs from the exact integers"
     # Cancellation leaves small elements with the absolute error of typical ones.
     typical = np.sqrt(np.mean(np.square(reference)))
     error = np.max(np.abs(result - reference) / (np.abs(reference) + typical))

@@ -55,6 +55,38 @@ class Matmul(Product):
         yield Way("MatMul", "y = MatMul(x0, x1)", [a, b])
         yield Way("b stored by columns", "y = Gemm<transB=1>(x0, x1)", [a, b.T.copy()])
 
+    def tvm(self, a: Any, b: Any) -> Any:
+        from tvm import topi
+
+        return topi.matmul(a, b)
+
+
+@dataclass(frozen=True)
+class NarrowMatmul(Matmul):
+    """Of 8- or 16-bit operands, with a 32-bit result. It is not run against peers."""
+
+    types: tuple[str, str]
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return dict(zip(self.shapes, self.types, strict=True))
+
+    @property
+    def result_dtype(self) -> str:
+        return "float32" if "float" in self.types[0] else "int32"
+
+    def operands(self) -> dict[str, Array]:
+        """float32 values that the narrow types hold exactly. Integers wrap over their range."""
+        wide = super().operands()
+        if self.result_dtype == "int32":
+            wide = {name: (a * 100).astype(np.int32) for name, a in wide.items()}
+        return {name: a.astype(self.dtypes[name]).astype(np.float32) for name, a in wide.items()}
+
+    def define(self, a: Any, b: Any) -> Any:
+        from tensorsched import ops
+
+        return ops.matmul(a, b, out_dtype=self.result_dtype)
+
 
 class DenseGelu(Product):
     @property
@@ -112,6 +144,12 @@ class DenseGelu(Product):
             "BiasGelu", "p = MatMul(x0, x1) \n y = com.microsoft.BiasGelu(p, x2)", [a, b, bias]
         )
 
+    def tvm(self, a: Any, b: Any, bias: Any) -> Any:
+        from tvm import topi
+
+        y = topi.matmul(a, b) + bias
+        return 0.5 * y * (1.0 + topi.erf(y * math.sqrt(0.5)))
+
 
 class MinPlus(Product):
     scored = False
@@ -145,6 +183,12 @@ class MinPlus(Product):
         code = "s = Add(x0, x1) \n y = ReduceMin<keepdims=0>(s, x2)"
         yield Way("broadcast", code, [a[:, :, None].copy(), b], [np.array([1])])
         yield Way("b stored by columns", code, [a[:, None].copy(), b.T.copy()], [np.array([2])])
+
+    def tvm(self, a: Any, b: Any) -> Any:
+        from tvm import te
+
+        k = te.reduce_axis((0, self.k))
+        return te.compute(self.result_shape, lambda i, j: te.min(a[i, k] + b[k, j], axis=k))
 
 
 @dataclass(frozen=True)
@@ -196,6 +240,11 @@ class Scores(Case):
             y = MatMul(q, k)
         """
         yield Way("MatMul", code, [q, k])
+
+    def tvm(self, q: Any, k: Any) -> Any:
+        from tvm import topi
+
+        return topi.einsum(self.EQUATION, q, k)
 
 
 @dataclass(frozen=True)
@@ -273,3 +322,9 @@ class Attention(Case):
             [a.swapaxes(1, 2).reshape(1, self.tokens, -1).copy() for a in (q, k, v)],
             restore=lambda y: y.reshape(1, self.tokens, self.heads, -1).swapaxes(1, 2),
         )
+
+    def tvm(self, q: Any, k: Any, v: Any) -> Any:
+        from tvm import topi
+
+        scores = topi.einsum("bhid,bhjd->bhij", q, k) * self.width**-0.5
+        return topi.einsum("bhij,bhjd->bhid", topi.nn.softmax(scores), v)

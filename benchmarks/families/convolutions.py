@@ -149,6 +149,11 @@ class ConvBiasRelu(Window):
                 lambda y: y.reshape(self.result_shape),
             )
 
+    def tvm(self, x: Any, w: Any, bias: Any) -> Any:
+        from tvm import topi
+
+        return topi.nn.relu(topi.nn.conv2d_nhwc(x, w, self.stride, self.pad, 1) + bias)
+
 
 class Depthwise(Window):
     constant_names = ("w",)
@@ -204,3 +209,8 @@ class Depthwise(Window):
     def onnx(self, x: Array, w: Array) -> Ways:
         code = f"y = {self.onnx_conv(self.channels)}(x0, x1)"
         yield Way("NCHW", code, [x.transpose(NCHW).copy()], [w.transpose(OIHW)], to_nhwc)
+
+    def tvm(self, x: Any, w: Any) -> Any:
+        from tvm import topi
+
+        return topi.nn.depthwise_conv2d_nhwc(x, w, self.stride, self.pad, 1, kernel_layout="HWIO")

@@ -56,6 +56,11 @@ class Softmax(Matrix):
     def onnx(self, x: Array) -> Ways:
         yield Way("Softmax", "y = Softmax(x0)", [x])
 
+    def tvm(self, x: Any) -> Any:
+        from tvm import topi
+
+        return topi.nn.softmax(x)
+
 
 class AddLayerNorm(Matrix):
     flops_per_element = 8
@@ -119,6 +124,11 @@ class AddLayerNorm(Matrix):
             [x, residual, weight, bias],
         )
 
+    def tvm(self, x: Any, residual: Any, weight: Any, bias: Any) -> Any:
+        from tvm import topi
+
+        return topi.nn.layer_norm(x + residual, weight, bias, [1], self.EPSILON)
+
 
 class FrobeniusNorm(Matrix):
     flops_per_element = 2
@@ -155,6 +165,11 @@ class FrobeniusNorm(Matrix):
         rows_first = "r = ReduceL2(x0, x1) \n y = ReduceL2<keepdims=0>(r)"
         yield Way("rows first", rows_first, [x], [np.array([1])])
 
+    def tvm(self, x: Any) -> Any:
+        from tvm import topi
+
+        return topi.sqrt(topi.sum(x * x))
+
 
 class Transpose(Matrix):
     flops_per_element = 0
@@ -180,6 +195,11 @@ class Transpose(Matrix):
     def onnx(self, x: Array) -> Ways:
         yield Way("Transpose", "y = Transpose(x0)", [x])
 
+    def tvm(self, x: Any) -> Any:
+        from tvm import topi
+
+        return topi.transpose(x)
+
 
 class Blur(Matrix):
     """The mean of each whole 3 by 3 window, along rows and then along columns."""
@@ -193,12 +213,20 @@ class Blur(Matrix):
     def define(self, x: Any) -> Any:
         import tensorsched as ts
 
-        across = ts.compute(
+        return self.stages(x, ts.compute)
+
+    def tvm(self, x: Any) -> Any:
+        from tvm import te
+
+        return self.stages(x, te.compute)
+
+    def stages(self, x: Any, compute: Any) -> Any:
+        across = compute(
             (self.rows, self.columns - 2),
             lambda i, j: (x[i, j] + x[i, j + 1] + x[i, j + 2]) * (1 / 3),
             name="across",
         )
-        return ts.compute(
+        return compute(
             self.result_shape,
             lambda i, j: (across[i, j] + across[i + 1, j] + across[i + 2, j]) * (1 / 3),
             name="blur",

@@ -13,7 +13,7 @@ def normal():
     return lambda *shape, dtype="float32": rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.fixture(params=["evaluate"])
+@pytest.fixture(params=["evaluate", "build"])
 def check(request):
     """`check(expected, operator, *args, **options)`, where each array becomes an input."""
 
