@@ -59,25 +59,37 @@ class Scoreboard:
 
 
 def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:
-    """Finalists that were timed in the same rounds, best first, each with its quieter rounds.
+    """Finalists that were timed in the same rounds, best first.
 
     One that is ahead of the baseline only by what may be luck is left out, so that it cannot win
     here or through the log.
     """
+    leader = min([baseline, *others], key=lambda outcome: quiet_seconds(outcome.times))
+
+    def steadied(outcome: Outcome) -> Outcome:
+        return replace(outcome, times=on_a_quiet_machine(outcome.times, leader.times))
 
     def is_settled(outcome: Outcome) -> bool:
-        ratio = _quiet_seconds(outcome) / _quiet_seconds(baseline)
+        ratio = _median(steadied(outcome)) / _median(steadied(baseline))
         wins = sum(a < b for a, b in zip(outcome.times, baseline.times, strict=True))
         return ratio > 1 or (ratio <= 1 - LEAST_GAIN and wins >= WINNING_SHARE * len(outcome.times))
 
-    placed = sorted([baseline, *filter(is_settled, others)], key=_quiet_seconds)
-    return [replace(outcome, times=_quiet_times(outcome)) for outcome in placed]
+    return sorted(map(steadied, [baseline, *filter(is_settled, others)]), key=_median)
 
 
-def _quiet_times(outcome: Outcome) -> list[float]:
-    """Noise only ever slows a round down, so the slower half of them is left out."""
-    return sorted(outcome.times)[: (len(outcome.times) + 1) // 2]
+def quiet_seconds(times: Sequence[float]) -> float:
+    """Noise only ever slows a round down, so this is the lower quartile."""
+    return sorted(times)[len(times) // 4]
 
 
-def _quiet_seconds(outcome: Outcome) -> float:
-    return statistics.median(_quiet_times(outcome))
+def on_a_quiet_machine(times: Sequence[float], yardstick: Sequence[float]) -> list[float]:
+    """Each round's time, less the factor by which that round slowed the yardstick kernel.
+
+    A shared machine changes speed from moment to moment by more than finalists differ.
+    """
+    quiet = quiet_seconds(yardstick)
+    return [quiet * (own / other) for own, other in zip(times, yardstick, strict=True)]
+
+
+def _median(outcome: Outcome) -> float:
+    return statistics.median(outcome.times)

@@ -91,6 +91,8 @@ class Trials:
                 trial.set_user_attr(name, value)
             self._finish(trial, entry.cost)
             return
+        if not candidate.knobs and not isinstance(self._sampler, GuidedSampler):
+            return  # It is no point of the space, and some samplers refuse such a trial.
         state, value = _result(entry.cost)
         ranges: dict[str, BaseDistribution] = {
             knob.name: IntDistribution(0, len(knob.options) - 1) for knob in candidate.knobs

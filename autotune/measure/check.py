@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from autotune.inputs import Values, aligned
@@ -12,7 +11,7 @@ from tensorsched.compute.definition import Array, Computation
 from tensorsched.compute.evaluate import sample, values_at
 from tensorsched.ir.expr import Op
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import FLOAT32, FLOAT64, DType
+from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import postorder
 
 SAMPLED_ELEMENTS = 96
@@ -149,7 +148,8 @@ def relative_tolerance(computation: Computation) -> float:
 
 
 def _epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).eps)
+    # ml_dtypes knows bfloat16's, but importing it takes over a second.
+    return 2**-7 if dtype is BFLOAT16 else float(np.finfo(dtype.numpy).eps)
 
 
 def _wide(values: Values) -> Values:

@@ -31,7 +31,7 @@ from tensorsched.schedule import Schedule
 from tensorsched.target import resolve_target
 
 _PR_SET_PDEATHSIG = 1
-FINAL_ROUNDS = 12
+FINAL_ROUNDS = 31
 # A first call pays for cold caches and fresh pages, but no more than this.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 0.05
 # Far past any cache, so that more would only take longer.

@@ -29,6 +29,8 @@ def script_of(record: Record, computation: Computation) -> str:
     declared = "\n".join(lines)
     imports = [f"import {line}" for used, line in _IMPORTS.items() if used in declared]
     inputs, outputs = (_listed(each, names) for each in (computation.inputs, computation.outputs))
+    if len(computation.outputs) == 1:  # The kernel then returns an array, not a tuple of one.
+        outputs = names[computation.outputs[0]]
     target = f", target={string(record.target)}" * (record.target != "cpu")
     where = f"{printable(record.chip)} with {counted(record.threads, 'thread')}"
     parts = [

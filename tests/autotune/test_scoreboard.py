@@ -1,0 +1,27 @@
+import statistics
+
+import pytest
+
+from autotune.measure import Outcome
+from autotune.scoreboard import standings
+
+
+def placed(**times):
+    baseline, *others = (Outcome(name, "ok", each) for name, each in times.items())
+    return {each.trace: statistics.median(each.times) for each in standings(baseline, others)}
+
+
+def test_one_quiet_round_more_does_not_make_a_winner():
+    """The machine slows down in the middle of a round, after `lucky` has had its turn."""
+    found = placed(untuned=[2.0] * 2 + [3.4] * 10, lucky=[2.1] * 4 + [3.5] * 8)
+    assert list(found) == ["untuned", "lucky"]
+
+
+def test_a_small_gain_shows_through_larger_changes_of_speed():
+    speeds = [1, 1.7, 1, 1.2, 1.7, 1, 1.7, 1.7, 1, 1.5, 1.7, 1]
+    found = placed(untuned=speeds, tuned=[0.97 * each for each in speeds])
+    assert list(found.items()) == [("tuned", 0.97), ("untuned", pytest.approx(1))]
+
+
+def test_a_lead_in_too_few_rounds_is_left_out():
+    assert list(placed(untuned=[1.0] * 10, fickle=[0.9] * 6 + [1.1] * 4)) == ["untuned"]
