@@ -34,19 +34,18 @@ def tune(function: Any, target: Any, seconds: float) -> tuple[Any, int]:
             if time.perf_counter() > deadline:
                 raise TimeoutError("the tuning time is spent")
 
-    with tempfile.TemporaryDirectory() as folder:
-        with contextlib.suppress(TimeoutError):
-            ms.tune_tir(
-                function,
-                target,
-                folder,
-                max_trials_global=1_000_000,
-                num_trials_per_iter=min(64, math.ceil(seconds / 5)),
-                database=database,
-                measure_callbacks=[*ms.MeasureCallback.create("default"), Deadline()],
-                num_tuning_cores=int(target.attrs["num-cores"]),
-                seed=0,
-            )
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TimeoutError):
+        ms.tune_tir(
+            function,
+            target,
+            folder,
+            max_trials_global=1_000_000,
+            num_trials_per_iter=min(64, math.ceil(seconds / 5)),
+            database=database,
+            measure_callbacks=[*ms.MeasureCallback.create("default"), Deadline()],
+            num_tuning_cores=int(target.attrs["num-cores"]),
+            seed=0,
+        )
     schedule = ms.tir_integration.compile_tir(database, function, target)
     if schedule is None:
         raise ValueError(f"none of its {len(database)} trials ran")

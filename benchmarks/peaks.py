@@ -58,8 +58,9 @@ def product_rows(names: Sequence[str], options: Options) -> list[dict[str, str]]
                     "Schedule": system,
                     "ms": f"{facts['us'] / 1e3:.2f}",
                     "G operations/s": f"{rate / 1e9:.0f}",
-                    "float32 peak": f"{runner.peak / 1e9:.0f}",
-                    "Of peak": f"{rate / runner.peak:.0%}",
+                    "float32 peak": f"{case['peak_flops'] / 1e9:.0f}",
+                    "Of peak": f"{rate / case['peak_flops']:.0%}",
+                    "Of median peak": f"{rate / case['median_peak_flops']:.0%}",
                     "Times float32": f"{gain:.2f}" if gain else "",
                 }
             )
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)} (default: all)")
     add("--tune", type=float, metavar="SECONDS", help="also tune each product, from no records")
-    add("--rounds", type=int, default=3, help="steady rounds for each product (default: 3)")
+    add("--rounds", type=int, default=4, help="steady rounds for each product (default: 4)")
     add("--tokens", type=int, default=8192, help="attention's length (default: 8192)")
     arguments = parser.parse_args(argv)
     parts = arguments.parts or PARTS

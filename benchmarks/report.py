@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from benchmarks.cases import LISTS
 from benchmarks.peers import PEERS
+from benchmarks.runner import STEADY_SHARE
 
 Json = dict[str, Any]
 
@@ -21,9 +22,9 @@ def hardware() -> str:
     return f"{model} ({llvm.get_host_cpu_name()}), {len(os.sched_getaffinity(0))} cores"
 
 
-def summarise(cases: dict[str, Json], peak: float) -> Json:
+def summarise(cases: dict[str, Json]) -> Json:
     """The cases with their derived figures, and each list's score for each of our columns."""
-    cases = {name: _derive(case, peak) for name, case in cases.items()}
+    cases = {name: _derive(case) for name, case in cases.items()}
     scores: Json = {}
     for title, members in LISTS.items():
         scored = [case for name, case in cases.items() if name in members and case["scored"]]
@@ -36,6 +37,7 @@ def summarise(cases: dict[str, Json], peak: float) -> Json:
                     "lowest": min(speed_ups),
                     "cases": len(scored),
                 }
+    peak = max(case["peak_flops"] for case in cases.values())
     return {"peak_flops": peak, "cases": cases, "scores": scores}
 
 
@@ -43,8 +45,11 @@ def _ours(case: Json) -> list[str]:
     return [system for system in case["systems"] if system not in PEERS]
 
 
-def _derive(case: Json, peak: float) -> Json:
-    bounds = {"compute": case["flops"] / peak, "memory": case["bytes"] / case["bandwidth"]}
+def _derive(case: Json) -> Json:
+    bounds = {
+        "compute": case["flops"] / case["peak_flops"],
+        "memory": case["bytes"] / case["bandwidth"],
+    }
     limit = max(bounds.values()) * 1e6
     systems = {system: dict(facts) for system, facts in case["systems"].items()}
     times = {system: facts["us"] for system, facts in systems.items() if "us" in facts}
@@ -59,6 +64,19 @@ def _derive(case: Json, peak: float) -> Json:
         "limit_us": limit,
         "bound_by": max(bounds, key=bounds.__getitem__),
     }
+
+
+def progress(case: Json) -> str:
+    """The fastest peer's time and ours in a line, and then whatever failed."""
+    parts, failures = [], []
+    for system, facts in case["systems"].items():
+        if "error" in facts:
+            detail = facts["error"] if system in PEERS else facts.get("trace", facts["error"])
+            failures.append(f"{system} failed: {detail}")
+        elif system == case["fastest_peer"] or system not in PEERS:
+            gain = f" ({facts['speed_up']:.2f})" if "speed_up" in facts else ""
+            parts.append(f"{system} {_microseconds(facts['us'])} µs{gain}")
+    return "\n".join([", ".join(parts), *failures])
 
 
 def markdown(run: Json) -> str:
@@ -89,8 +107,9 @@ def markdown(run: Json) -> str:
                 notes.append(f"{PEERS[system].title} took {spent} on {name}.")
     if apart := [name for name, case in run["cases"].items() if not case["scored"]]:
         notes.append(f"Not part of a score: {', '.join(apart)}.")
-    if unsteady := [name for name, case in run["cases"].items() if not case["steady"]]:
-        notes.append(f"The peak sagged in every round of {', '.join(unsteady)}.")
+    floor = STEADY_SHARE * run["peak_flops"]
+    if sagged := [name for name, case in run["cases"].items() if case["peak_flops"] < floor]:
+        notes.append(f"The peak sagged all through {', '.join(sagged)}; limits follow it.")
     return "\n\n".join([*sections, "\n".join(notes)])
 
 

@@ -1,28 +1,44 @@
 """The method: check every system against float64, then time them in interleaved rounds."""
 
+import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from autotune import machine
 from benchmarks.cases import EVERY_CASE
-from benchmarks.peers import METASCHEDULE
+from benchmarks.peers import LIBRARIES, METASCHEDULE
 from benchmarks.process import Worker
+from benchmarks.worker import hopeless
 
 UNTUNED, TUNED = "untuned", "tuned"
 
-# Below this share of the best peak seen, something else had the cores during a round.
+# Below this share of the best peak, something else had the cores.
 STEADY_SHARE = 0.9
+
+
+class Round(NamedTuple):
+    peaks: tuple[float, float]  # just before it and just after it
+    seconds: dict[str, float]
+
+
+def steady(rounds: list[Round]) -> list[Round]:
+    best = max((min(each.peaks) for each in rounds), default=0)
+    return [each for each in rounds if min(each.peaks) >= STEADY_SHARE * best]
+
+
+def times_of(system: str, rounds: list[Round]) -> list[float]:
+    return [each.seconds[system] for each in rounds if system in each.seconds]
 
 
 @dataclass(frozen=True)
 class Options:
     peers: tuple[str, ...]
-    rounds: int = 5
+    rounds: int = 8
     target: str = "cpu"
     tune: float | None = None
     log: Path | None = None
@@ -40,7 +56,6 @@ class Runner:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.peak = 0.0
         self.versions: dict[str, str] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="tensorsched-benchmark-")
         self._workers: dict[str, Worker] = {}
@@ -58,11 +73,7 @@ class Runner:
         case = EVERY_CASE[name]
         self._start_workers()
         systems = self._prepare(name)
-        rounds, steady = self._time_rounds(systems)
-        for system, facts in systems.items():
-            if "error" not in facts:
-                facts["rounds_us"] = [times[system] * 1e6 for times in rounds]
-                facts["us"] = min(facts["rounds_us"])
+        peaks = [peak for each in self._time_rounds(systems) for peak in each.peaks]
         if self.options.tune:
             # Nothing that the tuner learnt or started may carry over to the next case.
             self._workers.pop(TUNED).close()
@@ -71,7 +82,8 @@ class Runner:
             "flops": case.flops,
             "bytes": case.bytes_read + case.bytes_written,
             "bandwidth": machine.bandwidth(case.bytes_read, case.bytes_written),
-            "steady": steady,
+            "peak_flops": max(peaks),
+            "median_peak_flops": statistics.median(peaks),
             "systems": systems,
         }
 
@@ -117,34 +129,30 @@ class Runner:
             append_lines(options.log, fresh_log.read_bytes())
         return systems
 
-    def _time_rounds(
-        self, systems: dict[str, dict[str, Any]]
-    ) -> tuple[list[dict[str, float]], bool]:
-        """The steady rounds and True; or, if the machine was never steady, all and False."""
-        wanted = self.options.rounds
-        rounds: list[tuple[float, dict[str, float]]] = []
-        steady: list[dict[str, float]] = []
-        before = self._probe_peak()
-        while len(steady) < wanted and len(rounds) < 2 * wanted:
-            times = {}
-            for system, facts in systems.items():
-                if "error" in facts:
-                    continue
-                reply = self._workers[system].ask("time")
+    def _time_rounds(self, systems: dict[str, dict[str, Any]]) -> list[Round]:
+        """The rounds in which the peak held up, of at most twice as many as are wanted."""
+        wanted, rounds = self.options.rounds, list[Round]()
+        playing = [system for system, facts in systems.items() if "error" not in facts]
+        before = machine.multiply_add_peak(self.options.target)
+        while len(kept := steady(rounds)) < wanted and len(rounds) < 2 * wanted:
+            replies = {system: self._workers[system].ask("time") for system in playing}
+            after = machine.multiply_add_peak(self.options.target)
+            for system, reply in replies.items():
                 if "error" in reply:
-                    facts.update(reply)
-                else:
-                    times[system] = reply["seconds"]
-            after = self._probe_peak()
-            rounds.append((min(before, after), times))
+                    systems[system].update(reply)
+                    playing.remove(system)
+            rounds.append(Round((before, after), {s: replies[s]["seconds"] for s in playing}))
             before = after
-            steady = [times for peak, times in rounds if peak >= STEADY_SHARE * self.peak]
-        return steady or [times for _, times in rounds], bool(steady)
-
-    def _probe_peak(self) -> float:
-        peak = machine.multiply_add_peak(self.options.target)
-        self.peak = max(self.peak, peak)
-        return peak
+            if len(rounds) >= 2:
+                libraries = {s: min(times_of(s, rounds)) for s in playing if s in LIBRARIES}
+                playing = [system for system in playing if system not in hopeless(libraries)]
+        for system, facts in systems.items():
+            if "error" not in facts:
+                # A library that stopped early may have run in no round that is kept.
+                times = times_of(system, kept) or times_of(system, rounds)
+                facts["rounds_us"] = [seconds * 1e6 for seconds in times]
+                facts["us"] = min(facts["rounds_us"])
+        return kept
 
 
 def append_lines(path: Path, lines: bytes) -> None:

@@ -45,8 +45,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tvm-python", type=Path, metavar="PYTHON", help="add MetaSchedule, run by this Python")
     add("--tvm-seconds", type=float, default=150, help="its least tuning time (default: 150)")
     add("--target", default="cpu", help="ours and the peak's, such as cpu:x86-64-v3")
-    add("--rounds", type=int, default=5, help="steady rounds for each case (default: 5)")
+    add("--rounds", type=int, default=8, help="steady rounds for each case (default: 8)")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
+    add("--resume", action="store_true", help="keep the cases that the --json file already has")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -54,9 +55,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         if seconds is not None and not 0 < seconds < math.inf:
             parser.error(f"{flag} must be a positive number of seconds")
     if arguments.tvm_python and not arguments.tvm_python.is_file():
-        parser.error(
-            f"there is no {arguments.tvm_python}; see benchmarks/metaschedule.py"
-        )
+        parser.error(f"there is no {arguments.tvm_python}; see benchmarks/metaschedule.py")
     if arguments.target.partition(":")[0] != "cpu":
         parser.error("--target must be cpu or cpu:NAME")
     if arguments.log and not arguments.tune and not arguments.log.is_file():
@@ -64,6 +63,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for path in (arguments.log, arguments.json):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}: name a file in a folder that exists")
+    if arguments.resume and not arguments.json:
+        parser.error("--resume needs the --json FILE of the run to go on with")
     return arguments
 
 
@@ -82,6 +83,21 @@ def installed(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
+def earlier_run(path: Path, settings: report.Json) -> report.Json:
+    """The run in this file, which must have been made in the same way."""
+    try:
+        run = dict(json.loads(path.read_text()))
+    except (TypeError, ValueError):
+        raise SystemExit(f"cannot resume: {path} is not a run's JSON. Name another file.") from None
+    for key, value in settings.items():
+        if run.get(key) != value:
+            raise SystemExit(
+                f"cannot resume: {path} has {key} {run.get(key)}, and this run {value}. "
+                "Give the same options, or another file."
+            )
+    return run
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if one of our own kernels failed or was wrong."""
     arguments = parse_arguments(argv)
@@ -95,29 +111,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         tvm_python=arguments.tvm_python and arguments.tvm_python.absolute(),
         tvm_seconds=arguments.tvm_seconds,
     )
-    cases, status = {}, 0
+    settings = {
+        "hardware": report.hardware(),
+        "target": options.target,
+        "systems": options.systems,
+        "tune_seconds": options.tune,
+    }
+    run: report.Json = {**settings, "cases": {}}
+    if arguments.resume and arguments.json.exists():
+        run = earlier_run(arguments.json, settings)
     with Runner(options) as runner:
         for number, name in enumerate(names, 1):
-            _tell(f"[{number}/{len(names)}] {name}")
-            cases[name] = runner.measure(name)
-            for system, facts in cases[name]["systems"].items():
-                if "error" in facts and system in PEERS:
-                    _tell(f"{system} failed on {name}: {facts['error']}")
-                elif "error" in facts:
-                    _tell(f"{system} failed on {name}: {facts.get('trace', facts['error'])}")
-                    status = 1
-            run = {
-                "hardware": report.hardware(),
-                "target": options.target,
-                "tune_seconds": options.tune,
-                "versions": runner.versions,
-                **report.summarise(cases, runner.peak),
-            }
+            if name in run["cases"]:
+                continue
+            run |= report.summarise(run["cases"] | {name: runner.measure(name)})
+            run["versions"] = runner.versions
+            _tell(f"[{number}/{len(names)}] {name}: {report.progress(run['cases'][name])}")
             # After every case, so that an interrupted run keeps what it measured.
             if arguments.json:
-                arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+                draft = arguments.json.with_name(f"{arguments.json.name}.partial")
+                draft.write_text(json.dumps(run, indent=1) + "\n")
+                draft.replace(arguments.json)
     print(report.markdown(run))
-    return status
+    failed = any(
+        "error" in facts and system not in PEERS
+        for case in run["cases"].values()
+        for system, facts in case["systems"].items()
+    )
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import math
 import os
 import statistics
 import sys
@@ -16,23 +17,37 @@ from benchmarks.cases import EVERY_CASE
 from benchmarks.families.base import Array, Case, mismatch
 from benchmarks.peers import PEERS, Call, Peer
 
-ROUND_SECONDS = 0.04
+# Many short rounds give every system a share of a shared machine's quiet moments.
+ROUND_SECONDS = 0.025
 LEAST_CALLS = 3
+# So many times slower than the fastest, and no luck in a later round would make it the fastest.
+HOPELESS = 2
 
 
-def median_seconds(call: Call, seconds: float = ROUND_SECONDS) -> float:
-    """One round: warm the caches and wake the threads, then time calls one by one."""
+def median_seconds(call: Call) -> float:
+    """One round, less the first calls, which warm the caches and wake the threads."""
     clock = time.perf_counter
-    deadline = clock() + seconds / 3
-    while clock() < deadline:
-        call()
     times: list[float] = []
-    deadline = clock() + seconds
+    deadline = clock() + ROUND_SECONDS
     while len(times) < LEAST_CALLS or clock() < deadline:
         start = clock()
         call()
         times.append(clock() - start)
-    return statistics.median(times)
+    return statistics.median(times[len(times) // 4 :])
+
+
+def hopeless(best_times: dict[str, float]) -> list[str]:
+    fastest = min(best_times.values(), default=0)
+    return [name for name, seconds in best_times.items() if seconds > HOPELESS * fastest]
+
+
+def fastest_of(calls: dict[str, Call]) -> str:
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(4):
+        if len(best) > 1:
+            best = {name: min(best[name], median_seconds(calls[name])) for name in best}
+            best = {name: best[name] for name in best if name not in hopeless(best)}
+    return min(best, key=best.__getitem__)
 
 
 def prepare_peer(
@@ -54,10 +69,7 @@ def prepare_peer(
             calls[way.name] = call
     if not calls:
         raise ValueError("; ".join(f"{name}: {why}" for name, why in rejected.items()))
-    best, seconds = next(iter(calls)), time.perf_counter() - start
-    if len(calls) > 1:
-        trials = [(median_seconds(call), name) for _ in range(2) for name, call in calls.items()]
-        best = min(trials)[1]
+    seconds, best = time.perf_counter() - start, fastest_of(calls)
     facts = {"way": best, "rejected": rejected, "build_seconds": seconds}
     return calls[best], facts | getattr(calls[best], "facts", {})
 
