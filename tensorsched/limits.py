@@ -11,6 +11,8 @@ LOOP_DEPTH = 100
 UNROLLED_COPIES = 1_024
 # Expression nodes that unrolling may produce for one statement.
 UNROLLED_NODES = 200_000
+# Terms that one running total takes before it is combined with others, which bounds rounding.
+TERMS_IN_A_TOTAL = 4_096
 TRACE_STEPS = 200_000
 # One line of a tuning log: room for the most stages and the longest trace.
 LOG_LINE_BYTES = 2**25

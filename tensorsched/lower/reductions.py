@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tensorsched import limits
 from tensorsched.compute.definition import Reduction, combine
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var
@@ -71,8 +72,14 @@ def _divide(stage: StageLoops) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:
     """The loops outside the totals' life, and those inside it."""
     plan, order = stage.plan, stage.plan.order
     cut = len(order) - (plan.vector_loop is not None)
+    # Partial totals in the lanes and vectors of a reduction loop each take one term.
+    spread = order[-2:] if plan.vector_loop and plan.vector_loop.is_reduction else ()
+    terms = 1
     for n, each in reversed(list(enumerate(order))):
         if each.is_reduction:
+            before, terms = terms, terms * (1 if each in spread else stage.geometry.extents[each])
+            if before > limits.TERMS_IN_A_TOTAL // 64 and terms > limits.TERMS_IN_A_TOTAL:
+                break
             cut = n
         elif plan.kind(each) in ("serial", "parallel") and stage.geometry.extents[each] > 1:
             break

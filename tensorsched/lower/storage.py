@@ -34,7 +34,7 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
     if ring is not None:
         shape[ring] = 1 << (shape[ring] - 1).bit_length()
     lanes = geometry.variables[plan.vector_loop] if plan.vector_loop else None
-    if lanes and shape and lanes in geometry.values[plan.axes[-1]].vars:
+    if lanes and shape and index.stride(geometry.values[plan.axes[-1]], lanes) == 1:
         # Rows of whole vectors are aligned, and give the last vector room to be stored whole.
         shape[-1] += -shape[-1] % lanes.extent
     buffers = {a: Buffer(a.name, tuple(shape), a.dtype) for a in plan.definition.outputs}

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from tensorsched.compute.tensor import Tensor
 from tensorsched.schedule import Schedule
+from tensorsched.sketch.cpu import cpu_rules
 from tensorsched.sketch.knobs import Knob, Knobs, Option, asked
+from tensorsched.sketch.work import Context
 from tensorsched.target import Target
 
 __all__ = ["Knob", "Knobs", "Option", "Sketch", "derive"]
@@ -22,4 +24,6 @@ def derive(
     schedule, knobs = Schedule(outputs), Knobs(choose)
     if sketch:
         sketch(schedule, knobs)
+    else:
+        cpu_rules(Context(schedule, knobs, target))
     return schedule, asked(knobs)

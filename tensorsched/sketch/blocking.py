@@ -1,0 +1,76 @@
+"""How much of a tiled reduction is done at a time, for the caches and for the threads."""
+
+from dataclasses import dataclass
+
+from tensorsched import limits
+from tensorsched.sketch import costs
+from tensorsched.sketch.register_tile import Tile, Tiling
+from tensorsched.sketch.work import moves, size_of
+
+# Rows of a matrix that the hardware's prefetcher follows at once.
+_STREAMS = 8
+# Cycles for each vector that is packed, for each one of a row that is fetched, and for a task.
+_PACKING, _FETCHING, _TASK = 4.0, 1.5, 200.0
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`depth` terms of `width` columns stay in the second cache while `height` rows pass by."""
+
+    depth: int
+    width: int
+    height: int
+
+
+def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks: bool) -> Blocks:
+    """`packs` if the panels are read from a packed copy, and `repacks` if each task makes its own."""
+    work, target = tiling.work, tiling.work.target
+    terms, height = size_of(work.terms), size_of(tiling.rows)
+    size = max((read.dtype.bytes for read in work.reads), default=4)
+    step = tile.vectors * tiling.lanes
+    tiles = costs.ceil_div(tiling.columns.extent, step)
+
+    vectors = [read for read in work.reads if moves(read, tiling.columns)]
+    is_far = any(
+        read.buffer.bytes > target.l2_bytes and read.buffer not in work.local for read in vectors
+    )
+    streams = not packs and is_far and tiles > 4 and len(work.terms) == 1
+    # A tile's rows stay in the first cache while the columns pass by.
+    depth = target.l1_bytes // 2 // (max(tile.rows, 4) * size)
+    depth = _STREAMS * (1 + (height > 1)) if streams else 1 << (depth.bit_length() - 1)
+    least = max(costs.ceil_div(terms, limits.TERMS_IN_A_TOTAL), 4)
+    if terms > 32 and not tiling.window:
+        most = min(terms, limits.TERMS_IN_A_TOTAL)
+        depth = min(max(terms if terms <= 1.5 * depth else depth, least), most)
+        depth = work.knob("depth", costs.around(depth, min(least, most), most, reach=2), depth)
+    else:
+        depth = min(terms, limits.TERMS_IN_A_TOTAL)
+
+    fitting = max(target.l2_bytes // 2 // (depth * step * size), 1)
+    batches = size_of(work.dims) // (height * tiling.columns.extent)
+    row_tiles = costs.ceil_div(height, tile.rows)
+    each_tile = terms * tiling.step_cycles(tile.rows, tile.vectors) + 4 * tile.rows * tile.vectors
+
+    def cycles(wide: int, tall: int) -> float:
+        tasks = batches * costs.ceil_div(tiles, wide) * costs.ceil_div(row_tiles, tall)
+        panel = wide * tile.vectors * terms * (_PACKING if repacks else 0.05)
+        rows = tall * tile.rows * (terms / tiling.lanes * _FETCHING + 20)
+        task = wide * tall * each_tile + panel + rows + _TASK
+        # Small tasks let a thread make up for a slower one.
+        return task * (costs.ceil_div(tasks, threads) + 0.1 * (threads > 1))
+
+    def cuts(count: int, most: int) -> list[int]:
+        parts = {*range(1, 9), *(threads * n for n in (1, 2, 3, 4, 6, 8, 16, 32, 64))}
+        parts |= {costs.ceil_div(count, most) + n for n in range(min(threads, 8))}
+        sizes = {costs.ceil_div(count, n) for n in parts} | {min(count, n) for n in (1, 2, 4, 8)}
+        return sorted((n for n in sizes if n <= most), reverse=True)
+
+    talls = cuts(row_tiles, row_tiles) if work.is_root else [row_tiles]
+    best = min(cuts(tiles, fitting), key=lambda wide: min(cycles(wide, tall) for tall in talls))
+    options = {costs.even_part(tiles, n) for n in costs.around(best, 1, tiles)}
+    wide = work.knob("block_tiles", options, best)
+    tall = min(talls, key=lambda tall: cycles(wide, tall))
+    if work.is_root:
+        options = {costs.even_part(row_tiles, n) for n in costs.around(tall, 1, row_tiles, reach=2)}
+        tall = work.knob("task_tiles", options, tall)
+    return Blocks(depth, wide * step, tall * tile.rows)

@@ -1,0 +1,166 @@
+"""The tile of totals that a reduction keeps in registers: some rows of some vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorsched.ir.expr import Read
+from tensorsched.ir.walk import reads_in
+from tensorsched.schedule.instruction import Instruction, operands_in, runs_on
+from tensorsched.schedule.instruction_set import built_in
+from tensorsched.sketch import costs
+from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
+
+_MOST_VECTORS = 8
+_LONGEST_WINDOW = 7
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What follows from running the lanes along `columns`."""
+
+    work: Work
+    columns: Dim
+
+    @cached_property
+    def panels(self) -> list[Read]:
+        """The reads that are vectors and that some other loop uses again."""
+        others = [dim for dim in self.work.dims if dim is not self.columns]
+        vectors = [read for read in self.work.reads if moves(read, self.columns)]
+        return [read for read in vectors if not all(moves(read, dim) for dim in others)]
+
+    @cached_property
+    def rows(self) -> list[Dim]:
+        """The loops over which the panels stand still. The last is unrolled."""
+        others = [dim for dim in self.work.dims if dim is not self.columns]
+        if not self.panels:
+            return others[-1:]
+        largest = max(self.panels, key=lambda read: read.buffer.size)
+        return [dim for dim in others if not moves(largest, dim)]
+
+    @cached_property
+    def window(self) -> Dim | None:
+        """A short reduction loop in which neighbouring rows read the same vectors."""
+        last = self.work.terms[-1]
+        if self.rows and 1 < last.extent <= min(_LONGEST_WINDOW, self.work.most_copies // 4):
+            for read in self.work.reads:
+                near, far = stride(read, last), stride(read, self.rows[-1])
+                if near and far and far % near == 0 and moves(read, self.columns):
+                    return last if 0 < far // near < last.extent else None
+        return None
+
+    @cached_property
+    def instruction(self) -> Instruction | None:
+        work = self.work
+        if not any(read.dtype.bytes < 4 for read in work.reads) or self.window:
+            return None
+        for each in built_in().values():
+            fits = runs_on(each, work.target) and work.terms[-1].extent >= each.group
+            if fits and self.panels and operands_in(work.definition, each):
+                return each
+        return None
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.instruction.lanes if self.instruction else self.work.lanes
+
+    @cached_property
+    def _operations(self) -> int:
+        return 1 if self.instruction else costs.operations_per_term(self.work.definition)
+
+    def can_pack(self, read: Read) -> bool:
+        """Whether the lanes' index is one of the read's own, so that a layout can follow it."""
+        column = self.columns.vars[-1]
+        return read in self.panels and [x for x in read.indices if column in x.vars] == [column]
+
+    @cached_property
+    def _loads(self) -> list[tuple[float, bool, int | None]]:
+        """For each read: its cost, whether it is a vector, and the window's steps in one row's."""
+        found = []
+        for read in self.work.reads:
+            apart = stride(read, self.columns)
+            cost = 1 if apart in (0, 1) or self.can_pack(read) else self.lanes
+            shift = None
+            if self.rows and moves(read, self.rows[-1]):
+                near, far = self.window and stride(read, self.window), stride(read, self.rows[-1])
+                shift = abs(far // near) if near and far else 0
+            found.append((min(cost, 2 * abs(apart or cost)), apart != 0, shift))
+        return found
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        """For one term of each total in a tile."""
+        taps, loads = self.window.extent if self.window else 1, 0.0
+        for cost, is_vector, shift in self._loads:
+            count = 1 if shift is None else (shift * (rows - 1) + taps) / taps if shift else rows
+            loads += cost * count * (vectors * 1.1 if is_vector else 1)
+        work = rows * vectors * self._operations
+        # What does not bound the time still takes room in the pipeline.
+        return max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE + 0.04 * loads
+
+    def sweep_cycles(self, rows: int, vectors: int, height: int) -> float:
+        """For one term of `height` whole rows, with the narrower tiles at the edges."""
+
+        def cuts(extent: int, size: int) -> list[tuple[int, int]]:
+            return [(size, extent // size), (extent % size, extent % size > 0)]
+
+        across = cuts(costs.ceil_div(self.columns.extent, self.lanes), vectors)
+        return sum(n * m * self.step_cycles(r, v) for r, n in cuts(height, rows) for v, m in across)
+
+    def most_rows(self, vectors: int, height: int) -> int:
+        """0 if not even one row of that many vectors fits."""
+        work, taps = self.work, self.window.extent if self.window else 1
+        held = sum(is_vector and shift is None for _, is_vector, shift in self._loads) * vectors
+        spare = (
+            (held if height > 1 else 0) + 1 + 2 * (self._operations > 1 or bool(self.instruction))
+        )
+        if self.window:
+            spare = (held + vectors) * taps
+        totals = (work.target.vector_registers - spare) // len(work.exprs)
+        return min(min(totals, work.most_copies // taps) // vectors, height)
+
+    def shapes(self, height: int, most_rows: int = 16) -> dict[tuple[int, int], float]:
+        """The cycles for a sweep with each tile that fits, by its rows and vectors."""
+        widest = min(costs.ceil_div(self.columns.extent, self.lanes), _MOST_VECTORS)
+        fitting = [
+            (rows, vectors)
+            for vectors in range(widest, 0, -1)
+            for rows in range(min(self.most_rows(vectors, height), most_rows), 0, -1)
+        ]
+        return {shape: self.sweep_cycles(*shape, height) for shape in fitting or [(1, 1)]}
+
+    @cached_property
+    def cycles(self) -> float:
+        """An estimate for one result, to compare with other ways."""
+        work, height = self.work, size_of(self.rows[-2:])
+        terms = size_of(work.terms)
+        sweep = min(self.shapes(height).values()) * terms / (height * self.columns.extent)
+        turned = [r for r in self.panels if self.can_pack(r) and stride(r, self.columns) != 1]
+        turned = [read for read in turned if read.buffer not in work.context.constant]
+        packing = 0.5 * len(turned) * terms / size_of(self.rows)
+        lengthwise = self.columns.vars[-1] is work.dims[-1].vars[-1]
+        finishing = 1 + len(reads_in(work.definition.results))
+        return sweep + packing + (1 / self.lanes if lengthwise else 2) * finishing
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    joins_rows: bool  # whether it runs on from the end of one row loop into the next
+
+
+def choose_tile(tiling: Tiling) -> Tile:
+    work, dims = tiling.work, tiling.rows
+    shapes, joined = tiling.shapes(dims[-1].extent if dims else 1), False
+    if len(dims) > 1 and not tiling.window:
+        # Each row then needs a register for its address.
+        together = tiling.shapes(size_of(dims[-2:]), most_rows=8)
+        gain = min(shapes.values()) * dims[-2].extent / min(together.values())
+        joined = work.knob("join_rows", [False, True], gain > 1.02)
+        shapes = together if joined else shapes
+    best = min(shapes, key=shapes.__getitem__)
+    good = {shape: cost for shape, cost in shapes.items() if cost <= 1.35 * shapes[best]}
+    vectors = work.knob("vectors", sorted({v for _, v in good}), best[1])
+    heights = {rows: cost for (rows, v), cost in good.items() if v == vectors}
+    return Tile(work.knob("rows", heights, min(heights, key=heights.__getitem__)), vectors, joined)
