@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, ZERO, Buffer, Const, Expr, Read, Var
+from tensorsched.ir.expr import FALSE, ZERO, Buffer, Const, Expr, Op, Read, Var
 from tensorsched.ir.stmt import (
     Accumulator,
     Block,
+    For,
     Nest,
     Program,
     Report,
@@ -20,7 +21,7 @@ from tensorsched.ir.stmt import (
     statements_in,
 )
 from tensorsched.ir.types import INT64
-from tensorsched.ir.walk import rewrite
+from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.lower.faults import either, fault_word, report
 from tensorsched.schedule.state import out_of_range
 
@@ -28,13 +29,14 @@ from tensorsched.schedule.state import out_of_range
 def add_checks(program: Program) -> Program:
     codes = {message: code for code, message in enumerate(program.faults, 1)}
 
-    def check(stmt: Stmt) -> Stmt:
+    def check(stmt: Stmt, lane: Var | None = None) -> Stmt:
         if isinstance(stmt, Store | Report):
-            return _check_accesses(stmt, codes)
+            return _check_accesses(stmt, lane, codes)
         if isinstance(stmt, Block):
             fresh = [_poison(each) for each in stmt.buffers if not isinstance(each, Accumulator)]
-            return block([*fresh, *map(check, stmt.body)], stmt.buffers)
-        return map_children(stmt, check)
+            return block([*fresh, *(check(part, lane) for part in stmt.body)], stmt.buffers)
+        lane = stmt.var if isinstance(stmt, For) and stmt.kind == "vectorized" else lane
+        return map_children(stmt, lambda part: check(part, lane))
 
     def with_poison(nest: Nest) -> Nest:
         stores = [part for part in statements_in(nest.body) if isinstance(part, Store)]
@@ -47,7 +49,7 @@ def add_checks(program: Program) -> Program:
     return replace(program, setup=setup, nests=nests, faults=tuple(codes))
 
 
-def _check_accesses(stmt: Stmt, codes: dict[str, int]) -> Stmt:
+def _check_accesses(stmt: Stmt, lane: Var | None, codes: dict[str, int]) -> Stmt:
     words: list[Expr] = []
 
     def guarded(node: Expr) -> Expr:
@@ -64,7 +66,19 @@ def _check_accesses(stmt: Stmt, codes: dict[str, int]) -> Stmt:
         return Read(buffer, node.indices, mask)
 
     safe = remake(stmt, rewrite(expressions(stmt), guarded, lambda node: node.reads), ())
-    return block([report(either(words)), safe])
+    word = either(words)
+    for node in postorder(expressions(stmt)):
+        if lane and isinstance(node, Op) and node.name.startswith("@"):
+            word = _by_lane(word, node.args[1], lane)
+    return block([report(word), safe])
+
+
+def _by_lane(word: Expr, wide: Expr, lane: Var) -> Expr:
+    """`wide` counts the lanes of an instruction's operands: a group for each of the loop's."""
+    assert isinstance(wide, Var)
+    group = wide.extent // lane.extent
+    places = (index.add(index.mul(lane, group), n) for n in range(group))
+    return either([substitute([word], {wide: place})[0] for place in places])
 
 
 def _poison(buffer: Buffer) -> Stmt:
