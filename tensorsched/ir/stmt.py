@@ -182,6 +182,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Sequence[Expr]], Sequence[Expr
     """Change every expression below `stmt` in one batch, so that shared nodes are seen once."""
     before = all_expressions(stmt)
     after = dict(zip(before, change(before), strict=True))
+    if all(old is new for old, new in after.items()):
+        return stmt
 
     def apply(part: Stmt) -> Stmt:
         exprs = [after[expr] for expr in expressions(part)]
