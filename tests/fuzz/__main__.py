@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from tests.fuzz.campaign import run_case, summary
+from tests.fuzz.campaign import run_case, summary, worker
 from tests.fuzz.cases import KINDS
 
 
@@ -24,6 +24,7 @@ def parse():
     add("--jobs", type=int, default=1)
     add("--first", type=int, default=0, help="the number of the first case")
     add("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    add("--optimized", type=int, default=100, help="the percentage that LLVM optimises")
     add("--seconds", type=float, default=math.inf, help="stop after this long")
     add("--failures", type=int, default=10, help="stop after this many")
     add("--tally", type=Path, help="go on from the runs counted in this file, and add to them")
@@ -31,6 +32,8 @@ def parse():
     options = parser.parse_args()
     if min(options.cases, options.jobs, options.failures) < 1:
         parser.error("--cases, --jobs and --failures must be at least 1")
+    if not 0 <= options.optimized <= 100:
+        parser.error("--optimized is a percentage, from 0 to 100")
     if options.tally and options.first:
         parser.error("--tally counts each seed's cases from 0, so leave out --first")
     return options
@@ -61,7 +64,7 @@ def main():
     kinds = [kind for kind in KINDS if kind in options.kinds]
     tally = tallies.setdefault(f"seed {options.seed}: {' '.join(kinds)}", Counter())
     numbers = range(options.first + tally["cases"], options.first + options.cases)
-    run = functools.partial(run_case, options.seed, kinds, options.shrink)
+    run = functools.partial(run_case, options.seed, kinds, options.optimized, options.shrink)
     failures_left = options.failures
     with suppress(KeyboardInterrupt):
         for counts, report in results(run, numbers, options.jobs):
@@ -69,12 +72,14 @@ def main():
             if report:
                 print(report, flush=True)
                 failures_left -= 1
+            if tally["cases"] % 100 == 0:
+                save(path, tallies)
             if tally["cases"] % 1000 == 0:
                 print(f"{tally['cases']:,} cases, {tally['failed']} failed", file=sys.stderr)
-                save(path, tallies)
             if not failures_left or time.monotonic() > end:
                 break
     save(path, tallies)
+    worker().close()
     total = sum(tallies.values(), Counter())
     print(summary(total))
     return int(total["failed"] > 0)

@@ -11,17 +11,20 @@ from tests.fuzz.worker import Worker
 worker = functools.cache(Worker)
 
 
-def run_case(seed, kinds, shrink, number):
+def run_case(seed, kinds, percent_optimized, shrink, number):
     """What the case adds to the tally, and a report if it failed."""
     dice = Dice.seeded(f"{seed}/{number}")
     kind = dice.weighted({each: KINDS[each] for each in kinds})
-    case = make_case(dice, kind)
+    case = make_case(dice, kind, percent_optimized)
     outcome = worker().run(case.script)
-    steps = [("sketch point", outcome.kind != "refused")] if kind == "sketch" else case.steps
+    steps = [("sketch point", True)] if kind == "sketch" else case.steps
     tally = Counter(["cases", *(f"tried {name}" for name, _ in steps)])
     tally.update(f"accepted {name}" for name, accepted in steps if accepted)
-    if outcome.kind == "passed" and case.target in RUNNING:
-        tally.update(["run", f"on {case.target}"])
+    if not outcome.failed and case.target not in RUNNING:
+        tally[f"compiled {case.target}"] = 1
+    elif not outcome.failed:
+        tally.update(["run", f"on {case.target}", *(f"with {x}" for x in outcome.constructs)])
+        tally["optimized"] = int(case.optimized)
         tally["whole"] = int(all(accepted for _, accepted in steps))
     if not outcome.failed:
         return tally, None
@@ -59,7 +62,11 @@ def summary(tally):
     tried, accepted = counts_of(tally, "tried"), counts_of(tally, "accepted")
     tried["all steps"], accepted["all steps"] = tried.total(), accepted.total()
     cases = max(tally["cases"], 1)
-    targets = ", ".join(f"{n:,} on {name}" for name, n in counts_of(tally, "on").items())
+
+    def listed(word, preposition):
+        counts = counts_of(tally, word).items()
+        return ", ".join(f"{n:,} {preposition} {name}" for name, n in counts) or "none"
+
     return "\n".join(
         [
             "| Step | Tried | Accepted |\n|---|---|---|",
@@ -68,7 +75,9 @@ def summary(tally):
                 for name, n in tried.items()
             ),
             f"\n{tally['cases']:,} cases, {tally['failed']:,} failed.",
-            f"{tally['run'] / cases:.0%} were run and compared: {targets or 'none'}.",
+            f"{tally['run'] / cases:.0%} were run and compared: {listed('on', 'on')}.",
+            f"Of those, {tally['optimized']:,} were optimised by LLVM; {listed('with', 'with')}.",
+            f"Only compiled: {listed('compiled', 'for')}.",
             f"{tally['whole'] / cases:.0%} were run with no step refused.",
             *(f"Failed: {name}" for name in counts_of(tally, "failed")),
         ]

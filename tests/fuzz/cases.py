@@ -9,7 +9,10 @@ from tests.fuzz.programs import random_program
 from tests.fuzz.schedules import Steps
 from tests.fuzz.script import LineFailed, Script
 
-_TARGETS = {"cpu": 9, "cpu:x86-64": 4, "cpu:x86-64-v3": 3, "cpu:x86-64-v4": 3, "cpu:neoverse-n1": 3}
+_TARGETS = {
+    **{"cpu": 40, "cpu:x86-64": 25, "cpu:x86-64-v3": 15},
+    **{"cpu:x86-64-v4": 15, "cpu:znver4": 5, "cpu:neoverse-n1": 15, "cpu:neoverse-v1": 5},
+}
 RUNNING = [name for name in _TARGETS if resolve_target(name).runs_here]
 # Code that cannot run here is only compiled, which shows less.
 TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
@@ -19,21 +22,23 @@ KINDS = {"random": 11, "shaped": 4, "sketch": 5}
 class Case(NamedTuple):
     script: str
     target: str
+    optimized: bool
     steps: list  # each primitive that was tried, and whether it was accepted
 
 
-def make_case(dice, kind):
+def make_case(dice, kind, percent_optimized=100):
     """A "random" program or one "shaped" like a real operator takes random steps.
 
     A "sketch" case is either of those, at a random point of its sketch.
     """
     script, target, tried = Script(dice), dice.weighted(TARGETS), []
+    optimized = dice.chance(percent_optimized) or target not in RUNNING
     with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
-        _write(script, kind, target, tried)
-    return Case(str(script), target, tried)
+        _write(script, kind, target, optimized, tried)
+    return Case(str(script), target, optimized, tried)
 
 
-def _write(script, kind, target, tried):
+def _write(script, kind, target, optimized, tried):
     dice, exact = script.dice, True
     if kind == "random" or (kind == "sketch" and dice.chance(30)):
         random_program(script)
@@ -47,7 +52,8 @@ def _write(script, kind, target, tried):
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
         script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
     else:
-        Steps(script, tried).schedule()
+        Steps(script, resolve_target(target), tried).schedule()
     inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
-    options = f"target={target!r}, checked={dice.chance(30)}, seed={dice.below(256)}"
-    script.lines.append(f"check([{inputs}], outputs, s, {options}, exact={exact})")
+    checked, seed = dice.chance(20), dice.below(256)
+    options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"
+    script.lines.append(f"constructs = check([{inputs}], outputs, s, {options})")

@@ -5,11 +5,15 @@ import dataclasses
 import json
 import mmap
 import random
+import sys
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
 
 import tensorsched as ts
+from tensorsched.codegen import emit, native
+from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 
 _protect = ctypes.CDLL(None).mprotect
@@ -17,6 +21,19 @@ _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 # Wider than any vector loop's reach past an end.
 _GUARD_BYTES = 16 * mmap.PAGESIZE
 _POISON = 0xDB
+# The emitter's less common paths, and what each leaves in its text.
+CONSTRUCTS = {
+    "masked load": "@llvm.masked.load",
+    "masked store": "@llvm.masked.store",
+    "gather": "@llvm.masked.gather",
+    "scatter": "@llvm.masked.scatter",
+    "streaming store": "!nontemporal",
+    "prefetch": "@llvm.prefetch",
+    "instruction": "@instruction",
+    "rare branch": "= phi <",
+    "threads": "@task",
+    "work on constants": "@ts_setup",
+}
 
 
 def _pairs_instruction():
@@ -52,8 +69,6 @@ def random_array(shape, dtype, bound, seed, special=False):
 
 def sketch_point(outputs, target, *, cache_divisor, threads, seed, percent):
     """A derived schedule with `percent` of its knobs at random. Small caches make small blocks."""
-    from tensorsched.sketch import derive
-
     rng, chip = random.Random(seed), resolve_target(target)
     caches = {
         name: getattr(chip, name) // cache_divisor for name in ("l1_bytes", "l2_bytes", "l3_bytes")
@@ -87,17 +102,42 @@ class Guarded:
         return bool((self._slack == _POISON).all())
 
 
-def check(inputs, outputs, schedule, *, target="cpu", checked=False, seed=0, exact=True):
-    """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound."""
+def _build(tensors, outputs, optimized, **options):
+    """The kernel, and its `CONSTRUCTS`. No case comes twice, so the disk cache is left out."""
+    found = []
+
+    def compile_object(llvm_ir, target):
+        found.extend(name for name, mark in CONSTRUCTS.items() if mark in llvm_ir)
+        return (native.compile_object if optimized else native.compile_as_written)(llvm_ir, target)
+
+    with (
+        patch.object(sys.modules["tensorsched.build"], "cached_module", lambda key, make: make()),
+        patch.object(emit, "compile_object", compile_object),
+    ):
+        return ts.build(tensors, outputs, **options), found
+
+
+def check(
+    inputs, outputs, schedule, *, target="cpu", checked=False, optimized=True, seed=0, exact=True
+):
+    """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound.
+
+    Gives the names of the `CONSTRUCTS` in the code.
+    """
     tensors = [tensor for tensor, _ in inputs]
     if seed % 4 == 0:
         replayed = ts.Schedule(outputs, trace=json.loads(json.dumps(schedule.trace)))
         assert str(replayed) == str(schedule), "the trace replays as another schedule"
         schedule = replayed
-    kernel = ts.build(tensors, outputs, schedule=schedule, target=target, checked=checked)
-    if not resolve_target(target).runs_here:
-        return
-    reference = ts.evaluate(tensors, outputs)
+    options = {"schedule": schedule, "target": target, "checked": checked}
+    kernel, constructs = _build(tensors, outputs, optimized, **options)
+    if resolve_target(target).runs_here:
+        _run_twice(kernel, inputs, outputs, seed, exact)
+    return constructs
+
+
+def _run_twice(kernel, inputs, outputs, seed, exact):
+    reference = ts.evaluate([tensor for tensor, _ in inputs], outputs)
     # The second run has other data, so it cannot pass on what the first left in scratch memory.
     for at_end in (True, False):
         special = exact and not at_end and seed % 3 == 0

@@ -42,7 +42,8 @@ def _epilogue(script):
         axes = dict(zip("ijmnpq", last.shape, strict=False))
         bias = _operand(script, dict(dice.shuffled(axes.items())[: dice.below(3)]), last.dtype)
         value = add(_element(last, axes), bias)
-        script.compute(axes, Value(f"ts.maximum({value.text}, -9)", last.dtype, value.bound + 9))
+        text = f"ts.maximum({value.text}, {9 if last.dtype[0] == 'u' else -9})"
+        script.compute(axes, Value(text, last.dtype, value.bound + 9))
     elif dice.chance(10) and math.prod(last.shape) < 3000:
         random_stage(script, last)
     return True

@@ -20,7 +20,7 @@ def random_program(script):
         dtype = dice.weighted(TYPES) if dice.chance(25) else usual
         wide = dtype not in EXACT and dice.chance(30)
         script.given(shape, dtype, widest(dtype) if wide else 7, constant=12)
-    for _ in range(dice.pick((1, 2, 2, 3, 3, 4, 5))):
+    for _ in range(dice.pick((1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5))):
         random_stage(script)
 
 

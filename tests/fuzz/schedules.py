@@ -3,18 +3,21 @@
 import math
 
 import tensorsched as ts
+from tensorsched.ir.expr import MATH_FUNCTIONS, is_op
 from tensorsched.ir.walk import postorder
+from tensorsched.lower.vectors import lanes_for
 from tensorsched.schedule.instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.schedule.regions import infer
-from tensorsched.target import resolve_target
 from tests.fuzz.check import PAIRS
 from tests.fuzz.script import LineFailed
 
 FACTORS = (2, 4, 8, 3, 1, 4, 5, 7, 8, 16, 16, 20, 32)
 # Recomputing and unrolling multiply, so a case could take for ever to run or to compile.
 MOST_WORK = 30_000_000
-MOST_CODE = 2_500
+MOST_CODE = {250: 9, 1_200: 1}  # beyond what plain loops need, by the share of cases
+_NODES_A_FUNCTION = 25
+_SINK = "t.reorder(*(each for each in t.loops if each not in both), *both)"
 
 
 class TooCostly(Exception):
@@ -24,63 +27,85 @@ class TooCostly(Exception):
 class Steps:
     """Each primitive's method writes one call on stage `t`, or None if it has nothing to act on."""
 
-    def __init__(self, script, tried):
-        self.script, self.dice = script, script.dice
+    def __init__(self, script, target, tried):
+        self.script, self.dice, self.target = script, script.dice, target
+        self.most_code = self.dice.weighted(MOST_CODE)
         self.tried = tried  # (primitive, whether it was accepted)
         self.wild = False
         script.run("s = ts.Schedule(outputs)")
         self.s = script.names["s"]
+        self.plain_code = _cost(self.s._state, target)[1]
 
     def schedule(self):
         dice, done = self.dice, set()
-        try:
-            while waiting := [stage for stage in self.s.stages if stage not in done]:
-                done.add(waiting[-1])
-                self._plausible(waiting[-1], len(done))
-            self.wild = True
-            for _ in range(dice.between(1, 5) if dice.chance(22) else 0):
-                self.take(dice.pick(PRIMITIVES), dice.pick(self.s.stages))
-        except TooCostly:
-            self.script.lines.pop()
-            self.tried.pop()
+        while waiting := [stage for stage in self.s.stages if stage not in done]:
+            done.add(waiting[-1])
+            self._plausible(waiting[-1], len(done))
+        self.wild = True
+        for _ in range(dice.between(1, 5) if dice.chance(22) else 0):
+            self.take(dice.pick(PRIMITIVES), dice.pick(self.s.stages))
 
     def _plausible(self, stage, count):
         dice = self.dice
         growing = count < 6
         odds = [
             *[("inline", 20), ("cache_write", 10 * growing), ("cache_read", 14 * growing)],
-            *[("compute_at", 70), ("store_at", 40), ("tensorize", 50), ("tile", 20)],
+            *[("compute_at", 70), ("store_at", 40), ("tensorize", 50), ("registers", 15)],
+            ("tile", 15),
             *[(dice.pick(("split", "split", "fuse", "reorder")), 55) for _ in range(3)],
             *[("rfactor", 15 * growing), ("reorder", 30), ("vectorize", 60), ("unroll", 30)],
             *[("unroll", 15), ("parallel", 25), ("prefetch", 4), ("stream", 8)],
         ]
         for primitive, percent in odds:
-            if dice.chance(percent) and stage in self.s.stages:
+            if not dice.chance(percent) or stage not in self.s.stages:
+                continue
+            if primitive == "registers":
+                self._tile_of_registers(stage)
+            else:
                 self.take(primitive, stage)
 
-    def take(self, primitive, stage):
-        call = getattr(self, primitive)(stage)
+    def _tile_of_registers(self, stage):
+        """Unrolled rows of vectors, innermost, which steps taken at random seldom arrive at."""
+        dice, places = self.dice, self._loops(stage, _is_free)
+        if len(places) < 2 or stage._plan.vector_loop:
+            return
+        x, y = dice.shuffled(places)[:2]
+        rows, lanes = dice.pick((4, 2, 3, 4, 6, 8, 16)), dice.pick((8, 4, 8, 12, 16, 16))
+        steps = {
+            "tile": f"both = t.tile(t.loops[{x}], t.loops[{y}], {rows}, {lanes})[2:]; {_SINK}",
+            "vectorize": "t.vectorize(t.loops[-1])",
+            "unroll": "t.unroll(t.loops[-2])",
+        }
+        for primitive, call in steps.items():
+            self.take(primitive, stage, call)
+
+    def take(self, primitive, stage, call=None):
+        call = call or getattr(self, primitive)(stage)
         if call is None:
             return
-        line = f"t = s[{stage.name!r}]; {call}"
+        try:
+            with self.s._state.all_or_nothing():
+                accepted = self._is_accepted(f"t = s[{stage.name!r}]; {call}")
+                if primitive in _MULTIPLYING:
+                    self._refuse_if_costly()
+            self.tried.append((primitive, accepted))
+        except TooCostly:
+            self.script.lines.pop()
+
+    def _is_accepted(self, line):
         try:
             self.script.run(line)
         except LineFailed as failure:
             if not isinstance(failure.__cause__, ts.ScheduleError):
                 raise
             self.script.lines[-1] = f"with suppress(ts.ScheduleError): {line}"
-            self.tried.append((primitive, False))
-            return
-        self.tried.append((primitive, True))
-        if primitive in (
-            "inline",
-            "compute_at",
-            "compute_root",
-            "unroll",
-            "vectorize",
-            "tensorize",
-        ):
-            _refuse_if_costly(self.s._state)
+            return False
+        return True
+
+    def _refuse_if_costly(self):
+        work, code = _cost(self.s._state, self.target)
+        if work > MOST_WORK or code > self.plain_code + self.most_code:
+            raise TooCostly
 
     def _loops(self, stage, fits=lambda loop: True):
         """The places of the unmarked loops that fit; in a wild step, of all."""
@@ -150,15 +175,14 @@ class Steps:
         terms = self._loops(stage, lambda loop: loop.is_reduction)
         if not results or not terms:
             return None
-        # One for another architecture is only ever replaced by plain code here.
-        usable = [x for x in fitting if runs_on(x, resolve_target("cpu"))]
+        # One that the target lacks is replaced by plain code.
+        usable = [x for x in fitting if runs_on(x, self.target)]
         chosen = dice.pick(usable if usable and dice.chance(85) else fitting)
         lanes = dice.between(1, chosen.lanes) if dice.chance(20) else chosen.lanes
         return (
             f"x, k = t.loops[{dice.pick(results)}], t.loops[{dice.pick(terms)}]; "
             f"both = t.split(x, {lanes})[1], t.split(k, {chosen.group})[1]; "
-            "t.reorder(*(each for each in t.loops if each not in both), *both); "
-            f"t.tensorize(both[0], {chosen.name!r})"
+            f"{_SINK}; t.tensorize(both[0], {chosen.name!r})"
         )
 
     def prefetch(self, stage):
@@ -235,22 +259,26 @@ PRIMITIVES = (
     *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
     *("cache_read", "cache_write", "rfactor"),
 )
+_MULTIPLYING = ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize")
 
 
 def _is_free(axis):
     return axis._loop not in axis._state.plans[axis._loop.stage].sequential
 
 
-def _refuse_if_costly(state):
+def _cost(state, target):
+    """About how many operations run, and how many are written out."""
     work = code = 0
     for root in {state.root_of(stage) for stage in state.plans}:
         geometries = infer(state, root)
         for stage, geometry in geometries.items():
             loops = [*state.enclosing(stage), *geometry.plan.loops]
             sizes = [(state.plans[x.stage].kind(x), geometries[x.stage].extents[x]) for x in loops]
-            nodes = len(postorder(geometry.plan.definition.expressions))
+            found = postorder(geometry.plan.definition.expressions)
+            nodes = sum(_NODES_A_FUNCTION if is_op(x, *MATH_FUNCTIONS) else 1 for x in found)
             work += nodes * math.prod(size for _, size in sizes)
-            copies = {"unrolled": lambda n: n, "vectorized": lambda n: min(-(-n // 8), 8)}
-            code += nodes * math.prod(copies[kind](n) for kind, n in sizes if kind in copies)
-    if work > MOST_WORK or code > MOST_CODE:
-        raise TooCostly
+            lanes = lanes_for(geometry.plan.definition, target)
+            vectors = [-(-n // lanes) for kind, n in sizes if kind == "vectorized"]
+            copies = [n for kind, n in sizes if kind == "unrolled"]
+            code += nodes * math.prod(copies + [n if n <= 16 else 4 for n in vectors])
+    return work, code

@@ -10,10 +10,13 @@ from tensorsched.schedule import trace
 from tests.fuzz import schedules
 from tests.fuzz.campaign import counts_of, report, run_case, summary, worker
 from tests.fuzz.cases import KINDS, RUNNING, make_case
+from tests.fuzz.check import CONSTRUCTS
 from tests.fuzz.dice import Dice
 
 SEEDED_CASES = 600
-DRAWN_CASES = 150
+DRAWN_CASES = 80
+# LLVM's optimiser doubles the time of a case.
+PERCENT_OPTIMIZED = 25
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +28,14 @@ def closed_worker():
 def test_seeded_cases_agree_with_the_reference_and_try_everything():
     tally = Counter()
     for number in range(SEEDED_CASES):
-        counts, failure = run_case("quick", KINDS, True, number)
+        counts, failure = run_case("quick", KINDS, PERCENT_OPTIMIZED, True, number)
         if failure:
             pytest.fail(failure, pytrace=False)
         tally.update(counts)
     print(summary(tally))
     assert set(counts_of(tally, "accepted")) == {*schedules.PRIMITIVES, "sketch point"}
     assert set(counts_of(tally, "on")) == set(RUNNING)
+    assert set(counts_of(tally, "with")) == set(CONSTRUCTS)
     assert tally["whole"] > 0.6 * SEEDED_CASES
 
 
@@ -47,7 +51,7 @@ def test_seeded_cases_agree_with_the_reference_and_try_everything():
 @given(st.data())
 def test_drawn_cases_agree_with_the_reference(data):
     dice = Dice(lambda n: data.draw(st.integers(0, n - 1)))
-    script = make_case(dice, dice.weighted(KINDS)).script
+    script = make_case(dice, dice.weighted(KINDS), PERCENT_OPTIMIZED).script
     outcome = worker().run(script)
     assert not outcome.failed, report("drawn case", script, outcome, shrink=True)
 
@@ -60,8 +64,7 @@ def test_every_primitive_has_random_steps():
     ("script", "kind"),
     [
         ("import os; os.abort()", "the process ended with SIGABRT"),
-        ("import tensorsched as ts; raise ts.ScheduleError('no')", "refused"),
-        ("import tensorsched as ts; s = 1; raise ts.ScheduleError('late')", "ScheduleError in"),
+        ("import tensorsched as ts; raise ts.ScheduleError('late')", "ScheduleError in"),
     ],
 )
 def test_a_crash_or_a_late_refusal_is_a_failure(script, kind):

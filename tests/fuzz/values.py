@@ -22,6 +22,7 @@ MATH = (
         "ts.erf({} * 0.25) * 8",
     ),
     *("ts.log(abs({}) + 1) * 3", "ts.log1p(abs({})) * 3", "ts.sin({}) * 8", "ts.cos({}) * 8"),
+    "ts.maximum(ts.log(abs({})) * 3, -8)",  # zero takes a branch of its own
 )
 
 
@@ -101,7 +102,8 @@ class Expressions:
 
     def _on_integers(self, a, b):
         forms = ("{} ^ {}", "{} & ~{}", "{} // {}", "{} % {}", "{} << {}", "{} >> {}", "{} | -{}")
-        form = self.dice.pick((*forms, "{} // 3 + {}", "{} % 5 - abs({})", "{} ** 2 + {}"))
+        longer = ("{} // 3 + {}", "{} % 5 - abs({})", "{} ** 2 + {}", "{} ** ({} & 17)")
+        form = self.dice.pick(forms + longer)
         return Value(f"({form.format(a.text, b.text)})", a.dtype, widest(a.dtype))
 
     def _on_floats(self, a, b):
@@ -111,7 +113,8 @@ class Expressions:
             rounded = Value(f"ts.rint({dice.pick(MATH).format(wide.text)})", wide.dtype, 8)
             return add(cast(rounded, a.dtype), b)
         # These round correctly, and never divide by a zero, whose sign a schedule may change.
-        inexact = dice.pick(("{} / (abs({}) + 1)", "ts.sqrt(abs({})) - {}"))
+        divided = f"{{}} {dice.pick(('/', '/', '//', '%'))} (abs({{}}) + 1)"
+        inexact = dice.pick((divided, divided, "ts.sqrt(abs({})) - {}"))
         text = f"ts.{dice.pick(('floor', 'ceil', 'trunc', 'rint'))}({inexact})"
         return made(text.format(a.text, b.text), a.dtype, a.bound + b.bound)
 

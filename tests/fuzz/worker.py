@@ -1,28 +1,29 @@
 """Runs scripts in another process, so that a crash or a hang is a result like any other."""
 
 import faulthandler
+import gc
 import json
 import signal
 import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import tensorsched as ts
 
 _SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: str  # "passed", "refused", or a failure's signature, which shrinking keeps
+    kind: str  # "passed", or a failure's signature, which shrinking keeps
     detail: str = ""
+    constructs: Sequence[str] = ()
 
     @property
     def failed(self):
-        return self.kind not in ("passed", "refused")
+        return self.kind != "passed"
 
 
 class Worker:
@@ -43,7 +44,7 @@ class Worker:
         print(json.dumps(script), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             outcome = Outcome(*json.loads(answer))
-            if outcome.failed:  # it may have damaged memory
+            if "check.py" in outcome.kind:  # the kernel ran, and may have damaged memory
                 self.close()
             return outcome
         code = self._process.wait()
@@ -61,23 +62,20 @@ class Worker:
 
 
 def _outcome(script):
+    """Even a ScheduleError fails: refused steps are suppressed, and the rules may not raise."""
     names = {}
     try:
         exec(script, names)
     except Exception as error:
-        # Only a sketch point may be refused: building what was accepted has to succeed.
-        if isinstance(error, ts.ScheduleError) and "s" not in names:
-            return "refused", str(error)
         place = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} in {Path(place.filename).name}, {place.name}"
         return kind, "".join(traceback.format_exception(error, limit=-6))
-    return "passed", ""
+    return "passed", "", names.get("constructs", ())
 
 
 def _serve():
     faulthandler.enable()
-    # No case comes twice, so storing its code would only churn the disk.
-    sys.modules["tensorsched.build"].cached_module = lambda key, make: make()
+    gc.set_threshold(50_000)
     for line in sys.stdin:
         faulthandler.dump_traceback_later(_SECONDS, exit=True)
         print(json.dumps(_outcome(json.loads(line))), flush=True)
