@@ -6,7 +6,6 @@ tvm-env/bin/pip install apache-tvm==0.27.* apache-tvm-ffi==0.1.14.post0 xgboost-
 python -m benchmarks.suite --cases conv_56 --tune 15 --tvm-python tvm-env/bin/python
 """
 
-import contextlib
 import math
 import os
 import tempfile
@@ -16,6 +15,22 @@ from typing import Any
 import numpy as np
 
 from benchmarks.families.base import Array, Way
+
+# An exception that passes through TVM keeps only its message.
+TIME_IS_SPENT = "the tuning time is spent"
+
+
+def build(module: Any, target: Any, _: Any = None) -> Any:
+    """MetaSchedule's own build, less an import that costs it tens of seconds in every batch."""
+    import tvm
+    from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+
+    return tvm.tirx.build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module), target)
+
+
+def start() -> None:
+    """That import, once, before any tuning time is counted."""
+    import tvm.s_tir.tensor_intrin  # noqa: F401
 
 
 def tune(function: Any, target: Any, seconds: float) -> tuple[Any, int]:
@@ -32,20 +47,25 @@ def tune(function: Any, target: Any, seconds: float) -> tuple[Any, int]:
     class Deadline(ms.measure_callback.PyMeasureCallback):
         def apply(self, *_: Any) -> None:
             if time.perf_counter() > deadline:
-                raise TimeoutError("the tuning time is spent")
+                raise RuntimeError(TIME_IS_SPENT)
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TimeoutError):
-        ms.tune_tir(
-            function,
-            target,
-            folder,
-            max_trials_global=1_000_000,
-            num_trials_per_iter=min(64, math.ceil(seconds / 5)),
-            database=database,
-            measure_callbacks=[*ms.MeasureCallback.create("default"), Deadline()],
-            num_tuning_cores=int(target.attrs["num-cores"]),
-            seed=0,
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            ms.tune_tir(
+                function,
+                target,
+                folder,
+                max_trials_global=1_000_000,
+                num_trials_per_iter=min(64, math.ceil(seconds / 5)),
+                database=database,
+                builder=ms.builder.LocalBuilder(f_build=build),
+                measure_callbacks=[*ms.MeasureCallback.create("default"), Deadline()],
+                num_tuning_cores=int(target.attrs["num-cores"]),
+                seed=0,
+            )
+        except RuntimeError as error:
+            if TIME_IS_SPENT not in str(error):
+                raise
     schedule = ms.tir_integration.compile_tir(database, function, target)
     if schedule is None:
         raise ValueError(f"none of its {len(database)} trials ran")
@@ -55,7 +75,6 @@ def tune(function: Any, target: Any, seconds: float) -> tuple[Any, int]:
 def bind(way: Way, seconds: float) -> Any:
     import tvm
     from tvm import te
-    from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
     arrays: list[Array] = [np.ascontiguousarray(a) for a in (*way.inputs, *way.constants)]
     operands = [te.placeholder(a.shape, "float32", name=f"x{n}") for n, a in enumerate(arrays)]
@@ -72,8 +91,7 @@ def bind(way: Way, seconds: float) -> Any:
     for step in schedule.trace.insts:
         if step.kind.name == "TransformLayout":
             tensors[weights] = step.inputs[1].map_tensor(tensors[weights])
-    module = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(schedule.mod)
-    kernel, shape = tvm.tirx.build(module, target=target)["main"], tuple(map(int, result.shape))
+    kernel, shape = build(schedule.mod, target)["main"], tuple(map(int, result.shape))
 
     def call() -> Any:
         out = tvm.runtime.empty(shape, "float32")

@@ -13,13 +13,14 @@ import numpy as np
 import tensorsched as ts
 
 FRESH_PROCESS = """
-import time
+import sys, time
 import numpy
 start = time.perf_counter()
 import tensorsched as ts
 imported = time.perf_counter()
 a, b, k = ts.placeholder((512, 512)), ts.placeholder((512, 512)), ts.reduce_axis(512)
-ts.build([a, b], ts.compute((512, 512), lambda i, j: ts.sum(a[i, k] * b[k, j], axis=k)), log=False)
+c = ts.compute((512, 512), lambda i, j: ts.sum(a[i, k] * b[k, j], axis=k))
+ts.build([a, b], c, log=None if sys.argv[1] == "logs" else False)
 print(imported - start, time.perf_counter() - imported)
 """
 
@@ -50,12 +51,18 @@ def processor_time(statement, names, *, pause, times):
 
 
 def fresh_processes():
-    """Seconds to import, to build with an empty cache, and to build the same again."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TENSORSCHED_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FRESH_PROCESS]
-        cold, warm = (subprocess.check_output(command, env=environment).split() for _ in range(2))
-    return float(warm[0]), float(cold[1]), float(warm[1])
+    """Seconds to import; to build with an empty cache; again; and again, reading the logs."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TENSORSCHED_CACHE_DIR": folder, "XDG_DATA_HOME": folder}
+        # An installed package has its bytecode. Here the first process writes it.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        cold, warm, logs = (
+            subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, mode], env=environment)
+            .decode()
+            .split()
+            for mode in ("cold", "warm", "logs")
+        )
+    return float(warm[0]), float(cold[1]), float(warm[1]), float(logs[1])
 
 
 def show(label, seconds):
@@ -79,11 +86,12 @@ def main():
         show(f"processor time of one every 30 ms, {label}", spent)
     show("processor time in 2 s idle", processor_time("pass", {}, pause=2, times=1))
 
-    imported, cold, warm = map(
+    imported, cold, warm, logs = map(
         statistics.median, zip(*(fresh_processes() for _ in range(3)), strict=True)
     )
     show("untuned 512³ matmul build, empty cache", cold)
     show("the same from the cache, in a fresh process", warm)
+    show("the same, after a look in the shipped logs", logs)
     show("import tensorsched, after NumPy", imported)
 
 

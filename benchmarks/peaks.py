@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorsched as ts
+from autotune import machine
 from benchmarks import report
 from benchmarks.cases import PRODUCTS
 from benchmarks.families.base import mismatch
@@ -41,8 +42,11 @@ def attention_bytes(case: Attention) -> int:
 
 
 def product_rows(names: Sequence[str], options: Options) -> list[dict[str, str]]:
+    """A share is of the best peak seen, and also of the peak just beside the product's rounds."""
+    peak = max(machine.multiply_add_peak(options.target) for _ in range(50))
     with Runner(options) as runner:
         cases = {name: runner.measure(name) for name in names}
+    peak = max(peak, *(case["peak_flops"] for case in cases.values()))
     rows = []
     for name, case in cases.items():
         for system, facts in case["systems"].items():
@@ -58,9 +62,9 @@ def product_rows(names: Sequence[str], options: Options) -> list[dict[str, str]]
                     "Schedule": system,
                     "ms": f"{facts['us'] / 1e3:.2f}",
                     "G operations/s": f"{rate / 1e9:.0f}",
-                    "float32 peak": f"{case['peak_flops'] / 1e9:.0f}",
-                    "Of peak": f"{rate / case['peak_flops']:.0%}",
-                    "Of median peak": f"{rate / case['median_peak_flops']:.0%}",
+                    "float32 peak": f"{peak / 1e9:.0f}",
+                    "Of peak": f"{rate / peak:.0%}",
+                    "Of peak beside it": f"{rate / case['peak_flops']:.0%}",
                     "Times float32": f"{gain:.2f}" if gain else "",
                 }
             )

@@ -144,6 +144,11 @@ LIBRARIES = {
 METASCHEDULE = "metaschedule"
 PEERS = LIBRARIES | {
     METASCHEDULE: Peer(
-        "MetaSchedule", ("tvm",), METASCHEDULE, metaschedule.bind, to_numpy=lambda y: y.numpy()
+        "MetaSchedule",
+        ("tvm",),
+        METASCHEDULE,
+        metaschedule.bind,
+        metaschedule.start,
+        to_numpy=lambda y: y.numpy(),
     )
 }

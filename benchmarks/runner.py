@@ -1,6 +1,5 @@
 """The method: check every system against float64, then time them in interleaved rounds."""
 
-import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +82,6 @@ class Runner:
             "bytes": case.bytes_read + case.bytes_written,
             "bandwidth": machine.bandwidth(case.bytes_read, case.bytes_written),
             "peak_flops": max(peaks),
-            "median_peak_flops": statistics.median(peaks),
             "systems": systems,
         }
 
