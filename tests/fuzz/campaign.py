@@ -17,10 +17,12 @@ def run_case(seed, kinds, percent_optimized, shrink, number):
     kind = dice.weighted({each: KINDS[each] for each in kinds})
     case = make_case(dice, kind, percent_optimized)
     outcome = worker().run(case.script)
-    steps = [("sketch point", True)] if kind == "sketch" else case.steps
+    steps = [("sketch point", True)] if kind in ("sketch", "huge") else case.steps
     tally = Counter(["cases", *(f"tried {name}" for name, _ in steps)])
     tally.update(f"accepted {name}" for name, accepted in steps if accepted)
-    if not outcome.failed and case.target not in RUNNING:
+    if kind == "huge":
+        tally["lowered"] = int(not outcome.failed)
+    elif not outcome.failed and case.target not in RUNNING:
         tally[f"compiled {case.target}"] = 1
     elif not outcome.failed:
         tally.update(["run", f"on {case.target}", *(f"with {x}" for x in outcome.constructs)])
@@ -77,7 +79,7 @@ def summary(tally):
             f"\n{tally['cases']:,} cases, {tally['failed']:,} failed.",
             f"{tally['run'] / cases:.0%} were run and compared: {listed('on', 'on')}.",
             f"Of those, {tally['optimized']:,} were optimised by LLVM; {listed('with', 'with')}.",
-            f"Only compiled: {listed('compiled', 'for')}.",
+            f"Only compiled: {listed('compiled', 'for')}. Only lowered: {tally['lowered']:,}.",
             f"{tally['whole'] / cases:.0%} were run with no step refused.",
             *(f"Failed: {name}" for name in counts_of(tally, "failed")),
         ]

@@ -16,7 +16,7 @@ _TARGETS = {
 RUNNING = [name for name in _TARGETS if resolve_target(name).runs_here]
 # Code that cannot run here is only compiled, which shows less.
 TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
-KINDS = {"random": 11, "shaped": 4, "sketch": 5}
+KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
 
 
 class Case(NamedTuple):
@@ -29,7 +29,8 @@ class Case(NamedTuple):
 def make_case(dice, kind, percent_optimized=100):
     """A "random" program or one "shaped" like a real operator takes random steps.
 
-    A "sketch" case is either of those, at a random point of its sketch.
+    A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
+    would take too long to check, and is only lowered.
     """
     script, target, tried = Script(dice), dice.weighted(TARGETS), []
     optimized = dice.chance(percent_optimized) or target not in RUNNING
@@ -40,19 +41,25 @@ def make_case(dice, kind, percent_optimized=100):
 
 def _write(script, kind, target, optimized, tried):
     dice, exact = script.dice, True
+    script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000}.get(kind, 1)
     if kind == "random" or (kind == "sketch" and dice.chance(30)):
         random_program(script)
     else:
         exact = dice.weighted(FAMILIES)(script)
     outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
-    if kind == "sketch":
+    if kind in ("sketch", "huge"):
         meant = dice.pick((target, target, *TARGETS))
-        chip = f"cache_divisor={dice.pick((1, 8, 64))}, threads={dice.pick((1, 2, 16))}"
+        divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
+        chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
         script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
     else:
         Steps(script, resolve_target(target), tried).schedule()
+    if kind == "huge":
+        inputs = ", ".join(each.name for each in script.inputs)
+        script.lines.append(f"ts.lower([{inputs}], outputs, schedule=s, {target=})")
+        return
     inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
     checked, seed = dice.chance(20), dice.below(256)
     options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"

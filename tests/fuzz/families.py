@@ -9,6 +9,7 @@ from tests.fuzz.programs import random_stage
 from tests.fuzz.values import Value, add, cast, multiply, total
 
 SIZES = (8, 1, 2, 3, 5, 12, 16, 17, 23, 24, 31, 32, 33, 48, 50, 64, 65, 70, 97, 130)
+LARGE = (128, 197, 256, 257, 384, 512, 768, 1021, 1024, 2048, 4100, 9000)
 FLOATS = {"float32": 8, "float64": 1, "float16": 1, "bfloat16": 1}
 # The type of a product's operands, and of their sum.
 PRODUCTS = {
@@ -18,9 +19,10 @@ PRODUCTS = {
 }
 
 
-def _sizes(dice, count, most):
-    sizes = [dice.pick(SIZES) for _ in range(count)]
-    while math.prod(sizes) > most:
+def _sizes(script, count, most):
+    dice, options = script.dice, SIZES + LARGE * (script.scale > 1)
+    sizes = [dice.pick(options) for _ in range(count)]
+    while math.prod(sizes) > most * script.scale:
         at = dice.below(count)
         sizes[at] = sizes[at] // 2 + sizes[at] % 2
     return sizes
@@ -52,7 +54,7 @@ def _epilogue(script):
 def contraction(script):
     dice = script.dice
     dtype, wide = dice.weighted(PRODUCTS)
-    rows, columns, *depths = _sizes(dice, dice.pick((3, 3, 3, 4)), 150_000)
+    rows, columns, *depths = _sizes(script, dice.pick((3, 3, 3, 4)), 150_000)
     batch = {"b": dice.between(1, 3)} if dice.chance(25) else {}
     left, right = ({} if dice.chance(8) else each for each in ({"i": rows}, {"j": columns}))
     inner = script.reduce_axes(depths)
@@ -75,7 +77,7 @@ def convolution(script):
     dtype, wide = dice.weighted(PRODUCTS)
     rank, last = dice.pick((2, 2, 2, 1)), dice.chance(50)
     kernel = [dice.pick((3, 1, 2, 3, 5)) for _ in range(rank)]
-    given, made, *image = _sizes(dice, 2 + rank, 200_000 // math.prod(kernel))
+    given, made, *image = _sizes(script, 2 + rank, 200_000 // math.prod(kernel))
     groups = dice.pick((1, 1, 1, 2, given))
     given, made = (1, dice.between(1, 2)) if groups == given else (given, made)
     stride, dilation, padding = dice.pick((1, 1, 2)), dice.pick((1, 1, 1, 2)), dice.below(3)
@@ -98,7 +100,7 @@ def convolution(script):
 
 def reduction(script):
     dice = script.dice
-    shape = _sizes(dice, dice.pick((2, 2, 1, 3)), 12_000)
+    shape = _sizes(script, dice.pick((2, 2, 1, 3)), 12_000)
     if dice.chance(30):  # long enough to be summed in parts
         shape = dice.shuffled([dice.between(4000, 20_000), dice.between(1, 3)])
     x = script.given(shape, dice.weighted(FLOATS | {"int32": 2, "int8": 1}), constant=0)
@@ -120,7 +122,7 @@ def reduction(script):
 
 def rows(script):
     dice = script.dice
-    shape = _sizes(dice, dice.pick((2, 2, 3, 1)), 12_000)
+    shape = _sizes(script, dice.pick((2, 2, 3, 1)), 12_000)
     x = script.given(shape, dice.weighted(FLOATS), constant=0)
     if dice.chance(40):
         normalized = shape[-dice.between(1, len(shape)) :]
@@ -135,7 +137,7 @@ def rows(script):
 
 def attention(script):
     dice = script.dice
-    queries, keys, width = _sizes(dice, 3, 60_000)
+    queries, keys, width = _sizes(script, 3, 60_000)
     batch = [dice.between(1, 3) for _ in range(dice.below(3))]
     dtype, values = dice.weighted(FLOATS), dice.pick((width, width, 5, 24))
     shapes = [(queries, width), (keys, width), (keys, values)]
@@ -151,7 +153,7 @@ def attention(script):
 
 def stencil(script):
     dice = script.dice
-    shape = [size + 2 for size in _sizes(dice, dice.pick((2, 2, 2, 1, 3)), 4000)]
+    shape = [size + 2 for size in _sizes(script, dice.pick((2, 2, 2, 1, 3)), 4000)]
     last = script.given(shape, dice.weighted({"float32": 4, "int32": 1, "uint8": 1}), constant=0)
     for _ in range(dice.pick((2, 1, 2, 3))):
         reach = [dice.pick((2, 0, 0, 1)) * (size > 2) for size in last.shape]
@@ -171,7 +173,7 @@ def stencil(script):
 
 def movement(script):
     dice = script.dice
-    shape = _sizes(dice, dice.pick((2, 2, 3, 4)), 12_000)
+    shape = _sizes(script, dice.pick((2, 2, 3, 4)), 12_000)
     x = script.given(shape, dice.pick(("float32", "float32", "int8", "float64", "int16")), 100, 0)
     order = dice.shuffled(range(len(shape)))[::-1]
     moved = script.declare("ops.transpose", f"{x.name}, {order}", x.bound)
@@ -183,7 +185,7 @@ def movement(script):
 def gather(script):
     """Its indices may be out of range, and then both kernel and reference must raise."""
     dice = script.dice
-    size, count, width = _sizes(dice, 3, 12_000)
+    size, count, width = _sizes(script, 3, 12_000)
     table = script.given((size, width), dice.pick(("float32", "int64", "uint8")))
     bound = size - 1 + 2 * dice.chance(25)
     indices = script.given((count,), dice.pick(("int64", "int32", "int16")), bound, constant=0)

@@ -27,6 +27,7 @@ class LineFailed(Exception):
 class Script:
     def __init__(self, dice):
         self.dice = dice
+        self.scale = 1  # how many times the usual work an operator may have
         self.lines = []
         self.names = {}
         self.tensors = []

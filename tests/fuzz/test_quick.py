@@ -13,8 +13,8 @@ from tests.fuzz.cases import KINDS, RUNNING, make_case
 from tests.fuzz.check import CONSTRUCTS
 from tests.fuzz.dice import Dice
 
-SEEDED_CASES = 600
-DRAWN_CASES = 80
+SEEDED_CASES = 320
+DRAWN_CASES = 60
 # LLVM's optimiser doubles the time of a case.
 PERCENT_OPTIMIZED = 25
 

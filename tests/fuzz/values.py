@@ -162,6 +162,8 @@ class Expressions:
 
     def _gathered(self, size, guards):
         data = cast(self.read(self.dice.pick(self.sources), plain=True), "int32").text
+        if self.axes and self.dice.chance(20):
+            return f"ts.where({data} > 0, {self.dice.pick(list(self.axes))} % {size}, {size - 1})"
         if self.dice.chance(40):
             guards.append(f"({data} >= {-size}) & ({data} < {size})")
             return data
