@@ -80,11 +80,13 @@ def test_the_cache_serves_the_same_kernel_and_no_other(compiler):
 
 
 def test_other_constants_share_the_code_but_not_their_values(compiler):
-    for weights in (VALUES, -VALUES):
+    def built(weights):
         x, w = ts.placeholder(35), ts.constant(weights)
         squares = ts.compute(35, lambda i: w[i] * abs(w[i]))
-        kernel = ts.build([x], ts.compute(35, lambda i: x[i] + squares[i]))
-        assert (kernel(VALUES) == VALUES + weights * VALUES).all()
+        return ts.build([x], ts.compute(35, lambda i: x[i] + squares[i]))
+
+    for weights in (VALUES, -VALUES):
+        assert (built(weights)(VALUES) == VALUES + weights * VALUES).all()
     assert compiler.call_count == 1
 
 

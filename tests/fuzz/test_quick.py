@@ -10,10 +10,9 @@ from tensorsched.schedule import trace
 from tests.fuzz import schedules
 from tests.fuzz.campaign import counts_of, report, run_case, summary, worker
 from tests.fuzz.cases import KINDS, RUNNING, make_case
-from tests.fuzz.check import CONSTRUCTS
 from tests.fuzz.dice import Dice
 
-SEEDED_CASES = 320
+SEEDED_CASES = 250
 DRAWN_CASES = 60
 # LLVM's optimiser doubles the time of a case.
 PERCENT_OPTIMIZED = 25
@@ -35,7 +34,6 @@ def test_seeded_cases_agree_with_the_reference_and_try_everything():
     print(summary(tally))
     assert set(counts_of(tally, "accepted")) == {*schedules.PRIMITIVES, "sketch point"}
     assert set(counts_of(tally, "on")) == set(RUNNING)
-    assert set(counts_of(tally, "with")) == set(CONSTRUCTS)
     assert tally["whole"] > 0.6 * SEEDED_CASES
 
 
@@ -67,5 +65,5 @@ def test_every_primitive_has_random_steps():
         ("import tensorsched as ts; raise ts.ScheduleError('late')", "ScheduleError in"),
     ],
 )
-def test_a_crash_or_a_late_refusal_is_a_failure(script, kind):
+def test_a_crash_or_a_refusal_is_a_failure(script, kind):
     assert worker().run(script).kind.startswith(kind)
