@@ -50,12 +50,22 @@ class Scoreboard:
         elif self.best is None:
             cost = statistics.median(outcome.times)
         else:
-            cost = self.best.cost * (1 if 1 - LEAST_GAIN < outcome.ratio < 1 else outcome.ratio)
+            cost = self.best.cost * _believed_ratio(outcome, self.best.outcome)
         entry = Entry(candidate, outcome, cost)
         self.claim(candidate.trace, cost)
         if outcome.status == "ok":
             self.leaders = sorted([*self.leaders, entry], key=lambda e: e.cost)[:KEPT_LEADERS]
         return entry
+
+
+def _believed_ratio(outcome: Outcome, best: Outcome) -> float:
+    """Other programs may hinder the best more than its challenger, for a whole race.
+
+    So a winner takes the lead, but by no more than the two's quietest rounds bear out.
+    """
+    if outcome.ratio > 1 - LEAST_GAIN:
+        return max(outcome.ratio, 1)
+    return max(outcome.ratio, min(min(outcome.times) / min(best.times), 1 - LEAST_GAIN))
 
 
 def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:

@@ -35,8 +35,10 @@ LONGEST_LESSONS_SECONDS = 3.0
 # The final wants this many calls of each kernel, and this long for each however fast it is.
 FINAL_CALLS, FINAL_SECONDS_EACH = 12, 0.12
 # Ranking gets this share of a build's time for each candidate that it puts forward.
-RANKING_SHARE, LEAST_RANKING_SECONDS = 0.3, 0.02
+RANKING_SHARE, LEAST_RANKING_SECONDS = 0.2, 0.015
 CLOSING_SECONDS = 0.15
+# The peak is measured again whenever the trials have grown by this factor.
+PROBE_GROWTH = 1.4
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Search:
         self._held: Trace | None = None
         self._failure: Outcome | None = None
         self._limits: dict[str, float] | None = None
+        self._probed_at = 0
 
     def run(
         self,
@@ -99,8 +102,7 @@ class Search:
         try:
             self._measure(trials)
             if worthwhile and self._seconds_left() > 1:
-                self._limits = self._measurer.limits()
-                self._patience.note_limits(self._limits)
+                self._probe()
             self._rounds(trials, guided=sampler is None)
         finally:
             trials.abandon()
@@ -137,6 +139,12 @@ class Search:
             if not self._pending:
                 return
             self._measure(trials)
+            if self._limits and self._trials >= PROBE_GROWTH * self._probed_at:
+                self._probe()
+
+    def _probe(self) -> None:
+        self._limits, self._probed_at = self._measurer.limits(), self._trials
+        self._patience.note_limits(self._limits)
 
     def _fill(self, propose: Callable[[], Candidate | None], per_slot: float) -> None:
         while len(self._pending) < per_slot * self._measurer.slots and self._room():

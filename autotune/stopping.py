@@ -10,8 +10,9 @@ from tensorsched.compute.definition import Computation
 # Trials without a gain after which the search has stalled, if a share of the budget went on them.
 PATIENCE, PATIENT_SHARE = 64, 1 / 3
 LONGEST_PATIENCE = 1000
-# The limits are measured too, and can be passed, so a kernel at them still gets a few trials.
-LIMIT_SHARE, PATIENCE_AT_LIMIT = 0.97, 16
+# The limits are measured too. A kernel at them still gets a few trials, and one well past them
+# shows that they were measured at a bad moment.
+AT_LIMIT, PATIENCE_AT_LIMIT = (0.97, 1.05), 16
 
 
 class Patience:
@@ -33,7 +34,7 @@ class Patience:
     def stalled(self, trials: int, best: Outcome) -> bool:
         """Whether the best is as fast as the machine allows, or has long stayed the best."""
         idle = trials - self._gain_trials
-        if statistics.median(best.times) * LIMIT_SHARE <= self._least_seconds:
+        if AT_LIMIT[0] <= self._least_seconds / statistics.median(best.times) <= AT_LIMIT[1]:
             return idle >= PATIENCE_AT_LIMIT
         spent = self._budget.share_used(trials) - self._gain_share
         return idle >= LONGEST_PATIENCE or (idle >= PATIENCE and spent >= PATIENT_SHARE)

@@ -27,11 +27,11 @@ class GuidedSampler(RandomSampler):
         self._guide = guide
         self._positions: dict[str, int] = {}
 
-    def plan(self) -> bool:
-        """Choose for the next trial. False if nothing is left to try."""
+    def plan(self) -> Candidate | None:
+        """Choose for the next trial. None if nothing is left to try."""
         candidate = self._guide.propose()
         self._positions = _positions(candidate) if candidate else {}
-        return candidate is not None
+        return candidate
 
     def sample_independent(
         self,
@@ -69,10 +69,12 @@ class Trials:
         self.study = _open_study(name, self._sampler, storage)
 
     def ask(self) -> Candidate | None:
+        if isinstance(self._sampler, GuidedSampler):
+            if candidate := self._sampler.plan():
+                self._open[candidate.trace] = self.study.ask(_ranges(candidate))
+            return candidate
         for _ in range(MOST_REPEATS):
             if self._sampler_done:
-                return None
-            if isinstance(self._sampler, GuidedSampler) and not self._sampler.plan():
                 return None
             trial = self.study.ask()
             candidate = self._draw(trial)
@@ -94,15 +96,12 @@ class Trials:
         if not candidate.knobs and not isinstance(self._sampler, GuidedSampler):
             return  # It is no point of the space, and some samplers refuse such a trial.
         state, value = _result(entry.cost)
-        ranges: dict[str, BaseDistribution] = {
-            knob.name: IntDistribution(0, len(knob.options) - 1) for knob in candidate.knobs
-        }
         self.study.add_trial(
             optuna.trial.create_trial(
                 state=state,
                 value=value,
                 params=_positions(candidate),
-                distributions=ranges,
+                distributions=_ranges(candidate),
                 user_attrs=facts,
             )
         )
@@ -135,6 +134,10 @@ def _result(cost: float | None) -> tuple[TrialState, float | None]:
 
 def _positions(candidate: Candidate) -> dict[str, int]:
     return {knob.name: knob.options.index(knob.value) for knob in candidate.knobs}
+
+
+def _ranges(candidate: Candidate) -> dict[str, BaseDistribution]:
+    return {knob.name: IntDistribution(0, len(knob.options) - 1) for knob in candidate.knobs}
 
 
 def _open_study(name: str, sampler: BaseSampler, storage: str | BaseStorage | None) -> optuna.Study:

@@ -14,7 +14,8 @@ LONG_CALL_SECONDS = 0.008
 ROUND_SECONDS = 0.003
 # A race ends after a round if the challenger has never come this close to its rival.
 GIVE_UP_RATIOS = (1.3, 1.08, 1.01)
-CONFIRMING_ROUNDS = 3
+# A win must then hold in fresh rounds, of which it may lose a few. Long calls get fewer.
+CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
 
 
 def time_kernel(call: Call, seconds: float) -> list[float]:
@@ -71,6 +72,14 @@ def race(challenger: Call, rival: Call) -> tuple[list[float], float]:
         ratios.append(play_round())
         if min(ratios[-1], min(ours) / min(theirs)) > give_up:
             break
-    if statistics.median(ratios) < 1:
-        ratios = [play_round() for _ in range(CONFIRMING_ROUNDS)]
-    return ours, statistics.median(ratios)
+    if statistics.median(ratios) >= 1:
+        return ours, statistics.median(ratios)
+    rounds = max(min(int(CONFIRMING_SECONDS / (ours[-1] + theirs[-1])), CONFIRMING_ROUNDS), 3)
+    spare, ratios = int(LOSING_SHARE * rounds), []
+    while len(ratios) < rounds and sum(ratio >= 1 for ratio in ratios) <= spare:
+        ratios.append(play_round())
+    if statistics.median(ratios) >= 1:
+        return ours, statistics.median(ratios)
+    # The gain that it showed in all but the spare rounds. Of many near ties some win by luck, and
+    # their full gains would add up to progress that is not there.
+    return ours, sorted(ratios)[-1 - spare]

@@ -44,6 +44,9 @@ class Measurer(Protocol):
         """Drop what is under way and time these again in interleaved rounds, or give none."""
 
     def limits(self) -> dict[str, float]:
-        """The machine's "flops" and "bytes" a second, the latter for this computation's size."""
+        """The machine's "flops" and "bytes" a second, the latter for this computation's size.
+
+        Only the first call takes long. A later one may find a quieter moment, and a higher peak.
+        """
 
     def close(self) -> None: ...

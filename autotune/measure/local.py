@@ -41,7 +41,8 @@ class LocalMeasurer:
             "example": example and [array.tobytes() for array in example],
             "seed": seed,
         }
-        self._build_limit = self._run_limit = FIRST_LIMIT_SECONDS
+        self._run_limit = FIRST_LIMIT_SECONDS
+        self._first_build: futures.Future[Outcome] | None = None
         self._pending: dict[Trace, futures.Future[Outcome]] = {}
         self._builders: dict[int, Worker] = {}  # by the thread that talks to each
         self._building = True
@@ -52,7 +53,12 @@ class LocalMeasurer:
         self._start_timer()
 
     def submit(self, trace: Trace) -> None:
-        self._pending[trace] = self._builder_threads.submit(self._build, trace)
+        if first := self._first_build:
+            build = self._builder_threads.submit(self._build_later, trace, first)
+        else:
+            build = self._builder_threads.submit(self._build, trace, FIRST_LIMIT_SECONDS)
+            self._first_build = build
+        self._pending[trace] = build
 
     def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
         end = time.monotonic() + seconds
@@ -130,7 +136,6 @@ class LocalMeasurer:
             # A result that looks wrong costs several more evaluations of the reference.
             first = time.monotonic() - start + self._timer_ready.result()
             self._run_limit = GRACE_SECONDS + GRACE_FACTOR * first
-            self._build_limit = GRACE_SECONDS + GRACE_FACTOR * built.build_seconds
         return dataclasses.replace(built, times=times, ratio=ratio)
 
     def _start_timer(self) -> None:
@@ -149,7 +154,15 @@ class LocalMeasurer:
             raise Error(f"cannot check candidates against the reference: {failure}") from None
         return self._timer
 
-    def _build(self, trace: Trace) -> Outcome:
+    def _build_later(self, trace: Trace, first: futures.Future[Outcome]) -> Outcome:
+        """Its limit follows from the first build, which it does not wait for unless it is slow."""
+        if not first.done():
+            outcome = self._build(trace, GRACE_SECONDS)
+            if outcome.status != "timeout":
+                return outcome
+        return self._build(trace, GRACE_SECONDS + GRACE_FACTOR * first.result().build_seconds)
+
+    def _build(self, trace: Trace, limit: float) -> Outcome:
         thread = threading.get_ident()
         if thread in self._builders and not self._builders[thread].alive:
             self._builders.pop(thread).close()
@@ -160,7 +173,7 @@ class LocalMeasurer:
         try:
             # Its limit is on processor time, which stands still while it is stopped.
             module, seconds = self._builders[thread].ask(
-                "build", math.inf, **self._task, trace=trace, seconds=self._build_limit
+                "build", math.inf, **self._task, trace=trace, seconds=limit
             )
         except Failure as failure:
             return Outcome(trace, failure.status, message=str(failure))

@@ -82,6 +82,7 @@ class Timer:
             raise Error(f"{error}. Give inputs whose indices are valid as example=.") from None
         self._loaded: dict[bytes, runtime.Kernel] = {}
         self._rival_seconds = float("inf")
+        self._peak = 0.0
 
     def race(self, module: bytes, rival: bytes | None) -> tuple[list[float], float]:
         """The kernel's median in each round, and its time over the rival's."""
@@ -108,14 +109,15 @@ class Timer:
         return timing.interleave(calls, FINAL_ROUNDS, end - time.perf_counter())
 
     def limits(self) -> dict[str, float]:
+        self._peak = max(self._peak, machine.multiply_add_peak(self._target.name))
+        return {"flops": self._peak, "bytes": self._bandwidth}
+
+    @functools.cached_property
+    def _bandwidth(self) -> float:
         work = work_of(self._computation)
         scale = min(LARGEST_PROBE_BYTES / max(work.bytes, 1), 1)
-        return {
-            "flops": machine.multiply_add_peak(self._target.name),
-            "bytes": machine.bandwidth(
-                max(int(work.bytes_read * scale), 1), int(work.bytes_written * scale)
-            ),
-        }
+        read, written = max(int(work.bytes_read * scale), 1), int(work.bytes_written * scale)
+        return machine.bandwidth(read, written)
 
     def _call(self, module: bytes) -> timing.Call:
         return functools.partial(self._kernel(module), *self._arrays)

@@ -3,7 +3,8 @@ import statistics
 import pytest
 
 from autotune.measure import Outcome
-from autotune.scoreboard import standings
+from autotune.scoreboard import Scoreboard, standings
+from autotune.space import Candidate
 
 
 def placed(**times):
@@ -25,3 +26,14 @@ def test_a_small_gain_shows_through_larger_changes_of_speed():
 
 def test_a_lead_in_too_few_rounds_is_left_out():
     assert list(placed(untuned=[1.0] * 10, fickle=[0.9] * 6 + [1.1] * 4)) == ["untuned"]
+
+
+@pytest.mark.parametrize(
+    ("times", "ratio", "cost"),
+    [([0.8, 1.4], 0.8, 0.8), ([1.2, 1.3], 0.8, 0.99), ([0.5], 0.995, 1), ([0.5], 1.2, 1.2)],
+)
+def test_a_gain_counts_as_far_as_the_quietest_rounds_bear_it_out(times, ratio, cost):
+    board = Scoreboard()
+    board.enter(Candidate("first"), Outcome("first", "ok", [1.0]))
+    assert board.enter(Candidate("next"), Outcome("next", "ok", times, ratio)).cost == cost
+    assert board.best.candidate.trace == ("next" if cost < 1 else "first")

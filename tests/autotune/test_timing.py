@@ -41,6 +41,16 @@ def test_the_ratio_holds_while_the_machine_slows(lasting):
     assert ratio == pytest.approx(0.9)
 
 
+def test_a_win_counts_for_what_it_gains_in_most_rounds(monkeypatch):
+    def race(*confirming):
+        ours = iter([0.8, 0.8, 0.8, *confirming])
+        monkeypatch.setattr(timing, "time_kernel", lambda call, seconds: [call() * 1e-4])
+        return timing.race(lambda: next(ours), lambda: 1)[1]
+
+    assert race(0.9, 1.5, 0.9, 0.8, 0.9, 2, 0.8) == pytest.approx(0.9)
+    assert race(0.7, 0.7, 0.7, 0.7, 1.01, 1.02, 1.03) > 1
+
+
 def test_interleaving_keeps_to_its_time_but_gives_one_round(lasting):
     calls = [lasting(0.1), lasting(0.2)]
     assert [len(each) for each in timing.interleave(calls, 10, 1.0)] == [3, 3]

@@ -66,6 +66,11 @@ def test_it_stops_sooner_at_the_machines_limit(simulate):
     assert len(run.measured) - trials_to(run, simulate.best) < 30
 
 
+def test_a_limit_that_the_kernel_passes_is_not_believed(simulate):
+    run = simulate(seconds=24, peaks={"bytes": 2 * 4 * 256**3 / 0.002})
+    assert len(run.measured) - trials_to(run, simulate.best) >= 64
+
+
 def test_a_small_space_ends_when_it_is_exhausted(simulate):
     def sketch(s, knob):
         stage = s.stages[0]
