@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from autotune.measure import Outcome, Trace
 from autotune.space import Candidate
+from autotune.timing import quiet_seconds
 
 KEPT_LEADERS = 12
 # A smaller gain is a tie. Chained through many ties, noise would pass for steady progress.
@@ -77,7 +78,7 @@ def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:
     leader = min([baseline, *others], key=lambda outcome: quiet_seconds(outcome.times))
 
     def steadied(outcome: Outcome) -> Outcome:
-        return replace(outcome, times=on_a_quiet_machine(outcome.times, leader.times))
+        return replace(outcome, times=_on_a_quiet_machine(outcome.times, leader.times))
 
     def is_settled(outcome: Outcome) -> bool:
         ratio = _median(steadied(outcome)) / _median(steadied(baseline))
@@ -87,12 +88,7 @@ def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:
     return sorted(map(steadied, [baseline, *filter(is_settled, others)]), key=_median)
 
 
-def quiet_seconds(times: Sequence[float]) -> float:
-    """Noise only ever slows a round down, so this is the lower quartile."""
-    return sorted(times)[len(times) // 4]
-
-
-def on_a_quiet_machine(times: Sequence[float], yardstick: Sequence[float]) -> list[float]:
+def _on_a_quiet_machine(times: Sequence[float], yardstick: Sequence[float]) -> list[float]:
     """Each round's time, less the factor by which that round slowed the yardstick kernel.
 
     A shared machine changes speed from moment to moment by more than finalists differ.

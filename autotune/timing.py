@@ -53,6 +53,17 @@ def interleave(calls: Sequence[Call], rounds: int, seconds: float) -> list[list[
     return medians
 
 
+def quiet_seconds(times: Sequence[float]) -> float:
+    """Noise only ever slows a round down, so this is the lower quartile."""
+    return sorted(times)[len(times) // 4]
+
+
+def benchmark(calls: Sequence[Call], seconds_each: float) -> list[float]:
+    """Each call's time, from rounds in which they take turns."""
+    rounds = 1 + int(seconds_each / (4 * ROUND_SECONDS))
+    return [*map(quiet_seconds, interleave(calls, rounds, seconds_each * len(calls)))]
+
+
 def race(challenger: Call, rival: Call) -> tuple[list[float], float]:
     """The challenger's median in each round, and its time over the rival's.
 

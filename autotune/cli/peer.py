@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 import tensorsched as ts
 from autotune.cli.workload import OperatorCall, Spec, example_of
 from autotune.inputs import aligned
-from autotune.timing import time_kernel
+from autotune.timing import benchmark
 
 _PATIENCE_SECONDS = 20
 # Either overrides OpenBLAS's own choice of kernels, and slows it.
@@ -68,7 +67,7 @@ def serve(spec: dict[str, Any], seconds: float) -> None:
             continue
         if any(np.may_share_memory(result, a) for a in plain.args if isinstance(a, np.ndarray)):
             way = functools.partial(lambda view: np.copyto(out, view()), way)
-        times.append(statistics.median(time_kernel(way, seconds / 2)))
+        times += benchmark([way], seconds / 2)
         if "optimize" in extra and times[-1] > 1e-3:
             break  # the other ways are then slower by far
     print(min(times, default=""))

@@ -1,7 +1,6 @@
 """Timing a kernel beside the untuned build and NumPy; the `bench` command."""
 
 import functools
-import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from autotune.inputs import aligned, example_inputs
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import title
 from autotune.report.units import counted, duration, rate
-from autotune.timing import ROUND_SECONDS, interleave
+from autotune.timing import benchmark
 from autotune.work import work_of
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.serial import key_of
@@ -65,9 +64,7 @@ def measure(
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
     out = results if len(results) > 1 else results[0]
     calls = [functools.partial(kernel, *arrays, out=out) for kernel in kernels.values()]
-    rounds = 1 + int(seconds / (4 * ROUND_SECONDS))
-    medians = map(statistics.median, interleave(calls, rounds, seconds * len(calls)))
-    ours = dict(zip(kernels, medians, strict=True))
+    ours = dict(zip(kernels, benchmark(calls, seconds), strict=True))
     return {"tuned": None, **ours, "numpy": numpy_seconds(spec, target.threads, seconds)}
 
 
