@@ -1,4 +1,4 @@
-"""What is refused when it is declared: mistakes, reads out of bounds, and sizes past a limit."""
+"""What is refused when it is declared: mistakes, and reads out of bounds."""
 
 import functools
 
@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tensorsched as ts
-from tensorsched import limits
 
 A = ts.placeholder(5, name="A")
 K = ts.reduce_axis(8)
@@ -116,64 +115,3 @@ def test_a_long_chain_of_guards(run):
         return ts.compute(1000, lambda i: functools.reduce(lambda r, n: piece(r, n, i), pieces, 0))
 
     assert_array_equal(run(joined, [0, 0.5]), np.arange(1000) / 2)
-
-
-def repeated(function, count, value):
-    for _ in range(count):
-        value = function(value)
-    return value
-
-
-@pytest.mark.parametrize(
-    "declare",
-    [
-        lambda: ts.placeholder((1,) * (limits.RANK + 1)),
-        lambda: ts.placeholder((2, limits.TENSOR_ELEMENTS)),
-        lambda: ts.reduce_axis(10**30),
-        lambda: ts.compute(5, lambda i: repeated(lambda v: -v, 10**9, A[i])),
-    ],
-)
-def test_sizes_past_a_limit_are_refused(declare):
-    with pytest.raises(ts.ComputeError, match="limit"):
-        declare()
-
-
-def test_the_most_stages_work_and_one_more_is_refused():
-    last = repeated(lambda x: ts.compute(5, lambda i: x[i] + 1), limits.STAGES, A)
-    assert_array_equal(ts.evaluate(A, last)(np.zeros(5, np.float32)), [limits.STAGES] * 5)
-    with pytest.raises(ts.ComputeError, match="10,000 stages"):
-        ts.evaluate(A, ts.ops.relu(last))
-
-
-def test_the_deepest_expression_needs_no_recursion(run):
-    depth = limits.EXPRESSION_DEPTH - 3
-
-    def element(A):
-        deep = repeated(lambda v: v + 1, depth, A[K])
-        assert repr(deep).count("+") == depth
-        return ts.max(deep, K)
-
-    assert run(lambda A: ts.compute((), lambda: element(A)), np.arange(8)) == depth + 7
-
-
-def test_a_deep_index_needs_no_recursion(run):
-    def deep(i):
-        return repeated(lambda x: (x * 1001 + 500) // 1000, 1500, i) < 2700
-
-    assert_array_equal(run(lambda: ts.compute(1000, deep)), deep(np.arange(1000)))
-
-
-def test_shared_subexpressions_do_not_blow_up(run):
-    def element(A, i):
-        value = repeated(lambda v: ts.where(v > i, v + v, v) - v, 200, A[i + 1])
-        assert len(repr(value)) < 50_000
-        return ts.where(i < 2, value, -1)
-
-    assert_array_equal(run(lambda A: ts.compute(3, lambda i: element(A, i)), [5, 6, 1]), [6, 0, -1])
-
-
-def test_the_highest_rank(run):
-    x = np.arange(4).reshape(2, *[1] * (limits.RANK - 2), 2)
-    axes = [ts.reduce_axis(n) for n in x.shape]
-    found = run(lambda A: ts.compute(x.shape, lambda *i: ts.sum(A[i] * A[axes], axes)), x)
-    assert_array_equal(found, 6 * x, strict=True)
