@@ -1,5 +1,7 @@
 """The reference: a computation carried out by NumPy, with no schedule and no LLVM."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
