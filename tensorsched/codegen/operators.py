@@ -30,6 +30,10 @@ def apply(code: Code, node: Op, args: Sequence[Val], target: Target) -> Val:
         return code.compare(f"fcmp {_FLOAT_TESTS[name]}", *args)
     if name == "neg":
         return code.let(f"fneg {args[0]}", args[0].element, args[0].lanes)
+    if name in ("least", "greatest"):
+        return code.select(
+            code.compare("fcmp olt" if name == "least" else "fcmp ogt", *args), *args
+        )
     if name in ("min", "max"):
         return _extreme(code, node, *args, target=target)
     return code.call(f"llvm.{_FLOAT_INTRINSICS[name]}", args[0], *args)

@@ -12,7 +12,7 @@ from tensorsched.codegen.arena import rounded_up
 from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import NO_LANE
-from tensorsched.ir.expr import Buffer, Read, Var
+from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.stmt import (
     NOTHING,
     Accumulator,
@@ -34,6 +34,7 @@ _FRAME_POINTER = Val("%frame", "ptr")
 _POOL, _SHARED, _PRIVATE = 1, 2, 3
 # On the stack, LLVM can keep a buffer in registers. But threads have small stacks.
 _STACK_BUFFER_BYTES, _STACK_TOTALS_BYTES, _STACK_BYTES = 1 << 10, 1 << 14, 1 << 16
+_LONG_CHAIN = 12  # operations, each of which waits for the one before
 
 
 def free_buffers(stmt: Stmt) -> list[Buffer]:
@@ -184,7 +185,13 @@ class _Writer:
             reads = reads_in(expr for each in statements for expr in expressions(each))
         self.memory.find_transposes([read for read in reads if read.buffer not in written])
         with values.straight_run(written):
-            for stmt in statements:
+            # As many chains as leave registers for their constants and temporaries.
+            chains = self.unit.target.vector_registers // 4
+            is_free = written.isdisjoint(r.buffer for r in reads_in(_values_of(statements)))
+            for n, stmt in enumerate(statements):
+                if is_free and reads and n % chains == 0:
+                    batch = _values_of(statements[n : n + chains])
+                    values.in_step([value for value in batch if value.depth > _LONG_CHAIN])
                 if isinstance(stmt, Store):
                     results = [values(value) for value in stmt.values]
                     for place, result in zip(stmt.places, results, strict=True):
@@ -196,6 +203,10 @@ class _Writer:
                     word = code.across("umax", code.freeze(values(stmt.fault)))
                     with code.only_if(code.compare("icmp ne", word, 0), unlikely=True):
                         code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
+
+
+def _values_of(statements: Sequence[Stmt]) -> list[Expr]:
+    return [value for each in statements if isinstance(each, Store) for value in each.values]
 
 
 def _is_simple(stmt: Stmt) -> bool:

@@ -94,6 +94,20 @@ class Values:
                 self.remember(node, self._write(node))
         return known[root]
 
+    def in_step(self, roots: Sequence[Expr]) -> None:
+        """Work these out a level at a time: a core looks too little ahead to overlap long chains."""
+        found, pending = dict[Expr, None](), list(reversed(roots))
+        while pending:
+            node = pending.pop()
+            if node not in found and node not in self.known and node.reads:
+                found[node] = None
+                pending += _operands(node)
+        levels: dict[Expr, int] = {}
+        for node in sorted(found, key=lambda node: node.depth):
+            levels[node] = 1 + max((levels.get(arg, 0) for arg in node.args), default=0)
+        for node in sorted(found, key=levels.__getitem__):
+            self(node)
+
     def _write(self, node: Expr) -> Val:
         code, lanes = self.code, self.lanes_of(node)
         if isinstance(node, Const):

@@ -10,6 +10,7 @@ Operators of `Op`, with NumPy's meaning and operands of one type unless said:
     sqrt floor ceil trunc rint copysign
     exp expm1 log log1p tanh erf sin cos                  expanded by `lower.math`
     quot rem             C's truncating division and remainder; any value where C has none
+    least greatest       min and max of floats that are known not to be NaN
     muladd(a, b, c)      a * b + c, with one rounding or two
     cast(x)              to the node's type; bitcast(x) keeps the bits instead
     select(c, a, b)      both sides may be evaluated

@@ -6,6 +6,7 @@ from tensorsched.compute.definition import Array, Computation
 from tensorsched.ir.expr import is_op
 from tensorsched.ir.stmt import Nest, Program
 from tensorsched.ir.walk import postorder
+from tensorsched.lower.screening import screened
 from tensorsched.lower.stages import Group
 from tensorsched.lower.vectors import fit_vectors
 from tensorsched.schedule.regions import infer
@@ -18,15 +19,17 @@ def program_for(computation: Computation, state: State, target: Target, exact: b
     made: list[Array] = []
     read_in_calls: set[Array] = set()
     setup, nests = [], []
+    geometries_of = partial(infer, refine=partial(fit_vectors, target=target))
     for stage in state.stages():
         plan = state.plans[stage]
         if plan.computed_at is not None:
             continue
-        geometries = infer(state, stage, partial(fit_vectors, target=target))
+        geometries = geometries_of(state, stage)
         definitions = [geometry.plan.definition for geometry in geometries.values()]
         read = {array for each in definitions for array in each.inputs}
         read -= {array for each in definitions for array in each.outputs}
-        nest = Nest(plan.name, Group(geometries, exact).statement())
+        body = screened(geometries, target, lambda g: Group(g, exact).statement(), geometries_of)
+        nest = Nest(plan.name, body)
         made += [array for array in plan.definition.outputs if array not in state.outputs]
         early = bool(read) and read <= known and not state.is_output(stage)
         # A bad index is an error of the call, so it must not be found before one.

@@ -52,7 +52,8 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
 
     at = outer.index(passes[0])
     saved, scratch = stage.places, tuple[Buffer, ...]()
-    if plan.streaming or [place.dtype for place in saved] != [total.dtype for total in totals]:
+    same_types = [place.dtype for place in saved] == [total.dtype for total in totals]
+    if plan.streaming or not same_types or _is_scattered(stage):
         saved = _buffers(stage, Buffer, "saved", [x for x in plan.order[at:] if not x.is_reduction])
         scratch = tuple(place.buffer for place in saved)
     first = make.all_of(index.less(variables[each], 1) for each in passes)
@@ -66,6 +67,13 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     ]
     body = stage.scheduled(outer[at:], block(steps, accumulators), stage.wanted)
     return stage.scheduled(outer[:at], block([body], scratch), stage.wanted)
+
+
+def _is_scattered(stage: StageLoops) -> bool:
+    """Whether the lanes of a result lie apart in memory."""
+    loop, place = stage.plan.vector_loop, stage.places[0]
+    flat = index.flatten(place.indices, place.buffer.strides)
+    return loop is not None and index.stride(flat, stage.geometry.variables[loop]) not in (0, 1)
 
 
 def _divide(stage: StageLoops) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:

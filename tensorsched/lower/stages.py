@@ -42,7 +42,10 @@ class Group:
         """With no `mask`, one that just keeps the read inside the buffer."""
         storage = self.storage.get(array)
         buffer, local = storage.locate(array, indices) if storage else (array, tuple(indices))
-        return Read(buffer, local, safe_to_read(buffer, local) if mask is None else mask)
+        if mask is None:
+            is_inside = storage and storage.holds(array, indices)
+            mask = TRUE if is_inside else safe_to_read(buffer, local)
+        return Read(buffer, local, mask)
 
 
 class StageLoops:

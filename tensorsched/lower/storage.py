@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorsched.compute.definition import Array
 from tensorsched.ir import index, make
+from tensorsched.ir.bounds import span
 from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var
 from tensorsched.schedule.regions import Geometry
 
@@ -17,6 +18,7 @@ class Storage:
     starts: tuple[Expr, ...]
     ring: int | None  # the dimension that wraps around
     is_new: Expr  # whether the stage's current element is not left from an earlier iteration
+    still: frozenset[Var]  # the loops outside the stage
 
     def locate(self, array: Array, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
         buffer = self.buffers[array]
@@ -24,6 +26,21 @@ class Storage:
             index.mod(position, buffer.shape[n]) if n == self.ring else index.sub(position, start)
             for n, (position, start) in enumerate(zip(indices, self.starts, strict=True))
         )
+
+    def holds(self, array: Array, indices: Sequence[Expr]) -> bool:
+        """Whether `indices` stay in the buffer, where the bounds of their parts would not tell."""
+        if self.ring is not None:
+            return False
+        for position, start, size in zip(
+            indices, self.starts, self.buffers[array].shape, strict=True
+        ):
+            local = index.sub(position, start)
+            if local.lo < 0 or local.hi >= size:
+                covered = span(position, self.still)
+                first = index.sub(covered.start, start)
+                if first.lo < 0 or first.hi + covered.extent > size:
+                    return False
+        return True
 
 
 def storage_for(geometry: Geometry, step: Var) -> Storage:
@@ -38,7 +55,7 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
         # Rows of whole vectors are aligned, and give the last vector room to be stored whole.
         shape[-1] += -shape[-1] % lanes.extent
     buffers = {a: Buffer(a.name, tuple(shape), a.dtype) for a in plan.definition.outputs}
-    return Storage(buffers, tuple(part.start for part in region), ring, is_new)
+    return Storage(buffers, tuple(part.start for part in region), ring, is_new, geometry.enclosing)
 
 
 def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:

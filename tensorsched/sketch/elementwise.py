@@ -3,12 +3,15 @@
 from tensorsched.codegen.shuffles import BLOCK_BYTES
 from tensorsched.compute.definition import Array
 from tensorsched.compute.tensor import Tensor
+from tensorsched.ir import index
 from tensorsched.ir.expr import Read
+from tensorsched.ir.walk import substitute
 from tensorsched.sketch import costs
-from tensorsched.sketch.work import Dim, Work, size_of, stride
+from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
 
 _TASKS_A_THREAD = 16
 _FEW_VECTORS = 16
+_HEAVY = 12  # operations for each element
 
 
 def schedule_elementwise(work: Work) -> None:
@@ -31,37 +34,66 @@ def _map(work: Work, threads: int) -> None:
             break
         last = work.join([dims.pop(), last])
     dims.append(last)
-    most = min(work.most_copies, 8)
-    fewest = max(costs.CACHE_LINE // work.target.vector_bytes, 1)
-    width = work.lanes * _unrolled(work, last, most, default=min(2 * fewest, most))
+    rows = _stencil_rows(work, dims[-2]) if len(dims) > 1 else 1
+    width = work.lanes * _vectors(work, last, min(work.most_copies // rows, 8))
+    tile = []
+    if rows > 1:
+        dims[-2], row = work.split(dims[-2], rows)
+        tile = [row]
     if threads > 1:
         tasks, dims = work.carve(dims, size_of(dims) // (threads * _TASKS_A_THREAD), width)
         work.share(tasks, threads)
     turns, vector = work.split(dims.pop(), width)
-    work.arrange([*dims, turns, vector])
+    work.arrange([*dims, turns, *tile, vector])
+    for each in tile:
+        work.stage.unroll(each.axis)
     work.stage.vectorize(vector.axis)
-    _maybe_stream(work)
+    _maybe_stream(work, default=True)
+    if not work.is_root:
+        _fetch_next_piece(work, turns, size_of(dims))
 
 
-def _unrolled(work: Work, dim: Dim, most: int, default: int) -> int:
-    """The vectors in one turn of a loop."""
-    vectors = costs.ceil_div(dim.extent, work.lanes)
-    if vectors <= min(most, 4):
+def _stencil_rows(work: Work, dim: Dim) -> int:
+    """Neighbouring rows of a stencil, written out together, share what they read and work out."""
+    step = {dim.vars[-1]: index.add(dim.vars[-1], 1)}
+    moving = [read for read in work.reads if moves(read, dim)]
+    if set(moving).isdisjoint(substitute(moving, step)):
+        return 1
+    options = [n for n in (1, 2, 4, 8) if n <= min(work.most_copies, dim.extent)]
+    return work.knob("rows", options, max(n for n in options if n <= 2))
+
+
+def _vectors(work: Work, dim: Dim, most: int) -> int:
+    """In one turn of the innermost loop."""
+    vectors, default = costs.ceil_div(dim.extent, work.lanes), min(most, 4)
+    if vectors <= default:
         return vectors
-    if work.definition.outputs[0].size < 1024 or costs.operations_per_point(work.definition) < 2:
+    if work.definition.outputs[0].size < 1024 or costs.operations_per_point(work.definition) < 4:
         return default
     return work.knob("vectors", [n for n in (1, 2, 4, 8) if n <= most], default)
 
 
-def _maybe_stream(work: Work) -> None:
-    """A result that would push its own inputs out of the last cache goes around it."""
-    definition, target = work.definition, work.target
-    written = sum(array.bytes for array in definition.outputs)
-    is_whole = work.context.state.plans[work.number].computed_at is None
-    if target.arch != "x86_64" or not is_whole or written < 2 * target.l2_bytes * target.threads:
+def _fetch_next_piece(work: Work, turns: Dim, rows: int) -> None:
+    """Stages take turns in a group, so memory would idle while this one does its arithmetic."""
+    if costs.arithmetic(work.exprs) < _HEAVY or turns.extent == 1:
         return
-    whole_lines = definition.outputs[0].shape[-1] * definition.outputs[0].dtype.bytes % 64 == 0
-    if work.knob("stream", [False, True], whole_lines and written >= target.l3_bytes // 2):
+    for read in work.reads:
+        is_far = read.buffer.bytes > work.target.l2_bytes and read.buffer not in work.local
+        if is_far and stride(read, turns) == 1 and isinstance(read.buffer, Array):
+            if work.knob("prefetch", [False, True], True):
+                work.stage.prefetch(Tensor(read.buffer), turns.axis, rows * turns.extent)
+            return
+
+
+def _maybe_stream(work: Work, default: bool) -> None:
+    """A result that would push its own inputs out of the last cache goes around it."""
+    output, target = work.definition.outputs[0], work.target
+    is_whole = work.context.state.plans[work.number].computed_at is None
+    if target.arch != "x86_64" or not is_whole or output.bytes < 2 * target.l2_bytes:
+        return
+    whole_lines = output.shape[-1] * output.dtype.bytes % costs.CACHE_LINE == 0
+    default = default and whole_lines and output.bytes >= target.l3_bytes // 2
+    if work.knob("stream", [False, True], default):
         work.stage.stream()
 
 
@@ -77,31 +109,24 @@ def _crossing(work: Work) -> tuple[Read, Dim] | None:
 
 
 def _transpose(work: Work, read: Read, across: Dim, threads: int) -> None:
-    """Square tiles, which the emitter turns in registers, within blocks that stay in cache."""
+    """Tiles that the emitter turns in registers. They follow the source, and write whole lines."""
     *others, last = (dim for dim in work.dims if dim is not across)
     size = read.dtype.bytes
     line, block = costs.CACHE_LINE // size, BLOCK_BYTES // size
-    vectors = max(min(line // work.lanes, work.most_copies // block), 1)
-    width = vectors * work.lanes
-    is_large = work.is_root and size_of(work.dims) * size > work.target.l1_bytes
-    tall, wide = line, 8 * line
-    if is_large:
-        tall = work.knob("block_rows", costs.around(4 * line, line, 64 * line), 4 * line)
-        wide = work.knob("block_columns", costs.around(4 * line, width, 64 * line), 4 * line)
+    width = max(min(line // work.lanes, work.most_copies // block), 1) * work.lanes
+    tall, wide = 4 * line, 2 * line
+    if work.is_root and size_of(work.dims) * size > work.target.l1_bytes:
+        tall = work.knob("block_rows", costs.around(tall, line, 64 * line), tall)
+        wide = work.knob("block_columns", costs.around(wide, width, 64 * line), wide)
     row_blocks, rows = work.split(across, tall)
     column_blocks, columns = work.split(last, costs.even_part(last.extent, wide, width))
     row_tiles, row = work.split(rows, block if work.most_copies >= block else 1)
     column_tiles, vector = work.split(columns, width)
-    blocks = [*others, row_blocks, column_blocks]
-    if threads > 1:
-        work.share(blocks, threads)
-    work.arrange([*(blocks if threads == 1 else ()), row_tiles, column_tiles, row, vector])
+    work.share([*others, row_blocks, column_blocks], threads)
+    work.arrange([column_tiles, row_tiles, row, vector])
     work.stage.unroll(row.axis)
     work.stage.vectorize(vector.axis)
-    if is_large and isinstance(read.buffer, Array):
-        if work.knob("prefetch", [False, True], False):
-            work.stage.prefetch(Tensor(read.buffer), row_tiles.axis, 2 * line // block)
-    _maybe_stream(work)
+    _maybe_stream(work, default=False)
 
 
 def _scan(work: Work, along: object, threads: int) -> None:

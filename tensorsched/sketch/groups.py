@@ -72,7 +72,7 @@ def _reaches_contraction(context: Context, anchor: int) -> bool:
     for number in near:
         if is_contraction(context.definition(number)):
             return True
-        sources = context.state.sources(context.state.plans[number])
+        sources = context.sources(number)
         near += [each for each in sources if each not in near and len(near) < _MOST_MEMBERS]
     return False
 
@@ -95,10 +95,10 @@ def _grow(context: Context, anchor: int, rank: Mapping[int, int], contractions: 
     along = head.axes[head.scan.axis] if head.scan else None
     shared = [axis for axis in head.axes if axis.extent > 1 and axis is not along]
     group = Group(shared, {anchor: {axis: Tie(axis) for axis in shared}})
-    pending, seen, number = [], set[int](), anchor
+    pending, seen, number = list[tuple[int, int]](), set[int](), anchor
     while len(group.ties) <= _MOST_MEMBERS:
         if number in group.ties:
-            for source in set(state.sources(state.plans[number])) - seen:
+            for source in set(context.sources(number)) - seen:
                 seen.add(source)
                 if source in rank and context.is_movable(source):
                     heapq.heappush(pending, (-rank[source], source))

@@ -65,7 +65,9 @@ def _inlining_pays(context: Context, number: int) -> bool:
     extra = repeats * _cost_beyond_a_load(producer)
     if extra <= _STORING / 8 or extra > _DOUBTFUL:
         return extra <= _DOUBTFUL
-    return context.knob(number, "inline", [False, True], extra <= _STORING)
+    # As the end of a reduction it is stored at no cost.
+    is_epilogue = any(_has_epilogue(context, each) for each in context.sources(number))
+    return context.knob(number, "inline", [False, True], extra <= _STORING and not is_epilogue)
 
 
 def _cost_beyond_a_load(producer: Definition) -> float:
@@ -84,7 +86,7 @@ def _cost_beyond_a_load(producer: Definition) -> float:
 def _has_epilogue(context: Context, number: int) -> bool:
     """Whether a reduction's only consumer just finishes each total."""
     producer, consumers = context.definition(number), context.state.consumers(number)
-    if not producer.reduction or len(consumers) != 1:
+    if not producer.reduction or len(consumers) != 1 or context.state.is_output(number):
         return False
     consumer = context.definition(consumers[0])
     if consumer.reduction or consumer.scan or _crosses_into_calls(context, producer, consumer):

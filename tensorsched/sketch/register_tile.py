@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import reads_in
@@ -12,6 +13,7 @@ from tensorsched.schedule.instruction_set import built_in
 from tensorsched.sketch import costs
 from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
 
+_Key = TypeVar("_Key")
 _MOST_VECTORS = 8
 _LONGEST_WINDOW = 7
 
@@ -77,7 +79,7 @@ class Tiling:
     @cached_property
     def _loads(self) -> list[tuple[float, bool, int | None]]:
         """For each read: its cost, whether it is a vector, and the window's steps in one row's."""
-        found = []
+        found: list[tuple[float, bool, int | None]] = []
         for read in self.work.reads:
             apart = stride(read, self.columns)
             cost = 1 if apart in (0, 1) or self.can_pack(read) else self.lanes
@@ -160,7 +162,12 @@ def choose_tile(tiling: Tiling) -> Tile:
         joined = work.knob("join_rows", [False, True], gain > 1.02)
         shapes = together if joined else shapes
     best = min(shapes, key=shapes.__getitem__)
-    good = {shape: cost for shape, cost in shapes.items() if cost <= 1.35 * shapes[best]}
-    vectors = work.knob("vectors", sorted({v for _, v in good}), best[1])
-    heights = {rows: cost for (rows, v), cost in good.items() if v == vectors}
-    return Tile(work.knob("rows", heights, min(heights, key=heights.__getitem__)), vectors, joined)
+    vectors = work.knob("vectors", [v for _, v in _good(shapes)], best[1])
+    heights = _good({rows: cost for (rows, v), cost in shapes.items() if v == vectors})
+    return Tile(work.knob("rows", heights, heights[0]), vectors, joined)
+
+
+def _good(cycles: dict[_Key, float]) -> list[_Key]:
+    """Those near enough to the best to be worth a trial, best first."""
+    limit = 1.35 * min(cycles.values())
+    return sorted((key for key in cycles if cycles[key] <= limit), key=cycles.__getitem__)

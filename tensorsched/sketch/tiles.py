@@ -104,7 +104,7 @@ def _attach_feeders(work: Work, task: Axis, repeats: int, parts: int) -> None:
     `repeats` tasks need the same one of the `parts`.
     """
     context = work.context
-    for source in dict.fromkeys(context.state.sources(context.state.plans[work.number])):
+    for source in context.sources(work.number):
         feeder = context.definition(source)
         if feeder.reduction or feeder.scan or not context.is_movable(source):
             continue

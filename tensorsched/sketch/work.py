@@ -49,6 +49,9 @@ class Context:
     def definition(self, number: int) -> Definition:
         return self.state.plans[number].definition
 
+    def sources(self, number: int) -> list[int]:
+        return list(dict.fromkeys(self.state.sources(self.state.plans[number])))
+
     def is_movable(self, number: int) -> bool:
         """Whether a stage is still free to run inside another, and would not be better early."""
         fixed = number in self.scheduled or self.state.is_output(number)
