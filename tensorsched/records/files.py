@@ -60,15 +60,15 @@ def _refuse_other_forms(path: Path, file: IO[bytes]) -> None:
 
 def lines_of(file: IO[bytes], containing: Sequence[bytes] = ()) -> Iterator[bytes]:
     """Lines without their ends, blank ones too. One over the limit comes cut short, but over it."""
-    rest = b""
+    rest = bytearray()  # which grows in place, so that a long line takes linear time
     while block := file.read(_BLOCK_BYTES):
         end = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1
         if not end:
             rest += block if len(rest) <= limits.LOG_LINE_BYTES else b""
             continue
-        yield from _split(rest + block[:end], containing)
-        rest = block[end:]
-    yield from _split(rest, containing)
+        yield from _split(bytes(rest) + block[:end], containing)
+        rest = bytearray(block[end:])
+    yield from _split(bytes(rest), containing)
 
 
 def _split(text: bytes, containing: Sequence[bytes]) -> list[bytes]:
