@@ -7,10 +7,12 @@ from tensorsched.sketch import costs
 from tensorsched.sketch.register_tile import Tile, Tiling
 from tensorsched.sketch.work import moves, size_of
 
-# Rows of a matrix that the hardware's prefetcher follows at once.
-_STREAMS = 8
+# Rows of a matrix to follow at once. Reuse makes up for more.
+_STREAMS = 4
 # Cycles for each vector that is packed, for each one of a row that is fetched, and for a task.
 _PACKING, _FETCHING, _TASK = 4.0, 1.5, 200.0
+# Cycles lost at the start of each run in memory, before the hardware fetches ahead.
+_NEW_RUN = 60.0
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,20 @@ class Blocks:
 
 
 def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks: bool) -> Blocks:
-    """`packs` if the panels are read from a packed copy, and `repacks` if each task makes its own."""
+    """`packs` if the panels are read from a copy, and `repacks` if each task makes its own."""
     work, target = tiling.work, tiling.work.target
     terms, height = size_of(work.terms), size_of(tiling.rows)
     size = max((read.dtype.bytes for read in work.reads), default=4)
     step = tile.vectors * tiling.lanes
     tiles = costs.ceil_div(tiling.columns.extent, step)
 
-    vectors = [read for read in work.reads if moves(read, tiling.columns)]
-    is_far = any(
-        read.buffer.bytes > target.l2_bytes and read.buffer not in work.local for read in vectors
-    )
-    streams = not packs and is_far and tiles > 4 and len(work.terms) == 1
+    vectors = [r for r in work.reads if moves(r, tiling.columns) and r.buffer not in work.local]
+    is_far = any(read.buffer.bytes > target.l2_bytes for read in vectors)
+    # Read in place from afar, a matrix comes fastest a few whole rows at a time.
+    streams = is_far and not packs and tiles > 4 and len(work.terms) == 1
     # A tile's rows stay in the first cache while the columns pass by.
     depth = target.l1_bytes // 2 // (max(tile.rows, 4) * size)
-    depth = _STREAMS * (1 + (height > 1)) if streams else 1 << (depth.bit_length() - 1)
+    depth = _STREAMS * min(height, 4) if streams else 1 << (depth.bit_length() - 1)
     least = max(costs.ceil_div(terms, limits.TERMS_IN_A_TOTAL), 4)
     if terms > 32 and not tiling.window:
         most = min(terms, limits.TERMS_IN_A_TOTAL)
@@ -54,6 +55,7 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     def cycles(wide: int, tall: int) -> float:
         tasks = batches * costs.ceil_div(tiles, wide) * costs.ceil_div(row_tiles, tall)
         panel = wide * tile.vectors * terms * (_PACKING if repacks else 0.05)
+        panel += terms * _NEW_RUN * (is_far and (repacks or not packs))
         rows = tall * tile.rows * (terms / tiling.lanes * _FETCHING + 20)
         task = wide * tall * each_tile + panel + rows + _TASK
         # Small tasks let a thread make up for a slower one.

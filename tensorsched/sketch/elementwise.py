@@ -35,7 +35,7 @@ def _map(work: Work, threads: int) -> None:
         last = work.join([dims.pop(), last])
     dims.append(last)
     rows = _stencil_rows(work, dims[-2]) if len(dims) > 1 else 1
-    width = work.lanes * _vectors(work, last, min(work.most_copies // rows, 8))
+    width = work.lanes * _vectors(work, last, max(min(work.most_copies, 8) // rows, 1))
     tile = []
     if rows > 1:
         dims[-2], row = work.split(dims[-2], rows)
@@ -60,7 +60,7 @@ def _stencil_rows(work: Work, dim: Dim) -> int:
     if set(moving).isdisjoint(substitute(moving, step)):
         return 1
     options = [n for n in (1, 2, 4, 8) if n <= min(work.most_copies, dim.extent)]
-    return work.knob("rows", options, max(n for n in options if n <= 2))
+    return work.knob("rows", options, max(n for n in options if n <= 4))
 
 
 def _vectors(work: Work, dim: Dim, most: int) -> int:
@@ -114,7 +114,7 @@ def _transpose(work: Work, read: Read, across: Dim, threads: int) -> None:
     size = read.dtype.bytes
     line, block = costs.CACHE_LINE // size, BLOCK_BYTES // size
     width = max(min(line // work.lanes, work.most_copies // block), 1) * work.lanes
-    tall, wide = 4 * line, 2 * line
+    tall, wide = 4 * line, max(line, width)
     if work.is_root and size_of(work.dims) * size > work.target.l1_bytes:
         tall = work.knob("block_rows", costs.around(tall, line, 64 * line), tall)
         wide = work.knob("block_columns", costs.around(wide, width, 64 * line), wide)

@@ -12,6 +12,8 @@ from tensorsched.sketch.work import Context
 _MOST_NODES = 300
 # In operations for each element: what storing it costs, and what could still be a gain.
 _STORING, _DOUBTFUL = 2.0, 64.0
+# There, unrolled rows share most of the repeats, and one loop overlaps all reads and writes.
+_STORING_IN_STENCILS = 16.0
 # A guard costs something only in the tiles at an edge, unless it differs between lanes.
 _GUARD, _GUARD_ON_LANES = 0.06, 0.5
 
@@ -50,7 +52,8 @@ def _inlining_pays(context: Context, number: int) -> bool:
     if producer.reduction or producer.scan:
         return False
     evaluations, nodes = 0, _nodes(producer)
-    for consumer in map(context.definition, context.state.consumers(number)):
+    consumers = [context.definition(each) for each in context.state.consumers(number)]
+    for consumer in consumers:
         reads = _reads_of(producer, consumer.expressions)
         if _nodes(consumer) + len(reads) * nodes > _MOST_NODES:
             return False
@@ -67,7 +70,9 @@ def _inlining_pays(context: Context, number: int) -> bool:
         return extra <= _DOUBTFUL
     # As the end of a reduction it is stored at no cost.
     is_epilogue = any(_has_epilogue(context, each) for each in context.sources(number))
-    return context.knob(number, "inline", [False, True], extra <= _STORING and not is_epilogue)
+    is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
+    pays = extra <= (_STORING_IN_STENCILS if is_stencil else _STORING) and not is_epilogue
+    return context.knob(number, "inline", [False, True], pays)
 
 
 def _cost_beyond_a_load(producer: Definition) -> float:

@@ -10,7 +10,7 @@ from tensorsched.ir.walk import reads_in
 from tensorsched.schedule import Axis, Stage
 from tensorsched.sketch import costs
 from tensorsched.sketch.elementwise import schedule_elementwise
-from tensorsched.sketch.register_tile import Tile, Tiling
+from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
 from tensorsched.sketch.work import Work, size_of, stride
 
 Place = tuple[Stage, Axis]
@@ -31,7 +31,7 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
             return None
         is_free = read.buffer in work.context.constant
         far = read.buffer.bytes > work.target.l1_bytes
-        if is_free or work.knob("pack", [False, True], far and reuse >= 4 * tile.rows):
+        if is_free or work.knob("pack", [False, True], far and reuse >= ROWS_TO_PACK):
             return read
         return None
     return None

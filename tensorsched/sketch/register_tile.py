@@ -14,6 +14,8 @@ from tensorsched.sketch import costs
 from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
 
 _Key = TypeVar("_Key")
+# How many rows must read a panel for a copy of it to pay.
+ROWS_TO_PACK = 20
 _MOST_VECTORS = 8
 _LONGEST_WINDOW = 7
 
@@ -107,7 +109,11 @@ class Tiling:
             return [(size, extent // size), (extent % size, extent % size > 0)]
 
         across = cuts(costs.ceil_div(self.columns.extent, self.lanes), vectors)
-        return sum(n * m * self.step_cycles(r, v) for r, n in cuts(height, rows) for v, m in across)
+        tiles = [(r, v, n * m) for r, n in cuts(height, rows) for v, m in across]
+        # With too few rows to pack for, a tile that ends within a cache line fetches it twice.
+        ragged = vectors * self.work.target.vector_bytes % costs.CACHE_LINE and across[0][1] > 4
+        slower = 1.25 if ragged and size_of(self.rows) < ROWS_TO_PACK else 1
+        return slower * sum(count * self.step_cycles(r, v) for r, v, count in tiles)
 
     def most_rows(self, vectors: int, height: int) -> int:
         """0 if not even one row of that many vectors fits."""
