@@ -4,7 +4,7 @@ Counts are for one call on the busiest thread, so idle cores and wasted lanes sh
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
 
@@ -47,7 +47,7 @@ BYTES_PER_CYCLE = {"l1_traffic": 32, "l2_traffic": 12, "l3_traffic": 4}
 def features_of(program: Program, target: Target) -> Vector:
     """The logarithm of each figure in `NAMES`."""
     figures = figures_of(program, target)
-    return np.log2(np.array([figures.get(name, 0) for name in NAMES], np.float32) + 2**-4)
+    return np.array([math.log2(figures.get(name, 0) + 2**-4) for name in NAMES], np.float32)
 
 
 def figures_of(program: Program, target: Target) -> dict[str, float]:
@@ -108,7 +108,7 @@ class _Survey:
         self._target = target
         # Real caches are not fully associative, and the last one is shared.
         self._room = 0.75 * np.array([target.l1_bytes, target.l2_bytes, target.l3_bytes / 2])
-        self.counts: dict[str, float] = Counter()
+        self.counts: dict[str, float] = defaultdict(float)
         self.hottest = {"hot_cycles": 0.0}
 
     def visit(self, stmt: Stmt, place: _Place) -> _Memory:
@@ -162,7 +162,7 @@ class _Survey:
         nodes = postorder(store.values, lambda node: node.reads or node.dtype is not INDEX)
         reads = [node for node in nodes if isinstance(node, Read) and _in_memory(node.buffer)]
         writes = [each for each in store.places if _in_memory(each.buffer)]
-        each: dict[str, float] = Counter()  # in one turn of the innermost rolled loop
+        each: dict[str, float] = defaultdict(float)  # in one turn of the innermost rolled loop
         for node in nodes:
             if isinstance(node, Op) and node.reads:
                 cost = place.copies(node) * (MATH_OPERATIONS if node.name in MATH_FUNCTIONS else 1)

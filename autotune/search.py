@@ -28,7 +28,7 @@ RESTORED = 3
 FINALISTS, FINALIST_RATIO = 4, 1.15
 OPENING_PER_SLOT, BATCH_PER_SLOT = 4, 2.5
 # With less than this left, importing scikit-learn or probing the machine would not pay.
-LEARNING_SECONDS, LEARNING_TRIALS = 4.0, 12
+LEARNING_SECONDS, LEARNING_TRIALS = 6.0, 12
 # Shares of the budget.
 LESSONS_SHARE, DESCENT_FROM, FINAL_SHARE = 0.05, 0.75, 0.15
 LONGEST_LESSONS_SECONDS = 3.0
@@ -170,7 +170,7 @@ class Search:
 
     def _measure(self, trials: "Trials") -> None:
         def rival() -> Outcome | None:
-            return self._board.best and self._board.best.outcome
+            return self._board.best.outcome if self._board.best else None
 
         entries = []
         with contextlib.closing(self._measurer.results(rival, self._seconds_left())) as outcomes:

@@ -89,8 +89,8 @@ class Trials:
         candidate = entry.candidate
         facts = {"knobs": candidate.values, "status": entry.outcome.status}
         if trial := self._open.pop(candidate.trace, None):
-            for name, value in facts.items():
-                trial.set_user_attr(name, value)
+            for name, fact in facts.items():
+                trial.set_user_attr(name, fact)
             self._finish(trial, entry.cost)
             return
         if not candidate.knobs and not isinstance(self._sampler, GuidedSampler):

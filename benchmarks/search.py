@@ -1,52 +1,47 @@
 """Whether the cost model earns its place: `python -m benchmarks.search FOLDER`.
 
-Every run is real: a fresh process with an empty log, and the same wall time. FOLDER keeps the
+Every run is real: a process with an empty log, and the same wall time. FOLDER keeps the
 logs, so the command goes on where it stopped, and `benchmarks.ranking` reads them.
 """
 
 import argparse
 import functools
 import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from optuna.samplers import RandomSampler, TPESampler
+
+import autotune
 import tensorsched as ts
 from autotune.timing import ROUND_SECONDS, interleave
 from benchmarks.cases import CASES
-from benchmarks.process import ROOT
 from tensorsched import records
 
-SEARCHERS = {"guided": None, "TPE": "TPESampler", "random": "RandomSampler"}
-COMPARED = "matmul_odd", "conv_5x5_s2", "softmax_short"
+SEARCHERS = {"guided": None, "TPE": TPESampler, "random": RandomSampler}
+COMPARED = "matmul_odd", "matmul_skinny", "conv_5x5_s2"
 # One random run of each widens what `benchmarks.ranking` has to learn from.
 SAMPLED = "matmul_tall", "scores", "conv_1x1", "depthwise", "add_layernorm_odd", "blur_odd"
 NEAR, WORTH_TUNING = 1.05, 1.10
 RETIMING_ROUNDS = 9
 
-_RUN = "import sys; from benchmarks.search import tune; tune(*sys.argv[1:])"
 
-
-def tune(case: str, searcher: str, seed: str, seconds: str, path: str) -> None:
+def tune(case: str, searcher: str, seed: int, seconds: float, log: Path) -> None:
     """One run. Beside its log it leaves the trial numbers at which the best changed."""
-    import optuna
-
-    import autotune
-
     kind = SEARCHERS[searcher]
     reports: list[autotune.Progress] = []
     autotune.tune(
         *CASES[case].declare(),
-        seconds=float(seconds),
-        log=path,
-        seed=int(seed),
-        sampler=kind and getattr(optuna.samplers, kind)(seed=int(seed)),
+        seconds=seconds,
+        log=log,
+        seed=seed,
+        sampler=kind and kind(seed=seed),
         progress=reports.append,
     )
     first_seen = {each.best_seconds: each.trials for each in reversed(reports[:-1])}
-    Path(path).with_suffix(".json").write_text(json.dumps(sorted(first_seen.values())))
+    log.with_suffix(".json").write_text(json.dumps(sorted(first_seen.values())))
 
 
 class Run(NamedTuple):
@@ -60,8 +55,9 @@ def run_once(folder: Path, case: str, searcher: str, seed: int, seconds: float) 
     log = folder / f"{case}-{searcher}-{seed}.jsonl"
     if not log.with_suffix(".json").exists():
         log.unlink(missing_ok=True)
-        arguments = map(str, (case, searcher, seed, seconds, log))
-        subprocess.run([sys.executable, "-c", _RUN, *arguments], cwd=ROOT, check=True)
+        # In a process of its own, so that each guided run pays for importing scikit-learn.
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(tune, (case, searcher, seed, seconds, log))
     found = records.read(log)
     trials = [record.steps for record in found if not record.final]
     gains = json.loads(log.with_suffix(".json").read_text())

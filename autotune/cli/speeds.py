@@ -1,7 +1,7 @@
 """Timing a kernel beside the untuned build and NumPy; the `bench` command."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from autotune.timing import benchmark
 from autotune.work import work_of
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.serial import key_of
+from tensorsched.sketch import derive
 from tensorsched.target import Target, resolve_target
 
 Speeds = Mapping[str, float | None]
@@ -31,12 +32,8 @@ _BAR_WIDTH = 20
 def bench(spec: Spec, seconds: float, log: Path | None, target_name: str, as_json: bool) -> None:
     target = resolve_target(target_name)
     computation, found = look_up(spec, log, target)
-    kernel = None
-    if found:
-        inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
-        schedule = schedule_of(found[0], computation)
-        kernel = ts.build(inputs, outputs, target=target.name, schedule=schedule)
-    speeds = measure(spec, computation, kernel, target, seconds)
+    schedule = schedule_of(found[0], computation) if found else None
+    speeds = measure(spec, computation, schedule, target, seconds)
     logged = found[0].seconds if found else None
     if as_json:
         terminal.print_json(as_data(computation, target, speeds) | {"logged_seconds": logged})
@@ -52,20 +49,22 @@ def bench(spec: Spec, seconds: float, log: Path | None, target_name: str, as_jso
 def measure(
     spec: Spec,
     computation: Computation,
-    tuned: Callable[..., Any] | None,
+    tuned: ts.Schedule | None,
     target: Target,
     seconds: float,
 ) -> Speeds:
     """Seconds for a call with `out=`. Our kernels take turns, so that noise hits both alike."""
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
-    kernels: dict[str, Callable[..., Any]] = {"tuned": tuned} if tuned else {}
-    kernels["untuned"] = ts.build(inputs, outputs, target=target.name, log=False)
+    kernels = [ts.build(inputs, outputs, target=target.name, log=False)]
+    # Where the untuned schedule won, two timings of it would differ by noise alone.
+    if tuned and tuned.trace != derive(outputs, target)[0].trace:
+        kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
     arrays = example_inputs(computation, 0)
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
     out = results if len(results) > 1 else results[0]
-    calls = [functools.partial(kernel, *arrays, out=out) for kernel in kernels.values()]
-    ours = dict(zip(kernels, benchmark(calls, seconds), strict=True))
-    return {"tuned": None, **ours, "numpy": numpy_seconds(spec, target.threads, seconds)}
+    calls = [functools.partial(kernel, *arrays, out=out) for kernel in kernels]
+    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, target.threads, seconds)
+    return {"tuned": ours[-1] if tuned else None, "untuned": ours[0], "numpy": peer}
 
 
 def heading(computation: Computation, target: Target) -> str:

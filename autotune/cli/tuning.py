@@ -51,7 +51,7 @@ def run(
                 progress=progress,
             )
             meter.say("timing the winner")
-            timed = speeds.measure(spec, computation, result.kernel, target, _TIMING_SECONDS)
+            timed = speeds.measure(spec, computation, result.schedule, target, _TIMING_SECONDS)
     except KeyboardInterrupt:
         terminal.say(f"Stopped. Finished trials are in {path}; run again to go on.", stderr=True)
         raise

@@ -38,7 +38,7 @@ class LocalMeasurer:
         self._task = {"computation": serial.to_json(computation), "target": target.name}
         self._data = {
             "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
-            "example": example and [array.tobytes() for array in example],
+            "example": None if example is None else [array.tobytes() for array in example],
             "seed": seed,
         }
         self._run_limit = FIRST_LIMIT_SECONDS
@@ -65,7 +65,7 @@ class LocalMeasurer:
         first = rival() is None
         if first:
             futures.wait([self._timer_ready, *list(self._pending.values())[:1]])
-        self._await_builds(end)
+        self._await_builds((time.monotonic() + end) / 2)  # what is built must be timed too
         with self._alone(end):
             for trace, build in list(self._pending.items()):
                 against = rival()
