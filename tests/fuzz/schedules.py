@@ -50,7 +50,7 @@ class Steps:
         growing = count < 6
         odds = [
             *[("inline", 20), ("cache_write", 10 * growing), ("cache_read", 14 * growing)],
-            *[("compute_at", 70), ("store_at", 40), ("tensorize", 50), ("registers", 15)],
+            *[("compute_at", 70), ("store_at", 60), ("tensorize", 50), ("registers", 15)],
             ("tile", 15),
             *[(dice.pick(("split", "split", "fuse", "reorder")), 55) for _ in range(3)],
             *[("rfactor", 15 * growing), ("reorder", 30), ("vectorize", 60), ("unroll", 30)],
