@@ -53,7 +53,7 @@ def keep_tuning(seconds: float, log: Path) -> None:
         nonlocal trials, samples
         trials, elapsed = earlier + progress.trials, time.monotonic() - start
         if elapsed >= samples * seconds / SAMPLES and (pids := workers()):
-            samples += 1
+            samples = 1 + int(elapsed * SAMPLES / seconds)
             own, theirs = resident_megabytes(os.getpid()), sum(map(resident_megabytes, pids))
             print(f"{elapsed:>8.0f}{trials:>9,}{own:>10.1f}{theirs:>12.1f}  {name}")
 

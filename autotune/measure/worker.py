@@ -96,6 +96,7 @@ class Timer:
         if first_call > HOPELESS_RATIO * self._rival_seconds + HOPELESS_SECONDS and rival:
             return [first_call], first_call / self._rival_seconds
         if rival is None:
+            self._call(module)()  # The first fresh output takes page faults that no later one does.
             (times,) = timing.interleave([self._call(module)], 4, 12 * timing.ROUND_SECONDS)
             ratio = 1.0
         else:

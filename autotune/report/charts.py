@@ -52,9 +52,12 @@ def progress(summary: Summary) -> Chart:
     plot = Plot(across, _time_axis("time of a call", [seconds for _, seconds in points]))
     plot.dots(points, "trial")
     plot.line([*steps, (total, steps[-1][1])], "best")
+    winner = summary.sample
+    plot.dots([(starts[winner.run] + winner.elapsed, winner.seconds)], "best", radius=5)
     near = next(at for at, seconds in steps if seconds <= 1.05 * steps[-1][1])
     caption = (
-        f"A dot is a timing and the line the best so far, within 5% of its end at {near:.1f} s."
+        "The large dot is the winner. The line is the quickest timing so far, luck included, "
+        f"within 5% of its end at {near:.1f} s."
     )
     runs = f" {counted(len(lengths), 'run')} stand end to end." * (len(lengths) > 1)
     return Chart("Best time against tuning time", plot.svg(), caption + runs)
