@@ -46,7 +46,7 @@ def product_rows(names: Sequence[str], options: Options) -> list[dict[str, str]]
     peak = max(machine.multiply_add_peak(options.target) for _ in range(50))
     with Runner(options) as runner:
         cases = {name: runner.measure(name) for name in names}
-    peak = max(peak, *(case["peak_flops"] for case in cases.values()))
+    peak = max([peak, *(case["peak_flops"] for case in cases.values())])
     rows = []
     for name, case in cases.items():
         for system, facts in case["systems"].items():
