@@ -21,7 +21,8 @@ from benchmarks.peers import PEERS, Call, Peer
 ROUND_SECONDS = 0.025
 LEAST_CALLS = 3
 # So many times slower than the fastest, and no luck in a later round would make it the fastest.
-HOPELESS = 2
+# A busy neighbour on a shared core alone can double a round's time.
+HOPELESS = 3
 
 
 def median_seconds(call: Call) -> float:
