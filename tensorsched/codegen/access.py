@@ -80,6 +80,9 @@ class Memory:
                 pairs = zip(access.offsets, access.active, strict=True)
                 picks = [offset - min(live) if on else None for offset, on in pairs]
                 return shuffles.picked(code, start(min(live)), element, size, picks)
+            is_whole = all(access.active) and access.everywhere is TRUE
+            if is_whole and (ways := shuffles.runs_in(access.offsets)):
+                return shuffles.interleaved(code, start(0), element, size, access.offsets, ways)
         mask = self._mask(access, *conditions)
         if access.offsets and access.is_contiguous:
             first = self.address(buffer, access, access.offsets[0])
@@ -153,7 +156,7 @@ class Memory:
             code.do(f"store {value}, {first}, align {size}")
         elif known and not self._has_masked_moves(size, storing=True):
             for start, width in _pieces(access.active):
-                piece = code.shuffle(value, None, range(start, start + width))
+                piece = shuffles.part(code, value, start, width)
                 code.do(f"store {piece}, {code.offset(first, value.element, start)}, align {size}")
         else:
             mask = self._mask(access, access.varying)

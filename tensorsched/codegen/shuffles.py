@@ -17,6 +17,8 @@ def load(code: Code, pointer: Val, element: str, size: int, lanes: int, shift: i
 def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[int | None]) -> Val:
     """`pointer[pick]` in each lane. Nothing is read below 0 or past the greatest pick."""
     span = 1 + max(pick for pick in picks if pick is not None)
+    if span == 1:  # LLVM can abort on a vector of one element
+        return code.splat(load(code, pointer, element, size, 0), len(picks))
     width = min(len(picks), 1 << (span.bit_length() - 1))
     starts = [min(start, span - width) for start in range(0, span, width)]
     whole = joined(code, [load(code, pointer, element, size, width, start) for start in starts])
@@ -24,6 +26,31 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
     chosen = [pick or 0 for pick in picks]
     order = [pick // width * width + pick - starts[pick // width] for pick in chosen]
     return whole if order == list(range(whole.lanes)) else code.shuffle(whole, None, order)
+
+
+def interleaved(
+    code: Code, pointer: Val, element: str, size: int, picks: Sequence[int], ways: int
+) -> Val:
+    """`pointer[pick]` in each lane, where the lanes take turns among `ways` unbroken runs."""
+    length = len(picks) // ways
+    runs = [load(code, pointer, element, size, length, start) for start in picks[:ways]]
+    order = [lane % ways * length + lane // ways for lane in range(len(picks))]
+    return code.shuffle(joined(code, runs), None, order)
+
+
+def runs_in(picks: Sequence[int]) -> int | None:
+    """Among how many unbroken runs the lanes take turns, if that is a few."""
+    for ways in (2, 4):
+        if len(picks) > ways and all(b == a + 1 for a, b in zip(picks, picks[ways:], strict=False)):
+            return ways
+    return None
+
+
+def part(code: Code, vector: Val, start: int, width: int) -> Val:
+    """Some neighbouring lanes, or for the same reason as above a scalar for one."""
+    if width == 1:
+        return code.let(f"extractelement {vector}, i32 {start}", vector.element)
+    return code.shuffle(vector, None, range(start, start + width))
 
 
 def joined(code: Code, parts: list[Val]) -> Val:

@@ -95,7 +95,7 @@ class Values:
         return known[root]
 
     def in_step(self, roots: Sequence[Expr]) -> None:
-        """Work these out a level at a time: a core looks too little ahead to overlap long chains."""
+        """Work these out level by level: a core looks too little ahead to overlap long chains."""
         found, pending = dict[Expr, None](), list(reversed(roots))
         while pending:
             node = pending.pop()

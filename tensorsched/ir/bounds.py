@@ -79,7 +79,7 @@ class Facts:
         return bool(self._nonnegative)
 
     def lowest(self, expr: Expr) -> int:
-        """A lower bound: take away the multiple of a fact that cancels a term, and bound the rest."""
+        """A lower bound on what is left once a multiple of a fact has cancelled a term."""
         rests = (_cancel(expr, fact, signed=True) for fact in self._nonnegative)
         return max([expr.lo, *(rest.lo for rest in rests if rest is not None)])
 

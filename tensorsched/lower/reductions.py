@@ -12,6 +12,7 @@ for ko:                                   outer reduction loops
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from tensorsched import limits
 from tensorsched.compute.definition import Reduction, combine
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var
-from tensorsched.ir.stmt import Accumulator, Stmt, Store, block, loop, when
+from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop, when
 from tensorsched.ir.types import UINT16
 from tensorsched.ir.walk import replace_nodes, substitute
 from tensorsched.schedule.instruction import Instruction, operands_in
@@ -27,6 +28,9 @@ from tensorsched.schedule.plan import Loop
 
 if TYPE_CHECKING:
     from tensorsched.lower.stages import StageLoops
+
+# With fewer terms, the totals of the last pass are still in cache.
+_LONG_PASS = 64
 
 
 def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
@@ -60,6 +64,8 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     last = make.all_of(index.at_most(variables[x].hi, variables[x]) for x in passes)
     if not scratch and results == totals:
         last = TRUE
+    if math.prod(variables[each].extent for each in inner if each.is_reduction) >= _LONG_PASS:
+        steps.insert(0, _fetch(stage, tile, saved))
     resume = stage.bare(tile, Store(totals, combine(reduction.monoid, saved, totals)))
     steps += [
         when(make.op("not", first), resume),
@@ -67,6 +73,16 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     ]
     body = stage.scheduled(outer[at:], block(steps, accumulators), stage.wanted)
     return stage.scheduled(outer[:at], block([body], scratch), stage.wanted)
+
+
+def _fetch(stage: StageLoops, tile: Sequence[Loop], saved: Sequence[Read]) -> Stmt:
+    """Ask for the totals of earlier passes now, so that they are here when this one ends."""
+    lanes = stage.plan.vector_loop
+    if lanes is None or lanes.is_reduction:
+        return block([])
+    first_lane = {stage.geometry.variables[lanes]: ZERO}
+    places = [Read(each.buffer, substitute(each.indices, first_lane)) for each in saved]
+    return stage.bare(tile[:-1], block(map(Prefetch, places)))
 
 
 def _is_scattered(stage: StageLoops) -> bool:

@@ -74,7 +74,7 @@ def _operation(
 
 
 def _source(expr: Expr, made: Mapping[Array, Definition]) -> Array | None:
-    """The tensor from outside the nest that `expr` is an element of, unless it is a padding zero."""
+    """The tensor from outside the nest that `expr` is an element of, or else zero."""
     while True:
         if is_op(expr, "select") and expr.args[2] is Const(0, expr.dtype):
             expr = expr.args[1]

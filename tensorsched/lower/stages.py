@@ -137,7 +137,7 @@ class StageLoops:
         return body
 
     def scheduled(self, loops: Sequence[Loop], body: Stmt, guard: Expr) -> Stmt:
-        """`body` in `loops`, with what is attached, skipping iterations where `guard` cannot hold."""
+        """`body` in `loops`, with what is attached, in the iterations where `guard` may hold."""
         group, order, tests = self.group, self.plan.order, {}
         known = self._possible(guard, order[order.index(loops[0]) :]) if loops else TRUE
         entry = known

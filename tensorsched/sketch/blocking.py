@@ -9,7 +9,7 @@ from tensorsched.sketch.work import moves, size_of
 
 # Rows of a matrix to follow at once. Reuse makes up for more.
 _STREAMS = 4
-# Cycles for each vector that is packed, for each one of a row that is fetched, and for a task.
+# Cycles for each vector that is packed, for each that comes from the last cache, and for a task.
 _PACKING, _FETCHING, _TASK = 4.0, 1.5, 200.0
 # Cycles lost at the start of each run in memory, before the hardware fetches ahead.
 _NEW_RUN = 60.0
@@ -36,8 +36,8 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     is_far = any(read.buffer.bytes > target.l2_bytes for read in vectors)
     # Read in place from afar, a matrix comes fastest a few whole rows at a time.
     streams = is_far and not packs and tiles > 4 and len(work.terms) == 1
-    # A tile's rows stay in the first cache while the columns pass by.
-    depth = target.l1_bytes // 2 // (max(tile.rows, 4) * size)
+    # Each pass goes over all the totals again, so passes are as long as the first cache allows.
+    depth = target.l1_bytes // (8 * size)
     depth = _STREAMS * min(height, 4) if streams else 1 << (depth.bit_length() - 1)
     least = max(costs.ceil_div(terms, limits.TERMS_IN_A_TOTAL), 4)
     if terms > 32 and not tiling.window:
@@ -54,7 +54,10 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
 
     def cycles(wide: int, tall: int) -> float:
         tasks = batches * costs.ceil_div(tiles, wide) * costs.ceil_div(row_tiles, tall)
-        panel = wide * tile.vectors * terms * (_PACKING if repacks else 0.05)
+        stays = wide * step * terms * size <= target.l2_bytes // 2  # from one task to the next
+        panel = (
+            wide * tile.vectors * terms * (_PACKING if repacks else 0.05 if stays else _FETCHING)
+        )
         panel += terms * _NEW_RUN * (is_far and (repacks or not packs))
         rows = tall * tile.rows * (terms / tiling.lanes * _FETCHING + 20)
         task = wide * tall * each_tile + panel + rows + _TASK

@@ -30,12 +30,11 @@ def cpu_rules(context: Context) -> None:
         if costs.points(definition) < _TINY:
             context.scheduled.add(number)
             continue
-        is_new = number not in rank
-        if definition.reduction and not is_new:
-            if (partial := split_reduction(context, number)) is not None:
-                pending.append(partial)
-                _schedule_stage(Work(context, number))
-                continue
+        may_split = definition.reduction is not None and number in rank
+        if may_split and (partial := split_reduction(context, number)) is not None:
+            pending.append(partial)
+            _schedule_stage(Work(context, number))
+            continue
         group = find_group(context, number, rank)
         if group.members:
             _schedule_group(Work(context, number), group)

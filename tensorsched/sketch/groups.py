@@ -46,11 +46,15 @@ def is_contraction(definition: Definition) -> bool:
     """Whether a reduction uses each of two reads many times over, along different axes."""
     if definition.reduction is None:
         return False
-    long = {axis for axis in definition.axes if axis.extent > 1}
     reads = [
         r for r in reads_in(definition.reduction.terms) if r.vars & set(definition.reduce_axes)
     ]
-    return any(long & (a.vars - b.vars) and long & (b.vars - a.vars) for a in reads for b in reads)
+    # A read that only divides an index, as in a grouped convolution, stands still for a while.
+    moved = [
+        {axis for axis in definition.axes for x in read.indices if index.stride(x, axis)}
+        for read in reads[:_MOST_MEMBERS]
+    ]
+    return any(a - b and b - a for a in moved for b in moved)
 
 
 def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
@@ -59,9 +63,12 @@ def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
         group = _grow(context, anchor, rank, contractions=True)
         definitions = [context.definition(number) for number in group.ties]
         has_sum = any(each.reduction for each in definitions[1:])
-        if has_sum and any(map(is_contraction, definitions)):
-            if context.knob(anchor, "fuse_products", [False, True], _fusing_pays(context, group)):
-                return group
+        if (
+            has_sum
+            and any(map(is_contraction, definitions))
+            and context.knob(anchor, "fuse_products", [False, True], _fusing_pays(context, group))
+        ):
+            return group
     if is_contraction(context.definition(anchor)):
         return Group([], {anchor: {}})
     return _grow(context, anchor, rank, contractions=False)

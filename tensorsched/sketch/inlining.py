@@ -15,7 +15,7 @@ _STORING, _DOUBTFUL = 2.0, 64.0
 # There, unrolled rows share most of the repeats, and one loop overlaps all reads and writes.
 _STORING_IN_STENCILS = 16.0
 # A guard costs something only in the tiles at an edge, unless it differs between lanes.
-_GUARD, _GUARD_ON_LANES = 0.06, 0.5
+_GUARD, _GUARD_ON_LANES = 0.06, 2.0
 
 
 def inline_stages(context: Context) -> None:

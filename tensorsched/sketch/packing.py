@@ -104,6 +104,6 @@ def _schedule_copy(work: Work, group: int) -> None:
         d for d in outer if abs(stride(read, d) or 0) * read.dtype.bytes >= 16 * costs.CACHE_LINE
     ]
     is_large = read.buffer.bytes > work.target.l2_bytes and not work.is_root
-    if far and is_large and isinstance(read.buffer, Array):
-        if ahead := work.knob("prefetch", [0, _AHEAD // 2, _AHEAD, 2 * _AHEAD], _AHEAD):
-            work.stage.prefetch(Tensor(read.buffer), far[-1].axis, ahead)
+    ahead = work.knob("prefetch", [0, _AHEAD // 2, _AHEAD], _AHEAD) if far and is_large else 0
+    if ahead and isinstance(read.buffer, Array):
+        work.stage.prefetch(Tensor(read.buffer), far[-1].axis, ahead)

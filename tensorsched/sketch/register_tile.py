@@ -47,12 +47,18 @@ class Tiling:
     def window(self) -> Dim | None:
         """A short reduction loop in which neighbouring rows read the same vectors."""
         last = self.work.terms[-1]
-        if self.rows and 1 < last.extent <= min(_LONGEST_WINDOW, self.work.most_copies // 4):
-            for read in self.work.reads:
-                near, far = stride(read, last), stride(read, self.rows[-1])
-                if near and far and far % near == 0 and moves(read, self.columns):
-                    return last if 0 < far // near < last.extent else None
-        return None
+        is_short = last.extent <= min(_LONGEST_WINDOW, self.work.most_copies // 4)
+        has_vectors = any(moves(read, self.columns) for read in self.slides(last))
+        return last if is_short and has_vectors else None
+
+    def slides(self, term: Dim) -> list[Read]:
+        """The reads in which a row, after some steps of `term`, gets to where the next started."""
+        found = []
+        for read in self.work.reads if self.rows else ():
+            near, far = stride(read, term), stride(read, self.rows[-1])
+            if near and far and far % near == 0 and 0 < far // near < term.extent:
+                found.append(read)
+        return found
 
     @cached_property
     def instruction(self) -> Instruction | None:
@@ -100,7 +106,7 @@ class Tiling:
             loads += cost * count * (vectors * 1.1 if is_vector else 1)
         work = rows * vectors * self._operations
         # What does not bound the time still takes room in the pipeline.
-        return max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE + 0.04 * loads
+        return max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE + 0.08 * loads
 
     def sweep_cycles(self, rows: int, vectors: int, height: int) -> float:
         """For one term of `height` whole rows, with the narrower tiles at the edges."""

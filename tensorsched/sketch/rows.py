@@ -18,9 +18,19 @@ def row_cycles(work: Work) -> float:
 
 
 def _cycles_per_term(work: Work, dim: Dim) -> float:
-    loads = sum(1 if stride(read, dim) in (0, 1) else work.lanes for read in work.reads)
+    loads: float = sum(1 if stride(read, dim) in (0, 1) else work.lanes for read in work.reads)
+    loads /= 1 + len(_sharing(work, dim))
     each = max(loads, costs.operations_per_term(work.definition)) / costs.PER_CYCLE
     return each * costs.ceil_div(dim.extent, work.lanes) / dim.extent
+
+
+def _sharing(work: Work, along: Dim) -> list[Dim]:
+    """Up to two loops, shortest first, over each of which another read stands still."""
+    found: dict[Dim, None] = {}
+    for read in work.reads:
+        still = [dim for dim in work.dims if moves(read, along) and not moves(read, dim)]
+        found.update(dict.fromkeys(still[-1:]))
+    return sorted(found, key=lambda dim: dim.extent)[:2]
 
 
 def schedule_rows(work: Work) -> None:
@@ -28,14 +38,18 @@ def schedule_rows(work: Work) -> None:
     terms = [dim for dim in work.terms if dim is not along]
     while terms and along.extent % work.lanes and work.is_one_run(terms[-1], along):
         along = work.join([terms.pop(), along])
-    dims, tile, states = list(work.dims), [], len(work.exprs)
-    totals = max(min(work.target.vector_registers // 2 // states, work.most_copies, 8), 1)
-    # Several rows at once share the reads that they have in common.
-    shared = [d for d in dims if any(moves(r, along) and not moves(r, d) for r in work.reads)]
-    if shared and totals >= 4:
-        at, rows = dims.index(shared[-1]), work.knob("rows", [1, 2, 4], 4)
-        dims[at], row = work.split(dims[at], rows)
-        tile, totals = [row], totals // row.extent
+    dims, tile, registers = list(work.dims), [], work.target.vector_registers
+    sharing = _sharing(work, along)
+    totals = max(min(registers * 3 // 4 if len(sharing) > 1 else 8, work.most_copies), 1)
+    totals = max(totals // len(work.exprs), 1)
+    for n, dim in enumerate(sharing):
+        most = min(totals, 4 if n == 0 else 6, dim.extent)
+        rows = work.knob(f"rows{n}", range(1, most + 1), costs.even_part(dim.extent, most))
+        dims[dims.index(dim)], row = work.split(dim, rows)
+        tile, totals = [row, *tile], totals // rows
+    if len(sharing) > 1:  # the larger operand passes by only once
+        largest = max(work.reads, key=lambda read: read.buffer.size)
+        dims.sort(key=lambda dim: not moves(largest, dim))
     vectors = costs.ceil_div(along.extent, work.lanes)
     if vectors > totals:
         default = costs.even_part(vectors, totals if vectors > 8 * totals else min(totals, 4))

@@ -35,6 +35,9 @@ class Repetition:
 def schedule_tiles(tiling: Tiling, repetition: Repetition | None = None) -> None:
     work = tiling.work
     threads, tile = work.threads(), choose_tile(tiling)
+    if len(work.terms) > 1 and not tiling.window and tiling.slides(work.terms[-1]):
+        # Unrolled, it would keep the rows' common elements in registers that the totals need.
+        work.terms[-2:] = work.terms[:-3:-1]
     repeats = repetition and all(repetition.var not in read.vars for read in tiling.panels)
     hoisted = repetition if repeats else None
     panel = panel_to_pack(tiling, tile, hoisted.rows if hoisted else size_of(tiling.rows))
