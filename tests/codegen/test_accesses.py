@@ -68,6 +68,19 @@ def test_streaming_stores_to_rows_of_any_alignment(target, dtype):
     assert "streaming store" in check([(x, 100)], [y], s, target=target)
 
 
+def test_an_edge_of_one_lane_does_not_abort_llvm(target):
+    x, table, k = ts.placeholder(31, "int64"), ts.placeholder((37, 37)), ts.reduce_axis(2)
+
+    def element(i):
+        return ts.sum(x[i], axis=k) + table[ts.minimum(2 * i, 36), 30 - i].astype("int64")
+
+    y = ts.compute(31, element)
+    s = vectorized(y, 16)
+    s[y].unroll(s[y].reduce_axes[0])
+    check([(x, 100), (table, 100)], [y], s, target=target)
+    assert "<1 x " not in ts.build([x, table], y, schedule=s, target=target).source("llvm")
+
+
 def test_a_rare_branch_that_only_some_lanes_take(target):
     x, n = ts.placeholder(67, "int32"), ts.placeholder(67, "int32")
     y = ts.compute(67, lambda i: (x[i] | 1) ** abs(n[i]) + x[i])
