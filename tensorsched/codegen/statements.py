@@ -128,7 +128,9 @@ class _Writer:
     def _branch(self, stmt: If) -> None:
         code = self.code
         then, otherwise, after = code.name("then"), code.name("else"), code.name("after")
-        code.do(f"br {self.values(stmt.condition)}, label %{then}, label %{otherwise}")
+        with self.values.straight_run(frozenset()):  # the condition may read memory
+            condition = self.values(stmt.condition)
+        code.do(f"br {condition}, label %{then}, label %{otherwise}")
         for label, part in ((then, stmt.then), (otherwise, stmt.otherwise)):
             code.start(label)
             if part is not NOTHING:

@@ -35,10 +35,12 @@ class Values:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """For code that does not always run: what it works out is forgotten afterwards."""
-        count = len(self.known)
+        # A mark and not a count, since older values may be forgotten meanwhile.
+        mark = object()
+        self.known[mark] = Val("poison", "i1")
         yield
-        while len(self.known) > count:
-            self.known.popitem()
+        while self.known.popitem()[0] is not mark:
+            pass
 
     @contextmanager
     def on_lanes(self, lane: Var) -> Iterator[None]:

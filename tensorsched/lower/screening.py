@@ -35,7 +35,7 @@ def screened(
     for stage, geometry in geometries.items() if target.arch == "x86_64" else ():
         definition = geometry.plan.definition
         operation, sources = _operation(definition, made)
-        if operation is None:
+        if operation is None or geometry.plan.instruction:
             continue
         ranges = [_range_of(array) for array in sources]
         corners = itertools.product(*(_critical_values(each) for each in ranges))

@@ -23,7 +23,8 @@ def test_loads_that_end_where_the_array_does(target, dtype):
     x, at = ts.placeholder(3 * 36 + 1, dtype), ts.placeholder(37, "int16")
     near = ts.compute(37, lambda i: (x[i + 72], x[36 - i], x[3 * i], x[i // 2 + 90], x[at[i]]))
     far = ts.compute(7, lambda i: (x[18 * i], ts.where(i > 2, x[i - 3], x[108 - i])))
-    outputs = [*near, *far]
+    turns = ts.compute(32, lambda i: (x[i % 2 * 93 + i // 2], x[i % 4 * 33 + i // 4 + 2]))
+    outputs = [*near, *far, *turns]
     assert "gather" in check([(x, 100), (at, 108)], outputs, vectorized(outputs), target=target)
 
 
