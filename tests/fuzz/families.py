@@ -55,6 +55,9 @@ def contraction(script):
     dice = script.dice
     dtype, wide = dice.weighted(PRODUCTS)
     rows, columns, *depths = _sizes(script, dice.pick((3, 3, 3, 4)), 150_000)
+    by_extremes = dice.chance(15)
+    if by_extremes:  # enough reuse for the tests for NaN to be screened
+        rows, columns = rows + 32, columns + 32
     batch = {"b": dice.between(1, 3)} if dice.chance(25) else {}
     left, right = ({} if dice.chance(8) else each for each in ({"i": rows}, {"j": columns}))
     inner = script.reduce_axes(depths)
@@ -63,8 +66,8 @@ def contraction(script):
         order = dict(dice.shuffled(axes.items())) if dice.chance(30) else axes
         kind = "int8" if operands and dtype == "uint8" else dtype
         operands.append(cast(_operand(script, order, kind, 35 if operands else 5), wide))
-    if dice.chance(12):
-        both = add(*operands)
+    if by_extremes:
+        both = dice.pick((add, add, multiply))(*operands)
         text = f"ts.{dice.pick(('min', 'max'))}({both.text}, axis=[{', '.join(inner)}])"
         script.compute(batch | left | right, Value(text, wide, both.bound))
     else:
