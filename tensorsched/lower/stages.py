@@ -1,22 +1,19 @@
 """A root stage, and all that is attached to it, as loops."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from tensorsched.compute.definition import Array
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, Var
-from tensorsched.ir.stmt import NOTHING, Prefetch, Stmt, Store, block, loop, when
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read
+from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, loop, when
 from tensorsched.ir.walk import rewrite, substitute
 from tensorsched.lower.faults import take_out_checks
+from tensorsched.lower.prefetch import prefetch_for
 from tensorsched.lower.reductions import reduction_loops
 from tensorsched.lower.storage import Storage, safe_to_read, storage_for
-from tensorsched.schedule.plan import Lookahead, Loop, Split
-from tensorsched.schedule.regions import Geometry, cover
-
-_CACHE_LINE = 64
-_MOST_UNROLLED_PREFETCHES = 16
+from tensorsched.schedule.plan import Loop, Split
+from tensorsched.schedule.regions import Geometry
 
 
 class Group:
@@ -152,7 +149,7 @@ class StageLoops:
                 )
                 known = test
         for each in reversed(loops):
-            early = [self._prefetch(ahead) for ahead in self.plan.lookaheads if ahead.loop is each]
+            early = [asking for host, asking in self._prefetches if host is each]
             early += [StageLoops(group, g).statement() for g in group.computed_at.get(each, ())]
             buffers = tuple(group.storage[a].buffers[a] for a in group.stored_at.get(each, ()))
             body = self.bare([each], when(tests.get(each, TRUE), block([*early, body], buffers)))
@@ -166,27 +163,8 @@ class StageLoops:
         parts = [index.separate(part.args[0], moving) for part in make.conjuncts(guard)]
         return make.all_of(index.nonneg(index.add(outside, inside.hi)) for outside, inside in parts)
 
-    def _prefetch(self, ahead: Lookahead) -> Stmt:
-        array, step = ahead.array, self.geometry.variables[ahead.loop]
-        still = self.geometry.variables_around(ahead.loop)
-        inside = [g for g in self.group.geometries if g is self.geometry or step in g.enclosing]
-        accesses = [access for g in inside for access in g.accesses([array], still)]
-        if array in self.group.storage or not accesses or not array.shape or not array.size:
-            return NOTHING
-        region = cover(accesses, array.shape)
-        strides = [1] * (len(region) - 1) + [_CACHE_LINE // array.dtype.bytes]
-        lines = [Var("line", -(-p.extent // n)) for p, n in zip(region, strides, strict=True)]
-        starts = substitute(
-            [part.start for part in region], {step: index.add(step, ahead.distance)}
-        )
-        parts = zip(starts, lines, strides, strict=True)
-        body: Stmt = Prefetch(
-            Read(array, tuple(index.add(a, index.mul(v, n)) for a, v, n in parts))
-        )
-        few = math.prod(var.extent for var in lines) <= _MOST_UNROLLED_PREFETCHES
-        for var in reversed(lines):
-            if var.extent > 1:
-                body = loop(
-                    var, ZERO, index.as_index(var.extent), "unrolled" if few else "serial", body
-                )
-        return body
+    @cached_property
+    def _prefetches(self) -> list[tuple[Loop, Stmt]]:
+        group = self.group
+        wanted = [each for each in self.plan.lookaheads if each.array not in group.storage]
+        return [prefetch_for(each, self.geometry, group.geometries) for each in wanted]

@@ -31,7 +31,10 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
             return None
         is_free = read.buffer in work.context.constant
         far = read.buffer.bytes > work.target.l1_bytes
-        if is_free or work.knob("pack", [False, True], far and reuse >= ROWS_TO_PACK):
+        # Rows of a copy are whole, aligned vectors.
+        is_ragged = tiling.columns.extent % tiling.lanes > 0
+        pays = (far or is_ragged) and reuse >= ROWS_TO_PACK
+        if is_free or work.knob("pack", [False, True], pays):
             return read
         return None
     return None
@@ -43,7 +46,7 @@ def is_read_once(work: Work, read: Read) -> bool:
     return sum(each.buffer is read.buffer for each in reads) == 1
 
 
-def pack(tiling: Tiling, tile: Tile, read: Read, place: Place | None) -> None:
+def pack(tiling: Tiling, tile: Tile, read: Read, place: Place | None) -> Tensor:
     """Panels as wide as the tile, each with its terms one after another."""
     work, context, width = tiling.work, tiling.work.context, tile.vectors * tiling.lanes
     assert isinstance(read.buffer, Array)
@@ -70,6 +73,7 @@ def pack(tiling: Tiling, tile: Tile, read: Read, place: Place | None) -> None:
     if source is not None and read.buffer not in work.local and _only_feeds(work, source):
         context.stage(source).inline()
     _schedule_copy(Work(context, stage._number), group)
+    return copy
 
 
 def _only_feeds(work: Work, source: int) -> bool:

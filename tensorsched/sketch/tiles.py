@@ -10,6 +10,7 @@ for each task:                        a batch, a block of columns and a run of r
 
 from dataclasses import dataclass
 
+from tensorsched.compute.tensor import Tensor
 from tensorsched.ir.expr import Read, Var
 from tensorsched.lower.vectors import lanes_for
 from tensorsched.schedule import Axis
@@ -64,7 +65,11 @@ def schedule_tiles(tiling: Tiling, repetition: Repetition | None = None) -> None
 
     if panel is not None:
         block = work.stage, passes[-1].axis if passes else task
-        pack(tiling, tile, panel, None if whole else hoisted.place if hoisted else block)
+        copy = pack(tiling, tile, panel, None if whole else hoisted.place if hoisted else block)
+        far = copy if whole else Tensor(panel.buffer)
+        is_far = work.is_root and far._array.bytes > work.target.l2_bytes * threads
+        if is_far and work.knob("fetch_panels", [False, True], whole):
+            work.stage.prefetch(far, block[1])
     if work.is_root:
         _attach_feeders(work, task, column_blocks.extent, size_of([*batches, *runs]))
 
@@ -89,7 +94,7 @@ def _innermost(
         unrolled, inner = [terms.pop(), *rows], [vector]
     else:
         options = [n for n in (1, 2, 4) if n <= room]
-        default = max(n for n in options if terms[-1].extent % n == 0)
+        default = max(n for n in options if terms[-1].extent % n == 0 or terms[-1].extent > 32 * n)
         terms[-1], turn = work.split(terms[-1], work.knob("unroll", options, default))
         unrolled, inner = [turn, *rows], [vector]
     work.arrange([*outer, *terms, *unrolled, *inner])
