@@ -1,6 +1,7 @@
 """Loads and stores, each in the cheapest form that its address and its mask allow."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from tensorsched.codegen import shuffles
 from tensorsched.codegen.lanes import Access, access_of
@@ -19,6 +20,7 @@ class Memory:
         self.code, self.target, self.pointers = code, unit.target, pointers
         self.values = Values(unit, code, self._load)
         self.streamed = False
+        self._access_of = cache(access_of)  # a tile's totals come up in every statement
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
@@ -54,7 +56,7 @@ class Memory:
     def _load_bits(self, place: Read) -> Val:
         if place in self._blocks:
             return self._load_block(place)
-        code, buffer, access = self.code, place.buffer, access_of(place, self.values.lane)
+        code, buffer, access = self.code, place.buffer, self._access_of(place, self.values.lane)
         element, size, lanes = memory_type(place.dtype), place.dtype.bytes, len(access.active)
         zeros = Val("zeroinitializer", element, lanes)
         if access.everywhere is FALSE or not any(access.active):
@@ -99,7 +101,7 @@ class Memory:
                 not read.indices or index.stride(read.indices[-1], lane) in (0, 1)
             ):
                 continue
-            access = access_of(read, lane)
+            access = self._access_of(read, lane)
             plain = access.everywhere is TRUE and access.varying is TRUE and any(access.active)
             if plain and access.offsets and not access.is_contiguous and not access.base.reads:
                 columns.setdefault((read.buffer, access._replace(shift=0)), {})[access.shift] = read
@@ -129,7 +131,7 @@ class Memory:
         return vectors[block.index(place)]
 
     def store(self, place: Read, value: Val, streaming: bool) -> None:
-        code, buffer, access = self.code, place.buffer, access_of(place, self.values.lane)
+        code, buffer, access = self.code, place.buffer, self._access_of(place, self.values.lane)
         if access.everywhere is FALSE or not any(access.active):
             return
         size, lanes = place.dtype.bytes, value.lanes or self.values.lanes_of(place)
@@ -173,7 +175,7 @@ class Memory:
             code.do(f"store volatile {value}, {first}, align {size}")
 
     def prefetch(self, place: Read) -> None:
-        pointer = self.address(place.buffer, access_of(place, self.values.lane))
+        pointer = self.address(place.buffer, self._access_of(place, self.values.lane))
         self.code.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
 
 

@@ -28,6 +28,7 @@ import math
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self, TypeVar
 
 from tensorsched.ir.types import BOOL, INDEX, DType, Number
@@ -55,7 +56,7 @@ class Buffer:
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
 
-    @property
+    @cached_property
     def strides(self) -> tuple[int, ...]:
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 

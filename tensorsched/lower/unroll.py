@@ -1,13 +1,14 @@
 """Writes out unrolled loops, which turns their masks and indices into constants."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index
-from tensorsched.ir.expr import Expr, Var
+from tensorsched.ir.expr import Expr, Read, Var
+from tensorsched.ir.make import rebuild
 from tensorsched.ir.stmt import Block, For, Stmt, block, children, expressions, remake
-from tensorsched.ir.walk import postorder, substitute
+from tensorsched.ir.walk import postorder
 
 
 def unrolled_size(stmt: Stmt) -> int:
@@ -31,12 +32,37 @@ def refuse_huge_unrolling(stmt: Stmt) -> None:
             refuse_huge_unrolling(part)
 
 
-def unroll(stmt: Stmt, values: Mapping[Var, Expr] = {}) -> Stmt:
-    if isinstance(stmt, For) and stmt.kind == "unrolled":
-        steps = map(index.as_index, range(stmt.var.extent))
-        return _join_vectors(block(unroll(stmt.body, {**values, stmt.var: n}) for n in steps))
-    exprs = substitute(expressions(stmt), values) if values else expressions(stmt)
-    return _join_vectors(remake(stmt, exprs, [unroll(part, values) for part in children(stmt)]))
+def unroll(stmt: Stmt) -> Stmt:
+    # Copies have most of their reads in common, and those are the costly part to rebuild.
+    reads: dict[tuple[Expr | None, ...], Expr] = {}
+
+    def written_out(exprs: Sequence[Expr], values: Mapping[Var, Expr]) -> Sequence[Expr]:
+        done: dict[Expr, Expr] = {}
+
+        def is_new(node: Expr) -> bool:
+            if isinstance(node, Read) and (known := reads.get(key(node))):
+                done[node] = known
+                return False
+            return not node.vars.isdisjoint(values)
+
+        def key(read: Read) -> tuple[Expr | None, ...]:
+            return read, *map(values.get, read.vars)
+
+        for node in postorder(exprs, is_new):
+            args = tuple([done.get(arg, arg) for arg in node.args])
+            done[node] = values[node] if isinstance(node, Var) else rebuild(node, args)
+            if isinstance(node, Read):
+                reads[key(node)] = done[node]
+        return [done.get(expr, expr) for expr in exprs]
+
+    def visit(part: Stmt, values: Mapping[Var, Expr]) -> Stmt:
+        if isinstance(part, For) and part.kind == "unrolled":
+            steps = map(index.as_index, range(part.var.extent))
+            return _join_vectors(block(visit(part.body, {**values, part.var: n}) for n in steps))
+        exprs = written_out(expressions(part), values) if values else expressions(part)
+        return _join_vectors(remake(part, exprs, [visit(each, values) for each in children(part)]))
+
+    return visit(stmt, {})
 
 
 def _join_vectors(stmt: Stmt) -> Stmt:
