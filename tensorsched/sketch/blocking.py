@@ -52,6 +52,12 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     row_tiles = costs.ceil_div(height, tile.rows)
     each_tile = terms * tiling.step_cycles(tile.rows, tile.vectors) + 4 * tile.rows * tile.vectors
 
+    # A task that pads its own part of an image does a whole window's height of it, at least.
+    images = sum(array.size for n in work.feeders() for array in work.context.definition(n).outputs)
+    lines = batches * size_of(tiling.rows[:-1])
+    window = work.terms[0].extent if len(work.terms) > 1 else 0
+    margin = images / lines * min(window, 8) / tiling.lanes * _PACKING
+
     def cycles(wide: int, tall: int) -> float:
         tasks = batches * costs.ceil_div(tiles, wide) * costs.ceil_div(row_tiles, tall)
         stays = wide * step * terms * size <= target.l2_bytes // 2  # from one task to the next
@@ -60,7 +66,7 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
         )
         panel += terms * _NEW_RUN * (is_far and (repacks or not packs))
         rows = tall * tile.rows * (terms / tiling.lanes * _FETCHING + 20)
-        task = wide * tall * each_tile + panel + rows + _TASK
+        task = wide * tall * each_tile + panel + rows + margin + _TASK
         # Small tasks let a thread make up for a slower one.
         return task * (costs.ceil_div(tasks, threads) + 0.1 * (threads > 1))
 

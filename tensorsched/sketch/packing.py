@@ -63,25 +63,18 @@ def pack(tiling: Tiling, tile: Tile, read: Read, place: Place | None) -> Tensor:
         inner = [i[column] % width, *([i[grouped or 0] % group] if group > 1 else [])]
         return [*(i[n] for n in others if not depth[n]), i[column] // width, *terms, *inner]
 
+    source = context.state.producers.get(read.buffer, -1)
+    is_fed = source in work.feeders() and read.buffer not in work.local
     copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=[work.stage])
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)
     if place:
         stage.compute_at(*place)
-    source = context.state.producers.get(read.buffer)
-    if source is not None and read.buffer not in work.local and _only_feeds(work, source):
-        context.stage(source).inline()
+    if is_fed and max(each.depth for each in context.definition(source).results) < 100:
+        context.stage(source).inline()  # so it is worked out as it is packed
     _schedule_copy(Work(context, stage._number), group)
     return copy
-
-
-def _only_feeds(work: Work, source: int) -> bool:
-    """Whether a stage can be worked out as it is packed."""
-    context, definition = work.context, work.context.definition(source)
-    is_simple = not (definition.reduction or definition.scan)
-    is_simple = is_simple and max(x.depth for x in definition.results) < 100
-    return is_simple and context.is_movable(source) and len(context.state.consumers(source)) == 1
 
 
 def _schedule_copy(work: Work, group: int) -> None:

@@ -112,12 +112,8 @@ def _attach_feeders(work: Work, task: Axis, repeats: int, parts: int) -> None:
     `repeats` tasks need the same one of the `parts`.
     """
     context = work.context
-    for source in context.sources(work.number):
+    for source in work.feeders():
         feeder = context.definition(source)
-        if feeder.reduction or feeder.scan or not context.is_movable(source):
-            continue
-        if context.state.consumers(source) != [work.number] or not feeder.outputs[0].size:
-            continue
         reads = [read for read in work.reads if read.buffer in feeder.outputs]
         if not reads or any(x.reads for read in reads for x in read.indices):
             continue

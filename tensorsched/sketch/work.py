@@ -129,6 +129,18 @@ class Work:
         exprs = self.definition.expressions
         return max(_UNROLLED_OPERATIONS // (costs.arithmetic(exprs) + len(reads_in(exprs)) + 1), 1)
 
+    def feeders(self) -> list[int]:
+        """The element-wise stages that only this one reads, and that are not placed yet."""
+        context = self.context
+        return [
+            source
+            for source in context.sources(self.number)
+            if not (context.definition(source).reduction or context.definition(source).scan)
+            and context.is_movable(source)
+            and context.state.consumers(source) == [self.number]
+            and costs.points(context.definition(source))
+        ]
+
     def split(self, dim: Dim, size: int) -> tuple[Dim, Dim]:
         """The outer part's variables only tell which reads it moves."""
         outer, inner = self.stage.split(dim.axis, size)
