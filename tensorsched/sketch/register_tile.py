@@ -106,7 +106,8 @@ class Tiling:
             loads += cost * count * (vectors * 1.1 if is_vector else 1)
         work = rows * vectors * self._operations
         # What does not bound the time still takes room in the pipeline.
-        return max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE + 0.08 * loads
+        bound = max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
+        return bound + 0.08 * loads + 0.3
 
     def sweep_cycles(self, rows: int, vectors: int, height: int) -> float:
         """For one term of `height` whole rows, with the narrower tiles at the edges."""
@@ -171,7 +172,7 @@ def choose_tile(tiling: Tiling) -> Tile:
         # Each row then needs a register for its address.
         together = tiling.shapes(size_of(dims[-2:]), most_rows=8)
         gain = min(shapes.values()) * dims[-2].extent / min(together.values())
-        joined = work.knob("join_rows", [False, True], gain > 1.02)
+        joined = work.knob("join_rows", [False, True], gain > 1.005)
         shapes = together if joined else shapes
     best = min(shapes, key=shapes.__getitem__)
     vectors = work.knob("vectors", [v for _, v in _good(shapes)], best[1])
