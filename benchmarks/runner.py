@@ -1,6 +1,7 @@
 """The method: check every system against float64, then time them in interleaved rounds."""
 
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,8 @@ UNTUNED, TUNED = "untuned", "tuned"
 
 # Below this share of the best peak, something else had the cores.
 STEADY_SHARE = 0.9
+# How long one case may wait, in all, for the peak to come back.
+PATIENCE_SECONDS = 15
 
 
 class Round(NamedTuple):
@@ -25,8 +28,7 @@ class Round(NamedTuple):
     seconds: dict[str, float]
 
 
-def steady(rounds: list[Round]) -> list[Round]:
-    best = max((min(each.peaks) for each in rounds), default=0)
+def steady(rounds: list[Round], best: float) -> list[Round]:
     return [each for each in rounds if min(each.peaks) >= STEADY_SHARE * best]
 
 
@@ -58,6 +60,7 @@ class Runner:
         self.versions: dict[str, str] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="tensorsched-benchmark-")
         self._workers: dict[str, Worker] = {}
+        self._peaks: list[float] = []
 
     def __enter__(self) -> Self:
         return self
@@ -127,14 +130,30 @@ class Runner:
             append_lines(options.log, fresh_log.read_bytes())
         return systems
 
+    def _peak(self) -> float:
+        self._peaks.append(machine.multiply_add_peak(self.options.target))
+        return self._peaks[-1]
+
+    @property
+    def _usual_peak(self) -> float:
+        """Of the whole run. Not the very best, which may be a moment's boost of the clock."""
+        while len(self._peaks) < 100:
+            self._peak()
+        return float(np.quantile(self._peaks, 0.95))
+
     def _time_rounds(self, systems: dict[str, dict[str, Any]]) -> list[Round]:
         """The rounds in which the peak held up, of at most twice as many as are wanted."""
         wanted, rounds = self.options.rounds, list[Round]()
         playing = [system for system, facts in systems.items() if "error" not in facts]
-        before = machine.multiply_add_peak(self.options.target)
-        while len(kept := steady(rounds)) < wanted and len(rounds) < 2 * wanted:
+        usual, before, patience = self._usual_peak, self._peak(), float(PATIENCE_SECONDS)
+        while len(steady(rounds, usual)) < wanted and len(rounds) < 2 * wanted:
+            start = time.monotonic()
+            while before < STEADY_SHARE * usual and time.monotonic() - start < patience:
+                time.sleep(0.1)
+                before = self._peak()
+            patience -= time.monotonic() - start
             replies = {system: self._workers[system].ask("time") for system in playing}
-            after = machine.multiply_add_peak(self.options.target)
+            after = self._peak()
             for system, reply in replies.items():
                 if "error" in reply:
                     systems[system].update(reply)
@@ -144,6 +163,8 @@ class Runner:
             if len(rounds) >= 2:
                 libraries = {s: min(times_of(s, rounds)) for s in playing if s in LIBRARIES}
                 playing = [system for system in playing if system not in hopeless(libraries)]
+        # If the peak never came back, the rounds that are most alike will have to do.
+        kept = steady(rounds, usual) or steady(rounds, max(min(each.peaks) for each in rounds))
         for system, facts in systems.items():
             if "error" not in facts:
                 # A library that stopped early may have run in no round that is kept.
