@@ -23,6 +23,10 @@ def inline_stages(context: Context) -> None:
     for number in stages:
         if _is_inner(context, number) and _inlining_pays(context, number):
             context.stage(number).inline()
+    # Where a value's uses have met again in one stage, as in x * tanh(x), nothing is repeated.
+    for number in reversed(stages):
+        if _is_inner(context, number) and _repeats(context, number) == 0:
+            context.stage(number).inline()
     for number in stages:
         if _is_inner(context, number) and _has_epilogue(context, number):
             context.stage(number).inline()
@@ -47,24 +51,32 @@ def _crosses_into_calls(context: Context, producer: Definition, consumer: Defini
     return early == [True, False] and not expands
 
 
-def _inlining_pays(context: Context, number: int) -> bool:
+def _repeats(context: Context, number: int) -> float | None:
+    """How many times more each element is worked out if inlined. None if it must not be."""
     producer = context.definition(number)
     if producer.reduction or producer.scan:
-        return False
+        return None
     evaluations, nodes = 0, _nodes(producer)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     for consumer in consumers:
         reads = _reads_of(producer, consumer.expressions)
         if _nodes(consumer) + len(reads) * nodes > _MOST_NODES:
-            return False
+            return None
         if _crosses_into_calls(context, producer, consumer):
-            return False
+            return None
         places = {read.indices for read in reads}
         in_terms = consumer.reduction and _reads_of(producer, consumer.reduction.terms)
         evaluations += len(places) * (
             costs.points(consumer) if in_terms else consumer.outputs[0].size
         )
-    repeats = evaluations / max(math.prod(producer.shape), 1) - 1
+    return evaluations / max(math.prod(producer.shape), 1) - 1
+
+
+def _inlining_pays(context: Context, number: int) -> bool:
+    if (repeats := _repeats(context, number)) is None:
+        return False
+    producer = context.definition(number)
+    consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
     if extra <= _STORING / 8 or extra > _DOUBTFUL:
         return extra <= _DOUBTFUL
