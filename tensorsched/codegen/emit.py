@@ -51,8 +51,9 @@ def emit(program: Program, target: Target) -> Emitted:
     entries = {"ts_run": _calls(unit, program.nests)}
     if program.derived:
         entries["ts_setup"] = _calls(unit, program.setup)
+    overwrites = {new: old for nest in program.nests for new, old in nest.overwrites.items()}
     placed = {
-        name: arena.place([[b for b in used if b not in slots] for _, used in calls])
+        name: arena.place([[b for b in used if b not in slots] for _, used in calls], overwrites)
         for name, calls in entries.items()
     }
     temporary_bytes = max(size for _, size in placed.values())
@@ -73,8 +74,13 @@ def emit(program: Program, target: Target) -> Emitted:
 
 
 def _calls(unit: Unit, nests: Sequence[Nest]) -> list[_Call]:
-    used = [(nest.body, free_buffers(nest.body)) for nest in nests if nest.body is not NOTHING]
-    return [(define_nest(unit, body, buffers), buffers) for body, buffers in used]
+    nests = [nest for nest in nests if nest.body is not NOTHING]
+    for nest in nests:
+        paired = {*nest.overwrites, *nest.overwrites.values()}
+        unit.overlapping.update(own for own, given in nest.arguments.items() if given in paired)
+    used = {body: free_buffers(body) for body in dict.fromkeys(nest.body for nest in nests)}
+    functions = {body: define_nest(unit, body, buffers) for body, buffers in used.items()}
+    return [(functions[n.body], [n.arguments.get(b, b) for b in used[n.body]]) for n in nests]
 
 
 def _define_calls(

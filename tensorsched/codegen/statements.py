@@ -60,7 +60,10 @@ class _Writer:
         self.memory = Memory(unit, self.code, pointers)
         self.values = self.memory.values
         self.values.known.update(indices.items())
-        self._parameters = [f"ptr noalias {each.text}" for each in pointers.values()]
+        self._parameters = [
+            str(pointer) if buffer in unit.overlapping else f"ptr noalias {pointer.text}"
+            for buffer, pointer in pointers.items()
+        ]
         self._parameters += [*map(str, indices.values()), str(_FRAME_POINTER)]
         if in_task:
             self._parameters += ["i64 %begin", "i64 %end", "i64 %slot"]

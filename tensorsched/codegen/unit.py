@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorsched.codegen.native import problem_in
 from tensorsched.codegen.text import Val
 from tensorsched.errors import ScheduleError
+from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.target import Target
@@ -18,6 +19,7 @@ class Unit:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.shared_bytes = self.private_bytes = 0  # the most scratch that any nest or task needs
+        self.overlapping: set[Buffer] = set()  # those that may share memory with another
         self._names: dict[tuple[str, str], str] = {}
 
     def define(self, role: str, result: str, rest: str) -> str:

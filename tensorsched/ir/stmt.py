@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Read, Var
 
-LoopKind = Literal["serial", "parallel", "unrolled", "vectorized"]
+LoopKind = Literal[
+    "serial", "parallel", "unrolled", "vectorized",
+    # A schedule binds loops to these, and `lane` spreads a tile over a warp.
+    "blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z", "lane",
+    # In the loop IR they have become the two outermost loops of a GPU kernel.
+    "blocks", "threads",
+]  # fmt: skip
+BLOCK_INDICES: tuple[LoopKind, ...] = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_INDICES: tuple[LoopKind, ...] = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
 class Accumulator(Buffer):
     """A reduction's running totals. Only constants and lanes index it, so it fits in registers."""
+
+
+class Shared(Buffer):
+    """One for all the threads of a GPU's block."""
+
+
+class Staged(Shared):
+    """What is stored here may arrive as late as the next barrier that names the buffer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +83,29 @@ class Prefetch:
     place: Read
 
 
-Stmt = For | If | Block | Store | Report | Prefetch
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Wait for all the threads of the block, for the sake of these buffers."""
+
+    buffers: tuple[Shared, ...]
+
+
+Stmt = For | If | Block | Store | Report | Prefetch | Barrier
 NOTHING = Block(())
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """A root stage with all that is attached to it."""
+    """A root stage with all that is attached to it.
+
+    Nests may share a body, whose buffers then stand for each one's own `arguments`.
+    `overwrites` pairs a buffer that is written with one whose memory it may take over.
+    """
 
     name: str
     body: Stmt
+    arguments: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    overwrites: Mapping[Buffer, Buffer] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +122,8 @@ class Program:
     faults: tuple[str, ...]  # what each fault code, from 1, says after "index N"
 
     def map_nests(self, change: Callable[[Stmt], Stmt]) -> Program:
-        setup = tuple(Nest(nest.name, change(nest.body)) for nest in self.setup)
-        nests = tuple(Nest(nest.name, change(nest.body)) for nest in self.nests)
+        setup = tuple(replace(nest, body=change(nest.body)) for nest in self.setup)
+        nests = tuple(replace(nest, body=change(nest.body)) for nest in self.nests)
         return replace(self, setup=setup, nests=nests)
 
 
@@ -157,6 +186,8 @@ def remake(stmt: Stmt, exprs: Sequence[Expr], parts: Sequence[Stmt]) -> Stmt:
         return block(parts, stmt.buffers)
     if isinstance(stmt, Report):
         return Report(exprs[0]) if exprs[0].args else NOTHING
+    if isinstance(stmt, Barrier):
+        return stmt
     assert isinstance(exprs[0], Read)
     return Prefetch(exprs[0])
 
