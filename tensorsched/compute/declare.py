@@ -7,7 +7,7 @@ from typing import Any, overload
 from tensorsched.compute.definition import Definition, Reduction, Scan
 from tensorsched.compute.reductions import conform
 from tensorsched.compute.safety import refuse_unguarded_reads
-from tensorsched.compute.tensor import Shape, Tensor, checked_name, checked_shape
+from tensorsched.compute.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
 from tensorsched.compute.value import Operand, Value, as_value, stored
 from tensorsched.errors import ComputeError
 from tensorsched.ir.expr import Expr, Read, Reduce, Var
@@ -25,7 +25,7 @@ def compute(
 def compute(shape: Shape, body: Callable[..., Any], *, name: str = "compute") -> Any:
     """The tensor whose element at `i, j, ...` is `body(i, j, ...)`; several if that is a tuple."""
     axes = _axes(checked_shape(shape, checked_name(name)), body, name, skipped=0)
-    result = body(*map(Value, axes))
+    result = _on_elements(body, *map(Value, axes))
     results = _stored(result, name)
     _check(name, axes, results, ())
     return _handles(_with_reductions(name, axes, results), result)
@@ -45,12 +45,13 @@ def scan(
         raise ComputeError(f"{quote(name)} has {len(axes)} dimensions, so no axis {axis!r}.")
     axis %= len(axes)
     indices = [Value(each) for each in axes]
-    start = init(*indices[:axis], *indices[axis + 1 :]) if callable(init) else init
+    across = *indices[:axis], *indices[axis + 1 :]
+    start = _on_elements(init, *across) if callable(init) else init
     several = isinstance(start, tuple | list)
     first = [as_value(each) for each in (start if several else [start])]
 
     def advance(state: Sequence[Value]) -> Any:
-        return step(tuple(state) if several else state[0], *indices)
+        return _on_elements(step, tuple(state) if several else state[0], *indices)
 
     # Types flow from one component to another in each step, so they settle within this many.
     probe = first
@@ -69,6 +70,15 @@ def scan(
     _check(name, axes, (*initial, *results), state)
     definition = Definition(name, axes, results, scan=Scan(axis, initial, state))
     return _handles(definition.map_expressions(lambda exprs: _hoisted(name, exprs)), start)
+
+
+def _on_elements(function: Callable[..., Any], *args: object) -> Any:
+    """Call a user's function, in which indexing gives an element even of a traced tensor."""
+    tracing = traced_as.set(None)
+    try:
+        return function(*args)
+    finally:
+        traced_as.reset(tracing)
 
 
 def _axes(shape: Sequence[int], body: object, name: str, skipped: int) -> tuple[Var, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
@@ -21,11 +22,17 @@ from tensorsched.ir.types import INDEX, INT64, UINT64
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
+# While a front end traces a function, new handles are of its subclass. Not so within an element.
+traced_as: ContextVar["type[Tensor] | None"] = ContextVar("traced_as", default=None)
+
 
 class Tensor:
     """A placeholder, a constant or a computed tensor. `A[i, j]` is one element of it."""
 
     __slots__ = ("_array",)
+
+    def __new__(cls, *_: object) -> "Tensor":
+        return object.__new__(traced_as.get() or cls)
 
     def __init__(self, array: Array) -> None:
         self._array = array

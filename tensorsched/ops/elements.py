@@ -52,7 +52,7 @@ def widened(value: Value) -> Value:
 
 def result_type(function: str, operands: Sequence[Tensor], out_dtype: object = None) -> str:
     """The type that the operands promote to, or else `out_dtype`."""
-    promoted = functools.reduce(maximum, [each[(0,) * each.ndim] for each in operands])
+    promoted = functools.reduce(maximum, [reduce_axis(1).astype(each.dtype) for each in operands])
     if out_dtype is None:
         return promoted.dtype
     dtype = promoted.astype(out_dtype).dtype
