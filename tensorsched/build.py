@@ -53,7 +53,7 @@ def build(
         def compiled() -> Module:
             return compile_module(computation, plan(), chip, checked)
 
-        key = _key(computation, trace, chip, checked)
+        key = module_key(computation, trace, chip, checked)
         return load(
             compiled() if settings.dump_dir() else cached_module(key, compiled),
             [array.data for array in computation.constants if array.data is not None],
@@ -70,7 +70,7 @@ def build(
             steps,
             lambda: schedule if schedule.trace == steps else _replayed(computation, steps),
         )
-    return _first_that_fits(computation, chip, log, kernel_for)
+    return first_that_fits(computation, chip, log, kernel_for)
 
 
 def lower(
@@ -89,10 +89,10 @@ def lower(
 
     if schedule is not None:
         return loops(None, lambda: schedule)
-    return _first_that_fits(computation, chip, log, loops)
+    return first_that_fits(computation, chip, log, loops)
 
 
-def _first_that_fits(
+def first_that_fits(
     computation: Computation,
     target: Target,
     log: records.Log,
@@ -112,7 +112,7 @@ def _replayed(computation: Computation, trace: _Trace) -> Schedule:
     return Schedule([*map(Tensor, computation.outputs)], trace=trace)
 
 
-def _key(computation: Computation, trace: _Trace | None, target: Target, checked: bool) -> str:
+def module_key(computation: Computation, trace: _Trace | None, target: Target, checked: bool) -> str:
     """All that decides a module. Names are in its messages."""
     made = [array for each in computation.definitions for array in each.outputs]
     names = [array.name for array in (*computation.inputs, *computation.constants, *made)]
@@ -124,7 +124,7 @@ def compile_module(
     computation: Computation, schedule: Schedule, target: Target, checked: bool = False
 ) -> Module:
     """Lower and compile, with no cache."""
-    dump = _dumper(computation)
+    dump = dumper(computation)
 
     def observe(name: str, program: Program) -> None:
         dump(f"{name}.txt", lambda: format_program(program))
@@ -137,7 +137,7 @@ def compile_module(
     return emitted.compiled(target)
 
 
-def _dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]:
+def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]:
     root, steps = settings.dump_dir(), itertools.count()
     if root is None:
         return lambda name, text: None

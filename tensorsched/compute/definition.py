@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -98,15 +98,18 @@ def combine(monoid: Monoid, left: Sequence[Expr], right: Sequence[Expr]) -> tupl
     return substitute(monoid.combined, dict(operands))
 
 
-def definitions_of(outputs: Iterable[Array]) -> list[Definition]:
-    """All that `outputs` depend on, producers first, in an order that only structure decides."""
+def definitions_of(outputs: Iterable[Array], given: Container[Array] = ()) -> list[Definition]:
+    """All that `outputs` depend on, producers first, in an order that only structure decides.
+
+    What is `given` needs no stage.
+    """
     order: list[Definition] = []
     seen: set[Definition] = set()
     stack: list[tuple[Definition | None, Iterable[Array]]] = [(None, iter(outputs))]
     while stack:
         consumer, arrays = stack[-1]
         for array in arrays:
-            if array.producer is not None and array.producer not in seen:
+            if array.producer is not None and array.producer not in seen and array not in given:
                 seen.add(array.producer)
                 stack.append((array.producer, iter(array.producer.inputs)))
                 break

@@ -76,7 +76,7 @@ def find(computation: Computation, target: Target, log: Log = None) -> list[Reco
     candidates: list[Record] = []
     for path in log_paths(log):
         try:
-            candidates += _candidates(path, _stamp(path), needles[:_MOST_NEEDLES])
+            candidates += _candidates(path, stamp_of(path), needles[:_MOST_NEEDLES])
         except Error as error:
             if log is not None:
                 raise
@@ -87,7 +87,7 @@ def find(computation: Computation, target: Target, log: Log = None) -> list[Reco
     return ranked((record for record in candidates if record.key == key), target)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def stamp_of(path: Path) -> tuple[int, ...]:
     """Changes whenever the file does."""
     try:
         found = os.stat(path)

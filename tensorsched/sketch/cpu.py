@@ -15,7 +15,7 @@ from tensorsched.sketch.tiles import Repetition, schedule_tiles
 from tensorsched.sketch.work import Context, Work, size_of
 
 # A stage this small runs as plain loops, which compile faster.
-_TINY = 4
+TINY = 4
 
 
 def cpu_rules(context: Context) -> None:
@@ -27,7 +27,7 @@ def cpu_rules(context: Context) -> None:
         if number in context.scheduled or number not in context.state.plans:
             continue
         definition = context.definition(number)
-        if costs.points(definition) < _TINY:
+        if costs.points(definition) < TINY:
             context.scheduled.add(number)
             continue
         may_split = definition.reduction is not None and number in rank

@@ -9,7 +9,7 @@ from tensorsched.sketch import costs
 from tensorsched.sketch.work import Context
 
 # A cap on the merged expression keeps the time for a long chain linear.
-_MOST_NODES = 300
+MOST_NODES = 300
 # In operations for each element: what storing it costs, and what could still be a gain.
 _STORING, _DOUBTFUL = 2.0, 64.0
 # There, unrolled rows share most of the repeats, and one loop overlaps all reads and writes.
@@ -60,7 +60,7 @@ def _repeats(context: Context, number: int) -> float | None:
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     for consumer in consumers:
         reads = _reads_of(producer, consumer.expressions)
-        if _nodes(consumer) + len(reads) * nodes > _MOST_NODES:
+        if _nodes(consumer) + len(reads) * nodes > MOST_NODES:
             return None
         if _crosses_into_calls(context, producer, consumer):
             return None
@@ -116,5 +116,5 @@ def _has_epilogue(context: Context, number: int) -> bool:
         and all(x.lo >= 0 and x.hi < n for x, n in zip(first.indices, producer.shape, strict=True))
         and len(moving) == len(varying)
         and set(moving) == set(varying)
-        and _nodes(producer) + _nodes(consumer) <= 2 * _MOST_NODES
+        and _nodes(producer) + _nodes(consumer) <= 2 * MOST_NODES
     )
