@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tensorsched.ir.expr import Read
-from tensorsched.ir.walk import reads_in
+from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.schedule.instruction import Instruction, operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.sketch import costs
@@ -77,7 +77,17 @@ class Tiling:
 
     @cached_property
     def _operations(self) -> int:
-        return 1 if self.instruction else costs.operations_per_term(self.work.definition)
+        """For each total and term."""
+        whole = costs.operations_per_term(self.work.definition)
+        return 1 if self.instruction else max(whole - self._preparing, 1)
+
+    @cached_property
+    def _preparing(self) -> int:
+        """Operations on one operand alone, such as casts, which a whole row or column shares."""
+        if self.instruction or not self.rows:
+            return 0
+        both = {self.columns.vars[-1], self.rows[-1].vars[-1]}
+        return costs.arithmetic(x for x in postorder(self.work.exprs) if len(both & x.vars) == 1)
 
     def can_pack(self, read: Read) -> bool:
         """Whether the lanes' index is one of the read's own, so that a layout can follow it."""
@@ -104,7 +114,7 @@ class Tiling:
         for cost, is_vector, shift in self._loads:
             count = 1 if shift is None else (shift * (rows - 1) + taps) / taps if shift else rows
             loads += cost * count * (vectors * 1.1 if is_vector else 1)
-        work = rows * vectors * self._operations
+        work = rows * vectors * self._operations + (rows + vectors) * self._preparing / 2
         # What does not bound the time still takes room in the pipeline.
         bound = max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
         return bound + 0.08 * loads + 0.3

@@ -18,8 +18,8 @@ def row_cycles(work: Work) -> float:
 
 
 def _cycles_per_term(work: Work, dim: Dim) -> float:
-    loads: float = sum(1 if stride(read, dim) in (0, 1) else work.lanes for read in work.reads)
-    loads /= 1 + len(_sharing(work, dim))
+    shared = 1 / (1 + len(_sharing(work, dim)))
+    loads = sum(shared if stride(read, dim) in (0, 1) else 2 * work.lanes for read in work.reads)
     each = max(loads, costs.operations_per_term(work.definition)) / costs.PER_CYCLE
     return each * costs.ceil_div(dim.extent, work.lanes) / dim.extent
 
