@@ -17,7 +17,13 @@ ROOT = Path(__file__).resolve().parent.parent
 class Worker:
     """Stopped between requests, since an idle library's threads spin and would take a core."""
 
-    def __init__(self, system: str, cache: Path, python: Path | None = None) -> None:
+    def __init__(
+        self,
+        system: str,
+        cache: Path,
+        python: Path | None = None,
+        module: str = "benchmarks.worker",
+    ) -> None:
         environment = {key: value for key, value in os.environ.items() if key not in peers.UNSET}
         if system in peers.PEERS:
             environment |= peers.ENVIRONMENT
@@ -25,7 +31,7 @@ class Worker:
         # A group of its own lets one signal reach the worker's children. If we are killed, the
         # kernel also hangs up on the stopped group that we leave behind.
         self.process = subprocess.Popen(
-            [python or sys.executable, "-m", "benchmarks.worker", system],
+            [python or sys.executable, "-m", module, system],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

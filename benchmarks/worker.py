@@ -127,11 +127,10 @@ class Server:
         return {"seconds": median_seconds(self.call)}
 
 
-def main() -> None:
+def serve(server: object) -> None:
     # Whatever a library prints must not land among the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    server = Server(sys.argv[1])
     for line in sys.stdin:
         request, arguments = json.loads(line)
         try:
@@ -142,4 +141,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Server(sys.argv[1]))

@@ -1,0 +1,87 @@
+"""Tunes a whole graph: one budget, spent on the kernels where the total time can gain most."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.budget import Budget
+from autotune.profiler import Profile, Step, profile, steps_of, timed
+from autotune.tuner import tune
+from tensorsched import records
+from tensorsched.compute.tensor import Tensor
+from tensorsched.errors import Error
+from tensorsched.frontends.jit import Jitted
+
+USUAL_SECONDS = 300.0
+# A shorter run would spend most of its time starting workers and timing the default.
+_LEAST_SECONDS = 3.0
+# The share of a kernel's time that is hoped for even at the roofline, which is only an estimate.
+_LEAST_HOPE = 0.05
+# Below this share of the whole time, a hope is not worth a run.
+_NEGLIGIBLE = 0.001
+
+
+@dataclass(eq=False)
+class Task:
+    """A distinct kernel. `hope` is the time that tuning might still save in all its uses."""
+
+    step: Step
+    uses: int = 0
+    seconds: float = 0
+    hope: float = 0
+
+
+def tune_model(
+    model: Jitted,
+    /,
+    *args: Any,
+    seconds: float = USUAL_SECONDS,
+    log: records.Log = None,
+    seed: int = 0,
+    **kwargs: Any,
+) -> Profile:
+    """Tune the kernels that `model(*args, **kwargs)` runs, within `seconds` of wall time.
+
+    The model takes its records from `log` from then on. Gives its profile with them.
+    """
+    budget = Budget(USUAL_SECONDS if seconds is None else seconds, None)
+    if (path := records.destination(log)) is None:
+        raise Error("a model finds its tuned kernels in a log. Give a path, or None for your own.")
+    steps = steps_of(model, args, kwargs)
+    tasks: dict[Hashable, Task] = {}
+    for step, measured in zip(steps, timed(steps), strict=True):
+        if step.target.gpu and step.target.gpu.simulated:
+            continue
+        task = tasks.setdefault((step.key, step.target), Task(step))
+        task.uses, task.seconds = task.uses + 1, task.seconds + measured.seconds
+        task.hope += measured.seconds * max(1 - (measured.roofline or 0), _LEAST_HOPE)
+
+    def run(task: Task, allowed: float) -> float:
+        step = task.step
+        inputs, outputs = step.computation.inputs, step.computation.outputs
+        options: dict[str, Any] = {"seconds": allowed, "log": log, "seed": seed}
+        tensors = [*map(Tensor, inputs)], [*map(Tensor, outputs)]
+        return tune(*tensors, target=step.target.name, example=step.arguments, **options).seconds
+
+    try:
+        spend(budget, list(tasks.values()), run)
+    finally:  # What was found before an interrupt counts too.
+        if path.exists():
+            model._take_records_from(log)
+    return profile(model, *args, **kwargs)
+
+
+def spend(budget: Budget, tasks: Sequence[Task], run: Callable[[Task, float], float]) -> None:
+    """`run` tunes a task for at most so many seconds, and gives the time of one use of it.
+
+    The most hopeful task is next, for its share of what is left. Afterwards it is hoped to gain
+    half as much again as it just did, so one that gained nothing is done.
+    """
+    negligible, is_first = _NEGLIGIBLE * sum(task.seconds for task in tasks), True
+    while hopeful := [task for task in tasks if task.hope > negligible]:
+        if budget.remaining < _LEAST_SECONDS and not is_first:
+            return
+        task, is_first = max(hopeful, key=lambda task: task.hope), False
+        share = budget.remaining * task.hope / sum(each.hope for each in hopeful)
+        now = task.uses * run(task, max(share, min(_LEAST_SECONDS, budget.seconds)))
+        task.hope, task.seconds = min(task.seconds - now, task.hope) / 2, min(task.seconds, now)

@@ -1,0 +1,1 @@
+"""Front ends. Each only translates a program into a graph's operators."""

@@ -1,0 +1,1 @@
+"""Traces NumPy code: NumPy's dispatch protocols turn each call into operators."""

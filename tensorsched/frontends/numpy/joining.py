@@ -1,0 +1,109 @@
+"""Arrays that are put together from others, or from parts of themselves."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from tensorsched import ops
+from tensorsched.compute import Tensor, Value, compute, where
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.indexing import get_item
+from tensorsched.frontends.numpy.variables import variable
+from tensorsched.frontends.numpy.views import reshape, viewed
+from tensorsched.ops import checks
+from tensorsched.ops.elements import broadcast_read
+
+
+def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+    parts = [reshape(each, -1) if axis is None else variable(each) for each in arrays]
+    along, dtype = (
+        normalize_axis_index(axis or 0, parts[0].ndim),
+        dtype or ufuncs.result_type(*parts),
+    )
+    across = {(each.ndim, each.shape[:along], each.shape[along + 1 :]) for each in parts}
+    if len(across) > 1:
+        shapes = ", ".join(str(each.shape) for each in parts)
+        raise ComputeError(f"the shapes {shapes} must be the same but for axis {along}.")
+    ((_, before, after),) = across
+    parts = [each for each in parts if each.shape[along]] or parts[:1]
+    starts = list(itertools.accumulate((each.shape[along] for each in parts), initial=0))
+
+    def among(first: int, last: int, i: tuple[Value, ...]) -> Value:
+        """By halves, so that the expression stays shallow."""
+        if first == last:
+            at = (*i[:along], i[along] - starts[first], *i[along + 1 :])
+            return parts[first][at].astype(dtype)
+        middle = (first + last + 1) // 2
+        return where(i[along] < starts[middle], among(first, middle - 1, i), among(middle, last, i))
+
+    shape = (*before, starts[-1], *after)
+    return compute(shape, lambda *i: among(0, len(parts) - 1, i), name="concatenate")
+
+
+def _joined(arrays: Iterable[Any], shaped: Callable[[Any], Any], axis: int, dtype: Any) -> Tensor:
+    return concatenate([viewed("stack", shaped, each) for each in arrays], axis, dtype=dtype)
+
+
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Tensor:
+    return _joined(arrays, lambda array: np.expand_dims(array, axis), axis, dtype)
+
+
+def vstack(tup: Iterable[Any], *, dtype: Any = None) -> Tensor:
+    return _joined(tup, np.atleast_2d, 0, dtype)
+
+
+def hstack(tup: Any, *, dtype: Any = None) -> Tensor:
+    return _joined(tup, np.atleast_1d, int(np.ndim(tup[0]) > 1), dtype)
+
+
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    return ops.pad(variable(array), pad_width, mode=mode, constant_values=constant_values)
+
+
+def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
+    x = variable(a)
+    if axis is None:
+        return ops.reshape(roll(reshape(x, -1), shift, 0), x.shape)
+    shifts = [0] * x.ndim
+    for steps, along in np.broadcast(shift, axis):
+        shifts[normalize_axis_index(along, x.ndim)] += int(steps)
+
+    def element(*i: Value) -> Value:
+        return x[[(k - s) % max(n, 1) for k, s, n in zip(i, shifts, x.shape, strict=True)]]
+
+    return compute(x.shape, element, name="roll")
+
+
+def tile(A: Any, reps: Any) -> Tensor:
+    x, times = variable(A), checks.listed(reps)
+    sizes = [1] * (len(times) - x.ndim) + list(x.shape)
+    times = [1] * (len(sizes) - len(times)) + times
+
+    def element(*i: Value) -> Value:
+        return broadcast_read(x, [k % max(n, 1) for k, n in zip(i, sizes, strict=True)])
+
+    return compute([n * t for n, t in zip(sizes, times, strict=True)], element, name="tile")
+
+
+def triangle(name: str, m: Any, k: int = 0) -> Tensor:
+    """A "tril" or a "triu"."""
+    x = variable(m)
+
+    def element(*i: Value) -> Value:
+        kept = i[-1] - i[-2] <= k if name == "tril" else i[-1] - i[-2] >= k
+        return where(kept, broadcast_read(x, i), False)  # zero in every type
+
+    return compute(x.shape * 2 if x.ndim == 1 else x.shape, element, name=name)
+
+
+def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
+    x = variable(a)
+    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
+    for _ in range(checks.integer(n, "diff's n", 0)):
+        later, earlier = (get_item(x, (*before, part)) for part in (slice(1, None), slice(-1)))
+        x = ufuncs.call(np.not_equal if x.dtype == "bool" else np.subtract, later, earlier)
+    return x

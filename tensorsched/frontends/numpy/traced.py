@@ -1,0 +1,255 @@
+"""The tensor that a traced function sees, with the methods and operators of NumPy's arrays."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensorsched.compute.tensor import Tensor, traced_as
+from tensorsched.compute.value import Value
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy import indexing, ufuncs
+from tensorsched.frontends.numpy.functions import FUNCTIONS
+from tensorsched.frontends.numpy.reductions import matmul
+from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, is_weak, variable
+from tensorsched.frontends.numpy.views import reshape
+from tensorsched.ir.types import ELEMENT_TYPES
+
+# What a ufunc's `reduce` and `accumulate` are.
+_FOLDS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
+    **{(np.add, "reduce"): np.sum, (np.multiply, "reduce"): np.prod},
+    **{(np.maximum, "reduce"): np.max, (np.minimum, "reduce"): np.min},
+    **{(np.logical_or, "reduce"): np.any, (np.logical_and, "reduce"): np.all},
+    **{(np.add, "accumulate"): np.cumsum, (np.multiply, "accumulate"): np.cumprod},
+}
+# Methods that are NumPy's function of the same name.
+_METHODS = frozenset(
+    [
+        "all",
+        "any",
+        "argmax",
+        "argmin",
+        "astype",
+        "clip",
+        "cumprod",
+        "cumsum",
+        "diagonal",
+        "dot",
+        "max",
+        "mean",
+        "min",
+        "prod",
+        "ravel",
+        "repeat",
+        "round",
+        "squeeze",
+        "std",
+        "sum",
+        "swapaxes",
+        "take",
+        "trace",
+        "var",
+    ]
+)
+_signature = cache(inspect.signature)
+
+
+class TypeName(str):
+    """A type's name, as every tensor gives it, that also serves as NumPy's dtype."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ELEMENT_TYPES[str(self)].numpy, name)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) or bool(ELEMENT_TYPES[str(self)].numpy == other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
+    def method(self: Traced, *other: Any) -> Any:
+        if any(isinstance(each, Value) or each is None for each in other):
+            return NotImplemented
+        operands = (*other, self) if swapped else (self, *other)
+        result = _called(ufunc, *operands)
+        if all(map(is_weak, operands)) and result.dtype != "bool":  # Python's own arithmetic
+            result.kind = float if "float" in result.dtype else int
+        return result
+
+    return method
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    def in_place(self: Traced, other: Any) -> Any:
+        if self.kind is not np.ndarray:
+            return NotImplemented  # A scalar never changes: its name gets the new value.
+        return _stored(_called(ufunc, self, other), self)
+
+    return _operator(ufunc), _operator(ufunc, swapped=True), in_place
+
+
+def _called(ufunc: np.ufunc, *operands: Any, **options: Any) -> Variable:
+    function = matmul if ufunc is np.matmul else partial(ufuncs.call, ufunc)
+    return variable(function(*operands, **options))
+
+
+def _stored(result: Variable, out: object) -> Variable:
+    if not isinstance(out, Variable):
+        raise ComputeError(
+            "a traced value cannot be written into one of NumPy's own arrays. Write a = a + x "
+            "for a += x, or make the array with np.zeros_like(x) or np.zeros(shape, like=x)."
+        )
+    if not np.can_cast(dtype_of(result), dtype_of(out), "same_kind"):
+        raise ComputeError(f"cannot write {result.dtype} into {out.dtype}. Use .astype() first.")
+    out.write(ufuncs.full(out.shape, result, out.dtype))
+    return out
+
+
+class Traced(Variable):
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = None, **options: Any
+    ) -> Any:
+        if (ufunc, method) in _FOLDS:
+            result = _FOLDS[ufunc, method](*operands, **{"axis": 0} | options)
+        elif method not in ("__call__", "outer") or options.keys() - {"dtype"}:
+            given = "".join(f" with {name}=" for name in options)
+            raise ComputeError(f"{ufunc.__name__}.{method}{given} cannot be traced.")
+        elif method == "outer":
+            first = indexing.get_item(variable(operands[0]), (..., *[None] * np.ndim(operands[1])))
+            result = _called(ufunc, first, variable(operands[1]), **options)
+        else:
+            result = _called(ufunc, *operands, **options)
+        return result if out is None else _stored(result, out[0])
+
+    def __array_function__(
+        self, function: Callable[..., Any], _: object, args: Any, options: dict[str, Any]
+    ) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        if function not in FUNCTIONS:
+            raise ComputeError(
+                f"{name} cannot be traced. Call it outside the jitted function, or write it with "
+                "other functions or with ts.compute."
+            )
+        options = dict(options)
+        out = options.pop("out", None)
+        try:
+            _signature(FUNCTIONS[function]).bind(*args, **options)
+        except TypeError as error:
+            raise ComputeError(f"{name} cannot be traced with these arguments: {error}.") from None
+        result = FUNCTIONS[function](*args, **options)
+        return result if out is None else _stored(result, out)
+
+    @property
+    def dtype(self) -> str:
+        return TypeName(super().dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    def transpose(self, *axes: Any) -> Any:
+        return FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Variable:
+        return reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+    def copy(self, order: str = "C") -> Variable:
+        return np.copy(self) if self.kind is np.ndarray else fresh(self)  # type: ignore[return-value]
+
+    def flatten(self) -> Variable:
+        return fresh(reshape(self, -1))
+
+    def fill(self, value: object) -> None:
+        self[...] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            function = getattr(np, name)
+            return lambda *args, **options: self.__array_function__(
+                function, (), (self, *args), options
+            )
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise ComputeError(f"an array's .{name} cannot be traced. Use it on the function's result.")
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple | list) else (key,)
+        if traced_as.get() is None or any(isinstance(item, Value) for item in items):
+            return Tensor.__getitem__(self, key)
+        return indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.set_item(self, key, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Variable]:  # type: ignore[override]
+        return (indexing.get_item(self, n) for n in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise ComputeError(
+            "a traced value is not known until the call, so Python cannot branch on it. Use "
+            "np.where, or name the argument that it comes from in static=."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise ComputeError(
+            "a traced value is not known until the call, so it is no Python number. Use NumPy's "
+            "functions in place of math's; for a size, name the argument in static=."
+        )
+
+    __index__ = __int__ = __float__
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise ComputeError(
+            "a traced value cannot become one of NumPy's own arrays. Leave out np.asarray, use "
+            "np.stack for np.array([...]), and ts.constant(table)[i] for table[i]."
+        )
+
+    def __pow__(self, exponent: Any) -> Any:
+        # As NumPy's operator does, which tells for -0.0 and -inf.
+        is_root = type(exponent) is float and exponent == 0.5 and "float" in self.dtype
+        if is_root and self.kind is np.ndarray:
+            return _called(np.sqrt, self)
+        return _operator(np.power)(self, exponent)
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __rpow__, __ipow__ = _arithmetic(np.power)[1:]
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __lt__, __le__, __gt__ = map(_operator, (np.less, np.less_equal, np.greater))
+    __ge__, __eq__, __ne__ = map(_operator, (np.greater_equal, np.equal, np.not_equal))
+    __neg__, __pos__ = map(_operator, (np.negative, np.positive))
+    __abs__, __invert__ = map(_operator, (np.absolute, np.invert))

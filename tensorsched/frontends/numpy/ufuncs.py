@@ -1,0 +1,190 @@
+"""Element-wise functions, in the types that NumPy itself picks."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.compute import Tensor, Value, compute
+from tensorsched.compute import functions as f
+from tensorsched.compute.promotion import element_type
+from tensorsched.compute.value import apply, as_value, convert
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import Variable, dtype_of, is_weak, variable
+from tensorsched.ir import make
+from tensorsched.ops import checks
+from tensorsched.ops.elements import broadcast_read, widened
+
+Formula = Callable[..., Value]
+
+
+def _truth(x: Value) -> Value:
+    return x.astype("bool")
+
+
+def _copysign(x: Value, sign: Value) -> Value:
+    return Value(make.op("copysign", x._expr, sign._expr))
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
+
+
+def _sinh(x: Value) -> Value:
+    half = f.expm1(abs(x) / 2)  # so that only the result itself can overflow
+    inverse = 1 / (half + 1)
+    large = (half + 1) / 2 * (half + 1) - inverse * inverse / 2
+    return _copysign(f.where(half < 1, half * (1 + inverse) * (half + 1 + inverse) / 2, large), x)
+
+
+def _cosh(x: Value) -> Value:
+    half = f.exp(abs(x) / 2)
+    return half / 2 * half + 0.5 / half / half
+
+
+# By the ufuncs' names. These compare exactly, with no conversion first.
+_COMPARISONS: dict[str, Formula] = {
+    **{"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt},
+    **{"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge},
+}
+_EXACT: dict[str, Formula] = {
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
+    **{"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
+    **{"power": f.pow, "negative": operator.neg, "positive": operator.pos, "copysign": _copysign},
+    **{"absolute": f.abs, "fabs": f.abs, "maximum": f.maximum, "minimum": f.minimum},
+    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
+    **{"invert": operator.invert, "left_shift": operator.lshift, "right_shift": operator.rshift},
+    **{name: getattr(f, name) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "isnan")},
+    **{name: getattr(f, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    "erf": f.erf,
+    "square": lambda x: x * x,
+    "sign": lambda x: f.where((x > 0) | (x < 0), f.where(x > 0, 1, -1).astype(x.dtype), abs(x)),
+    "reciprocal": lambda x: 1 / x,
+    "fmax": lambda a, b: f.where(f.isnan(b) | (a > b), a, b),
+    "fmin": lambda a, b: f.where(f.isnan(b) | (a < b), a, b),
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "logical_and": lambda a, b: _truth(a) & _truth(b),
+    "logical_or": lambda a, b: _truth(a) | _truth(b),
+    "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
+    "logical_not": lambda x: ~_truth(x),
+}
+# These take several steps, so 16-bit floats are widened first.
+_COMPOSED: dict[str, Formula] = {
+    "logaddexp": _logaddexp,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "exp2": lambda x: apply("pow", 2, x),
+    "log2": lambda x: f.log(x) / math.log(2),
+    "log10": lambda x: f.log(x) / math.log(10),
+    "tan": lambda x: f.sin(x) / f.cos(x),
+    "expit": lambda x: 1 / (1 + f.exp(-x)),
+}
+SUPPORTED = frozenset({*_COMPARISONS, *_EXACT, *_COMPOSED})
+
+
+def mapped(name: str, formula: Formula, *operands: Any) -> Variable:
+    """`formula` of the elements that broadcasting brings together. Numbers become literals."""
+    given = [each if _is_literal(each) else variable(each) for each in operands]
+    shapes = [each.shape for each in given if isinstance(each, Tensor)]
+
+    def element(*i: Value) -> Value:
+        return formula(*(_element(each, i) for each in given))
+
+    shape = checks.broadcast([(), *shapes], f"{name}'s shapes")
+    return variable(compute(shape, element, name=name))
+
+
+def _is_literal(operand: object) -> bool:
+    is_array = isinstance(operand, np.ndarray | np.generic)
+    return np.ndim(operand) == 0 if is_array else type(operand) in (bool, int, float)  # type: ignore[arg-type]
+
+
+def _element(operand: Any, indices: Sequence[Value]) -> Value:
+    if not isinstance(operand, Tensor):
+        return as_value(operand)
+    return Value(broadcast_read(operand, indices)._expr, weak=is_weak(operand))
+
+
+def converted(value: Value, dtype: object) -> Value:
+    return Value(convert(value, element_type(dtype)))
+
+
+def _type_of(operand: Any) -> Any:
+    """A dtype, or for a weak operand `int` or `float`."""
+    if isinstance(operand, Tensor):
+        return variable(operand).kind if is_weak(operand) else dtype_of(operand)
+    return type(operand) if is_weak(operand) else np.asarray(operand).dtype
+
+
+def result_type(*operands: Any) -> np.dtype[Any]:
+    types = [x if isinstance(x, str | type | np.dtype) else _type_of(x) for x in operands]
+    pairs = zip(operands, types, strict=True)
+    return np.result_type(*((0 if t is int else 0.0) if is_weak(x) else t for x, t in pairs))
+
+
+def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
+    name = ufunc.__name__
+    if name in _COMPARISONS:
+        return mapped(name, _COMPARISONS[name], *operands)
+    if name not in SUPPORTED:
+        raise ComputeError(f"the ufunc {name} cannot be traced. Write it with ts.compute.")
+    signature = (*[None] * len(operands), dtype and np.dtype(dtype))
+    *types, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), signature=signature)
+
+    def formula(*values: Value) -> Value:
+        args = [converted(*pair) for pair in zip(values, types, strict=True)]
+        found = _EXACT[name](*args) if name in _EXACT else _COMPOSED[name](*map(widened, args))
+        return found.astype(result)
+
+    return mapped(name, formula, *operands)
+
+
+def astype(x: Any, dtype: Any, /, copy: bool = True) -> Variable:
+    if not copy and dtype_of(variable(x)) == element_type(dtype).numpy:
+        return variable(x)
+    return mapped("astype", lambda value: value.astype(dtype), x)
+
+
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Variable:
+    if x is None or y is None:
+        raise ComputeError("the size of np.where(condition) depends on data. Give it x and y too.")
+    dtype = result_type(x, y)
+
+    def formula(test: Value, a: Value, b: Value) -> Value:
+        return f.where(test, a.astype(dtype), b.astype(dtype))
+
+    return mapped("where", formula, condition, x, y)
+
+
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    lowest, highest = (a_min if min is None else min), (a_max if max is None else max)
+    a = call(np.positive, a) if lowest is None else call(np.maximum, a, lowest)
+    return a if highest is None else call(np.minimum, a, highest)
+
+
+def rounded(a: Any, decimals: int = 0) -> Variable:
+    x = variable(a)
+    if dtype_of(x).kind in "iub" and decimals >= 0:
+        return astype(x, x.dtype)
+    scale = 10.0 ** abs(decimals)
+    there, back = (operator.mul, operator.truediv)[:: 1 if decimals >= 0 else -1]
+    return mapped("round", lambda v: back(f.rint(there(v, scale)), scale).astype(v.dtype), x)
+
+
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Variable:
+    like = variable(a)
+    return full(like.shape if shape is None else shape, fill_value, dtype or like.dtype)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Variable:
+    """`order` makes no difference to a value."""
+    fill = fill_value if _is_literal(fill_value) else variable(fill_value)
+    sizes, dtype = tuple(checks.listed(shape)), dtype or result_type(fill)
+    if np.broadcast_shapes(sizes, getattr(fill, "shape", ())) != sizes:
+        raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
+    result = variable(compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full"))
+    result.kind = np.ndarray
+    return result

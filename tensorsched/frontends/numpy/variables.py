@@ -1,0 +1,144 @@
+"""Traced tensors as NumPy code knows them: things that can be viewed, and changed in place."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.compute.tensor import Tensor, constant
+from tensorsched.errors import ComputeError
+from tensorsched.graph.devices import requested
+from tensorsched.graph.ir import Origin
+
+_LIBRARIES = tuple(
+    os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("tensorsched", "numpy")
+)
+
+
+@dataclass
+class Notes:
+    """What is gathered while one function is traced."""
+
+    origins: dict[Definition, Origin] = field(default_factory=dict)
+    constants: defaultdict[Hashable, list[Array]] = field(default_factory=lambda: defaultdict(list))
+
+
+notes: ContextVar[Notes] = ContextVar("notes")
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of these places that is neither in this package nor in NumPy."""
+    for frame, line in frames:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
+
+
+def _callers() -> Iterable[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+class View(NamedTuple):
+    """How to get a view from its base, and the base as it is after a write to the view."""
+
+    base: Variable
+    read: Callable[[Tensor], Tensor]
+    written: Callable[[Tensor, Tensor], Tensor]
+
+
+class Variable(Tensor):
+    """Operators never change an array, so a write gives the variable a new one.
+
+    A reshape is a view or a copy by how its source lies in memory, which tracing cannot know. So
+    once either of the two has been written to, the other is refused.
+    """
+
+    __slots__ = ("_held", "_is_lost", "_owner", "_seen", "_view", "kind")
+
+    def __init__(self, array: Array) -> None:
+        # What NumPy code would hold here: one of `trees.LEAVES`.
+        self.kind: type = np.ndarray if array.shape else np.generic
+        self._held = self._seen = array  # and what the owner of the memory held at that time
+        self._owner, self._is_lost = self, False
+        self._view: View | None = None
+        if array.producer and array.producer not in (origins := notes.get().origins):
+            origins[array.producer] = Origin(users_line(_callers()), requested.get())
+
+    @property
+    def _array(self) -> Array:  # type: ignore[override]
+        is_stale = self._owner is not self and self._owner._held is not self._seen
+        if self._owner._is_lost or (is_stale and self._view is None):
+            raise ComputeError(
+                "this array and a reshape of it may or may not share memory, and one of them was "
+                "changed in place. Reshape a .copy(), or write x = x + y for x += y."
+            )
+        if is_stale and self._view:
+            self._held, self._seen = self._view.read(self._view.base)._array, self._owner._held
+        return self._held
+
+    def viewing(self, base: Variable, view: View | None) -> Variable:
+        """Make this a view of `base`; with no `view`, a reshape of it."""
+        self.kind = np.ndarray
+        self._owner, self._seen, self._view = base._owner, base._owner._held, view
+        return self
+
+    def write(self, value: Tensor) -> None:
+        if self._view:
+            self._view.base.write(self._view.written(self._view.base, value))
+            return
+        array = value._array
+        if self._owner is not self:
+            self._owner._is_lost, self._owner = True, self
+        self._held = array
+
+
+def is_weak(operand: object) -> bool:
+    """Whether it is a Python number, traced or not, which takes on the other operand's type."""
+    return (operand.kind if isinstance(operand, Variable) else type(operand)) in (int, float)
+
+
+def dtype_of(tensor: Tensor) -> np.dtype[Any]:
+    return tensor._array.dtype.numpy
+
+
+def variable(operand: Any) -> Variable:
+    """Any operand as a traced tensor. Arrays with the same contents become one constant."""
+    if not isinstance(operand, Tensor):
+        operand = _constant(operand)
+    return operand if isinstance(operand, Variable) else fresh(operand)
+
+
+def fresh(tensor: Tensor) -> Variable:
+    """Another variable with the same value."""
+    result = Tensor(tensor._array)
+    if not isinstance(result, Variable):
+        raise ComputeError(
+            "a whole traced array is used inside a ts.compute, or after its function has "
+            "returned. Index it to get an element, or return it."
+        )
+    return result
+
+
+def _constant(operand: object) -> Tensor:
+    new = constant(operand)
+    data = new._array.data
+    assert data is not None
+    sample = data.reshape(-1)[:: data.size // 64 + 1].tobytes()
+    alike = notes.get().constants[data.shape, data.dtype, sample]
+    for array in alike:
+        if array.data is not None and array.data.tobytes() == data.tobytes():
+            return Tensor(array)
+    alike.append(new._array)
+    return new

@@ -1,0 +1,1 @@
+"""Whole programs: passes, placement, fusion, and one module for all their kernels."""

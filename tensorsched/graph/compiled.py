@@ -1,0 +1,162 @@
+"""From a traced graph to a callable: passes, placement, fusion, and a module for each device."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tensorsched import records
+from tensorsched.build import dumper, module_key
+from tensorsched.codegen import native
+from tensorsched.codegen.emit import Emitted, emit
+from tensorsched.codegen.module import Module
+from tensorsched.compute.definition import Array
+from tensorsched.graph import debug
+from tensorsched.graph.fusion import fused, unfused
+from tensorsched.graph.ir import Graph
+from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.link import link, needing_work
+from tensorsched.graph.passes import FUSION, Pass, optimized
+from tensorsched.graph.picture import picture
+from tensorsched.graph.placement import Segment, segments
+from tensorsched.graph.stablehlo import stablehlo
+from tensorsched.records.choose import stamp_of
+from tensorsched.runtime import load
+from tensorsched.runtime.cache import cached_module
+from tensorsched.target import resolve_target
+
+Run = Callable[..., tuple[Any, ...]]
+_SOURCES = "traced", "graph", "svg", "stablehlo", "llvm", "asm"
+
+
+class Options(NamedTuple):
+    target: str
+    log: records.Log
+    passes: Mapping[str, Pass]
+    soft_placement: bool
+    debug: bool
+
+
+class Part:
+    """What one device runs at a stretch. On a processor, that is one module and one call."""
+
+    def __init__(self, segment: Segment, options: Options) -> None:
+        self.segment, self.graph, self._options = segment, segment.graph, options
+        self.target = resolve_target(segment.device.target)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """With those that run when the graph is loaded, and reshapes that need no work."""
+        if FUSION not in self._options.passes:
+            return unfused(self.graph)
+        return fused(self.graph, self.target)
+
+    @property
+    def kernels_of_a_call(self) -> list[Kernel]:
+        return [each for each in needing_work(self.graph, self.kernels) if not each.is_early]
+
+    def emitted(self) -> Emitted:
+        return emit(link(self.graph, self.kernels, self.target, self._options.log), self.target)
+
+    @cached_property
+    def module(self) -> Module:
+        # The logs' stamps stand for the records, so a hit needs neither fusion nor a search.
+        stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self._options.log)]
+        how = json.dumps(["graph", FUSION in self._options.passes, stamps])
+        key = how + module_key(self.graph, None, self.target, False)
+        return cached_module(key, lambda: self.emitted().compiled(self.target))
+
+    def loaded(self) -> Run:
+        graph = self.graph
+        constants = [array.data for array in graph.constants if array.data is not None]
+        return load(self.module, constants, self.target, single=False, source=self.source).__call__
+
+    def source(self, kind: str) -> str:
+        show = native.optimized_llvm if kind == "llvm" else native.assembly
+        return show(self.emitted().llvm_ir, self.target)
+
+
+class Compiled:
+    """A function's graph for one signature. Its code is made when it is first needed."""
+
+    def __init__(self, traced: Graph, options: Options) -> None:
+        dump = dumper(traced)
+        dump("traced.txt", traced.__str__)
+        self._traced, self._options = traced, options
+        self._graph = optimized(
+            traced, options.passes, lambda name, graph: dump(f"{_word(name)}.txt", graph.__str__)
+        )
+        placed = segments(self._graph, options.target, options.soft_placement)
+        self._parts = [Part(segment, options) for segment in placed]
+
+    @property
+    def kernels(self) -> list[tuple[str, ...]]:
+        """For each kernel that a call runs, in order, its operators and their lines."""
+        return [kernel.labels for part in self._parts for kernel in part.kernels_of_a_call]
+
+    @property
+    def arena_bytes(self) -> int:
+        """The memory that a call needs beyond its arguments and results."""
+        return max(
+            part.module.arena_bytes + part.target.threads * part.module.thread_bytes
+            for part in self._parts
+        )
+
+    def source(self, kind: str) -> str:
+        """As it was "traced" or as the "graph" after the passes; as an "svg" picture, as
+        "stablehlo", or as "llvm" or "asm"."""
+        if kind not in _SOURCES:
+            raise ValueError(f"a graph has no source {kind!r}. Ask for: {', '.join(_SOURCES)}.")
+        if kind in ("llvm", "asm"):
+            return "\n".join(part.source(kind) for part in self._parts)
+        if kind == "svg":
+            steps = [(part.segment, part.kernels) for part in self._parts]
+            return picture(self._traced, self._graph, steps)
+        if kind == "stablehlo":
+            return stablehlo(self._graph)
+        return str(self._traced if kind == "traced" else self._graph)
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self._graph.definitions)} operators>"
+
+    @cached_property
+    def _run(self) -> Run:
+        """Takes an array for each input, and gives a tuple of the outputs."""
+        first, *others = runs = [part.loaded() for part in self._parts]
+        run = _in_turn(self._graph, [p.segment for p in self._parts], runs) if others else first
+        return _watched(run, self._traced) if self._options.debug else run
+
+
+def _word(name: object) -> str:
+    return "".join(letter if letter.isalnum() else "_" for letter in str(name))[:40]
+
+
+def _in_turn(graph: Graph, placed: Sequence[Segment], runs: Sequence[Run]) -> Run:
+    """Between devices, arrays pass through this machine's memory."""
+    last_reader = {array: segment for segment in placed for array in segment.reads}
+
+    def run(*arguments: Any) -> tuple[Any, ...]:
+        values: dict[Array, Any] = dict(zip(graph.inputs, arguments, strict=True))
+        for segment, step in zip(placed, runs, strict=True):
+            results = step(*[values[array] for array in segment.reads])
+            values.update(zip(segment.writes, results, strict=True))
+            for array in segment.reads:
+                if last_reader[array] is segment and array not in graph.outputs:
+                    del values[array]
+        return tuple([values[array] for array in graph.outputs])
+
+    return run
+
+
+def _watched(run: Run, traced: Graph) -> Run:
+    def watched(*arguments: Any) -> tuple[Any, ...]:
+        results = run(*arguments)
+        if any(map(debug.has_nan, results)):
+            raise FloatingPointError(
+                f"a result has a NaN: {debug.source_of_nan(traced, arguments)}"
+            )
+        return results
+
+    return watched

@@ -1,0 +1,162 @@
+"""A graph is a computation whose stages, its operators, know where they came from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorsched.compute.definition import Array, Computation, Definition
+from tensorsched.compute.tensor import Tensor, output_arrays
+from tensorsched.errors import ComputeError
+from tensorsched.graph.devices import ANYWHERE, DeviceSpec
+from tensorsched.graph.structure import can_fault, redirected
+from tensorsched.ir.expr import Buffer, Expr, Read
+from tensorsched.ir.printer import format_buffer, format_exprs, quote
+from tensorsched.ir.walk import reads_in, rewrite
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's line that declared an operator, and the device that was asked for there."""
+
+    line: str = ""
+    device: DeviceSpec = ANYWHERE
+
+
+# Gives what is to stand for an operator's outputs, or None to keep it.
+Rule = Callable[[Definition], Sequence[Array] | None]
+
+
+class Graph(Computation):
+    """An operator that `origins` leaves out has the origin of one that reads it."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        origins: Mapping[Definition, Origin],
+    ) -> None:
+        super().__init__(inputs, output_arrays([*map(Tensor, outputs)]))
+        self.origins: dict[Definition, Origin] = {}
+        inherited: dict[Definition | None, Origin] = {}
+        for stage in reversed(self.definitions):
+            origin = self.origins[stage] = origins.get(stage) or inherited.get(stage) or Origin()
+            inherited.update((array.producer, origin) for array in stage.inputs)
+
+    @cached_property
+    def known(self) -> set[Array]:
+        """What can be worked out before any call."""
+        known, outputs = set(self.constants), set(self.outputs)
+        for stage in self.definitions:
+            is_early = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
+            if is_early and not can_fault(stage):
+                known.update(stage.outputs)
+        return known
+
+    @cached_property
+    def uses(self) -> Counter[Array]:
+        """How many operators read each array. Being an output counts as one."""
+        return Counter([*self.outputs, *(a for each in self.definitions for a in each.inputs)])
+
+    def label(self, stage: Definition) -> str:
+        line = self.origins[stage].line
+        return f"{quote(stage.name)} ({line})" if line else quote(stage.name)
+
+    def rewritten(self, rule: Rule) -> Graph:
+        """`rule` sees each operator once, producers first, reading what has replaced them."""
+        editor = Editor(self)
+        for stage in self.definitions:
+            if (arrays := rule(editor.current(stage))) is not None:
+                editor.replace(stage, arrays)
+        return editor.finish()
+
+    def __str__(self) -> str:
+        given = [*self.inputs, *self.constants]
+        arrays = [*given, *(array for stage in self.definitions for array in stage.outputs)]
+        names = {a: Buffer(f"{a.name}.{n}", a.shape, a.dtype) for n, a in enumerate(arrays)}
+        lines = [
+            f"{'input' if array.data is None else 'constant'} {format_buffer(names[array])}"
+            for array in given
+        ]
+        for stage in self.definitions:
+            origin = self.origins[stage]
+            note = f"  # {origin.line} {origin.device.to_string()}".rstrip(" #")
+            lines.append(", ".join(format_buffer(names[a]) for a in stage.outputs) + note)
+            lines += [f"  {line}" for line in _formulas(stage, names)]
+        return "\n".join(
+            [*lines, f"return {', '.join(quote(names[a].name) for a in self.outputs)}"]
+        )
+
+
+def _formulas(stage: Definition, names: Mapping[Array, Buffer]) -> list[str]:
+    def renamed(node: Expr) -> Expr:
+        if isinstance(node, Read) and isinstance(node.buffer, Array):
+            return Read(names[node.buffer], node.indices)
+        return node
+
+    lines, texts = format_exprs(rewrite(stage.expressions, renamed, lambda node: node.reads))
+    count = len(stage.results)
+    first, results = ", ".join(texts[:-count]), ", ".join(texts[-count:])
+    if stage.reduction:
+        combined = ", ".join(map(repr, stage.reduction.monoid.combined))
+        over = ", ".join(f"{quote(axis.name)} < {axis.extent}" for axis in stage.reduce_axes)
+        lines.append(f"total = reduce({combined}; {first}; {over})")
+    elif stage.scan:
+        lines.append(f"previous = {first}, then along {quote(stage.axes[stage.scan.axis].name)}:")
+    return [*lines, f"[{', '.join(quote(axis.name) for axis in stage.axes)}] = {results}"]
+
+
+class Editor:
+    """Builds a changed graph. Visit each operator once, after those that it reads."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._origins = graph, dict(graph.origins)
+        self.replacements: dict[Array, Array] = {}
+
+    def current(self, stage: Definition) -> Definition:
+        """`stage`, reading what has replaced its inputs."""
+        updated = redirected(stage, self.replacements)
+        if updated is not stage:
+            self.replace(stage, updated.outputs)
+        return updated
+
+    def replace(self, stage: Definition, arrays: Sequence[Array]) -> None:
+        for old, new in zip(stage.outputs, arrays, strict=True):
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise ComputeError(
+                    f"{format_buffer(new)} cannot stand for {format_buffer(old)}. "
+                    "A pass must keep each operator's shape and type."
+                )
+            self.replacements[old] = new
+            if new.producer:
+                self._origins.setdefault(new.producer, self._origins[stage])
+
+    def finish(self) -> Graph:
+        graph = self._graph
+        if not self.replacements:
+            return graph
+        outputs = [self.replacements.get(array, array) for array in graph.outputs]
+        return Graph(graph.inputs, outputs, self._origins)
+
+
+def verify(graph: Graph) -> None:
+    """What every pass must keep true, beyond what making a `Graph` checks."""
+    for stage in graph.definitions:
+        recurrence = stage.reduction or stage.scan
+        own = {*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ())}
+        pairs = zip(stage.outputs, stage.results, strict=True)
+        checks = {
+            "uses another's index": all(expr.vars <= own for expr in stage.expressions),
+            "does not give its own outputs": all(
+                (array.producer, array.shape, array.dtype) == (stage, stage.shape, result.dtype)
+                for array, result in pairs
+            ),
+            "reads with a wrong number of indices": all(
+                len(read.indices) == len(read.buffer.shape) for read in reads_in(stage.expressions)
+            ),
+        }
+        for problem, holds in checks.items():
+            if not holds:
+                raise ComputeError(f"operator {graph.label(stage)} {problem}.")

@@ -1,0 +1,114 @@
+"""A kernel: some of a graph's operators, as a computation that is scheduled and tuned alone."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tensorsched.compute import serial
+from tensorsched.compute.definition import Array, Computation, Definition
+from tensorsched.compute.elementwise import Values
+from tensorsched.graph.ir import Graph
+from tensorsched.graph.structure import (
+    array_of,
+    can_fault,
+    is_elementwise,
+    is_in_step,
+    redirected,
+    reshaped_from,
+)
+from tensorsched.ir.expr import Buffer, Read, Var
+from tensorsched.ir.walk import reads_in
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`operators` come producers first. One that is cheap may be repeated in several kernels."""
+
+    graph: Graph
+    operators: Sequence[Definition]
+    outputs: Sequence[Array]
+
+    @cached_property
+    def reads(self) -> list[Array]:
+        """What comes from outside, in the order of first use."""
+        own = set(self.operators)
+        arrays = dict.fromkeys(array for stage in self.operators for array in stage.inputs)
+        return [array for array in arrays if array.producer not in own]
+
+    @property
+    def is_early(self) -> bool:
+        """Whether it runs once, when the graph is loaded."""
+        return self.graph.known.issuperset(self.outputs)
+
+    @cached_property
+    def reshapes(self) -> Array | None:
+        """The array whose very bytes are the output, if there is one."""
+        sources = [reshaped_from(stage) for stage in self.operators]
+        return sources[0] if all(sources) and len(self.outputs) == 1 else None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(map(self.graph.label, self.operators))
+
+    def declared(self, values: Mapping[Array, Values]) -> tuple[Computation, list[Array]]:
+        """The kernel alone, and the graph's array for each of its inputs, constants and outputs.
+
+        Constants that `values` lacks hold zeros, which does not matter to a schedule.
+        """
+        own: dict[Array, Array] = {}
+        for array in self.reads:
+            zeros = np.broadcast_to(np.zeros((), array.dtype.numpy), array.shape)
+            data = values.get(array, zeros) if array in self.graph.known else None
+            own[array] = Array(array.name, array.shape, array.dtype, data=data)
+        for stage in self.operators:
+            copy = redirected(stage, own)
+            if copy is not stage:
+                own.update(zip(stage.outputs, copy.outputs, strict=True))
+        inputs = [array for array in self.reads if own[array].data is None]
+        outputs = _written_together([own.get(array, array) for array in self.outputs])
+        computation = Computation([own[array] for array in inputs], outputs)
+        theirs = {mine: array for array, mine in own.items()}
+        return computation, [
+            *inputs,
+            *map(theirs.__getitem__, computation.constants),
+            *self.outputs,
+        ]
+
+    def key(self, computation: Computation) -> Hashable:
+        """Equal for kernels that can share their code. Names are in the messages of faults."""
+        gathers = [stage for stage in self.operators if can_fault(stage)]
+        return serial.key_of(computation), *(a.name for stage in gathers for a in stage.inputs)
+
+    def overwrites(self, dying: Sequence[Array]) -> dict[Buffer, Buffer]:
+        """Outputs that may take the memory of a `dying` input, of which each needs only the
+        element that it replaces."""
+        if not all(map(is_elementwise, self.operators)):
+            return {}
+        free = [array for array in dying if self._stays_in_step(array)]
+        found: dict[Buffer, Buffer] = {}
+        for output in self.outputs:
+            if fitting := [array for array in free if array.bytes == output.bytes]:
+                found[output] = fitting[0]
+                free.remove(fitting[0])
+        return found
+
+    def _stays_in_step(self, source: Array) -> bool:
+        reached = {source}
+        for stage in self.operators:
+            for read in reads_in(stage.results):
+                if array_of(read) in reached:
+                    if not is_in_step(read, stage):
+                        return False
+                    reached.update(stage.outputs)
+        return source.size == self.outputs[0].size
+
+
+def _written_together(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Siblings of one shape, as the outputs of one stage into which they can be inlined."""
+    if len({array.producer for array in arrays}) == 1:
+        return arrays
+    axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(arrays[0].shape))
+    copies = tuple(Read(array, axes) for array in arrays)
+    return Definition("siblings", axes, copies).with_new_outputs().outputs

@@ -1,0 +1,64 @@
+"""Passes over a graph: one a file, in the order that `PASSES` lists."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from tensorsched.errors import ComputeError, Error
+from tensorsched.graph.ir import Graph, verify
+from tensorsched.graph.passes.batch_norm import fold_batch_norm
+from tensorsched.graph.passes.custom import UserPass, run_user_pass
+from tensorsched.graph.passes.folding import fold_constants
+from tensorsched.graph.passes.layout import choose_layouts
+from tensorsched.graph.passes.precision import mix_precision
+from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
+from tensorsched.graph.passes.siblings import merge_reductions
+from tensorsched.graph.passes.simplify import simplify
+
+Pass = Callable[[Graph], Graph]
+Switches = Mapping[str, bool | UserPass]
+
+FUSION = "fusion"
+PASSES: dict[str, Pass] = {
+    "constant_folding": fold_constants,
+    "simplify": simplify,
+    "common_subexpressions": share_subexpressions,
+    "dead_code": drop_dead_results,
+    "batch_norm": fold_batch_norm,
+    "layout": choose_layouts,
+    "mixed_precision": mix_precision,
+    FUSION: merge_reductions,  # the rest of fusion is in how kernels are formed
+}
+_ONLY_ON_REQUEST = {"mixed_precision"}
+
+
+def chosen(switches: Switches | None) -> dict[str, Pass]:
+    """The passes to run. Users' own come first, where operators are still as they were written."""
+    switches = {} if switches is None else switches
+    if not isinstance(switches, Mapping):
+        raise Error(f'passes is {switches!r}. Give a dict, such as {{"fusion": False}}.')
+    own: dict[str, Pass] = {}
+    for name, switch in switches.items():
+        if callable(switch) and name not in PASSES:
+            own[name] = partial(run_user_pass, switch)
+        elif name not in PASSES or not isinstance(switch, bool):
+            raise Error(
+                f"passes has {name!r}: {switch!r}. Give a function under a name of your own, or "
+                f"True or False for any of: {', '.join(PASSES)}."
+            )
+    wanted = [name for name in PASSES if switches.get(name, name not in _ONLY_ON_REQUEST)]
+    return own | {name: PASSES[name] for name in wanted}
+
+
+def optimized(
+    graph: Graph, passes: Mapping[str, Pass], observe: Callable[[str, Graph], None]
+) -> Graph:
+    """`observe` sees the graph after each pass."""
+    for name, change in passes.items():
+        try:
+            before, graph = graph, change(graph)
+            if graph is not before:
+                verify(graph)
+        except ComputeError as error:
+            raise ComputeError(f"in the pass {name!r}: {error}") from error
+        observe(name, graph)
+    return graph

@@ -1,0 +1,120 @@
+"""Folds a constant scale for each channel, as of a batch norm, into the weights before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.compute.elementwise import Values
+from tensorsched.compute.interpret import interpret
+from tensorsched.graph.ir import Editor, Graph
+from tensorsched.graph.structure import (
+    array_of,
+    can_fault,
+    data_of,
+    declared,
+    factors_of,
+    is_elementwise,
+    is_in_step,
+    redirected,
+)
+from tensorsched.ir import make
+from tensorsched.ir.expr import Expr, Op, Read, is_op
+from tensorsched.ir.walk import postorder
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """`product * scale + shift`. Channels are axis `channel` of it and `column` of `weights`."""
+
+    product: Definition
+    weights: Array
+    channel: int
+    column: int
+    scale: Values
+    shift: Values
+
+    def after(self, name: str, other: Values, is_first: bool) -> _Affine | None:
+        """The result of an operation on this and a constant."""
+        if name == "add" or (name == "sub" and is_first):
+            return replace(self, shift=self.shift + (other if name == "add" else -other))
+        if name == "sub":
+            return replace(self, scale=-self.scale, shift=other - self.shift)
+        if name == "mul" or (name == "div" and is_first):
+            factor = other if name == "mul" else 1 / other
+            return replace(self, scale=self.scale * factor, shift=self.shift * factor)
+        return None
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    editor, forms = Editor(graph), dict[Array, _Affine]()
+    for old in graph.definitions:
+        stage = editor.current(old)
+        with np.errstate(all="ignore"):
+            form = _start(graph, old, stage, editor) or _continued(old, forms)
+            # The next link of the chain, if there is one, makes this one dead again.
+            if form and (folded := _folded(form, old.name)):
+                editor.replace(old, [folded])
+        if form and graph.uses[old.outputs[0]] == 1:
+            forms[old.outputs[0]] = form
+    return editor.finish()
+
+
+def _start(graph: Graph, old: Definition, stage: Definition, editor: Editor) -> _Affine | None:
+    """A product with constant weights, in which one axis alone picks among them."""
+    factors = factors_of(old)
+    if not factors or not old.reduction or old.results != old.reduction.state:
+        return None
+    for read, other in (factors, factors[::-1]):
+        moving = [axis for axis in old.axes if axis in read.vars]
+        is_plain = len(moving) == 1 and moving[0] in read.indices and read.dtype.is_float
+        if is_plain and read.buffer in graph.known and other.buffer not in graph.known:
+            channel, column = old.axes.index(moving[0]), read.indices.index(moving[0])
+            if read.buffer.shape[column] == moving[0].extent:
+                weights = editor.replacements.get(array_of(read), array_of(read))
+                return _Affine(stage, weights, channel, column, np.ones(()), np.zeros(()))
+    return None
+
+
+def _continued(stage: Definition, forms: dict[Array, _Affine]) -> _Affine | None:
+    varying = [array for array in stage.inputs if array.data is None]
+    if len(varying) != 1 or varying[0] not in forms or varying[0].shape != stage.shape:
+        return None
+    if not is_elementwise(stage) or len(stage.results) > 1 or can_fault(stage):
+        return None
+    form = forms[varying[0]]
+    channel = stage.axes[form.channel]
+    memory = data_of(stage.inputs)
+    found: dict[Expr, _Affine | None] = {}
+    for node in postorder(stage.results):
+        if isinstance(node, Read) and node.buffer is varying[0]:
+            found[node] = form if is_in_step(node, stage) else None
+        elif any(arg in found for arg in node.args):
+            found[node] = None
+            if isinstance(node, Op) and is_op(node, "add", "sub", "mul", "div"):
+                is_first = node.args[0] in found
+                own, other = node.args if is_first else node.args[::-1]
+                if (before := found[own]) and other not in found and other.vars <= {channel}:
+                    (values,) = interpret([other], {channel: range(channel.extent)}, memory)
+                    found[node] = before.after(node.name, values.astype(np.float64), is_first)
+    return found[stage.results[0]]
+
+
+def _folded(form: _Affine, name: str) -> Array | None:
+    weights, dtype = form.weights, form.weights.dtype
+    channels = form.product.shape[form.channel]
+    vectors = [np.broadcast_to(x, channels).astype(dtype.numpy) for x in (form.scale, form.shift)]
+    if not form.scale.ndim or not np.isfinite(vectors).all():
+        return None
+    scale, shift = (Array(name, (channels,), dtype, data=data) for data in vectors)
+    scaled = declared(
+        f"{weights.name}.scaled",
+        weights.shape,
+        lambda i: make.op("mul", Read(weights, i), Read(scale, (i[form.column],))),
+    )
+    (total,) = redirected(form.product, {weights: scaled}).outputs
+    return declared(
+        name, total.shape, lambda i: make.op("add", Read(total, i), Read(shift, (i[form.channel],)))
+    )

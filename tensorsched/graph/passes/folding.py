@@ -1,0 +1,40 @@
+"""Works out small operators of constants now, and writes single numbers into expressions.
+
+Large ones stay operators, which run natively once, when the graph is loaded.
+"""
+
+from collections.abc import Sequence
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.compute.stages import Grid, compute_stage
+from tensorsched.graph.ir import Graph
+from tensorsched.graph.structure import array_of, can_fault, changed, data_of
+from tensorsched.ir.expr import Const, Expr, Read
+from tensorsched.sketch import costs
+
+_MOST_POINTS = 2**16
+
+
+def fold_constants(graph: Graph) -> Graph:
+    return graph.rewritten(_folded)
+
+
+def _folded(stage: Definition) -> Sequence[Array] | None:
+    memory = data_of(stage.inputs)
+    # A broadcast costs less as an expression than as an array.
+    grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
+    if len(memory) == len(stage.inputs) and costs.points(stage) <= _MOST_POINTS and not grows:
+        try:
+            values = compute_stage(stage, Grid.over(stage.axes), memory)
+        except IndexError:  # which is for a call to raise
+            return None
+        pairs = zip(stage.outputs, values, strict=True)
+        return [Array(old.name, old.shape, old.dtype, data=data) for old, data in pairs]
+    if any(array.size == 1 for array in memory) and not can_fault(stage):
+        return changed(stage, _literal).outputs
+    return None
+
+
+def _literal(node: Expr) -> Expr:
+    data = array_of(node).data if isinstance(node, Read) else None
+    return Const(data.item(), node.dtype) if data is not None and data.size == 1 else node

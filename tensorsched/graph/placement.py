@@ -1,0 +1,145 @@
+"""Gives each operator a device, and cuts the graph where the device changes."""
+
+import logging
+from collections import defaultdict
+from typing import NamedTuple
+
+from tensorsched import driver
+from tensorsched.compute.definition import Array, Definition, definitions_of
+from tensorsched.errors import DeviceError
+from tensorsched.graph.devices import DeviceSpec
+from tensorsched.graph.ir import Graph
+from tensorsched.graph.structure import redirected
+from tensorsched.ir.printer import format_buffer
+from tensorsched.target import resolve_target
+
+_log = logging.getLogger("tensorsched.placement")
+
+
+class Device(NamedTuple):
+    spec: DeviceSpec
+    target: str
+
+
+class Segment(NamedTuple):
+    """Operators that run together. `reads` and `writes` are the whole graph's arrays."""
+
+    device: Device
+    graph: Graph
+    reads: list[Array]
+    writes: list[Array]
+
+
+def _local(kind: str, number: int, target: str) -> Device:
+    return Device(DeviceSpec("localhost", 0, 0, kind, number), target)
+
+
+def _default(target: str) -> Device:
+    gpu = resolve_target(target).gpu
+    return _local("GPU", gpu.device or 0, target) if gpu else _local("CPU", 0, target)
+
+
+def devices(target: str) -> list[Device]:
+    """The target's own device first. A simulated or named GPU stands for all the real ones."""
+    default, gpu = _default(target), resolve_target(target).gpu
+    found = [default, _local("CPU", 0, "cpu")]
+    if gpu is None or gpu.device is not None:
+        try:
+            count = driver.cuda().Device.count()
+        except DeviceError:
+            count = 0
+        found += [_local("GPU", n, f"cuda:{n}") for n in range(count)]
+    return [default, *(each for each in found if each.spec != default.spec)]
+
+
+def _fits(device: Device, wanted: DeviceSpec) -> bool:
+    return device.spec.make_merged_spec(wanted) == device.spec
+
+
+def _device_for(graph: Graph, stage: Definition, target: str, soft: bool) -> Device:
+    wanted, default = graph.origins[stage].device, _default(target)
+    # Only a request for another GPU may start CUDA.
+    for device in default, _local("CPU", 0, "cpu"):
+        if _fits(device, wanted):
+            return device
+    present = devices(target)
+    found = next((each for each in present if _fits(each, wanted)), default if soft else None)
+    if found is None:
+        raise DeviceError(
+            f"{graph.label(stage)} asks for {wanted.to_string()}, and there is only "
+            f"{', '.join(each.spec.to_string() for each in present)}. Pass soft_placement=True "
+            'to run it where it can, or target="cuda-sim" for a simulated GPU.'
+        )
+    return found
+
+
+def _placed(graph: Graph, target: str, soft: bool) -> dict[Definition, Device]:
+    """An operator that asks for nothing goes to the target's device. But one that works on
+    constants alone goes where it is needed, so that it can still run before any call."""
+    by_request: dict[DeviceSpec, Device] = {}
+    places: dict[Definition, Device] = {}
+    needed: dict[Definition | None, Device] = {}
+    for stage in reversed(graph.definitions):
+        wanted = graph.origins[stage].device
+        if wanted not in by_request:
+            by_request[wanted] = _device_for(graph, stage, target, soft)
+        places[stage] = needed[stage] if stage.outputs[0] in graph.known else by_request[wanted]
+        needed.update((array.producer, places[stage]) for array in stage.inputs)
+    for stage in graph.definitions if _log.isEnabledFor(logging.INFO) else ():
+        _log.info("%s: %s", graph.label(stage), places[stage].spec.to_string())
+    return places
+
+
+def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
+    """In an order in which they can run. Operators are put off as long as can be."""
+    places = _placed(graph, target, soft)
+    if len(used := set(places.values())) == 1:
+        return [Segment(used.pop(), graph, list(graph.inputs), list(graph.outputs))]
+    # How many changes of device lie between an operator and the end.
+    changes: defaultdict[Definition, int] = defaultdict(int)
+    homes: dict[Definition, tuple[int, Device]] = {}
+    crossing = dict.fromkeys(graph.outputs)
+    for stage in reversed(graph.definitions):
+        homes[stage] = changes[stage], places[stage]
+        for source in filter(None, (array.producer for array in stage.inputs)):
+            later = changes[stage] + (places[source] != places[stage])
+            changes[source] = max(changes[source], later)
+    for stage in graph.definitions:
+        for array in stage.inputs:
+            if (
+                array.producer
+                and array not in graph.known
+                and homes[array.producer] != homes[stage]
+            ):
+                crossing[array] = None
+    written: defaultdict[tuple[int, Device], list[Array]] = defaultdict(list)
+    for array in crossing:
+        assert array.producer is not None
+        written[homes[array.producer]].append(array)
+    order = sorted(written, key=lambda home: -home[0])
+    given = {*graph.inputs, *crossing}
+    return [_segment(graph, home[1], written[home], given, places) for home in order]
+
+
+def _segment(
+    graph: Graph,
+    device: Device,
+    writes: list[Array],
+    given: set[Array],
+    places: dict[Definition, Device],
+) -> Segment:
+    outside = given - set(writes)
+    stages = definitions_of(writes, given=outside)
+    reads = list(dict.fromkeys(a for stage in stages for a in stage.inputs if a in outside))
+    own = {array: Array(array.name, array.shape, array.dtype) for array in reads}
+    origins = {}
+    for stage in stages:
+        copy = redirected(stage, own)
+        own.update(zip(stage.outputs, copy.outputs, strict=True))
+        origins[copy] = graph.origins[stage]
+    for array in reads:
+        if array.producer and (source := places[array.producer]) != device:
+            ends = source.spec.to_string(), device.spec.to_string()
+            _log.info("copy of %s: from %s to %s", format_buffer(array), *ends)
+    inputs, outputs = ([own[array] for array in each] for each in (reads, writes))
+    return Segment(device, Graph(inputs, outputs, origins), reads, writes)

@@ -1,0 +1,110 @@
+"""What an operator's index expressions tell about it, and small ways to change them."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.compute.elementwise import Values
+from tensorsched.ir import index
+from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
+from tensorsched.ir.types import DType
+from tensorsched.ir.walk import postorder, rewrite, substitute
+
+
+def changed(stage: Definition, rule: Callable[[Expr], Expr]) -> Definition:
+    """`stage` itself, or a new operator if `rule` changes any node of it."""
+    exprs = rewrite(stage.expressions, rule)
+    if exprs == stage.expressions:
+        return stage
+    return stage.map_expressions(lambda _: exprs).with_new_outputs()
+
+
+def redirected(stage: Definition, arrays: Mapping[Array, Array]) -> Definition:
+    """`stage`, reading `arrays[a]` wherever it read `a`."""
+    moved: dict[Buffer, Array] = {a: arrays[a] for a in stage.inputs if a in arrays}
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.buffer in moved:
+            return Read(moved[node.buffer], node.indices)
+        return node
+
+    return changed(stage, rule) if moved else stage
+
+
+def declared(name: str, shape: Sequence[int], element: Callable[[tuple[Var, ...]], Expr]) -> Array:
+    """A new element-wise operator's output."""
+    axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(shape))
+    return Definition(name, axes, (element(axes),)).with_new_outputs().outputs[0]
+
+
+def array_of(read: Read) -> Array:
+    assert isinstance(read.buffer, Array)
+    return read.buffer
+
+
+def data_of(arrays: Iterable[Array]) -> dict[Buffer, Values]:
+    """The contents of those that are constants."""
+    return {array: array.data for array in arrays if array.data is not None}
+
+
+def is_elementwise(stage: Definition) -> bool:
+    return not (stage.reduction or stage.scan)
+
+
+def can_fault(stage: Definition) -> bool:
+    """Whether an index comes from data, and so may be out of range."""
+    return any(is_op(node, "checked") for node in postorder(stage.expressions))
+
+
+def is_in_step(read: Read, stage: Definition) -> bool:
+    """Whether `read` is of the very place in its array that `stage` writes in its own."""
+    own = stage.outputs[0]
+    place = index.flatten(read.indices, read.buffer.strides)
+    return read.buffer.size == own.size and place is index.flatten(stage.axes, own.strides)
+
+
+def reshaped_from(stage: Definition) -> Array | None:
+    """The array whose bytes `stage` only copies, if it does."""
+    first, *others = stage.results
+    is_copy = isinstance(first, Read) and not others and is_elementwise(stage)
+    return (
+        array_of(first)
+        if isinstance(first, Read) and is_copy and is_in_step(first, stage)
+        else None
+    )
+
+
+def is_sum(stage: Definition) -> bool:
+    """Whether `stage` adds up one term, from zero."""
+    if stage.reduction is None or len(stage.reduction.terms) > 1:
+        return False
+    monoid = stage.reduction.monoid
+    (combined,) = monoid.combined
+    return is_op(combined, "add") and {*combined.args} == {*monoid.left, *monoid.right}
+
+
+def factors_of(stage: Definition) -> tuple[Read, Read] | None:
+    """The two reads, if `stage` sums their products."""
+    if not is_sum(stage) or not is_op(term := stage.expressions[0], "mul"):
+        return None
+    left, right = term.args
+    return (left, right) if isinstance(left, Read) and isinstance(right, Read) else None
+
+
+@cache
+def _standard(position: int, extent: int, dtype: DType) -> Var:
+    return Var(f"v{position}", extent, dtype)
+
+
+def in_standard_variables(stage: Definition, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Expressions of `stage` in a form that is the same object wherever the meaning is."""
+    recurrence = stage.reduction or stage.scan
+    own = (*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ()))
+    return substitute(exprs, {v: _standard(n, v.extent, v.dtype) for n, v in enumerate(own)})
+
+
+def meaning_of(stage: Definition) -> Hashable:
+    """Equal for operators that compute the same from the same arrays."""
+    over = tuple(axis.extent for axis in stage.reduce_axes)
+    how = stage.reduction.monoid if stage.reduction else stage.scan and stage.scan.axis
+    return stage.shape, over, how, in_standard_variables(stage, stage.expressions)
