@@ -48,6 +48,8 @@ def build(
     slow, and reports any access outside a buffer as an IndexError.
     """
     computation, chip = computation_of(inputs, outputs), resolve_target(target)
+    if checked and chip.gpu and not chip.gpu.simulated:
+        raise Error('a GPU has no checked build. Use target="cuda-sim", which checks every access.')
 
     def kernel_for(trace: _Trace | None, plan: Callable[[], Schedule]) -> Kernel:
         def compiled() -> Module:
@@ -112,10 +114,14 @@ def _replayed(computation: Computation, trace: _Trace) -> Schedule:
     return Schedule([*map(Tensor, computation.outputs)], trace=trace)
 
 
-def module_key(computation: Computation, trace: _Trace | None, target: Target, checked: bool) -> str:
+def module_key(
+    computation: Computation, trace: _Trace | None, target: Target, checked: bool
+) -> str:
     """All that decides a module. Names are in its messages."""
     made = [array for each in computation.definitions for array in each.outputs]
     names = [array.name for array in (*computation.inputs, *computation.constants, *made)]
+    if target != target.unsimulated:  # its code is for this machine
+        names.append(resolve_target("cpu").feature_flags)
     parts = serial.key_of(computation), names, trace, repr(target), checked, defined_by_users()
     return json.dumps(parts)
 
@@ -132,8 +138,9 @@ def compile_module(
     dump("schedule.txt", lambda: str(schedule))
     emitted = emit(lower_program(computation, schedule, target, checked, observe), target)
     dump("emitted.ll", lambda: emitted.llvm_ir)
-    dump("optimized.ll", lambda: native.optimized_llvm(emitted.llvm_ir, target))
-    dump("assembly.s", lambda: native.assembly(emitted.llvm_ir, target))
+    if target == target.unsimulated:
+        dump("optimized.ll", lambda: native.optimized_llvm(emitted.llvm_ir, target))
+        dump("assembly.s", lambda: native.assembly(emitted.llvm_ir, target))
     return emitted.compiled(target)
 
 
@@ -162,7 +169,8 @@ def _source(
 ) -> str:
     if kind == "loops":
         return format_program(loop_nests(computation, schedule, target))
-    if kind not in ("llvm", "asm"):
+    if kind not in ("llvm", "asm", "ptx" if target.gpu else "asm"):
         raise ValueError(f'a kernel has no source {kind!r}. Ask for "loops", "llvm" or "asm".')
+    target = target.unsimulated
     llvm_ir = emit(lower_program(computation, schedule, target, checked), target).llvm_ir
     return (native.optimized_llvm if kind == "llvm" else native.assembly)(llvm_ir, target)

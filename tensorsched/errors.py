@@ -11,3 +11,7 @@ class ComputeError(Error):
 
 class ScheduleError(Error):
     """A scheduling step would change the result, or cannot be carried out."""
+
+
+class DeviceError(Error):
+    """A GPU is missing or has failed, or its simulator has found a fault."""

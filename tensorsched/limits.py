@@ -13,6 +13,11 @@ UNROLLED_COPIES = 1_024
 UNROLLED_NODES = 200_000
 # Terms that one running total takes before it is combined with others, which bounds rounding.
 TERMS_IN_A_TOTAL = 4_096
+# On a GPU: threads in a block, blocks and tensors in a kernel, and a thread's own memory.
+BLOCK_THREADS = 1_024
+KERNEL_BLOCKS = 2**31 - 1
+KERNEL_TENSORS = 500
+THREAD_BYTES = 1 << 18
 TRACE_STEPS = 200_000
 # One line of a tuning log: room for the most stages and the longest trace.
 LOG_LINE_BYTES = 2**25

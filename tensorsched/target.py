@@ -2,11 +2,24 @@
 
 import dataclasses
 import functools
+import re
 
 import llvmlite.binding as llvm
 
-from tensorsched import settings, system
-from tensorsched.errors import Error
+from tensorsched import driver, settings, system
+from tensorsched.errors import DeviceError, Error
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    capability: int
+    """90 for sm_90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one block can have."""
+    device: int | None = None
+    """The driver's number for it, if it is in this machine."""
+    simulated: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +39,14 @@ class Target:
     threads: int
     chip: str
     """The identity under which tuning records are kept."""
+    gpu: Gpu | None = None
 
     def has(self, feature: str) -> bool:
         return feature in self.features
 
     @property
     def triple(self) -> str:
-        return f"{self.arch}-unknown-linux-gnu"
+        return "nvptx64-nvidia-cuda" if self.gpu else f"{self.arch}-unknown-linux-gnu"
 
     @property
     def vector_bytes(self) -> int:
@@ -43,7 +57,16 @@ class Target:
         return 32 if self.has("avx512f") or self.arch == "aarch64" else 16
 
     @property
+    def unsimulated(self) -> "Target":
+        """The GPU that a simulator stands for; any other target itself."""
+        if self.gpu is None:
+            return self
+        return dataclasses.replace(self, gpu=dataclasses.replace(self.gpu, simulated=False))
+
+    @property
     def runs_here(self) -> bool:
+        if self.gpu:
+            return self.gpu.simulated or self.gpu.device is not None
         return self.arch == _host().arch and self.features <= _host().features
 
 
@@ -85,6 +108,10 @@ _NAMED = {
     "neoverse-v2": (f"{_V1_ARM} sve2", 64, 2048, 32768),
 }
 
+# By compute capability: multiprocessors in a typical part, and KiB of shared memory for a block.
+_GPUS = {75: (40, 64), 80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227)}
+_GPU_NAME = re.compile(r"cuda(?::([0-9]{1,3})|(-sim)?(?::sm_([0-9]{2}))?)")
+
 # LLVM detects few of an Arm host's features, so these come from Linux, which has other names.
 _LINUX_ARM_NAMES = {
     "fp-armv8": "fp",
@@ -105,13 +132,18 @@ _LINUX_ARM_NAMES = {
 
 def resolve_target(name: str) -> Target:
     """The target that a user's string stands for, with the threads this process may use now."""
+    if isinstance(name, str) and name.startswith("cuda"):
+        return _gpu_named(name)
     if name == "cpu":
         target = _host()
     elif isinstance(name, str) and name.startswith("cpu:") and name[4:] in _NAMED:
         target = _named(name[4:])
     else:
         known = ", ".join(f"cpu:{cpu}" for cpu in _NAMED)
-        raise Error(f"unknown target {name!r}. Use cpu for this machine, or one of: {known}.")
+        raise Error(
+            f"unknown target {name!r}. Use cpu for this machine, or one of: {known}. "
+            "For a GPU, use cuda."
+        )
     cores = system.usable_cores()
     return dataclasses.replace(target, threads=min(cores, settings.num_threads() or cores))
 
@@ -131,6 +163,40 @@ def _named(cpu: str) -> Target:
         threads=1,
         chip=cpu,
     )
+
+
+def _gpu_named(name: str) -> Target:
+    match = _GPU_NAME.fullmatch(name)
+    if not match or int(match[3] or 80) not in _GPUS:
+        raise Error(
+            f"unknown target {name!r}. Use cuda for this machine's GPU, cuda:1 for its second, "
+            "cuda-sim for the simulator, or either word with one of: "
+            f"{', '.join(f':sm_{each}' for each in _GPUS)}."
+        )
+    number, simulated, model = match.groups()
+    if simulated or model:
+        capability = int(model or 80)
+        count, kib = _GPUS[capability]
+        gpu, chip = Gpu(capability, count, kib << 10, None, bool(simulated)), f"sm_{capability}"
+    else:
+        gpu, chip = _installed_gpu(int(number or 0))
+    # The driver compiles an older chip's PTX for a newer one.
+    cpu = f"sm_{max(each for each in _GPUS if each <= gpu.capability)}"
+    features = frozenset(["fma", "f16c", *(["mma", "cp.async"] if gpu.capability >= 80 else [])])
+    caches = gpu.shared_bytes, 4 << 20, 4 << 20
+    return Target(name, "nvptx64", cpu, features, "+ptx78", *caches, 1, chip, gpu)
+
+
+def _installed_gpu(number: int) -> tuple[Gpu, str]:
+    device, about = driver.device(number), driver.cuda().device_attribute
+    major, minor = device.compute_capability()
+    if (capability := 10 * major + minor) < min(_GPUS):
+        raise DeviceError(
+            f"GPU {number}, a {device.name()}, is sm_{capability}. Use sm_{min(_GPUS)} or later."
+        )
+    count = device.get_attribute(about.MULTIPROCESSOR_COUNT)
+    shared = device.get_attribute(about.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    return Gpu(capability, count, shared, number), f"{device.name()} (sm_{capability})"
 
 
 @functools.cache

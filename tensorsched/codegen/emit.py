@@ -1,17 +1,17 @@
 """A program as LLVM IR, with the entry points that `module` describes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorsched.codegen import arena
-from tensorsched.codegen.module import Module, Parameter
-from tensorsched.codegen.native import compile_object
+from tensorsched.codegen.module import Launches, Module, parameters_of
+from tensorsched.codegen.native import assembly, compile_object
 from tensorsched.codegen.statements import FRAME, define_nest, free_buffers
 from tensorsched.codegen.text import Code, Val, literal
 from tensorsched.codegen.unit import Unit
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.stmt import NOTHING, Nest, Program
-from tensorsched.target import Target
+from tensorsched.target import Target, resolve_target
 
 _Call = tuple[str, Sequence[Buffer]]
 _ARENA = Val("%arena", "ptr")
@@ -25,26 +25,38 @@ class Emitted:
     llvm_ir: str
     arena_bytes: int
     thread_bytes: int
+    launches: Launches | None = None
 
     def compiled(self, target: Target) -> Module:
         program = self.program
         return Module(
-            code=compile_object(self.llvm_ir, target),
-            inputs=_parameters(program.inputs),
-            outputs=_parameters(program.outputs),
-            constants=_parameters(program.constants),
-            derived=_parameters(program.derived),
+            code=self._code(target),
+            inputs=parameters_of(program.inputs),
+            outputs=parameters_of(program.outputs),
+            constants=parameters_of(program.constants),
+            derived=parameters_of(program.derived),
             arena_bytes=self.arena_bytes,
             thread_bytes=self.thread_bytes,
             faults=program.faults,
+            launches=self.launches,
         )
 
+    def _code(self, target: Target) -> bytes:
+        if target.gpu is None or self.launches is None:
+            return compile_object(self.llvm_ir, target)
+        if not target.gpu.simulated:
+            return assembly(self.llvm_ir, target).encode()
+        from tensorsched.codegen.gpu.simulated import for_the_host
 
-def _parameters(buffers: Iterable[Buffer]) -> tuple[Parameter, ...]:
-    return tuple(Parameter(each.name, each.shape, each.dtype.name) for each in buffers)
+        return compile_object(for_the_host(self.llvm_ir, self.launches), resolve_target("cpu"))
 
 
 def emit(program: Program, target: Target) -> Emitted:
+    if target.gpu:
+        from tensorsched.codegen.gpu.kernels import emit_kernels
+
+        llvm_ir, launches, arena_bytes = emit_kernels(program, target)
+        return Emitted(program, llvm_ir, arena_bytes, 0, launches)
     unit = Unit(target)
     given = (*program.inputs, *program.outputs, *program.constants, *program.derived)
     slots = {buffer: n for n, buffer in enumerate(given)}

@@ -16,9 +16,18 @@ them from the constants; its input and output slots are null.
   nested, and `count` is at least 1.
 - The result is 0, or a fault: its number in `faults`, counting from 1, in the top 16 bits and the
   offending index, signed, in the other 48.
+
+For a GPU the code is PTX, or for its simulator an object, and `launches` tells what to start. Each
+kernel takes a pointer for each of its `slots`, aligned to 16 bytes, and then one to the fault word.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.types import ELEMENT_TYPES
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,45 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * ELEMENT_TYPES[self.dtype].bytes
+
+
+def parameters_of(buffers: Iterable[Buffer]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(each.name, each.shape, each.dtype.name) for each in buffers)
+
+
+class Site(NamedTuple):
+    """Where a kernel calls the simulator: before an access of `width` bytes, or a meeting."""
+
+    kind: str
+    space: str
+    tensor: int  # counts the launch's slots, then its own buffers; -1 for none
+    width: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel on a GPU, for the stage `name`. `slots` count in the module's `tensors`."""
+
+    name: str
+    function: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    slots: tuple[int, ...]
+    own: tuple[Parameter, ...]
+    sites: tuple[Site, ...]
+
+
+@dataclass(frozen=True)
+class Launches:
+    setup: tuple[Launch, ...]
+    run: tuple[Launch, ...]
+    temporaries: tuple[Parameter, ...]
+    offsets: tuple[int, ...]  # of each in the arena
 
 
 @dataclass(frozen=True)
@@ -42,3 +90,9 @@ class Module:
     arena_bytes: int
     thread_bytes: int
     faults: tuple[str, ...]  # what each says after "index N"
+    launches: Launches | None = None
+
+    @property
+    def tensors(self) -> tuple[Parameter, ...]:
+        temporaries = self.launches.temporaries if self.launches else ()
+        return *self.inputs, *self.outputs, *self.constants, *self.derived, *temporaries

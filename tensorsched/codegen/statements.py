@@ -4,7 +4,6 @@ Each takes its buffers, and then `%frame`, which points to `FRAME`: the call's f
 thread pool, the nests' scratch memory and the start of the threads' own.
 """
 
-import itertools
 from collections.abc import Sequence
 
 from tensorsched.codegen.access import Memory
@@ -12,13 +11,12 @@ from tensorsched.codegen.arena import rounded_up
 from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import NO_LANE
+from tensorsched.codegen.writer import Writer
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.stmt import (
-    NOTHING,
     Accumulator,
     Block,
     For,
-    If,
     Prefetch,
     Report,
     Stmt,
@@ -50,7 +48,7 @@ def define_nest(unit: Unit, body: Stmt, buffers: Sequence[Buffer]) -> str:
     return writer.finish("nest")
 
 
-class _Writer:
+class _Writer(Writer):
     def __init__(
         self, unit: Unit, buffers: Sequence[Buffer], variables: Sequence[Var], in_task: bool
     ) -> None:
@@ -86,30 +84,16 @@ class _Writer:
         return self.unit.define(role, "void", rest)
 
     def statement(self, stmt: Stmt) -> None:
-        if isinstance(stmt, Block):
-            self._block(stmt)
-        elif isinstance(stmt, If):
-            self._branch(stmt)
-        elif not isinstance(stmt, For):
-            self._run([stmt])
-        elif stmt.kind == "vectorized":
-            with self.values.on_lanes(stmt.var):
-                self.statement(stmt.body)
-        elif stmt.kind == "parallel" and not self._in_task:
+        if isinstance(stmt, For) and stmt.kind == "parallel" and not self._in_task:
             self._parallel(stmt)
         else:
-            self.loop(stmt, self.values(stmt.start), self.values(stmt.stop))
+            super().statement(stmt)
 
-    def _block(self, block: Block) -> None:
+    def block(self, block: Block) -> None:
         before = self._scratch_bytes
         for buffer in block.buffers:
             self.memory.pointers[buffer] = self._allocate(buffer)
-        for simple, parts in itertools.groupby(block.body, _is_simple):
-            if simple:
-                self._run(list(parts))
-            else:
-                for part in parts:
-                    self.statement(part)
+        super().block(block)
         self._scratch_bytes = before
 
     def _allocate(self, buffer: Buffer) -> Val:
@@ -127,40 +111,6 @@ class _Writer:
         else:
             self.unit.shared_bytes = max(self.unit.shared_bytes, self._scratch_bytes)
         return pointer
-
-    def _branch(self, stmt: If) -> None:
-        code = self.code
-        then, otherwise, after = code.name("then"), code.name("else"), code.name("after")
-        with self.values.straight_run(frozenset()):  # the condition may read memory
-            condition = self.values(stmt.condition)
-        code.do(f"br {condition}, label %{then}, label %{otherwise}")
-        for label, part in ((then, stmt.then), (otherwise, stmt.otherwise)):
-            code.start(label)
-            if part is not NOTHING:
-                with self.values.scope():
-                    self.statement(part)
-            code.do(f"br label %{after}")
-        code.start(after)
-
-    def loop(self, loop: For, start: Val, stop: Val) -> None:
-        code = self.code
-        with code.only_if(code.compare("icmp slt", start, stop)), self.values.scope():
-            before, head, latch, after = code.block, *map(code.name, ("loop", "latch", "done"))
-            following = Val(code.name(), "i64")
-            code.do(f"br label %{head}")
-            code.start(head)
-            step = code.let(
-                f"phi i64 [{start.text}, %{before}], [{following.text}, %{latch}]", "i64"
-            )
-            self.values.known[loop.var] = step
-            self.statement(loop.body)
-            code.do(f"br label %{latch}")
-            code.start(latch)
-            code.do(f"{following.text} = add nuw nsw {step}, 1")
-            code.do(
-                f"br {code.compare('icmp slt', following, stop)}, label %{head}, label %{after}"
-            )
-            code.start(after)
 
     def _parallel(self, loop: For) -> None:
         code, buffers = self.code, free_buffers(loop.body)
@@ -182,7 +132,7 @@ class _Writer:
             share = code.let(f"load ptr, {pool}", "ptr")
             code.do(f"call void {share.text}({pool}, ptr @{task}, {closure}, {count})")
 
-    def _run(self, statements: Sequence[Stmt]) -> None:
+    def run(self, statements: Sequence[Stmt]) -> None:
         code, values = self.code, self.values
         written = {p.buffer for each in statements if isinstance(each, Store) for p in each.places}
         reads: list[Read] = []
@@ -212,10 +162,6 @@ class _Writer:
 
 def _values_of(statements: Sequence[Stmt]) -> list[Expr]:
     return [value for each in statements if isinstance(each, Store) for value in each.values]
-
-
-def _is_simple(stmt: Stmt) -> bool:
-    return isinstance(stmt, Store | Report | Prefetch)
 
 
 def _define_task(unit: Unit, body: str, given: Sequence[Val]) -> str:

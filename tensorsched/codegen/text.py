@@ -148,7 +148,7 @@ class Code:
         if count == 0:
             return pointer
         step = literal(count) if isinstance(count, int) else count
-        return self.let(f"getelementptr {element}, {pointer}, {step}", "ptr", step.lanes)
+        return self.let(f"getelementptr {element}, {pointer}, {step}", pointer.element, step.lanes)
 
     def shuffle(self, a: Val, b: Val | None, picks: Iterable[int | None]) -> Val:
         listed = [f"i32 {'poison' if pick is None else pick}" for pick in picks]

@@ -39,15 +39,17 @@ class Unit:
             )
         return self.define("instruction", total.type, rest)
 
-    def __str__(self) -> str:
-        functions = [
+    def functions(self) -> list[str]:
+        return [
             f"define internal {result} @{name}{rest}"
             for (result, rest), name in self._names.items()
         ]
+
+    def __str__(self) -> str:
         data = [
             f"{ZEROS.text} = private constant [{_ZERO_BYTES} x i8] zeroinitializer, align 64",
             f"@private_bytes = private constant i64 {self.private_bytes}",
             # Or LLVM would turn our loops into calls of memcpy.
             'attributes #0 = { noinline nounwind "no-builtins" }',
         ]
-        return "\n\n".join([*functions, "\n".join(data)])
+        return "\n\n".join([*self.functions(), "\n".join(data)])

@@ -16,11 +16,6 @@ from tensorsched.ir.types import BOOL, INDEX
 NO_LANE = Var("lane", 1)
 
 
-def _index_type(lanes: int, *bounds: int) -> str:
-    """Twice as many 32-bit indices fit a vector. A scalar is as wide as an address."""
-    return "i32" if lanes and all(-(2**31) <= bound < 2**31 for bound in bounds) else "i64"
-
-
 class Values:
     """Writes each expression once, for as long as its value can be used and is current."""
 
@@ -70,6 +65,11 @@ class Values:
             if stale or not self._from_written.isdisjoint(node.args):
                 self._from_written.add(node)
 
+    def index_type(self, lanes: int, *bounds: int) -> str:
+        """Twice as many 32-bit indices fit a vector. A CPU's scalar is as wide as an address."""
+        is_narrow = lanes or self.unit.target.gpu
+        return "i32" if is_narrow and all(-(2**31) <= x < 2**31 for x in bounds) else "i64"
+
     def lanes_of(self, expr: Expr) -> int:
         return self.lane.extent if self.lane in expr.vars else 0
 
@@ -88,12 +88,12 @@ class Values:
             if node in known:
                 pending.pop()
             elif self.lane in node.vars and (table := table_of(node, self.lane)):
-                narrow = "i1" if node.dtype is BOOL else _index_type(1, node.lo, node.hi)
+                narrow = "i1" if node.dtype is BOOL else self.index_type(1, node.lo, node.hi)
                 known[node] = literals(table, narrow)
-            elif needed := [arg for arg in _operands(node) if arg not in known]:
+            elif needed := [arg for arg in self.operands(node) if arg not in known]:
                 pending += reversed(needed)
             else:
-                self.remember(node, self._write(node))
+                self.remember(node, self.write(node))
         return known[root]
 
     def in_step(self, roots: Sequence[Expr]) -> None:
@@ -103,14 +103,14 @@ class Values:
             node = pending.pop()
             if node not in found and node not in self.known and node.reads:
                 found[node] = None
-                pending += _operands(node)
+                pending += self.operands(node)
         levels: dict[Expr, int] = {}
         for node in sorted(found, key=lambda node: node.depth):
             levels[node] = 1 + max((levels.get(arg, 0) for arg in node.args), default=0)
         for node in sorted(found, key=levels.__getitem__):
             self(node)
 
-    def _write(self, node: Expr) -> Val:
+    def write(self, node: Expr) -> Val:
         code, lanes = self.code, self.lanes_of(node)
         if isinstance(node, Const):
             return constant(node.value, node.dtype)
@@ -124,7 +124,7 @@ class Values:
         if node.name.startswith("@"):
             return self._instruction(node, lanes)
         if node.name == "clamp":
-            return code.resize(self._clamp(node), _index_type(lanes, node.hi))
+            return code.resize(self._clamp(node), self.index_type(lanes, node.hi))
         if node.dtype is INDEX:
             return self._on_indices(node, lanes)
         if node.name == "nonneg":
@@ -138,17 +138,19 @@ class Values:
         return self.code.splat(self.code.resize(self(expr), element), lanes)
 
     def _sum(self, node: Linear, lanes: int) -> Val:
-        code, element = self.code, _index_type(lanes, node.lo, node.hi)
+        code, element = self.code, self.index_type(lanes, node.lo, node.hi)
         terms, offset = index.terms_of(node)
+        # A part that wraps around does no harm, as long as the whole fits.
+        flags = "" if lanes or element == "i32" else " nsw"
         if lanes:
-            # A part that wraps around does no harm, as long as the whole fits.
             outside, inside = index.separate(node, [self.lane])
             if inside is not node:
                 parts = (self._index(part, element, lanes) for part in (outside, inside))
                 return code.binary("add", *parts)
         elif offset:  # so that neighbouring elements share the rest
-            return code.binary("add nsw", self(index.sub(node, offset)), offset)
-        flags, total = "" if lanes else " nsw", None
+            rest = self._index(index.sub(node, offset), element, 0)
+            return code.binary(f"add{flags}", rest, offset)
+        total = None
         for atom, factor in terms.items():
             term = self._index(atom, element, lanes)
             term = term if factor == 1 else code.binary(f"mul{flags}", term, factor)
@@ -160,7 +162,7 @@ class Values:
         outside, inside = index.separate(value, [self.lane])
         if not lanes or not outside.vars:
             return self.code.compare("icmp sge", self(value), 0)
-        element = _index_type(lanes, inside.lo, inside.hi, -outside.lo, -outside.hi)
+        element = self.index_type(lanes, inside.lo, inside.hi, -outside.lo, -outside.hi)
         parts = (self._index(part, element, lanes) for part in (inside, index.mul(outside, -1)))
         return self.code.compare("icmp sge", *parts)
 
@@ -169,7 +171,7 @@ class Values:
         bias = 0
         if node.name in ("floordiv", "mod"):  # a multiple of b, which lets us divide unsigned
             bias = -min(a.lo // b.lo, 0) * b.lo
-        element = _index_type(lanes, node.lo, node.hi, a.lo, a.hi + bias, b.lo, b.hi)
+        element = self.index_type(lanes, node.lo, node.hi, a.lo, a.hi + bias, b.lo, b.hi)
         x, y = self._index(a, element, lanes), self._index(b, element, lanes)
         if node.name == "select":
             result = code.select(self(node.args[0]), x, y)
@@ -182,7 +184,7 @@ class Values:
             result = code.binary("urem" if node.name == "mod" else "udiv", x, y)
             if bias and node.name == "floordiv":
                 result = code.binary("sub", result, bias // b.lo)
-        return code.resize(result, _index_type(lanes, node.lo, node.hi))
+        return code.resize(result, self.index_type(lanes, node.lo, node.hi))
 
     def _clamp(self, node: Op) -> Val:
         code, x = self.code, self.code.freeze(self(node.args[0]))
@@ -207,13 +209,12 @@ class Values:
             args += [self.spread(each, wide.extent) for each in operands]
         return self.code.call(self.unit.instruction(node.name[1:], args), args[0], *args)
 
-
-def _operands(node: Expr) -> Sequence[Expr]:
-    """Those to work out first. The others are shallow, or not needed as they stand."""
-    if isinstance(node, Read):
-        return [arg for arg in node.args if arg.reads]
-    if is_op(node, "rarely"):
-        return node.args[::2]
-    if isinstance(node, Op) and node.name.startswith("@"):
-        return node.args[:1]
-    return node.args
+    def operands(self, node: Expr) -> Sequence[Expr]:
+        """Those to work out first. The others are shallow, or not needed as they stand."""
+        if isinstance(node, Read):
+            return [arg for arg in node.args if arg.reads]
+        if is_op(node, "rarely"):
+            return node.args[::2]
+        if isinstance(node, Op) and node.name.startswith("@"):
+            return node.args[:1]
+        return node.args

@@ -12,32 +12,40 @@ from tensorsched.ir.printer import quote
 
 def input_arrays(inputs: Sequence[Buffer], given: Sequence[object]) -> list[Values]:
     """Views of the arguments where possible, with whatever strides they have."""
+    return list(map(checked_array, inputs, given, input_labels(inputs, given)))
+
+
+def input_labels(inputs: Sequence[Buffer], given: Sequence[object]) -> list[str]:
+    """What errors call each argument, once there are as many as there should be."""
     if len(given) != len(inputs):
         names = ", ".join(quote(each.name) for each in inputs)
         raise TypeError(f"expected {len(inputs)} arguments ({names}), got {len(given)}")
-    return [
-        _checked(each, value, f"argument {n} ({quote(each.name)})")
-        for n, (each, value) in enumerate(zip(inputs, given, strict=True), 1)
-    ]
+    return [f"argument {n} ({quote(each.name)})" for n, each in enumerate(inputs, 1)]
 
 
 def output_targets(outputs: Sequence[Buffer], out: object) -> list[Values]:
     """Views of what `out=` names."""
+    return list(map(output_target, outputs, listed_outputs(outputs, out)))
+
+
+def listed_outputs(outputs: Sequence[Buffer], out: object) -> Sequence[Any]:
     given = out if isinstance(out, tuple | list) else [out]
     if len(given) != len(outputs):
         raise TypeError(f"out must have {len(outputs)} arrays, one an output, got {len(given)}")
-    targets = []
-    for output, value in zip(outputs, given, strict=True):
-        label = f"out ({quote(output.name)})"
-        if isinstance(value, int | float | np.generic):
-            raise TypeError(f"{label} must be an array, got {type(value).__name__}")
-        targets.append(_checked(output, value, label))
-        if not targets[-1].flags.writeable:
-            raise ValueError(f"{label} must be writeable, got a read-only array")
-    return targets
+    return given
 
 
-def _checked(buffer: Buffer, value: Any, label: str) -> Values:
+def output_target(output: Buffer, value: object) -> Values:
+    label = f"out ({quote(output.name)})"
+    if isinstance(value, int | float | np.generic):
+        raise TypeError(f"{label} must be an array, got {type(value).__name__}")
+    target = checked_array(output, value, label)
+    if not target.flags.writeable:
+        raise ValueError(f"{label} must be writeable, got a read-only array")
+    return target
+
+
+def checked_array(buffer: Buffer, value: Any, label: str) -> Values:
     if type(value) in (bool, int, float) and not buffer.shape:
         return _number(buffer, value, label)
     array = _view(value, label)

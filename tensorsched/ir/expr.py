@@ -19,6 +19,13 @@ Operators of `Op`, with NumPy's meaning and operands of one type unless said:
     clamp(x, n)          int64 data x as an index: wrapped once, then held in [0, n)
     checked(read, x, n, axis)   `read`, but an IndexError unless -n <= x < n
     @name(total, t, *operands)  an instruction; `t` counts the lanes of its operands
+
+On a GPU, the threads of a warp take these together:
+
+    shuffle(x, n)        the x of the lane whose number is this one's xor n
+    mma.TYPE(*c, *a, *b)    this lane's four totals of a matrix product
+    ldmatrix(n, read)    its words of n matrices, of which `read` starts a row; also ldmatrix.trans
+    part(x, n)           one of the values of the last two
 """
 
 from __future__ import annotations

@@ -5,7 +5,19 @@ from collections.abc import Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Linear, Op, Read, Reduce, Var
-from tensorsched.ir.stmt import NOTHING, Block, For, If, Program, Report, Stmt, Store, expressions
+from tensorsched.ir.stmt import (
+    NOTHING,
+    Barrier,
+    Block,
+    For,
+    If,
+    Program,
+    Report,
+    Shared,
+    Stmt,
+    Store,
+    expressions,
+)
 from tensorsched.ir.walk import postorder
 
 _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = 1, 6, 7, 8, 9
@@ -96,7 +108,8 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
 
 
 def format_buffer(buffer: Buffer) -> str:
-    return f"{quote(buffer.name)}: {buffer.dtype}[{', '.join(map(str, buffer.shape))}]"
+    scope = "shared " * isinstance(buffer, Shared)
+    return f"{quote(buffer.name)}: {scope}{buffer.dtype}[{', '.join(map(str, buffer.shape))}]"
 
 
 def format_loop(name: str, kind: str, extent: str) -> str:
@@ -107,6 +120,8 @@ def format_stmt(stmt: Stmt, indent: str = "") -> list[str]:
     if isinstance(stmt, Block):
         lines = [indent + format_buffer(buffer) for buffer in stmt.buffers]
         return lines + [line for part in stmt.body for line in format_stmt(part, indent)]
+    if isinstance(stmt, Barrier):
+        return [f"{indent}barrier({', '.join(quote(each.name) for each in stmt.buffers)})"]
     named, texts = format_exprs(expressions(stmt))
     lines, deeper = [indent + line for line in named], indent + "  "
     if isinstance(stmt, For):

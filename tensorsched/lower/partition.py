@@ -44,7 +44,11 @@ class _Place:
 
 
 def partition(stmt: Stmt) -> Stmt:
-    return _visit(_simplify(stmt, Facts()), _Place(Facts()))
+    return _visit(simplify(stmt), _Place(Facts()))
+
+
+def simplify(stmt: Stmt) -> Stmt:
+    return _simplify(stmt, Facts())
 
 
 def _simplify(stmt: Stmt, facts: Facts) -> Stmt:

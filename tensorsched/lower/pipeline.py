@@ -10,7 +10,7 @@ from tensorsched.lower.checks import add_checks
 from tensorsched.lower.contract import contract
 from tensorsched.lower.math import expand_math
 from tensorsched.lower.narrow_floats import widen_narrow_floats
-from tensorsched.lower.partition import partition
+from tensorsched.lower.partition import partition, simplify
 from tensorsched.lower.program import program_for
 from tensorsched.lower.unroll import refuse_huge_unrolling, unroll
 from tensorsched.schedule.schedule import Schedule, state_for
@@ -45,9 +45,11 @@ def lower_program(
         return on_statements(lambda stmt: map_expressions(stmt, lambda es: change(es, target)))
 
     passes: dict[str, Pass] = {
-        "partition": on_statements(partition),
+        # A GPU keeps its masks, which cost it little, and has one version of each tile.
+        **({} if target.gpu else {"partition": on_statements(partition)}),
         "unroll": on_statements(unroll),
-        **({"checks": add_checks} if checked else {}),
+        **({"simplify": on_statements(simplify)} if target.gpu else {}),
+        **({"checks": add_checks} if checked and not target.gpu else {}),
         "contract": on_expressions(contract),
         "narrow_floats": on_expressions(widen_narrow_floats),
         "arithmetic": on_expressions(expand_arithmetic),

@@ -38,19 +38,23 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     outer, inner = _divide(stage)
     # Each lane of each vector of a vectorized reduction loop has a partial total of its own.
     spread = inner[-2:] if plan.vector_loop and plan.vector_loop.is_reduction else ()
-    tile = [each for each in inner if not each.is_reduction]
+    tile = [each for each in inner if not each.is_reduction and each not in plan.bound]
     totals = _buffers(stage, Accumulator, "total", [*tile, *spread])
     start = stage.bare([*tile, *spread], Store(totals, reduction.monoid.identity))
-    steps = [start, _accumulate(stage, reduction, inner, totals)]
+    steps = [start, stage.accumulate(reduction, inner, totals)]
     accumulators = tuple(total.buffer for total in totals)
     if spread:
         fold, totals = _fold_lanes(reduction, totals, *(variables[each] for each in spread))
         steps.append(stage.bare(tile, fold))
+    steps.append(stage.gather_totals(reduction, tile, totals))
 
     whole = substitute(stage.definition.results, dict(zip(reduction.state, totals, strict=True)))
     faults, results = stage.lowered(whole, stage.wanted)
     finish = stage.bare(tile, block([faults, Store(stage.places, results, plan.streaming)]))
-    passes = [each for each in outer if each.is_reduction and variables[each].extent > 1]
+    finish = when(stage.leads, finish)
+    passes = [
+        x for x in outer if x.is_reduction and variables[x].extent > 1 and x not in plan.bound
+    ]
     if not passes:
         return stage.scheduled(outer, block([*steps, finish], accumulators), stage.wanted)
 
@@ -58,7 +62,8 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     saved, scratch = stage.places, tuple[Buffer, ...]()
     same_types = [place.dtype for place in saved] == [total.dtype for total in totals]
     if plan.streaming or not same_types or _is_scattered(stage):
-        saved = _buffers(stage, Buffer, "saved", [x for x in plan.order[at:] if not x.is_reduction])
+        apart = [x for x in plan.order[at:] if not x.is_reduction and x not in plan.bound]
+        saved = _buffers(stage, Buffer, "saved", apart)
         scratch = tuple(place.buffer for place in saved)
     first = make.all_of(index.less(variables[each], 1) for each in passes)
     last = make.all_of(index.at_most(variables[x].hi, variables[x]) for x in passes)
@@ -101,7 +106,8 @@ def _divide(stage: StageLoops) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:
     terms = 1
     for n, each in reversed(list(enumerate(order))):
         if each.is_reduction:
-            before, terms = terms, terms * (1 if each in spread else stage.geometry.extents[each])
+            is_spread = each in spread or each in plan.bound
+            before, terms = terms, terms * (1 if is_spread else stage.geometry.extents[each])
             if before > limits.TERMS_IN_A_TOTAL // 64 and terms > limits.TERMS_IN_A_TOTAL:
                 break
             cut = n
@@ -123,7 +129,7 @@ def _buffers(
     return tuple(Read(kind(name, shape, var.dtype), indices) for name, var in pairs)
 
 
-def _accumulate(
+def accumulate(
     stage: StageLoops, reduction: Reduction, inner: Sequence[Loop], totals: tuple[Read, ...]
 ) -> Stmt:
     if stage.counted is FALSE:

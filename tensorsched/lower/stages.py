@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from tensorsched.compute.definition import Array
+from tensorsched.compute.definition import Array, Reduction
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read
 from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, loop, when
 from tensorsched.ir.walk import rewrite, substitute
 from tensorsched.lower.faults import take_out_checks
 from tensorsched.lower.prefetch import prefetch_for
-from tensorsched.lower.reductions import reduction_loops
+from tensorsched.lower.reductions import accumulate, reduction_loops
 from tensorsched.lower.storage import Storage, safe_to_read, storage_for
 from tensorsched.schedule.plan import Loop, Split
 from tensorsched.schedule.regions import Geometry
@@ -33,7 +33,10 @@ class Group:
                 self.stored_at.setdefault(plan.stored_at or at, []).extend(plan.definition.outputs)
 
     def statement(self) -> Stmt:
-        return StageLoops(self, self.geometries[0]).statement()
+        return self.loops_of(self.geometries[0]).statement()
+
+    def loops_of(self, geometry: Geometry) -> "StageLoops":
+        return StageLoops(self, geometry)
 
     def element(self, array: Array, indices: Sequence[Expr], mask: Expr | None = None) -> Read:
         """With no `mask`, one that just keeps the read inside the buffer."""
@@ -54,6 +57,8 @@ class StageLoops:
         self.position = geometry.position(geometry.values)
         self.indices = [self.position[axis] for axis in self.definition.axes]
         self.storage = group.storage.get(self.definition.outputs[0])
+        self.exact = group.exact
+        self.leads: Expr = TRUE  # whether this thread is the one to finish a reduction
 
     def _no_overshoot(self, loops: Sequence[Loop]) -> Expr:
         values, extents = self.geometry.values, self.geometry.extents
@@ -63,10 +68,14 @@ class StageLoops:
     def _split_loops(self) -> list[Loop]:
         return [step.whole for step in self.plan.relations if isinstance(step, Split)]
 
+    @property
+    def in_region(self) -> Expr:
+        return self._no_overshoot([each for each in self._split_loops if not each.is_reduction])
+
     @cached_property
     def wanted(self) -> Expr:
         """Whether the loops stand at an element that is to be computed."""
-        inside = self._no_overshoot([each for each in self._split_loops if not each.is_reduction])
+        inside = self.in_region
         is_new = self.storage.is_new if self.storage else TRUE
         return make.all_of([inside, make.within(self.indices, self.definition.shape), is_new])
 
@@ -80,7 +89,7 @@ class StageLoops:
     @cached_property
     def places(self) -> tuple[Read, ...]:
         outputs, storage, mask = self.definition.outputs, self.storage, self.wanted
-        if storage and storage.is_new is TRUE and not self.group.exact:
+        if storage and storage.is_new is TRUE and not self.exact:
             # Nobody uses what lands in a private buffer's spare room, so whole vectors may.
             buffer, local = storage.locate(outputs[0], self.indices)
             inner = [x for x in self._split_loops if not x.is_reduction and x not in self.plan.axes]
@@ -89,7 +98,7 @@ class StageLoops:
 
     def lowered(self, exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:
         """The definition's `exprs` over the loops and buffers, after the report of their faults."""
-        exact = self.group.exact
+        exact = self.exact
 
         def bounded(node: Expr) -> Expr:
             if not isinstance(node, Read) or not isinstance(node.buffer, Array):
@@ -125,6 +134,17 @@ class StageLoops:
         body = block([faults, Store(self.places, values, self.plan.streaming)])
         return self.scheduled(self.plan.order, body, self.wanted)
 
+    def accumulate(
+        self, reduction: Reduction, inner: Sequence[Loop], totals: tuple[Read, ...]
+    ) -> Stmt:
+        return accumulate(self, reduction, inner, totals)
+
+    def gather_totals(
+        self, reduction: Reduction, tile: Sequence[Loop], totals: tuple[Read, ...]
+    ) -> Stmt:
+        """Bring in what other threads have of the same totals. Only a GPU's threads have any."""
+        return NOTHING
+
     def bare(self, loops: Sequence[Loop], body: Stmt) -> Stmt:
         """`body` in `loops`, and nothing more."""
         for each in reversed(loops):
@@ -142,18 +162,23 @@ class StageLoops:
             # A sliding window counts on every iteration, from the first.
             guests = group.computed_at.get(each, ())
             slides = any(g.plan.stored_at not in (None, each) for g in guests)
-            if self.plan.kind(each) in ("serial", "parallel") and not slides:
+            if self.plan.kind(each) not in ("unrolled", "vectorized") and not slides:
                 test = self._possible(guard, order[order.index(each) + 1 :])
                 tests[each] = make.all_of(
                     part for part in make.conjuncts(test) if part not in make.conjuncts(known)
                 )
                 known = test
         for each in reversed(loops):
-            early = [asking for host, asking in self._prefetches if host is each]
-            early += [StageLoops(group, g).statement() for g in group.computed_at.get(each, ())]
-            buffers = tuple(group.storage[a].buffers[a] for a in group.stored_at.get(each, ()))
-            body = self.bare([each], when(tests.get(each, TRUE), block([*early, body], buffers)))
+            body = self.around(each, body, tests.get(each, TRUE))
         return when(entry, body)
+
+    def around(self, loop: Loop, body: Stmt, test: Expr) -> Stmt:
+        """One loop, which runs what is attached to it and then `body`, where `test` holds."""
+        group = self.group
+        early = [asking for host, asking in self._prefetches if host is loop]
+        early += [group.loops_of(g).statement() for g in group.computed_at.get(loop, ())]
+        buffers = tuple(group.storage[a].buffers[a] for a in group.stored_at.get(loop, ()))
+        return self.bare([loop], when(test, block([*early, body], buffers)))
 
     def _possible(self, guard: Expr, inner: Sequence[Loop]) -> Expr:
         """False only if `guard` fails in all iterations of the `inner` loops."""

@@ -20,8 +20,9 @@ def lanes_for(definition: Definition, target: Target) -> int:
     """As many as a register holds of the widest type in the stage's main work."""
     reduction = definition.reduction
     nodes = postorder(reduction.terms if reduction else definition.results)
+    least = 1 if target.gpu else 4  # a CPU's lanes hold narrow floats as float32
     sizes = [
-        max(node.dtype.bytes, 4 * node.dtype.is_float)  # narrow floats work in float32
+        max(node.dtype.bytes, least * node.dtype.is_float)
         for node in nodes
         if node.dtype is not INDEX and node.vars and (node.reads or node.dtype.is_float)
     ]

@@ -34,6 +34,8 @@ class _Workload(NamedTuple):
 
 def isa_of(target: Target) -> str:
     """What a schedule is shaped to: the architecture, and the vector registers' count and bits."""
+    if target.gpu:
+        return f"{target.arch} {target.cpu}"
     return f"{target.arch} {target.vector_registers}x{target.vector_bytes * 8}"
 
 

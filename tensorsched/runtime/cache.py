@@ -15,11 +15,12 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 
 from tensorsched import limits, settings
-from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
 
 _FORMAT = 1
 _SHARDS = 64
@@ -141,9 +142,23 @@ def decode_module(body: bytes) -> Module:
     header, _, code = body.partition(b"\n")
     fields = json.loads(header)
     for key in _PARAMETER_LISTS:
-        fields[key] = tuple(Parameter(**p | {"shape": tuple(p["shape"])}) for p in fields[key])
+        fields[key] = _parameters(fields[key])
     fields["faults"] = tuple(fields["faults"])
+    if plan := fields.get("launches"):
+        setup, run = (tuple(map(_launch, plan[key])) for key in ("setup", "run"))
+        temporaries = _parameters(plan["temporaries"])
+        fields["launches"] = Launches(setup, run, temporaries, tuple(plan["offsets"]))
     return Module(code=code, **fields)
+
+
+def _parameters(listed: list[dict[str, Any]]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(each["name"], tuple(each["shape"]), each["dtype"]) for each in listed)
+
+
+def _launch(fields: dict[str, Any]) -> Launch:
+    fields["slots"], fields["own"] = tuple(fields["slots"]), _parameters(fields["own"])
+    fields["sites"] = tuple(Site(*each) for each in fields["sites"])
+    return Launch(**fields)
 
 
 def _fingerprint(package: Path) -> bytes:

@@ -1,7 +1,7 @@
 """The calls that the native entry passes on: their arguments are converted, or refused."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,13 +26,10 @@ class Fallback:
         single: bool,
     ) -> None:
         self._direct, self._single, self._parameters = direct, single, outputs
-        self._inputs, self._outputs = _buffers(inputs), _buffers(outputs)
+        self._inputs, self._outputs = buffers_of(inputs), buffers_of(outputs)
 
     def __call__(self, /, *given: object, out: Any = None, **others: object) -> Any:
-        if others:
-            raise TypeError(
-                f"a kernel takes its inputs by position and only `out` by name, got {min(others)!r}"
-            )
+        refuse_names(others)
         arrays = [
             array if _is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
             for array in input_arrays(self._inputs, [*map(as_bfloat16, given)])
@@ -41,7 +38,7 @@ class Fallback:
             return self._direct(*arrays)
         results = tuple(out) if isinstance(out, tuple | list) else (out,)
         targets = output_targets(self._outputs, [*map(as_bfloat16, results)])
-        _check_apart(self._outputs, targets)
+        check_apart(self._outputs, targets)
         written = []
         for parameter, target in zip(self._parameters, targets, strict=True):
             overlaps = any(np.may_share_memory(target, array) for array in arrays)
@@ -53,16 +50,23 @@ class Fallback:
         return results[0] if self._single else results
 
 
+def refuse_names(others: Mapping[str, object]) -> None:
+    if others:
+        raise TypeError(
+            f"a kernel takes its inputs by position and only `out` by name, got {min(others)!r}"
+        )
+
+
 def refuse(*given: object, out: object = None) -> NoReturn:
     """The fallback of an entry whose arguments have been checked already."""
     raise ValueError("an argument's shape, type or flags changed during the call")
 
 
-def _buffers(parameters: Sequence[Parameter]) -> list[Buffer]:
+def buffers_of(parameters: Sequence[Parameter]) -> list[Buffer]:
     return [Buffer(each.name, each.shape, ELEMENT_TYPES[each.dtype]) for each in parameters]
 
 
-def _check_apart(outputs: Sequence[Buffer], targets: Sequence[Array]) -> None:
+def check_apart(outputs: Sequence[Buffer], targets: Sequence[Array]) -> None:
     """Refuses what no temporary can put right: two results that must share one place."""
     named = [(quote(each.name), target) for each, target in zip(outputs, targets, strict=True)]
     for name, target in named:

@@ -32,7 +32,7 @@ class Kernel:
         self._signature = signature
 
     def source(self, kind: str) -> str:
-        """The kernel's code as "loops", "llvm" or "asm"."""
+        """The kernel's code as "loops", "llvm" or "asm", which for a GPU is also called "ptx"."""
         return self._source(kind)
 
     def __repr__(self) -> str:
@@ -48,11 +48,19 @@ def load(
     source: Callable[[str], str],
 ) -> Kernel:
     """A kernel that runs `module`. With `single`, its one output stands outside a tuple."""
+    signature = f"({_describe(module.inputs)}) -> ({_describe(module.outputs)}) for {target.name}"
+    if target.gpu and target.gpu.simulated:
+        from tensorsched.runtime.simulator import SimulatedKernel
+
+        return SimulatedKernel(module, constants, single, source, signature)
+    if target.gpu:
+        from tensorsched.runtime.cuda import GpuKernel
+
+        return GpuKernel(module, constants, target, single, source, signature)
     if target.runs_here:
         call = _entry(module, constants, target.threads, single)
     else:
         call = functools.partial(_refuse_target, target)
-    signature = f"({_describe(module.inputs)}) -> ({_describe(module.outputs)}) for {target.name}"
     return Kernel(call, source, signature)
 
 
@@ -70,7 +78,7 @@ def _entry(
         threads=threads,
     )
     entry = functools.partial(
-        bind, raise_fault=functools.partial(_raise_fault, module.faults), keep=(library, held)
+        bind, raise_fault=functools.partial(raise_fault, module.faults), keep=(library, held)
     )
     if module.derived:
         entry(plan(library.address("ts_setup"), (), (), single=False), fallback=refuse)()
@@ -92,7 +100,7 @@ def _aligned(parameter: Parameter, array: Array) -> Array:
     return copy
 
 
-def _raise_fault(faults: Sequence[str], word: int) -> NoReturn:
+def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
     number, index = divmod(word, 1 << _INDEX_BITS)
     if index >> (_INDEX_BITS - 1):
         index -= 1 << _INDEX_BITS

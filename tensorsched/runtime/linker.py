@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -21,12 +21,16 @@ os.register_at_fork(
 class Library:
     """Object code that is ready to run, and is unloaded with the last reference to this."""
 
-    def __init__(self, code: bytes, exports: Iterable[str]) -> None:
+    def __init__(
+        self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None
+    ) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         # A linker keeps some kilobytes of every library it ever held, so each has its own.
         linker = llvm.create_lljit_compiler(use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
         try:

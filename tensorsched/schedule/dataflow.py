@@ -19,7 +19,7 @@ from tensorsched.schedule.regions import Geometry
 from tensorsched.schedule.state import State
 
 
-def _movable(state: State, stage: int, action: str) -> Plan:
+def movable(state: State, stage: int, action: str) -> Plan:
     plan = state.plans[stage]
     if state.is_output(stage):
         raise ScheduleError(
@@ -30,7 +30,7 @@ def _movable(state: State, stage: int, action: str) -> Plan:
 
 
 def compute_at(state: State, stage: int, loop: Loop) -> None:
-    state.put(replace(_movable(state, stage, "attach"), computed_at=loop))
+    state.put(replace(movable(state, stage, "attach"), computed_at=loop))
 
 
 def compute_root(state: State, stage: int) -> None:
@@ -38,7 +38,7 @@ def compute_root(state: State, stage: int) -> None:
 
 
 def store_at(state: State, stage: int, loop: Loop) -> None:
-    plan = _movable(state, stage, "move the storage of")
+    plan = movable(state, stage, "move the storage of")
     if plan.computed_at is None:
         raise ScheduleError(
             f"cannot store {quote(plan.name)} at {state.describe(loop)}: it is computed outside "
@@ -70,7 +70,7 @@ def _not_too_deep(definition: Definition) -> Definition:
 
 
 def inline(state: State, stage: int) -> None:
-    plan = _movable(state, stage, "inline")
+    plan = movable(state, stage, "inline")
     definition = plan.definition
     if definition.scan:
         raise ScheduleError(
@@ -117,7 +117,7 @@ def _merge_reduction(
     state.put(first.with_reduction_of(_not_too_deep(merged)))
 
 
-def _new_stage(state: State, definition: Definition, scope: str, like: Plan | None = None) -> Plan:
+def new_stage(state: State, definition: Definition, scope: str, like: Plan | None = None) -> Plan:
     try:
         checked_shape(definition.shape, definition.name)
     except ComputeError as error:
@@ -145,7 +145,7 @@ def cache_read(
     padded = make.select(
         make.within(source, array.shape), Read(array, source), Const(0, array.dtype)
     )
-    plan = _new_stage(state, Definition(f"{array.name}.{scope}", axes, (padded,)), scope)
+    plan = new_stage(state, Definition(f"{array.name}.{scope}", axes, (padded,)), scope)
     (copy,) = plan.definition.outputs
     for reader in readers:
         _redirect(
@@ -154,7 +154,7 @@ def cache_read(
     return plan.stage
 
 
-def _without_reduction(state: State, plan: Plan, step: str) -> Plan:
+def without_reduction(state: State, plan: Plan, step: str) -> Plan:
     """`plan` with its spatial loops alone, which keep all that was done to them."""
     for loop in plan.history:
         if loop.is_reduction:
@@ -177,10 +177,10 @@ def cache_write(state: State, stage: int, scope: str) -> int:
             problem = f"cannot cache the writes of {quote(plan.name)}: its reduction is scheduled."
             raise refusal(state, loop, problem, "Call cache_write first, and schedule its result.")
     definition = plan.definition
-    cache = _new_stage(state, replace(definition, name=f"{plan.name}.{scope}"), scope, like=plan)
+    cache = new_stage(state, replace(definition, name=f"{plan.name}.{scope}"), scope, like=plan)
     copies = tuple(Read(array, definition.axes) for array in cache.definition.outputs)
     copy = Definition(plan.name, definition.axes, copies, definition.outputs)
-    state.put(replace(_without_reduction(state, plan, "cache_write"), definition=copy))
+    state.put(replace(without_reduction(state, plan, "cache_write"), definition=copy))
     return cache.stage
 
 
@@ -201,11 +201,11 @@ def rfactor(state: State, loop: Loop) -> int:
         partial = Definition(name, axes, reduction.state, reduction=inner)
     else:
         partial = Definition(name, axes, terms)
-    made = _new_stage(state, partial, "global", like=plan)
+    made = new_stage(state, partial, "global", like=plan)
     partials = tuple(Read(array, axes) for array in made.definition.outputs)
     outer = replace(definition, reduction=replace(reduction, axes=(kept,), terms=partials))
     loops = tuple(each for each in plan.loops if each is loop or not each.is_reduction)
-    bare = _without_reduction(state, plan, "rfactor")
+    bare = without_reduction(state, plan, "rfactor")
     state.put(replace(bare, definition=outer, reduce_axes=(loop,), loops=loops))
     return made.stage
 

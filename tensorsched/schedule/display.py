@@ -6,6 +6,7 @@ from itertools import dropwhile
 from tensorsched.compute.definition import Definition, combine
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, quote
+from tensorsched.ir.stmt import Shared
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State
@@ -31,8 +32,9 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
         for guest, other in reversed(list(geometries.items())):
             if (other.plan.stored_at or other.plan.computed_at) is loop:
                 shape = tuple(part.extent for part in other.region)
+                kind = Shared if other.plan.is_shared else Buffer
                 for array in other.plan.definition.outputs:
-                    lines.append(indent + format_buffer(Buffer(array.name, shape, array.dtype)))
+                    lines.append(indent + format_buffer(kind(array.name, shape, array.dtype)))
             if other.plan.computed_at is loop:
                 lines += _nest(geometries, guest, indent)
     step, finish = _statements(plan)
@@ -49,6 +51,7 @@ def _statements(plan: Plan) -> tuple[list[str], list[str]]:
     definition = plan.definition
     places = [Read(array, definition.axes) for array in definition.outputs]
     notes = ["streaming"] * plan.streaming + ([plan.instruction.name] if plan.instruction else [])
+    notes += ["double_buffer"] * plan.double_buffered + ["pad_rows"] * bool(plan.padding)
     note = f"  # {', '.join(map(quote, notes))}" if notes else ""
     reduction = definition.reduction
     if reduction is None:

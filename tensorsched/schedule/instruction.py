@@ -23,6 +23,7 @@ class Instruction:
     _reduction: Reduction
     _llvm: str
     _features: frozenset[str]
+    rows: int = 1  # of `lanes` totals each; a tensor core has several
 
     def __repr__(self) -> str:
         return f"<Instruction {quote(self.name)}: {self.lanes} x {self.group} of {meaning(self)}>"

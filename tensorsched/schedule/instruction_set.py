@@ -1,6 +1,7 @@
 """Defining instructions, and those that come defined. Traces know an instruction by its name."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from llvmlite import binding
@@ -27,7 +28,7 @@ def instruction(
     inputs flattened, as the vectors `%x0`, `%x1` and so on. It is used on targets that have
     all of `features`, by LLVM's names.
     """
-    if checked_name(name) in built_in():
+    if checked_name(name) in built_in() | tensor_cores():
         raise ComputeError(f"there is a built-in instruction {quote(name)}. Use another name.")
     made = _define(inputs, output, name, llvm, features)
     text = llvm_function(made, "@instruction")
@@ -75,7 +76,7 @@ def defined_by_users() -> list[str]:
 
 
 def instruction_named(name: object) -> Instruction:
-    known = built_in() | _defined
+    known = built_in() | tensor_cores() | _defined
     if not isinstance(name, str) or name not in known:
         raise ScheduleError(
             f"there is no instruction {str(name)[:100]!r}. Define it with ts.instruction first, "
@@ -93,6 +94,17 @@ def built_in() -> dict[str, Instruction]:
         meaning = _dot_products(a, b, "float32" if left == "bfloat16" else "int32")
         full_name = f"{name}.{left}.{right}.{lanes}"
         found[full_name] = _define([a, b], meaning, full_name, llvm, features.split())
+    return found
+
+
+@cache
+def tensor_cores() -> dict[str, Instruction]:
+    """A GPU's matrix products. Lowering writes their code, which takes a whole warp."""
+    found = {}
+    for dtype in ("float16", "bfloat16"):
+        a, b = (placeholder((8, 16), dtype, name=name) for name in "ab")
+        row = _define([a, b], _dot_products(a, b, "float32"), f"mma.{dtype}", "", ["mma"])
+        found[row.name] = replace(row, rows=16)
     return found
 
 

@@ -12,6 +12,7 @@ from tensorsched.schedule.instruction import meaning, operands_in
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import extents_of, infer
 from tensorsched.schedule.state import State
+from tensorsched.schedule.threads import check_bindings, check_tile, count_threads
 
 
 def refusal(state: State, loop: Loop, problem: str, mend: str) -> ScheduleError:
@@ -31,6 +32,7 @@ def verify(state: State, changed: list[int]) -> None:
     for stage in moved:
         _check_sizes(state, state.plans[stage])
         _check_instruction(state.plans[stage])
+        _check_threads(state, state.plans[stage])
 
 
 def _check_placement(state: State, plan: Plan) -> None:
@@ -39,7 +41,8 @@ def _check_placement(state: State, plan: Plan) -> None:
         return
     where = f"{name} cannot be computed at {state.describe(loop)}"
     host = state.plans[loop.stage]
-    if loop is host.vector_loop or (host.instruction and loop in host.order[-2:]):
+    covered = host.order[-2 - host.uses_tensor_cores :] if host.instruction else ()
+    if loop is host.vector_loop or loop in covered:
         raise ScheduleError(
             f"{where}, whose iterations run at once, as one instruction. Use a loop further out."
         )
@@ -72,7 +75,10 @@ def _check_storage(state: State, plan: Plan, store: Loop) -> None:
         legal = ", ".join(state.describe(loop) for loop in around)
         raise ScheduleError(f"{where}: it is computed outside that loop. Use one of: {legal}.")
     for loop in around[around.index(store) + 1 :]:
-        if state.plans[loop.stage].kind(loop) == "parallel":
+        if (
+            state.plans[loop.stage].kind(loop) == "parallel"
+            or loop in state.plans[loop.stage].bound
+        ):
             raise ScheduleError(
                 f"{where}: the threads of {state.describe(loop)} would share the storage and "
                 "overwrite each other. Store it at the parallel loop or inside it."
@@ -102,12 +108,21 @@ def _check_sizes(state: State, plan: Plan) -> None:
             )
 
 
+def _check_threads(state: State, plan: Plan) -> None:
+    if plan.bound or plan.uses_tensor_cores:
+        check_bindings(plan)
+        extents = extents_of(state, plan.stage)
+        if plan.uses_tensor_cores:
+            check_tile(plan, extents)
+        count_threads(plan, extents)
+
+
 def _check_instruction(plan: Plan) -> None:
     if plan.instruction is None:
         return
     what = f"{quote(plan.name)} cannot use the instruction {quote(plan.instruction.name)}"
-    group = plan.order[-2]
-    if not group.is_reduction or plan.kind(group) != "unrolled":
+    group = plan.order[-2:][0]
+    if not plan.uses_tensor_cores and (not group.is_reduction or plan.kind(group) != "unrolled"):
         raise ScheduleError(f"{what} unless its two loops stay innermost. Reorder the others.")
     if operands_in(plan.definition, plan.instruction) is None:
         raise ScheduleError(

@@ -75,7 +75,7 @@ def reorder(state: State, loops: Sequence[Loop]) -> None:
     state.put(replace(plan, loops=order))
 
 
-def _mark(state: State, loop: Loop, kind: LoopKind) -> None:
+def mark(state: State, loop: Loop, kind: LoopKind) -> None:
     plan = state.plans[loop.stage]
     what = f"cannot make {state.describe(loop)} {kind}"
     if plan.kinds.get(loop, kind) != kind:
@@ -88,7 +88,7 @@ def _mark(state: State, loop: Loop, kind: LoopKind) -> None:
 
 
 def unroll(state: State, loop: Loop) -> None:
-    _mark(state, loop, "unrolled")
+    mark(state, loop, "unrolled")
 
 
 def parallel(state: State, loop: Loop) -> None:
@@ -102,7 +102,7 @@ def parallel(state: State, loop: Loop) -> None:
             "Give each thread its own partial result first: "
             f"F = s.rfactor({quote(plan.name)}, {quote(loop.name)})",
         )
-    _mark(state, loop, "parallel")
+    mark(state, loop, "parallel")
 
 
 def vectorize(state: State, loop: Loop) -> None:
@@ -113,13 +113,19 @@ def vectorize(state: State, loop: Loop) -> None:
     if any(each.loop is loop for each in plan.lookaheads):
         problem = f"cannot vectorize {state.describe(loop)}: it prefetches."
         raise refusal(state, loop, problem, "Prefetch at a loop further out.")
-    _mark(state, loop, "vectorized")
+    mark(state, loop, "vectorized")
 
 
 def tensorize(state: State, loop: Loop, instruction: Instruction) -> None:
     plan = state.plans[loop.stage]
     what = f"cannot tensorize {state.describe(loop)} with {quote(instruction.name)}"
     covered = plan.loops[plan.loops.index(loop) :]
+    if instruction.rows > 1:  # the rules that hold after every step look at its loops
+        if len(covered) != 3:
+            problem = f"{what}: it stands for the three innermost loops: rows, columns and terms."
+            raise refusal(state, loop, problem, "Split and reorder to get those loops.")
+        state.put(replace(plan, instruction=instruction))
+        return
     extents = extents_of(state, loop.stage)
     if [each.is_reduction for each in covered] != [False, True] or any(
         extents[each] > size

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorsched.compute.definition import Array, Definition
-from tensorsched.ir.stmt import LoopKind
+from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.schedule.instruction import Instruction
 
 
@@ -61,7 +61,9 @@ class Plan:
     scope: str = "global"
     lookaheads: tuple[Lookahead, ...] = ()
     streaming: bool = False
-    instruction: Instruction | None = None  # stands for the two innermost loops
+    instruction: Instruction | None = None  # stands for the two or three innermost loops
+    padding: int = 0  # elements after each row in shared memory
+    double_buffered: bool = False
 
     @property
     def name(self) -> str:
@@ -69,6 +71,23 @@ class Plan:
 
     def kind(self, loop: Loop) -> LoopKind:
         return self.kinds.get(loop, "serial")
+
+    @property
+    def is_shared(self) -> bool:
+        return self.scope == "shared" and self.computed_at is not None
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.instruction is not None and self.instruction.rows > 1
+
+    @cached_property
+    def on_threads(self) -> frozenset[Loop]:
+        return frozenset(x for x, kind in self.kinds.items() if kind in (*THREAD_INDICES, "lane"))
+
+    @cached_property
+    def bound(self) -> frozenset[Loop]:
+        """The loops whose iterations run on different blocks or threads of a GPU."""
+        return self.on_threads.union(x for x, kind in self.kinds.items() if kind in BLOCK_INDICES)
 
     @cached_property
     def vector_loop(self) -> Loop | None:

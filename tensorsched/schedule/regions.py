@@ -92,6 +92,7 @@ Refine = Callable[[Plan, Mapping[Loop, int]], tuple[Plan, Mapping[Loop, int]]]
 def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Geometry]:
     """The geometry of a root stage and of all that is attached to it, consumers first."""
     found: dict[int, Geometry] = {}
+    threads: set[Var] = set()
     for stage in reversed(state.in_order([root], set(state.inside(root)))):
         plan = state.plans[stage]
         definition = plan.definition
@@ -99,6 +100,8 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         enclosing: frozenset[Var] = frozenset()
         if plan.computed_at:
             enclosing = found[plan.computed_at.stage].variables_around(plan.computed_at)
+            if plan.is_shared:  # it holds what any thread of the block reads
+                enclosing -= threads
             accesses = [
                 access
                 for consumer in state.consumers(stage)
@@ -111,6 +114,7 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         if refine:
             plan, extents = refine(plan, extents)
         variables = {loop: Var(loop.name, extents[loop]) for loop in plan.order}
+        threads.update(variables[loop] for loop in plan.on_threads)
         found[stage] = Geometry(plan, region, extents, variables, enclosing)
     return found
 

@@ -54,7 +54,10 @@ class _Script:
             given = f"{self._names[first]}, {self._loop(rest[0])}, {rest[1]}"
             return f"{self._stage(rest[0].stage)}.prefetch({given})"
         if isinstance(first, int):
-            at = [f"{self._stage(loop.stage)}, {self._loop(loop)}" for loop in rest]
+            at = [
+                f"{self._stage(x.stage)}, {self._loop(x)}" if isinstance(x, Loop) else repr(x)
+                for x in rest
+            ]
             return f"{self._stage(first)}.{primitive}({''.join(at)})"
         loops = first if isinstance(first, list) else [first]
         parts = [self._loop(loop) for loop in loops]
@@ -62,6 +65,8 @@ class _Script:
             primitive, rest = "split", [f"parts={rest[0]}"]
         elif primitive == "tensorize":
             rest = [repr(rest[0].name)]
+        elif primitive == "bind":
+            rest = [repr(rest[0])]
         return f"{self._stage(loops[0].stage)}.{primitive}({', '.join(map(str, parts + rest))})"
 
     def _key(self, stage: int) -> str:

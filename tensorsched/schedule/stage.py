@@ -179,6 +179,13 @@ class Stage:
         """Share a loop's iterations among threads. Inside another such loop, it runs in order."""
         take_step(self._state, "parallel", self._own(axis))
 
+    def bind(self, axis: Axis, index: str) -> None:
+        """Give each iteration to one block or thread of a GPU: "blockIdx.x" to "threadIdx.z".
+
+        A reduction loop can take "threadIdx.x". Those threads then combine their totals.
+        """
+        take_step(self._state, "bind", self._own(axis), index)
+
     def tensorize(self, axis: Axis, instruction: Instruction | str) -> None:
         """Do the two innermost loops, from `axis` on, with one instruction, given or named.
 
@@ -186,6 +193,8 @@ class Stage:
           for ki in range(4):     ->     C[i, jo * 16 : +16] = instruction(...)
 
         On a target that lacks it, and at a reduction's ragged end, plain vector code runs.
+        "mma.float16" and "mma.bfloat16" do three loops, of 16 rows, 8 columns and 16 terms, on a
+        GPU's tensor cores. Each iteration of the loops on threads then takes a warp.
         """
         take_step(self._state, "tensorize", self._own(axis), instruction)
 
@@ -229,6 +238,30 @@ class Stage:
         is new, in a ring of rows. A vectorized stage does not slide along its last dimension.
         """
         take_step(self._state, "store_at", self._number, self._host_loop(stage, axis))
+
+    def online_softmax(self, size: SupportsIndex) -> tuple[Tensor, ...]:
+        """For weights `exp(x - max(x))` that are summed both plain and times a factor: one pass.
+
+        Rows are cut into pieces of `size`. Gives each piece's maximum, weights, sum and weighted
+        sum. The stage of the weighted sum then reduces over pieces, and rescales as it goes.
+        """
+        made = take_step(self._state, "online_softmax", self._number, _whole(size))
+        return tuple(map(Tensor, made))
+
+    def store_in(self, scope: str) -> None:
+        """With "shared", an attached stage holds what all threads of a GPU's block read of it.
+
+        They compute it together, as its own loops are bound, between barriers.
+        """
+        take_step(self._state, "store_in", self._number, scope)
+
+    def pad_rows(self, count: SupportsIndex) -> None:
+        """Leave `count` elements after each row in shared memory, so that a column changes bank."""
+        take_step(self._state, "pad_rows", self._number, _whole(count))
+
+    def double_buffer(self) -> None:
+        """Fill a second shared buffer for the loop's next iteration while this one is read."""
+        take_step(self._state, "double_buffer", self._number)
 
 
 def known_array(state: State, tensor: object) -> Array:

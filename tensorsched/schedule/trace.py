@@ -13,7 +13,8 @@ from tensorsched import limits
 from tensorsched.compute.definition import Array
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
-from tensorsched.schedule import dataflow, loops
+from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
+from tensorsched.schedule import dataflow, gpu, loops, online
 from tensorsched.schedule.instruction import Instruction
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.schedule.layout import Digit
@@ -21,7 +22,11 @@ from tensorsched.schedule.legality import verify
 from tensorsched.schedule.plan import Loop
 from tensorsched.schedule.state import State
 
-SCOPES = ("local", "shared", "global")
+# The kinds of argument that are one of a few words.
+_WORDS: dict[str, tuple[str, ...]] = {
+    "scope": ("local", "shared", "global"),
+    "GPU index": (*BLOCK_INDICES, *THREAD_INDICES),
+}
 
 # Each primitive, and the kinds of its arguments.
 PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
@@ -42,6 +47,11 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "stages")),
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
     "rfactor": (dataflow.rfactor, ("loop",)),
+    "online_softmax": (online.online_softmax, ("stage", "count")),
+    "bind": (gpu.bind, ("loop", "GPU index")),
+    "store_in": (gpu.store_in, ("stage", "scope")),
+    "pad_rows": (gpu.pad_rows, ("stage", "count")),
+    "double_buffer": (gpu.double_buffer, ("stage",)),
 }
 
 
@@ -110,9 +120,9 @@ def _decode(state: State, kind: str, value: Any) -> Any:
             names = ", ".join(map(state.describe, found))
             raise ScheduleError(f"got {names}. Name loops of one stage, and each once.")
         return found
-    if kind == "scope":
-        if value not in SCOPES:
-            raise _unexpected(value, f"a scope: {', '.join(SCOPES)}")
+    if kind in _WORDS:
+        if value not in _WORDS[kind]:
+            raise _unexpected(value, f"a {kind}: {', '.join(_WORDS[kind])}")
         return value
     if kind == "layout":
         digits = [_items(each, "a digit", 3, 3) for each in _items(value, "a layout")]

@@ -24,6 +24,10 @@ def derive(
     schedule, knobs = Schedule(outputs), Knobs(choose)
     if sketch:
         sketch(schedule, knobs)
+    elif target.gpu:
+        from tensorsched.sketch.gpu import gpu_rules
+
+        gpu_rules(Context(schedule, knobs, target))
     else:
         cpu_rules(Context(schedule, knobs, target))
     return schedule, asked(knobs)

@@ -20,7 +20,7 @@ def schedule_elementwise(work: Work) -> None:
         _scan(work, work.definition.axes[work.definition.scan.axis], threads)
     elif not work.dims:
         work.arrange([])
-    elif crossing := _crossing(work):
+    elif crossing := crossing_read(work):
         _transpose(work, *crossing, threads)
     else:
         _map(work, threads)
@@ -97,7 +97,7 @@ def _maybe_stream(work: Work, default: bool) -> None:
         work.stage.stream()
 
 
-def _crossing(work: Work) -> tuple[Read, Dim] | None:
+def crossing_read(work: Work) -> tuple[Read, Dim] | None:
     """A read that lies in memory along another loop than the result does, and that loop."""
     *others, last = work.dims
     for read in work.reads:

@@ -60,7 +60,7 @@ def is_contraction(definition: Definition) -> bool:
 def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
     """`rank` orders the stages, producers first."""
     if is_contraction(context.definition(anchor)) or _reaches_contraction(context, anchor):
-        group = _grow(context, anchor, rank, contractions=True)
+        group = grow_group(context, anchor, rank, contractions=True)
         definitions = [context.definition(number) for number in group.ties]
         has_sum = any(each.reduction for each in definitions[1:])
         if (
@@ -71,7 +71,7 @@ def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
             return group
     if is_contraction(context.definition(anchor)):
         return Group([], {anchor: {}})
-    return _grow(context, anchor, rank, contractions=False)
+    return grow_group(context, anchor, rank, contractions=False)
 
 
 def _reaches_contraction(context: Context, anchor: int) -> bool:
@@ -97,7 +97,7 @@ def _fusing_pays(context: Context, group: Group) -> bool:
     )
 
 
-def _grow(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
+def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
     state, head = context.state, context.definition(anchor)
     along = head.axes[head.scan.axis] if head.scan else None
     shared = [axis for axis in head.axes if axis.extent > 1 and axis is not along]

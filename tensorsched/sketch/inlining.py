@@ -1,6 +1,7 @@
 """Decides which stages are not stored at all."""
 
 import math
+from collections.abc import Container
 
 from tensorsched.compute.definition import Definition
 from tensorsched.ir.expr import Expr, Read, Var
@@ -18,8 +19,8 @@ _STORING_IN_STENCILS = 16.0
 _GUARD, _GUARD_ON_LANES = 0.06, 2.0
 
 
-def inline_stages(context: Context) -> None:
-    stages = context.state.stages()
+def inline_stages(context: Context, spared: Container[int] = ()) -> None:
+    stages = [number for number in context.state.stages() if number not in spared]
     for number in stages:
         if _is_inner(context, number) and _inlining_pays(context, number):
             context.stage(number).inline()

@@ -24,13 +24,19 @@ def split_reduction(context: Context, number: int) -> int | None:
     if threads > 1 and few and terms >= 1024 and costs.cycles(definition, lanes) > _WORTH_THREADS:
         options = [threads * n for n in (1, 2, _PARTS_A_THREAD, 32)]
         parts = max(parts, context.knob(number, "parts", options, threads * _PARTS_A_THREAD))
+    return factor_out(context, number, parts, 8 * lanes)
+
+
+def factor_out(context: Context, number: int, parts: int, granule: int) -> int | None:
+    """Along the last axis, long parts are multiples of `granule`."""
+    definition = context.definition(number)
     if parts == 1 or len(definition.shape) == limits.RANK:
         return None
     stage, axes = context.stage(number), list(definition.reduce_axes)
     at = next((n for n, axis in enumerate(axes) if axis.extent >= parts), None)
     at = max(range(len(axes)), key=lambda n: axes[n].extent) if at is None else at
     size = costs.ceil_div(axes[at].extent, parts)
-    if at == len(axes) - 1 and size > 8 * lanes:
-        size += -size % (8 * lanes)
+    if at == len(axes) - 1 and size > granule:
+        size += -size % granule
     outer, _ = stage.split(stage.reduce_axes[at], size)
     return context.schedule[context.schedule.rfactor(stage, outer)]._number

@@ -3,7 +3,8 @@
 import functools
 from collections import Counter
 
-from tests.fuzz.cases import KINDS, RUNNING, make_case
+from tensorsched.target import resolve_target
+from tests.fuzz.cases import GPU_KINDS, KINDS, SKETCHED, make_case
 from tests.fuzz.dice import Dice
 from tests.fuzz.script import HEADER
 from tests.fuzz.worker import Worker
@@ -14,15 +15,15 @@ worker = functools.cache(Worker)
 def run_case(seed, kinds, percent_optimized, shrink, number):
     """What the case adds to the tally, and a report if it failed."""
     dice = Dice.seeded(f"{seed}/{number}")
-    kind = dice.weighted({each: KINDS[each] for each in kinds})
+    kind = dice.weighted({each: (KINDS | GPU_KINDS)[each] for each in kinds})
     case = make_case(dice, kind, percent_optimized)
     outcome = worker().run(case.script)
-    steps = [("sketch point", True)] if kind in ("sketch", "huge") else case.steps
+    steps = [("sketch point", True)] if kind in SKETCHED else case.steps
     tally = Counter(["cases", *(f"tried {name}" for name, _ in steps)])
     tally.update(f"accepted {name}" for name, accepted in steps if accepted)
     if kind == "huge":
         tally["lowered"] = int(not outcome.failed)
-    elif not outcome.failed and case.target not in RUNNING:
+    elif not outcome.failed and not resolve_target(case.target).runs_here:
         tally[f"compiled {case.target}"] = 1
     elif not outcome.failed:
         tally.update(["run", f"on {case.target}", *(f"with {x}" for x in outcome.constructs)])

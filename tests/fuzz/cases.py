@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tensorsched.target import resolve_target
-from tests.fuzz.families import FAMILIES
+from tests.fuzz.bound import BoundSteps
+from tests.fuzz.families import FAMILIES, narrow_product
 from tests.fuzz.programs import random_program
 from tests.fuzz.schedules import Steps
 from tests.fuzz.script import LineFailed, Script
@@ -17,6 +18,10 @@ RUNNING = [name for name in _TARGETS if resolve_target(name).runs_here]
 # Code that cannot run here is only compiled, which shows less.
 TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
 KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
+GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
+SKETCHED = ("sketch", "huge", "gpu-sketch")
+# Code for a named chip is only compiled, and assembled where ptxas is at hand.
+GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
 
 
 class Case(NamedTuple):
@@ -30,10 +35,14 @@ def make_case(dice, kind, percent_optimized=100):
     """A "random" program or one "shaped" like a real operator takes random steps.
 
     A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
-    would take too long to check, and is only lowered.
+    would take too long to check, and is only lowered. The `GPU_KINDS` are the same for a GPU.
     """
-    script, target, tried = Script(dice), dice.weighted(TARGETS), []
-    optimized = dice.chance(percent_optimized) or target not in RUNNING
+    script, target, tried = (
+        Script(dice),
+        dice.weighted(GPU_TARGETS if kind in GPU_KINDS else TARGETS),
+        [],
+    )
+    optimized = dice.chance(percent_optimized) or not resolve_target(target).runs_here
     with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
         _write(script, kind, target, optimized, tried)
     return Case(str(script), target, optimized, tried)
@@ -41,26 +50,30 @@ def make_case(dice, kind, percent_optimized=100):
 
 def _write(script, kind, target, optimized, tried):
     dice, exact = script.dice, True
-    script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000}.get(kind, 1)
-    if kind == "random" or (kind == "sketch" and dice.chance(30)):
+    script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
+    if kind == "random" or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
         random_program(script)
+    elif kind in GPU_KINDS and dice.chance(12):
+        narrow_product(script)
     else:
         exact = dice.weighted(FAMILIES)(script)
     outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
-    if kind in ("sketch", "huge"):
-        meant = dice.pick((target, target, *TARGETS))
+    if kind in SKETCHED:
+        meant = target if kind in GPU_KINDS else dice.pick((target, target, *TARGETS))
         divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
         script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
     else:
-        Steps(script, resolve_target(target), tried).schedule()
+        (BoundSteps if kind in GPU_KINDS else Steps)(
+            script, resolve_target(target), tried
+        ).schedule()
     if kind == "huge":
         inputs = ", ".join(each.name for each in script.inputs)
         script.lines.append(f"ts.lower([{inputs}], outputs, schedule=s, {target=})")
         return
     inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
-    checked, seed = dice.chance(20), dice.below(256)
+    checked, seed = dice.chance(20) and kind not in GPU_KINDS, dice.below(256)
     options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"
     script.lines.append(f"constructs = check([{inputs}], outputs, s, {options})")

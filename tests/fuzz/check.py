@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorsched as ts
+from benchmarks.ptxas import PTXAS, assemble
 from tensorsched.codegen import emit, native
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
@@ -33,6 +34,13 @@ CONSTRUCTS = {
     "rare branch": "= phi <",
     "threads": "@task",
     "work on constants": "@ts_setup",
+}
+GPU_CONSTRUCTS = {
+    "barrier": "call void @sim.barrier",
+    "shuffle": "call i32 @sim.shfl",
+    "asynchronous copy": "call void @sim.cp.async.c",
+    "mma": "= call {float, float, float, float} @sim.mma",
+    "ldmatrix": "= call {i32, i32, i32, i32} @sim.ldmatrix",
 }
 
 
@@ -77,6 +85,9 @@ def sketch_point(outputs, target, *, cache_divisor, threads, seed, percent):
     def choose(knob):
         return rng.choice(knob.options) if rng.randrange(100) < percent else knob.default
 
+    if chip.gpu:  # few multiprocessors make large tiles
+        gpu = dataclasses.replace(chip.gpu, multiprocessors=threads)
+        return derive(outputs, dataclasses.replace(chip, gpu=gpu), choose)[0]
     return derive(outputs, dataclasses.replace(chip, threads=threads, **caches), choose)[0]
 
 
@@ -107,7 +118,9 @@ def _build(tensors, outputs, optimized, **options):
     found = []
 
     def compile_object(llvm_ir, target):
-        found.extend(name for name, mark in CONSTRUCTS.items() if mark in llvm_ir)
+        found.extend(
+            name for name, mark in (CONSTRUCTS | GPU_CONSTRUCTS).items() if mark in llvm_ir
+        )
         return (native.compile_object if optimized else native.compile_as_written)(llvm_ir, target)
 
     with (
@@ -133,6 +146,8 @@ def check(
     kernel, constructs = _build(tensors, outputs, optimized, **options)
     if resolve_target(target).runs_here:
         _run_twice(kernel, inputs, outputs, seed, exact)
+    elif target.startswith("cuda:") and PTXAS:
+        assemble(kernel.source("ptx"), target.removeprefix("cuda:"))
     return constructs
 
 

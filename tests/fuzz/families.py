@@ -51,9 +51,9 @@ def _epilogue(script):
     return True
 
 
-def contraction(script):
+def contraction(script, types=PRODUCTS):
     dice = script.dice
-    dtype, wide = dice.weighted(PRODUCTS)
+    dtype, wide = dice.weighted(types)
     rows, columns, *depths = _sizes(script, dice.pick((3, 3, 3, 4)), 150_000)
     by_extremes = dice.chance(15)
     if by_extremes:  # enough reuse for the tests for NaN to be screened
@@ -75,9 +75,9 @@ def contraction(script):
     return _epilogue(script)
 
 
-def convolution(script):
+def convolution(script, types=PRODUCTS):
     dice = script.dice
-    dtype, wide = dice.weighted(PRODUCTS)
+    dtype, wide = dice.weighted(types)
     rank, last = dice.pick((2, 2, 2, 1)), dice.chance(50)
     kernel = [dice.pick((3, 1, 2, 3, 5)) for _ in range(rank)]
     given, made, *image = _sizes(script, 2 + rank, 200_000 // math.prod(kernel))
@@ -99,6 +99,12 @@ def convolution(script):
         "ops.conv", f"{x.name}, {weight.name}, {options}", 98 * given * math.prod(kernel)
     )
     return _epilogue(script)
+
+
+def narrow_product(script):
+    """What a GPU's tensor cores take."""
+    types = {("float16", "float32"): 1, ("bfloat16", "float32"): 1}
+    return script.dice.pick((contraction, contraction, convolution))(script, types)
 
 
 def reduction(script):

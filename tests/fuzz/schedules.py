@@ -17,7 +17,13 @@ FACTORS = (2, 4, 8, 3, 1, 4, 5, 7, 8, 16, 16, 20, 32)
 MOST_WORK = 30_000_000
 MOST_CODE = {250: 9, 1_200: 1}  # beyond what plain loops need, by the share of cases
 _NODES_A_FUNCTION = 25
-_SINK = "t.reorder(*(each for each in t.loops if each not in both), *both)"
+SINK = "t.reorder(*(each for each in t.loops if each not in both), *both)"
+PRIMITIVES = (
+    *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "tensorize"),
+    *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
+    *("cache_read", "cache_write", "rfactor"),
+)
+_MULTIPLYING = ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize")
 
 
 class TooCostly(Exception):
@@ -26,6 +32,9 @@ class TooCostly(Exception):
 
 class Steps:
     """Each primitive's method writes one call on stage `t`, or None if it has nothing to act on."""
+
+    primitives = PRIMITIVES
+    scopes = ("local", "global")
 
     def __init__(self, script, target, tried):
         self.script, self.dice, self.target = script, script.dice, target
@@ -43,12 +52,11 @@ class Steps:
             self._plausible(waiting[-1], len(done))
         self.wild = True
         for _ in range(dice.between(1, 5) if dice.chance(22) else 0):
-            self.take(dice.pick(PRIMITIVES), dice.pick(self.s.stages))
+            self.take(dice.pick(self.primitives), dice.pick(self.s.stages))
 
-    def _plausible(self, stage, count):
+    def _odds(self, growing):
         dice = self.dice
-        growing = count < 6
-        odds = [
+        return [
             *[("inline", 20), ("cache_write", 10 * growing), ("cache_read", 14 * growing)],
             *[("compute_at", 70), ("store_at", 60), ("tensorize", 50), ("registers", 15)],
             ("tile", 15),
@@ -56,8 +64,10 @@ class Steps:
             *[("rfactor", 15 * growing), ("reorder", 30), ("vectorize", 60), ("unroll", 30)],
             *[("unroll", 15), ("parallel", 25), ("prefetch", 4), ("stream", 8)],
         ]
-        for primitive, percent in odds:
-            if not dice.chance(percent) or stage not in self.s.stages:
+
+    def _plausible(self, stage, count):
+        for primitive, percent in self._odds(growing=count < 6):
+            if not self.dice.chance(percent) or stage not in self.s.stages:
                 continue
             if primitive == "registers":
                 self._tile_of_registers(stage)
@@ -72,7 +82,7 @@ class Steps:
         x, y = dice.shuffled(places)[:2]
         rows, lanes = dice.pick((4, 2, 3, 4, 6, 8, 16)), dice.pick((8, 4, 8, 12, 16, 16))
         steps = {
-            "tile": f"both = t.tile(t.loops[{x}], t.loops[{y}], {rows}, {lanes})[2:]; {_SINK}",
+            "tile": f"both = t.tile(t.loops[{x}], t.loops[{y}], {rows}, {lanes})[2:]; {SINK}",
             "vectorize": "t.vectorize(t.loops[-1])",
             "unroll": "t.unroll(t.loops[-2])",
         }
@@ -86,8 +96,7 @@ class Steps:
         try:
             with self.s._state.all_or_nothing():
                 accepted = self._is_accepted(f"t = s[{stage.name!r}]; {call}")
-                if primitive in _MULTIPLYING:
-                    self._refuse_if_costly()
+                self._refuse_if_costly(primitive)
             self.tried.append((primitive, accepted))
         except TooCostly:
             self.script.lines.pop()
@@ -102,7 +111,9 @@ class Steps:
             return False
         return True
 
-    def _refuse_if_costly(self):
+    def _refuse_if_costly(self, primitive):
+        if primitive not in _MULTIPLYING:
+            return
         work, code = _cost(self.s._state, self.target)
         if work > MOST_WORK or code > self.plain_code + self.most_code:
             raise TooCostly
@@ -182,7 +193,7 @@ class Steps:
         return (
             f"x, k = t.loops[{dice.pick(results)}], t.loops[{dice.pick(terms)}]; "
             f"both = t.split(x, {lanes})[1], t.split(k, {chosen.group})[1]; "
-            f"{_SINK}; t.tensorize(both[0], {chosen.name!r})"
+            f"{SINK}; t.tensorize(both[0], {chosen.name!r})"
         )
 
     def prefetch(self, stage):
@@ -233,7 +244,7 @@ class Steps:
         dice = self.dice
         if not stage.inputs:
             return None
-        number, scope = dice.below(len(stage.inputs)), dice.pick(("local", "global"))
+        number, scope = dice.below(len(stage.inputs)), dice.pick(self.scopes)
         tensor = stage.inputs[number]
         if not self._is_new(f"{tensor.name}.{scope}"):
             return None
@@ -252,14 +263,6 @@ class Steps:
         if not self._is_new(f"{stage.name}.partial"):
             return None
         return self._on_loop(stage, "s.rfactor(t, {})", lambda loop: loop.is_reduction)
-
-
-PRIMITIVES = (
-    *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "tensorize"),
-    *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
-    *("cache_read", "cache_write", "rfactor"),
-)
-_MULTIPLYING = ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize")
 
 
 def _is_free(axis):

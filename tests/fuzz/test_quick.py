@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tensorsched.schedule import trace
-from tests.fuzz import schedules
+from tests.fuzz import bound, schedules
 from tests.fuzz.campaign import counts_of, report, run_case, summary, worker
 from tests.fuzz.cases import KINDS, RUNNING, make_case
 from tests.fuzz.dice import Dice
@@ -55,7 +55,7 @@ def test_drawn_cases_agree_with_the_reference(data):
 
 
 def test_every_primitive_has_random_steps():
-    assert set(trace.PRIMITIVES) - {"split_into"} <= set(schedules.PRIMITIVES)
+    assert set(trace.PRIMITIVES) - {"split_into"} <= {*schedules.PRIMITIVES, *bound.PRIMITIVES}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 
 import tensorsched as ts
@@ -30,6 +31,19 @@ TRACE = [
     ["unroll", [3, 2]],
     ["prefetch", 0, [1, 4], 1],
 ]
+# For an attention.
+GPU_TRACE = [
+    ["inline", 4],
+    ["inline", 6],
+    ["online_softmax", 3, 4],
+    ["bind", [7, 0], "blockIdx.x"],
+    ["cache_read", 0, "local", [[0, 1, 0], [1, 1, 0]], []],
+    ["store_in", 12, "shared"],
+    ["compute_at", 12, [0, 0]],
+    ["pad_rows", 12, 1],
+    ["double_buffer", 12],
+    ["bind", [12, 1], "threadIdx.x"],
+]
 
 
 def layer(rows=5, names="ABCD"):
@@ -40,11 +54,22 @@ def layer(rows=5, names="ABCD"):
 
 
 def test_a_stored_trace_of_every_primitive_replays():
-    assert {step[0] for step in TRACE} == set(PRIMITIVES)
+    assert {step[0] for step in TRACE + GPU_TRACE} == set(PRIMITIVES)
     x = layer()
     x.s = ts.Schedule(x.output, trace=TRACE)
     assert x.s.trace == TRACE
     assert_right(x)
+
+
+def test_a_stored_trace_for_a_gpu_replays_and_prints():
+    inputs = {name: ts.placeholder((10, 6), name=name) for name in "qkv"}
+    output, tensors = ts.ops.attention(*inputs.values()), list(inputs.values())
+    s, scripted = ts.Schedule(output, trace=GPU_TRACE), ts.Schedule(output)
+    exec(as_python(s, {x._array: name for name, x in inputs.items()}), {"s": scripted, **inputs})
+    assert scripted.trace == s.trace == GPU_TRACE
+    arrays = np.random.default_rng(0).standard_normal((3, 10, 6), np.float32)
+    got = ts.build(tensors, output, schedule=s, target="cuda-sim")(*arrays)
+    np.testing.assert_allclose(got, ts.evaluate(tensors, output)(*arrays), atol=1e-5)
 
 
 def test_a_trace_knows_neither_names_nor_sizes():

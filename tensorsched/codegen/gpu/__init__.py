@@ -1,0 +1,1 @@
+"""The emitter's parts for NVIDIA GPUs: kernels, their memory and their warps."""

@@ -1,0 +1,122 @@
+"""The operators that differ on a GPU: those of a warp, and two that NVPTX would round wrongly."""
+
+import string
+from collections.abc import Sequence
+
+from tensorsched.codegen.gpu.memory import ThreadMemory
+from tensorsched.codegen.text import Val, literal
+from tensorsched.codegen.unit import Unit
+from tensorsched.codegen.values import Values
+from tensorsched.ir.expr import Const, Expr, Op, Read, is_op
+
+_INTEGERS = {"float": "i32", "double": "i64"}
+TOTALS = "{float, float, float, float}"
+# For each of our operators, NVVM's intrinsic and the type of its operands' words.
+MMA = {
+    "mma.float16": ("llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "<2 x half>"),
+    "mma.bfloat16": ("llvm.nvvm.mma.m16n8k16.row.col.bf16", "i32"),
+}
+
+# NVPTX's `frem` rounds a quotient. Long division, a bit at a time, is exact.
+_REMAINDER = string.Template("""($float %a, $float %b) alwaysinline {
+entry:
+  %x = call $float @llvm.fabs($float %a)
+  %y = call $float @llvm.fabs($float %b)
+  %finite = fcmp olt $float %x, 0x7FF0000000000000
+  %positive = fcmp ogt $float %y, 0.0
+  %defined = and i1 %finite, %positive
+  br i1 %defined, label %grow, label %undefined
+grow:
+  %step = phi $float [%y, %entry], [%twice, %grow]
+  %twice = fadd $float %step, %step
+  %fits = fcmp ole $float %twice, %x
+  br i1 %fits, label %grow, label %shrink
+shrink:
+  %part = phi $float [%step, %grow], [%half, %shrink]
+  %rest = phi $float [%x, %grow], [%left, %shrink]
+  %goes = fcmp oge $float %rest, %part
+  %less = fsub $float %rest, %part
+  %left = select i1 %goes, $float %less, $float %rest
+  %half = fmul $float %part, 0.5
+  %more = fcmp ogt $float %part, %y
+  br i1 %more, label %shrink, label %done
+done:
+  %signed = call $float @llvm.copysign($float %left, $float %a)
+  ret $float %signed
+undefined:
+  ret $float 0x7FF8000000000000
+}""")
+
+
+def words(count: int) -> str:
+    return "{" + ", ".join(["i32"] * count) + "}"
+
+
+def load_matrices(count: int, transposed: bool) -> str:
+    return f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16"
+
+
+class ThreadValues(Values):
+    def __init__(self, unit: Unit, memory: ThreadMemory) -> None:
+        super().__init__(unit, memory.code, memory.load)
+        self._memory, memory.values = memory, self
+
+    def operands(self, node: Expr) -> Sequence[Expr]:
+        if is_op(node, "ldmatrix", "ldmatrix.trans"):
+            return ()  # its read is only an address
+        return super().operands(node)
+
+    def write(self, node: Expr) -> Val:
+        if not isinstance(node, Op):
+            return super().write(node)
+        code, name = self.code, node.name
+        if name == "shuffle":
+            return self._shuffle(self(node.args[0]), node.args[1].lo)
+        if name in MMA:
+            return self._multiply(node)
+        if name.startswith("ldmatrix"):
+            return self._load_matrices(node)
+        if name == "part":
+            element = "float" if node.dtype.is_float else "i32"
+            return code.let(f"extractvalue {self(node.args[0])}, {node.args[1].lo}", element)
+        if node.dtype.is_float and name in ("muladd", "rem"):
+            args = [self(arg) for arg in node.args]
+            if name == "muladd":  # always fused, so that the simulator rounds as the GPU does
+                return code.call("llvm.fma", args[0], *args)
+            text = _REMAINDER.substitute(float=args[0].type)
+            return code.call(self.unit.define("remainder", args[0].type, text), args[0], *args)
+        return super().write(node)
+
+    def _shuffle(self, value: Val, distance: int) -> Val:
+        """A word at a time."""
+        code = self.code
+        bits = code.convert("bitcast", value, _INTEGERS.get(value.element, value.element))
+
+        def moved(word: Val) -> Val:
+            word = code.freeze(code.resize(word, "i32"))
+            self._memory.hook_meeting("shuffle")
+            lanes = "i32 -1", word, literal(distance, "i32"), "i32 31"
+            return code.resize(
+                code.call("llvm.nvvm.shfl.sync.bfly.i32", word, *lanes), bits.element, False
+            )
+
+        result = moved(bits)
+        if bits.element == "i64":
+            high = code.binary("shl", moved(code.binary("lshr", bits, 32)), 32)
+            result = code.binary("or", result, high)
+        return code.convert("bitcast", result, value.element)
+
+    def _multiply(self, node: Op) -> Val:
+        (intrinsic, word), args = MMA[node.name], [self(arg) for arg in node.args]
+        factors = [self.code.convert("bitcast", each, word) for each in args[4:]]
+        self._memory.hook_meeting("mma")
+        return self.code.call(intrinsic, Val("", TOTALS), *factors, *args[:4])
+
+    def _load_matrices(self, node: Op) -> Val:
+        count, row = node.args
+        assert isinstance(row, Read) and isinstance(count, Const)
+        address = self._memory.address(row)
+        self._memory.hook("warp read", row, address, 8)
+        self._memory.hook_meeting("ldmatrix", row.buffer)
+        intrinsic = load_matrices(int(count.value), node.name.endswith("trans"))
+        return self.code.call(intrinsic, Val("", words(int(count.value))), address)

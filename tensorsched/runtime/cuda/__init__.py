@@ -1,0 +1,97 @@
+"""The target "cuda": kernels on an NVIDIA GPU, through pycuda."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorsched.codegen.module import Module
+from tensorsched.compute.arguments import listed_outputs
+from tensorsched.errors import DeviceError
+from tensorsched.runtime.cuda.arrays import DeviceArray, address_of
+from tensorsched.runtime.cuda.call import Call
+from tensorsched.runtime.cuda.device import device
+from tensorsched.runtime.cuda.program import Program
+from tensorsched.runtime.entry import Array
+from tensorsched.runtime.fallback import buffers_of, refuse_names
+from tensorsched.runtime.kernel import Kernel
+from tensorsched.target import Target, resolve_target
+
+
+class GpuKernel(Kernel):
+    __slots__ = ("_caller",)
+
+    def __init__(
+        self, module: Module, constants: Sequence[Array], target: Target, single: bool, *about: Any
+    ) -> None:
+        self._caller = _Caller(module, constants, target, single)
+        super().__init__(self._caller, *about)
+
+    def timer(self, *inputs: object) -> Callable[[int], float]:
+        """Copies `inputs` to the GPU. The result makes `n` calls, and gives one call's seconds."""
+        return self._caller.timer(inputs)
+
+
+class _Caller:
+    """A kernel for a named chip needs no GPU until its first call."""
+
+    def __init__(
+        self, module: Module, constants: Sequence[Array], target: Target, single: bool
+    ) -> None:
+        self._module, self._constants, self._target, self._single = (
+            module,
+            constants,
+            target,
+            single,
+        )
+        self._inputs, self._outputs = buffers_of(module.inputs), buffers_of(module.outputs)
+        self._loaded: Program | None = None
+        self._loading = threading.Lock()
+        if target.runs_here:
+            self._program()
+
+    def _program(self) -> Program:
+        with self._loading:
+            if self._loaded is None:
+                built = self._target.gpu
+                here = built if self._target.runs_here else resolve_target("cuda").gpu
+                assert built and here and here.device is not None
+                if here.capability < built.capability:
+                    raise DeviceError(
+                        f"this kernel is built for {self._target.name}, and the GPU is "
+                        f'sm_{here.capability}. Build it with target="cuda".'
+                    )
+                opened = device(here.device)
+                with opened.current():
+                    self._loaded = Program(opened, self._module, self._constants)
+            return self._loaded
+
+    def __call__(self, /, *given: object, out: Any = None, **others: object) -> Any:
+        refuse_names(others)
+        program = self._program()
+        with program.device.current():
+            call = Call(program, self._inputs, given)
+            targets = (
+                [None] * len(self._outputs) if out is None else listed_outputs(self._outputs, out)
+            )
+            results = call.run(self._outputs, targets)
+        return results[0] if self._single else tuple(results)
+
+    def timer(self, given: Sequence[object]) -> Callable[[int], float]:
+        program = self._program()
+        gpu = program.device
+        with gpu.current():
+            call = Call(program, self._inputs, given)
+            results = [DeviceArray(gpu, each) for each in self._module.outputs]
+
+        def seconds(calls: int) -> float:
+            passed = [*call.addresses, *map(address_of, results)]
+            with gpu.current():
+                start = gpu.cuda.Event().record(gpu.stream)
+                for _ in range(calls):
+                    program.run(passed)
+                end = gpu.cuda.Event().record(gpu.stream).synchronize()
+                milliseconds: float = end.time_since(start)
+                del start, end  # while the context is current
+            return milliseconds / 1000 / calls
+
+        return seconds

@@ -1,0 +1,107 @@
+"""The arguments of one call on a GPU."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.codegen.module import Parameter
+from tensorsched.compute.arguments import checked_array, input_labels, output_target
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.printer import quote
+from tensorsched.lower.gpu.kernel import ALIGNMENT
+from tensorsched.runtime.cuda.arrays import Borrowed, DeviceArray, address_of, borrow, upload
+from tensorsched.runtime.cuda.program import Program
+from tensorsched.runtime.dlpack import as_bfloat16
+from tensorsched.runtime.entry import Array
+from tensorsched.runtime.fallback import check_apart
+
+
+class Call:
+    """An argument that the kernels cannot use in place gets a stand-in."""
+
+    def __init__(self, program: Program, inputs: Sequence[Buffer], given: Sequence[object]) -> None:
+        self._program, self._device = program, program.device
+        self._borrowed: list[Borrowed] = []
+        self._kept: list[object] = [given]
+        self.addresses: list[int] = []
+        labels = input_labels(inputs, given)
+        for parameter, buffer, value, label in zip(
+            program.module.inputs, inputs, given, labels, strict=True
+        ):
+            theirs = self._borrow(parameter, value, label, writing=False)
+            if theirs and theirs.address % ALIGNMENT == 0:
+                self.addresses.append(theirs.address)
+                continue
+            if theirs:
+                ours = DeviceArray(self._device, parameter)
+                self._copy(address_of(ours), theirs.address, parameter)
+            else:
+                array = checked_array(buffer, as_bfloat16(value), label)
+                ours = upload(self._device, parameter, array)
+            self._kept.append(ours)
+            self.addresses.append(address_of(ours))
+
+    def _borrow(
+        self, parameter: Parameter, value: object, label: str, writing: bool
+    ) -> Borrowed | None:
+        theirs = borrow(self._device, parameter, value, label, writing)
+        if theirs:
+            self._borrowed.append(theirs)
+            if theirs.stream not in (None, self._device.stream.handle):
+                self._device.order(theirs.stream, self._device.stream.handle)
+        return theirs
+
+    def _copy(self, to: int, start: int, parameter: Parameter) -> None:
+        if parameter.bytes:
+            self._device.cuda.memcpy_dtod_async(to, start, parameter.bytes, self._device.stream)
+
+    def run(self, outputs: Sequence[Buffer], targets: Sequence[Any]) -> list[Any]:
+        """A fresh result stays on the GPU if any input was there."""
+        gpu, parameters, read = self._device, self._program.module.outputs, list(self._borrowed)
+        places: list[Borrowed | Array | None] = []
+        for parameter, buffer, target in zip(parameters, outputs, targets, strict=True):
+            theirs = self._borrow(parameter, target, f"out ({quote(buffer.name)})", writing=True)
+            is_placed = theirs or target is None
+            places.append(theirs if is_placed else output_target(buffer, as_bfloat16(target)))
+        _check_apart(outputs, places)
+        ours = [
+            None if _is_direct(place, read) else DeviceArray(gpu, parameter)
+            for parameter, place in zip(parameters, places, strict=True)
+        ]
+        written = [
+            address_of(own) if own else place.address  # type: ignore[union-attr]
+            for own, place in zip(ours, places, strict=True)
+        ]
+        self._program.run([*self.addresses, *written])
+        results = list(targets)
+        for n, (own, place) in enumerate(zip(ours, places, strict=True)):
+            if own and isinstance(place, Borrowed):
+                self._copy(place.address, address_of(own), parameters[n])
+            elif own and isinstance(place, np.ndarray):
+                np.copyto(place, own.get())
+            elif own:
+                results[n] = own if read else own.get()
+        for stream in {each.stream for each in self._borrowed} - {gpu.stream.handle}:
+            if stream is not None:
+                gpu.order(gpu.stream.handle, stream)
+        return results
+
+
+def _is_direct(place: Borrowed | Array | None, read: Sequence[Borrowed]) -> bool:
+    is_aligned = isinstance(place, Borrowed) and place.address % ALIGNMENT == 0
+    return is_aligned and not any(each.overlaps(place) for each in read)  # type: ignore[arg-type]
+
+
+def _check_apart(outputs: Sequence[Buffer], places: Sequence[Borrowed | Array | None]) -> None:
+    named = list(zip(outputs, places, strict=True))
+    here = [(output, place) for output, place in named if isinstance(place, np.ndarray)]
+    check_apart([output for output, _ in here], [place for _, place in here])
+    there = [(output, place) for output, place in named if isinstance(place, Borrowed)]
+    for (first, a), (second, b) in itertools.combinations(there, 2):
+        if a.overlaps(b):
+            raise ValueError(
+                f"out ({quote(first.name)}) and out ({quote(second.name)}) must not overlap, "
+                "but they do"
+            )

@@ -1,0 +1,66 @@
+"""A module's PTX, loaded on a GPU, with its constants."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.codegen.module import Launch, Module
+from tensorsched.runtime.cuda.arrays import DeviceArray, address_of, download, upload
+from tensorsched.runtime.cuda.device import Device
+from tensorsched.runtime.entry import Array
+from tensorsched.runtime.kernel import raise_fault
+
+_SHARED_BYTES_UNASKED = 48 << 10
+
+
+class Program:
+    """Make it and use it while the device is current."""
+
+    def __init__(self, device: Device, module: Module, constants: Sequence[Array]) -> None:
+        assert module.launches is not None
+        self.device, self.module, self._plan = device, module, module.launches
+        self._functions: dict[str, Any] = {}
+        self._code = [device.cuda.module_from_buffer(module.code)] if self._plan.run else []
+        weakref.finalize(self, device.retired.append, (self._code, self._functions)).atexit = False
+        for launch in (*self._plan.setup, *self._plan.run) if self._code else ():
+            function = self._code[0].get_function(launch.function)
+            if launch.shared_bytes > _SHARED_BYTES_UNASKED:
+                limit = device.cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                function.set_attribute(limit, launch.shared_bytes)
+            self._functions[launch.function] = function.prepare("P" * (len(launch.slots) + 1))
+        self._held = [
+            upload(device, *pair) for pair in zip(module.constants, constants, strict=True)
+        ]
+        self._held += [DeviceArray(device, each) for each in module.derived]
+        if self._code:
+            self._launch(self._plan.setup, [0] * (len(module.inputs) + len(module.outputs)), 0)
+
+    def run(self, passed: Sequence[int]) -> None:
+        """Start on the inputs and outputs at these addresses. It waits only to hear of a fault."""
+        if not self.module.faults:
+            self._launch(self._plan.run, passed, 0)
+            return
+        device, word = self.device, np.zeros(1, np.uint64)
+        fault = device.allocate(word.nbytes)
+        device.cuda.memset_d32_async(fault.address, 0, 2, device.stream)
+        self._launch(self._plan.run, passed, fault.address)
+        download(device, word, fault.address)
+        device.stream.synchronize()
+        if word[0]:
+            raise_fault(self.module.faults, int(word[0]))
+
+    def _launch(self, launches: Sequence[Launch], passed: Sequence[int], fault: int) -> None:
+        arena = self.device.allocate(self.module.arena_bytes)
+        addresses = [*passed, *map(address_of, self._held)]
+        addresses += [arena.address + offset for offset in self._plan.offsets]
+        for launch in launches:
+            self._functions[launch.function].prepared_async_call(
+                (launch.blocks, 1),
+                (launch.threads, 1, 1),
+                self.device.stream,
+                *(addresses[slot] for slot in launch.slots),
+                fault,
+                shared_size=launch.shared_bytes,
+            )

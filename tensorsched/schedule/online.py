@@ -1,0 +1,172 @@
+"""Online softmax: sums of exponentials in one pass, as if their maximum were known already."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorsched.compute.definition import Array, Definition, Reduction
+from tensorsched.errors import ScheduleError
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import ZERO, Const, Expr, Monoid, Read, Var, is_op
+from tensorsched.ir.printer import quote
+from tensorsched.ir.types import FLOAT32, FLOAT64, DType
+from tensorsched.ir.walk import reads_in, replace_nodes, substitute
+from tensorsched.schedule.dataflow import new_stage, without_reduction
+from tensorsched.schedule.state import State
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Of weights `exp(score - shift(peak))`: `total` sums them, `mixed` sums `weight * factor`."""
+
+    score: Expr
+    peak: Read
+    weight: Read
+    factor: Expr
+    total: Read
+    mixed: int
+
+
+def find_softmax(state: State, stage: int) -> Softmax | None:
+    weights = state.plans[stage].definition
+    (result, *others), (array, *_) = weights.results, weights.outputs
+    if others or weights.reduction or weights.scan or not (array.size and weights.axes):
+        return None
+    if array.dtype not in (FLOAT32, FLOAT64) or not is_op(result, "exp"):
+        return None
+    if not is_op(result.args[0], "sub"):
+        return None
+    score, shift = result.args[0].args
+    peaks, along = reads_in([shift]), weights.axes[-1]
+    if len(peaks) != 1 or along in shift.vars or not _reduces(state, peaks[0], "max", score, along):
+        return None
+    for mixed in state.consumers(stage):
+        plan = state.plans[mixed]
+        term = _only_term(plan.definition, "add")
+        is_plain = all(x in plan.loops and x not in plan.kinds for x in plan.reduce_axes)
+        if term is None or not is_op(term, "mul") or not is_plain:
+            continue
+        (key,) = plan.definition.reduce_axes
+        for weight, factor in (term.args, term.args[::-1]):
+            if not isinstance(weight, Read) or weight.buffer is not array:
+                continue
+            *row, last = weight.indices
+            if (
+                last is not key
+                or key.extent != along.extent
+                or any(key in x.vars or x.reads for x in row)
+            ):
+                continue
+            for total in reads_in(plan.definition.results):
+                if _reduces(state, total, "add", weight, key):
+                    return Softmax(score, peaks[0], weight, factor, total, mixed)
+    return None
+
+
+def _only_term(definition: Definition, operator: str) -> Expr | None:
+    reduction = definition.reduction
+    if reduction is None or (len(reduction.terms), len(reduction.axes)) != (1, 1):
+        return None
+    (combined,), monoid = reduction.monoid.combined, reduction.monoid
+    is_plain = is_op(combined, operator) and set(combined.args) == {*monoid.left, *monoid.right}
+    return reduction.terms[0] if is_plain and len(definition.results) == 1 else None
+
+
+def _source(state: State, read: Read) -> Definition:
+    assert isinstance(read.buffer, Array)
+    return state.plans[state.producers[read.buffer]].definition
+
+
+def _reduces(state: State, read: Read, operator: str, term: Expr, along: Var) -> bool:
+    """Whether the element that is read reduces `term` by `operator`, as `along` runs."""
+    if read.buffer not in state.producers:
+        return False
+    source = _source(state, read)
+    theirs = _only_term(source, operator)
+    if theirs is None or source.reduce_axes[0].extent != along.extent:
+        return False
+    axes = (*source.axes, *source.reduce_axes)
+    both = term, *substitute([theirs], dict(zip(axes, (*read.indices, along), strict=True)))
+    # An axis of one element may be written as its variable, or as 0.
+    single = {var: ZERO for each in both for var in each.vars if var.extent == 1}
+    return len(set(substitute(both, single))) == 1
+
+
+def _finished(state: State, read: Read, total: Expr) -> Expr:
+    """The element that is read, if its reduction comes to `total`."""
+    source = _source(state, read)
+    assert source.reduction is not None
+    names = (*source.axes, *source.reduction.state)
+    return substitute(source.results, dict(zip(names, (*read.indices, total), strict=True)))[0]
+
+
+def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
+    found, old = find_softmax(state, stage), state.plans[stage].definition
+    if found is None:
+        raise ScheduleError(
+            f"{quote(old.name)} is not the weights of a softmax. It must be exp(x - max(x)) along "
+            "its last axis, with a reader that sums it times another factor, and whose result uses "
+            "its plain sum. Inline the stages between those first, and leave that sum unscheduled."
+        )
+    plan, (*rows, along), dtype = state.plans[found.mixed], old.axes, old.outputs[0].dtype
+    mixed, (*row, _) = plan.definition, found.weight.indices
+    assert mixed.reduction is not None
+    piece, step = Var("piece", -(-along.extent // size)), Var("k", min(size, along.extent))
+    key = index.add(index.mul(piece, size), step)
+
+    def by_piece(
+        name: str, axes: Sequence[Var], like: Reduction | None, term: Expr, var: Var
+    ) -> Array:
+        assert like is not None
+        (at_key,) = substitute([term], {var: key})
+        padded = make.select(index.less(key, along.extent), at_key, like.monoid.identity[0])
+        reduction = replace(like, axes=(step,), terms=(padded,))
+        made = Definition(f"{old.name}.{name}", (*axes, piece), like.state, reduction=reduction)
+        return new_stage(state, made, "global").definition.outputs[0]
+
+    peaks = by_piece("peaks", rows, _source(state, found.peak).reduction, found.score, along)
+    reference = _finite(Read(peaks, (*rows, index.floordiv(along, size))))
+    power = make.op("exp", make.op("sub", found.score, reference))
+    local = Definition(f"{old.name}.weights", old.axes, (power,))
+    (weights,) = new_stage(state, local, "global").definition.outputs
+    sums = by_piece("sums", rows, mixed.reduction, Read(weights, old.axes), along)
+    product = make.op("mul", Read(weights, found.weight.indices), found.factor)
+    parts = by_piece("parts", mixed.axes, mixed.reduction, product, mixed.reduce_axes[0])
+
+    totals = peak, total, part = tuple(Var(name, 1, dtype) for name in ("peak", "sum", "part"))
+    (shift,) = replace_nodes(
+        old.results[0].args[0].args[1:], {found.peak: _finished(state, found.peak, peak)}
+    )
+    (shift,) = substitute([shift], dict(zip(rows, row, strict=True)))
+    # This is 1 unless the shift is not the peak, and gives NaN where the plain form does.
+    scale = make.op("exp", make.op("sub", _finite(peak), shift))
+    whole = {
+        found.total: _finished(state, found.total, make.op("mul", total, scale)),
+        mixed.reduction.state[0]: make.op("mul", part, scale),
+    }
+    terms = Read(peaks, (*row, piece)), Read(sums, (*row, piece)), Read(parts, (*mixed.axes, piece))
+    reduction = Reduction(_rescaling(dtype), (piece,), terms, totals)
+    online = replace(mixed, results=replace_nodes(mixed.results, whole), reduction=reduction)
+    state.put(without_reduction(state, plan, "online_softmax").with_reduction_of(online))
+    return peaks, weights, sums, parts
+
+
+def _finite(peak: Expr) -> Expr:
+    """So that a piece of nothing but -inf has weights of 0."""
+    return make.op("max", peak, Const(float(np.finfo(peak.dtype.numpy).min), peak.dtype))
+
+
+def _rescaling(dtype: DType) -> Monoid:
+    """Of a peak and two sums that are relative to it. The side with the lower peak shrinks."""
+    left, right = (tuple(Var(side, 1, dtype) for _ in range(3)) for side in "ab")
+    zero, one = Const(0, dtype), Const(1, dtype)
+    gap = make.op("sub", _finite(left[0]), _finite(right[0]))
+    less, shrink = make.op("lt", gap, zero), make.op("exp", make.op("neg", make.op("abs", gap)))
+    scales = make.select(less, shrink, one), make.select(less, one, shrink)
+    sums = (
+        make.op("add", make.op("mul", a, scales[0]), make.op("mul", b, scales[1]))
+        for a, b in zip(left[1:], right[1:], strict=True)
+    )
+    combined = make.op("max", left[0], right[0]), *sums
+    return Monoid(left, right, combined, (Const(dtype.lowest, dtype), zero, zero))

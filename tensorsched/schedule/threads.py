@@ -1,0 +1,93 @@
+"""How a stage's bound loops share out a block's threads, and the rules that they must keep."""
+
+import math
+from collections.abc import Mapping
+
+from tensorsched import limits
+from tensorsched.errors import ScheduleError
+from tensorsched.ir.expr import ZERO, Var
+from tensorsched.ir.printer import quote
+from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
+from tensorsched.schedule.instruction import operands_in
+from tensorsched.schedule.plan import Fuse, Loop, Plan
+
+WARP = 32
+
+
+def thread_digits(plan: Plan, extents: Mapping[Loop, int]) -> dict[Loop, int]:
+    """The loops on threads, fastest first, with the threads that each takes.
+
+    Threads that combine totals come in whole warps, or in a power of two within one.
+    """
+    lanes = [loop for loop in reversed(plan.loops) if plan.kind(loop) == "lane"]
+    bound = [loop for index in THREAD_INDICES for loop in plan.bound if plan.kind(loop) == index]
+    digits = {loop: extents[loop] for loop in (*lanes, *bound)}
+    for loop, size in digits.items():
+        if loop.is_reduction:
+            digits[loop] = size + -size % WARP if size > WARP else 1 << (size - 1).bit_length()
+    return digits
+
+
+def count_threads(plan: Plan, extents: Mapping[Loop, int]) -> int:
+    """Those that the stage keeps busy, if a block can have so many."""
+    count = math.prod(thread_digits(plan, extents).values())
+    if plan.uses_tensor_cores and "lane" not in plan.kinds.values():
+        count *= WARP
+    if count > limits.BLOCK_THREADS:
+        raise ScheduleError(
+            f"{quote(plan.name)} would take {count:,} threads, and a block has at most "
+            f"{limits.BLOCK_THREADS:,}. Split the loop, and bind only the inner part."
+        )
+    return count
+
+
+def check_bindings(plan: Plan) -> None:
+    if plan.computed_at is None:
+        return
+    name = quote(plan.name)
+    if any(kind in BLOCK_INDICES for kind in plan.kinds.values()):
+        raise ScheduleError(
+            f"{name} cannot both be attached and have blocks of its own: blocks cannot see each "
+            "other's work, so its readers would race with it. Bind it to threads only."
+        )
+    if not plan.is_shared and (plan.bound or plan.uses_tensor_cores):
+        raise ScheduleError(
+            f"{name} cannot both be attached and be spread over threads: each has its own copy, "
+            'and would miss what the others compute. Call store_in("shared") first.'
+        )
+
+
+def check_tile(plan: Plan, extents: Mapping[Loop, int]) -> None:
+    """A stage on tensor cores must end in the loops of one small matrix product."""
+    instruction, loops = plan.instruction, plan.loops[-3:]
+    assert instruction is not None
+    what = f"{quote(plan.name)} cannot use the instruction {quote(instruction.name)}"
+    most = instruction.rows, instruction.lanes, instruction.group
+    if (
+        [loop.is_reduction for loop in loops] != [False, False, True]
+        or any(x in plan.kinds or extents[x] > n for x, n in zip(loops, most, strict=True))
+        or plan.vector_loop
+        or any(loop.is_reduction for loop in plan.bound)
+    ):
+        raise ScheduleError(
+            f"{what} unless its last three loops are plain ones over up to {most[0]} rows, "
+            f"{most[1]} columns and {most[2]} terms, and no other is vectorized or a bound "
+            "reduction. Split and reorder to get those loops."
+        )
+    a, b = operands_in(plan.definition, instruction) or (ZERO, ZERO)
+    rows, columns = (_axes_moved(plan, loop) for loop in loops[:2])
+    if (a.vars & columns or b.vars & rows) and (a.vars & rows or b.vars & columns):
+        raise ScheduleError(
+            f"{what}: one factor must stay the same along the rows, and the other along the "
+            "columns. Choose other loops for the tile."
+        )
+
+
+def _axes_moved(plan: Plan, loop: Loop) -> set[Var]:
+    found = {loop}
+    for step in reversed(plan.relations):
+        if isinstance(step, Fuse) and step.whole in found:
+            found |= {step.outer, step.inner}
+        elif not isinstance(step, Fuse) and found & {step.outer, step.inner}:
+            found.add(step.whole)
+    return {var for var, x in zip(plan.definition.axes, plan.axes, strict=True) if x in found}
