@@ -3,9 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["Progress", "Result", "tune"]
+__all__ = ["Progress", "Result", "profile", "tune", "tune_model"]
+_MODULES = {"profile": "profiler", "tune_model": "models"}
 
 if TYPE_CHECKING:
+    from autotune.models import tune_model
+    from autotune.profiler import profile
     from autotune.search import Progress
     from autotune.tuner import Result, tune
 else:
@@ -13,7 +16,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-        return getattr(importlib.import_module("autotune.tuner"), name)
+        return getattr(importlib.import_module(f"autotune.{_MODULES.get(name, 'tuner')}"), name)
 
     def __dir__() -> list[str]:
         return __all__

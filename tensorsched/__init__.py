@@ -1,5 +1,8 @@
 """A tensor compiler: declare with index expressions, schedule apart, run as native code."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tensorsched import ops
 from tensorsched.build import build, lower
 from tensorsched.compute import (
@@ -37,11 +40,29 @@ from tensorsched.compute import (
     trunc,
     where,
 )
-from tensorsched.errors import ComputeError, Error, ScheduleError
+from tensorsched.errors import ComputeError, DeviceError, Error, ScheduleError
 from tensorsched.schedule import Schedule, instruction
+
+if TYPE_CHECKING:
+    from tensorsched.frontends.jit import jit
+    from tensorsched.graph.devices import DeviceSpec, device
+else:
+    # The graph compiler is loaded when it is first used.
+    _LATER = {"jit": "frontends.jit", "DeviceSpec": "graph.devices", "device": "graph.devices"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module 'tensorsched' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tensorsched.{_LATER[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "ComputeError",
+    "DeviceError",
+    "DeviceSpec",
     "Error",
     "Schedule",
     "ScheduleError",
@@ -54,6 +75,7 @@ __all__ = [
     "compute",
     "constant",
     "cos",
+    "device",
     "erf",
     "evaluate",
     "exp",
@@ -61,6 +83,7 @@ __all__ = [
     "floor",
     "instruction",
     "isnan",
+    "jit",
     "log",
     "log1p",
     "lower",

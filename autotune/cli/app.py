@@ -161,3 +161,11 @@ def report(
     from autotune.cli import viewing
 
     viewing.report([*(logs or []), *(more_logs or [])], output, as_json)
+
+
+@app.command()
+def devices(target: TargetName = "cpu", as_json: Json = False) -> None:
+    """List the devices that a jitted function with this target can use."""
+    from autotune.cli import devices
+
+    devices.run(target, as_json)

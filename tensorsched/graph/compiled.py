@@ -57,8 +57,8 @@ class Part:
     def kernels_of_a_call(self) -> list[Kernel]:
         return [each for each in needing_work(self.graph, self.kernels) if not each.is_early]
 
-    def emitted(self) -> Emitted:
-        return emit(link(self.graph, self.kernels, self.target, self._options.log), self.target)
+    def emitted(self, target: Target) -> Emitted:
+        return emit(link(self.graph, self.kernels, target, self._options.log), target)
 
     @cached_property
     def module(self) -> Module:
@@ -66,7 +66,7 @@ class Part:
         stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self._options.log)]
         how = json.dumps(["graph", FUSION in self._options.passes, stamps])
         key = how + module_key(self.graph, None, self.target, False)
-        return cached_module(key, lambda: self.emitted().compiled(self.target))
+        return cached_module(key, lambda: self.emitted(self.target).compiled(self.target))
 
     def loaded(self) -> Run:
         graph = self.graph
@@ -75,7 +75,7 @@ class Part:
 
     def source(self, kind: str) -> str:
         show = native.optimized_llvm if kind == "llvm" else native.assembly
-        return show(self.emitted().llvm_ir, self.target)
+        return show(self.emitted(self.target.unsimulated).llvm_ir, self.target.unsimulated)
 
 
 class Compiled:

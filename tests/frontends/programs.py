@@ -119,6 +119,7 @@ class Program:
     function: object
     arguments: list
     tolerance: float
+    templates: set
 
 
 class Writer:
@@ -128,7 +129,7 @@ class Writer:
         self.dice, self.rng = random.Random(seed), np.random.default_rng(seed)
         helpers = softmax, constant, conv, sum_and_difference, sliding_window_view
         self.scope = {"np": np, **{each.__name__: each for each in helpers}}
-        self.values, self.certain, self.lines = {}, set(), []
+        self.values, self.certain, self.lines, self.templates = {}, set(), [], set()
         self.largest, self.precision = 1.0, 1e-12
 
     def array(self, shape, dtype):
@@ -202,6 +203,7 @@ class Writer:
             return
         self.values[name], self.largest = value, max(self.largest, largest)
         self.lines.append(line)
+        self.templates.add(template)
         if used <= self.certain and (kind in ("move", "step") or not is_float):
             self.certain.add(name)
         for each in value, *(self.values[x] for x in used):
@@ -228,7 +230,7 @@ def program(seed):
     source = "\n    ".join(lines)
     exec(source, writer.scope)
     tolerance = writer.largest * min(writer.precision * 300, 0.05)
-    return Program(source, writer.scope["f"], list(arguments.values()), tolerance)
+    return Program(source, writer.scope["f"], [*arguments.values()], tolerance, writer.templates)
 
 
 def assert_agree(results, case):

@@ -230,9 +230,11 @@ class Traced(Variable):
         )
 
     def __pow__(self, exponent: Any) -> Any:
-        # As NumPy's operator does, which tells for -0.0 and -inf.
+        # The short cuts of NumPy's operator, which tell for bools and for -0.0 and -inf.
+        if self.kind is np.ndarray and type(exponent) is int and exponent == 2:
+            return _called(np.square, self)
         is_root = type(exponent) is float and exponent == 0.5 and "float" in self.dtype
-        if is_root and self.kind is np.ndarray:
+        if self.kind is np.ndarray and is_root:
             return _called(np.sqrt, self)
         return _operator(np.power)(self, exponent)
 

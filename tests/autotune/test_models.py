@@ -1,0 +1,75 @@
+"""Profiling and tuning whole graphs."""
+
+import json
+
+import numpy as np
+import pytest
+
+import autotune
+import tensorsched as ts
+from autotune.budget import Budget
+from autotune.models import Task, spend
+from tensorsched import records
+from tensorsched.graph import link
+
+W = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
+X = np.ones((8, 64), "float32")
+
+
+def layers(x):
+    for _ in range(3):
+        x = np.tanh(x @ W)
+    return x
+
+
+def test_a_profile_as_a_table_and_a_trace(tmp_path):
+    found = autotune.profile(ts.jit(lambda x, i: layers(x[i].cumsum(1))), X, i=np.arange(8))
+    assert [each.operators[-1].split()[0] for each in found.kernels] == ["cumsum"] + ["tanh"] * 3
+    assert found.kernels[1].flops == 2 * 8 * 64 * 64 + 8 * 64
+    assert found.kernels[1].bytes == W.nbytes + 2 * X.nbytes
+    assert all(each.seconds > 0 and 0 < each.roofline <= 1 for each in found.kernels)
+    assert len(str(found).splitlines()) == 6 and "matmul (test_models.py:" in str(found)
+    found.write_trace(tmp_path / "trace.json")
+    track, *spans = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert track["args"]["name"].endswith("/device:CPU:0") and len(spans) == 4
+    assert spans[1]["ts"] == pytest.approx(spans[0]["dur"])
+
+
+def test_the_model_uses_what_tuning_found(tmp_path, monkeypatch):
+    model, log = ts.jit(layers, log=False), tmp_path / "model.jsonl"
+    model(X)
+    autotune.tune_model(model, X, seconds=2, log=log)
+    assert len({record.key for record in records.read(log)}) == 1  # three layers, one kernel
+    traces, choose = [], link.first_that_fits
+
+    def watched(computation, target, log, use):
+        return choose(computation, target, log, lambda t, plan: traces.append(t) or use(t, plan))
+
+    monkeypatch.setattr(link, "first_that_fits", watched)
+    model.graph(X).source("llvm")
+    assert len(traces) == 1 and traces[0] is not None
+    np.testing.assert_allclose(model(X), layers(X), atol=1e-5)
+
+
+def test_the_budget_goes_where_most_can_be_gained():
+    now, spent = [0.0], {}
+    hot, stuck, small, tiny = tasks = [
+        Task(name, 1, seconds, hope)
+        for name, seconds, hope in [("hot", 10, 6), ("stuck", 9, 3), ("small", 1, 1), ("tiny", 1, 1e-3)]
+    ]
+
+    def run(task, allowed):
+        now[0] += allowed
+        spent.setdefault(task, []).append(allowed)
+        return task.seconds * (0.6 if task is hot else 1)
+
+    spend(Budget(100, None, lambda: now[0]), tasks, run)
+    assert now[0] <= 100 and spent[hot][0] == pytest.approx(60) and tiny not in spent
+    assert len(spent[hot]) > 1 and len(spent[stuck]) == len(spent[small]) == 1
+
+
+def test_bad_arguments():
+    with pytest.raises(ts.Error, match="Give a path"):
+        autotune.tune_model(ts.jit(layers), X, log=False)
+    with pytest.raises(TypeError, match=r"under @ts\.jit, got function"):
+        autotune.profile(layers, X)

@@ -1,0 +1,227 @@
+"""Calling a jitted function: arguments, signatures, caches, threads and errors."""
+
+import collections
+import inspect
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tensorsched as ts
+from tensorsched.frontends import jit as jit_module
+from tensorsched.graph.compiled import Part
+
+X = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+def counted(function, **options):
+    traces = []
+
+    def traced(*args, **kwargs):
+        traces.append(args)
+        return function(*args, **kwargs)
+
+    traced.__signature__ = inspect.signature(function)
+    return ts.jit(traced, **options), traces
+
+
+def test_nested_arguments_and_results():
+    Pair = collections.namedtuple("Pair", "w b")
+
+    @ts.jit
+    def f(params, *, extra):
+        y = params["layers"][0].w + params["layers"][0].b
+        return {"y": [y, Pair(y.sum(), None)], "same": extra, "text": "ok", "table": X}
+
+    result = f({"layers": [Pair(X, X[0])]}, extra=X)
+    assert_array_equal(result["y"][0], X + X[0])
+    assert result["y"][1] == Pair(21, None) and type(result["y"][1].w) is np.float32
+    assert result["text"] == "ok"
+    for name in "same", "table":
+        assert_array_equal(result[name], X)
+        assert not np.shares_memory(result[name], X)
+
+
+def test_one_trace_for_each_signature():
+    f, traces = counted(lambda x, scale: x * scale)
+    for x, scale in (X, 2.0), (X + 1, 3.0), (X[:, ::-1], 0.5), (np.asfortranarray(X), 1.0):
+        assert f(x, scale).dtype == np.float32  # a Python number is weak
+        assert_array_equal(f(x, scale), x * scale)
+    assert len(traces) == 1
+    assert f(X, np.float64(2)).dtype == np.float64
+    f(X.T, 2.0), f(X, 2), f(X.astype("int8"), 2)
+    assert len(traces) == 5
+
+
+def test_python_arithmetic_stays_weak():
+    y, number = ts.jit(lambda x, t: (x / (1 - 0.5**t), t + 1))(X, 2)
+    assert y.dtype == np.float32 and number == 3 and type(number) is int
+    assert_allclose(y, X / 0.75)
+
+
+def test_static_arguments():
+    f, traces = counted(lambda x, n, flag=False: -x[:n] if flag else x[:n], static="n")
+    assert f(X, 1).shape == (1, 3) and f(X, n=2).shape == (2, 3)
+    assert_array_equal(f(X, 1, True), -X[:1])
+    f(X, 1)
+    assert len(traces) == 3
+    g = ts.jit(lambda x, c: x * c[0], static=["c"])
+    assert [g(X.astype("int8"), (c,)).dtype for c in (1, 1.0)] == [np.int8, np.float64]
+    with pytest.raises(TypeError, match="must be hashable, got list"):
+        g(X, [1])
+    with pytest.raises(ts.Error, match="static names 'm', which is not among: x, n"):
+        ts.jit(lambda x, n: x, static="m")
+
+
+def test_methods_and_nested_calls():
+    class Model:
+        scale = 3
+
+        @ts.jit(static="self")
+        def __call__(self, x):
+            return inner(x) * self.scale
+
+    inner = ts.jit(lambda x: x + 1)
+    assert_array_equal(Model()(X), (X + 1) * 3)
+    assert len(Model.__call__.graph(Model(), X).kernels) == 1
+
+
+def test_the_cache_is_bounded_and_backed_by_the_disk(monkeypatch):
+    monkeypatch.setattr(jit_module, "_MOST_SIGNATURES", 2)
+    f, traces = counted(lambda x: x + 17)
+    for size in 1, 2, 1, 3, 1:
+        f(np.zeros(size))
+    assert len(traces) == 3
+    monkeypatch.setattr(Part, "emitted", None)
+    assert_array_equal(f(np.zeros(2)), [17, 17])
+    assert len(traces) == 4
+
+
+def test_cached_code_takes_other_constants():
+    for weights in X, X + 1:
+        assert_array_equal(ts.jit(lambda x, w=weights: x @ w)(X.T), X.T @ weights)
+
+
+def test_threads_share_a_function():
+    f = ts.jit(lambda a, b: np.tanh(a @ b).T @ a + np.cumsum(a, 0))
+    arrays = np.random.default_rng(0).standard_normal((4, 96, 96), "float32")
+    wanted = [f(a, a) for a in arrays]
+    assert f.graph(arrays[0], arrays[0]).arena_bytes
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda a: [f(a, a) for _ in range(50)], arrays)
+    for results, right in zip(found, wanted, strict=True):
+        assert all(np.array_equal(each, right) for each in results)
+
+
+def test_operators_and_own_computations_fuse_with_numpy():
+    @ts.jit
+    def f(a, b):
+        k, shifted = ts.reduce_axis(3), a + 1
+        least = ts.compute((2, 2), lambda i, j: ts.min(shifted[i, k] + b[k, j] + b[0, 0], axis=k))
+        return ts.ops.relu(least - 4) * 2
+
+    wanted = np.maximum((X[:, :, None] + 1 + X.T + X[0, 0]).min(1) - 4, 0) * 2
+    assert_array_equal(f(X, X.T), wanted)
+    assert len(f.graph(X, X.T).kernels) == 1
+
+
+def test_arguments_change_in_place():
+    @ts.jit
+    def step(weights, gradient):
+        weights -= 0.5 * gradient
+        weights[0, ::2] = 9
+
+    weights = np.ones((2, 6), "float32")
+    assert step(weights[:, :3], X) is None
+    assert_array_equal(weights[:, :4], [[9, 0.5, 9, 1], [-0.5, -1, -1.5, 1]])
+    with pytest.raises(ValueError, match="shares memory"):
+        step(weights[:, :3], weights[:, 1:4])
+    with pytest.raises(ValueError, match="read-only"):
+        step(np.broadcast_to(X, X.shape), X + 1)
+
+
+def test_a_reshape_may_be_changed_once_its_source_is_done_with():
+    def f(x):
+        y = (x + 1).reshape(3, 2)
+        y *= 2
+        return y
+
+    assert_array_equal(ts.jit(f)(X), f(X))
+
+
+def test_types_answer_as_numpy_s():
+    def f(x):
+        assert x.dtype == np.float32 and x.dtype != np.float64 and x.dtype.kind == "f"
+        return x * x.dtype.type(2) + np.ones(3, x.dtype) + np.zeros(3, x.dtype, like=x)
+
+    assert_array_equal(ts.jit(f)(X), f(X))
+
+
+@pytest.mark.parametrize(
+    "name", "sinh cosh tan exp2 log2 log10 sign reciprocal isinf isfinite round".split()
+)
+def test_functions_at_special_values(name):
+    x = np.array([0, -0.0, 1e-20, -0.3, 1, 2.5, 50, -89, 200, np.inf, -np.inf, np.nan], "float32")
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, name)(x)
+    assert_allclose(ts.jit(lambda x: getattr(np, name)(x))(x), wanted, rtol=1e-6)
+
+
+def test_bad_indices_name_their_own_gather():
+    f = ts.jit(lambda a, b, i, j: (a[i] + 1, b[j].sum()))
+    a, b, good, bad = np.zeros(3), np.zeros(5), np.array([1, -1]), np.array([0, 7])
+    with pytest.raises(IndexError, match=r"index 7 .* of a, which has size 3"):
+        f(a, b, bad, good)
+    with pytest.raises(IndexError, match=r"index 7 .* of b, which has size 5"):
+        f(a, b, good, bad)
+
+
+def into_numpy(x):
+    return np.add(x, 1, out=np.zeros((2, 3)))
+
+
+def scatter(x):
+    x[[0, 1], [1, 2]] = 0
+
+
+def stale_reshape(x):
+    return x.reshape(-1).__iadd__(1) + x.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "cannot branch on it. Use np.where"),
+        (lambda x: np.sort(x), "numpy.sort cannot be traced"),
+        (lambda x: np.arctan(x), "the ufunc arctan cannot be traced"),
+        (lambda x: np.sum(x, where=True), "unexpected keyword argument 'where'"),
+        (lambda x: x[x > 0], "depends on data"),
+        (lambda x: np.asarray(x), "Leave out np.asarray"),
+        (lambda x: X[x.astype(int)], r"ts.constant\(table\)"),
+        (lambda x: float(x[0, 0]), "no Python number"),
+        (lambda x: x.tolist(), "tolist cannot be traced"),
+        (lambda x: x + x.T, "do not broadcast"),
+        (into_numpy, "np.zeros_like"),
+        (scatter, "Use np.where"),
+        (stale_reshape, "may or may not share memory"),
+    ],
+)
+def test_errors_are_at_the_users_line(function, message):
+    line = function.__code__.co_firstlineno + (function.__name__ != "<lambda>")
+    with pytest.raises(ts.ComputeError, match=f"^test_jit.py:{line}: .*{message}"):
+        ts.jit(function)(X)
+    assert type(ts.placeholder(1)) is ts.Tensor  # Tracing has ended.
+
+
+@pytest.mark.parametrize("value", [object(), np.ma.masked_array(X), {1}])
+def test_other_objects_are_refused(value):
+    with pytest.raises(TypeError, match=f"got {type(value).__name__}.*static="):
+        ts.jit(lambda x: x)(value)
+
+
+def test_importing_the_package_loads_no_graph_code():
+    code = "import sys, tensorsched; sys.exit('tensorsched.graph' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,17 @@
+"""A sample of the random programs."""
+
+import pytest
+
+from tests.frontends import programs
+
+
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_random_programs_agree_with_numpy(first):
+    for seed in range(first, first + 20):
+        programs.check(seed)
+
+
+def test_every_template_is_drawn():
+    """One that NumPy itself always refused would test nothing."""
+    drawn = {template for seed in range(1500) for template in programs.program(seed).templates}
+    assert {template for _, template in programs.TEMPLATES} == drawn
