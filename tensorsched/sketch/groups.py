@@ -87,14 +87,28 @@ def _reaches_contraction(context: Context, anchor: int) -> bool:
 def _fusing_pays(context: Context, group: Group) -> bool:
     """Each piece reads the contractions' other operands again, so those must be the smaller."""
     made = {array for number in group.members for array in context.definition(number).outputs}
-    again = 0
-    for number, ties in group.ties.items():
-        definition, rows = context.definition(number), ties[group.shared[-1]].axis
-        again += sum(r.buffer.size for r in reads_in(definition.expressions) if rows not in r.vars)
+    stages = [
+        (context.definition(n), ties[group.shared[-1]].axis) for n, ties in group.ties.items()
+    ]
+    again = sum(_bytes_read_again(*each) for each in stages)
     pieces = math.prod(axis.extent for axis in group.shared)
     return (
-        sum(array.size for array in made) >= again and pieces >= TILE_ROWS * context.target.threads
+        again <= max(sum(array.bytes for array in made), 2 * context.target.l1_bytes)
+        and not _is_better_whole(context, *stages[0])
+        and pieces >= TILE_ROWS * context.target.threads
     )
+
+
+def _bytes_read_again(definition: Definition, rows: Var) -> int:
+    return sum(r.buffer.bytes for r in reads_in(definition.expressions) if rows not in r.vars)
+
+
+def _is_better_whole(context: Context, definition: Definition, rows: Var) -> bool:
+    """Whether a product's weights outweigh the rows that pieces would keep in the cache."""
+    moving = [read.buffer for read in reads_in(definition.expressions) if rows in read.vars]
+    kept = max(array.bytes for array in (*moving, *definition.outputs))
+    is_heavy = _bytes_read_again(definition, rows) > max(kept, context.target.l1_bytes)
+    return is_heavy and is_contraction(definition)
 
 
 def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
@@ -120,6 +134,13 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
             continue
         ties = _ties(context, group, number, 0 if contractions else _WIDEST_HALO)
         kept = [axis for axis in group.shared if axis in ties]
+        if contractions and kept:
+            # Products are cut into rows. An operand that all rows share must not undo that.
+            keeps_rows = kept == group.shared or (
+                group.shared == shared and kept == shared[: len(kept)]
+            )
+            if not keeps_rows or _is_better_whole(context, member, ties[kept[-1]].axis):
+                continue
         if kept and (kept == group.shared or _may_narrow(context, head, member, kept)):
             group.shared, group.ties[number] = kept, ties
     return group
