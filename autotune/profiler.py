@@ -126,6 +126,9 @@ def _step(part: Part, kernel: Kernel, values: dict[Array, Values], log: records.
 
 def timed(steps: Sequence[Step]) -> list[KernelTime]:
     """In turn, so that each finds the caches as the one before has left them."""
+    # A shared machine's peak sags for a while, so it is taken both before and after.
+    names = {step.target.name for step in steps if not step.target.gpu}
+    peaks = {name: machine.multiply_add_peak(name) for name in names}
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
@@ -134,14 +137,15 @@ def timed(steps: Sequence[Step]) -> list[KernelTime]:
             start = time.perf_counter()
             step.run()
             rounds[-1].append(time.perf_counter() - start)
-    peak, bandwidth = functools.cache(machine.multiply_add_peak), functools.cache(machine.bandwidth)
+    peaks = {name: max(peak, machine.multiply_add_peak(name)) for name, peak in peaks.items()}
+    bandwidth = functools.cache(machine.bandwidth)
     found = []
     for step, times in zip(steps, zip(*rounds, strict=True), strict=True):
         work, seconds, share = work_of(step.computation), statistics.median(times), None
         if not step.target.gpu:
             # Each size takes a measurement, so sizes are rounded down to a power of four.
             size = 4 ** ((max(work.bytes, 4096).bit_length() - 1) // 2)
-            least = max(work.flops / peak(step.target.name), work.bytes / bandwidth(size, 0))
+            least = max(work.flops / peaks[step.target.name], work.bytes / bandwidth(size, 0))
             share = min(least / seconds, 1)
         labels = step.kernel.labels
         found.append(KernelTime(labels, step.device, seconds, work.flops, work.bytes, share))

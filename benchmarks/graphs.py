@@ -1,7 +1,7 @@
 """Jitted functions beside NumPy and `jax.jit`, and what a graph costs to call and to compile.
 
 python -m benchmarks.graphs [FUNCTION ...] [--rounds N]
-python -m benchmarks.graphs --overheads
+python -m benchmarks.graphs --overheads calls
 """
 
 import argparse
@@ -113,35 +113,79 @@ def network(layers, distinct):
     return function, [np.ones((32, widths[0]), "float32"), weights]
 
 
-def overheads():
+def memory_of_blocks(fusion):
+    """Of three transformer blocks: the bytes planned for what passes between loop nests, the most
+    of that which is live at once, and the whole arena with the kernels' own scratch."""
+    import tensorsched as ts
+    from tensorsched.codegen import arena
+
+    def model(x, weights):
+        for _ in range(3):
+            x = functions.transformer_block(np, x, weights)
+        return x
+
+    jitted = ts.jit(model, log=False, passes={"fusion": fusion})
+    (part,) = jitted.graph(*functions.arguments("transformer_block"))._parts
+    emitted = part.emitted(part.target)
+    program = emitted.program
+    steps = [
+        [b for b in nest.arguments.values() if b in program.temporaries] for nest in program.nests
+    ]
+    overwrites = {new: old for nest in program.nests for new, old in nest.overwrites.items()}
+    live = max(
+        sum(b.bytes for b in set().union(*steps[: n + 1]) & set().union(*steps[n:]))
+        for n in range(len(steps))
+    )
+    whole = emitted.arena_bytes + part.target.threads * emitted.thread_bytes
+    return arena.place(steps, overwrites)[1], live, whole
+
+
+def calls():
     import tensorsched as ts
 
-    def per_call(function, *arguments):
-        call = functools.partial(function, *arguments)
-        return min(timeit.repeat(call, number=2000, repeat=25)) / 2000 * 1e6
-
     x, a = np.zeros(4, "float32"), ts.placeholder(4)
-    bare = per_call(ts.build([a], ts.compute(4, lambda i: a[i] + 1), log=False), x)
-    print(f"a call of a bare kernel: {bare:.2f} µs; a jitted one adds, with")
-    for label, function, arguments in (
-        ("one array", lambda a: a + 1, [x]),
-        ("three arrays and a number", lambda a, b, c, d: a * b + c * d, [x, x, x, 0.5]),
-        ("a dict in and out", lambda p: {"y": p["w"] + p["b"]}, [{"w": x, "b": x}]),
-    ):
-        print(f"  {label:<28}{per_call(ts.jit(function, log=False), *arguments) - bare:6.2f} µs")
-    for distinct in (False, True):
-        for layers in (10, 100):
-            function, arguments = network(layers, distinct)
-            seconds = []
-            for _ in ("cold", "cached"):
-                start = time.perf_counter()
-                ts.jit(function, log=False)(*arguments)
-                seconds.append(time.perf_counter() - start)
-            print(
-                f"first answer of {10 * layers} operators in {'distinct' if distinct else 'equal'} "
-                f"layers: {seconds[0]:.2f} s, and {seconds[1]:.2f} s from the cache",
-                flush=True,
+    cases = {
+        "a bare kernel": (ts.build([a], ts.compute(4, lambda i: a[i] + 1), log=False), x),
+        "one array": (ts.jit(lambda a: a + 1), x),
+        "three arrays and a number": (ts.jit(lambda a, b, c, d: a * b + c * d), x, x, x, 0.5),
+        "a dict in and out": (ts.jit(lambda p: {"y": p["w"] + p["b"]}), {"w": x, "b": x}),
+    }
+    best = dict.fromkeys(cases, math.inf)
+    for _ in range(200):
+        for label, call in cases.items():
+            best[label] = min(
+                best[label], timeit.timeit(functools.partial(*call), number=500) / 500
             )
+    for label, seconds in best.items():
+        print(f"a call with {label}: {seconds * 1e6:.2f} µs")
+
+
+def memory():
+    for fusion in True, False:
+        planned, live, whole = (size >> 10 for size in memory_of_blocks(fusion))
+        print(f"fusion={fusion}: {planned} KiB planned for {live} live; {whole} with scratch")
+
+
+def compiling(distinct=False):
+    import tensorsched as ts
+
+    ts.jit(np.negative)(np.zeros(1))  # which loads the runtime
+    for layers in 10, 100:
+        function, arguments = network(layers, distinct)
+        seconds = []
+        for _ in "cold", "cached":
+            start = time.perf_counter()
+            ts.jit(function, log=False)(*arguments)
+            seconds.append(time.perf_counter() - start)
+        print(f"{10 * layers} operators: {seconds[0]:.2f} s, and {seconds[1]:.2f} s from the cache")
+
+
+OVERHEADS = {
+    "calls": calls,
+    "memory": memory,
+    "equal-layers": compiling,
+    "distinct-layers": functools.partial(compiling, distinct=True),
+}
 
 
 def main():
@@ -152,12 +196,12 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="FUNCTION", help=", ".join(functions.FUNCTIONS))
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--overheads", action="store_true")
+    parser.add_argument("--overheads", choices=OVERHEADS)
     options = parser.parse_args()
     if not options.overheads:
         return compare(options.names or functions.FUNCTIONS, options.rounds)
     with tempfile.TemporaryDirectory() as os.environ["TENSORSCHED_CACHE_DIR"]:
-        return overheads()
+        return OVERHEADS[options.overheads]()
 
 
 if __name__ == "__main__":

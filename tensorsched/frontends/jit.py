@@ -16,10 +16,12 @@ from tensorsched.errors import Error
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
 from tensorsched.frontends.trees import Form, assembled, form_of, static_form
 from tensorsched.graph.compiled import Compiled, Options
+from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
 from tensorsched.graph.passes import Switches, chosen
 
-# The forms of the positional arguments and then of the others, and the names of those.
-Signature = tuple[tuple[Form, ...], tuple[str, ...]]
+# The forms of the positional arguments and then of the others, the names of those, and the device
+# that a scope around the call asks for.
+Signature = tuple[tuple[Form, ...], tuple[str, ...], DeviceSpec | None]
 Call = Callable[..., Any]
 # Past this many, a function's least recently used code is unloaded. It stays on disk.
 _MOST_SIGNATURES = 64
@@ -60,16 +62,17 @@ class Jitted:
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
     ) -> Signature:
+        scope = None if requested.get() is ANYWHERE else requested.get()  # None hashes faster
         if not kwargs and not self._static:
-            return tuple([form_of(each, arrays) for each in args]), ()
+            return tuple([form_of(each, arrays) for each in args]), (), scope
         forms = [
             static_form(value) if key in self._static else form_of(value, arrays)
             for key, value in (*enumerate(args), *kwargs.items())
         ]
-        return tuple(forms), tuple(kwargs)
+        return tuple(forms), tuple(kwargs), scope
 
     def _new_entry(self, signature: Signature) -> _Entry:
-        forms, keywords = signature
+        forms, keywords, _ = signature
         count = len(forms) - len(keywords)
         names = [*self._names[:count], *(f"args.{n}" for n in range(len(self._names), count))]
 

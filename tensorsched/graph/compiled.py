@@ -25,7 +25,7 @@ from tensorsched.graph.stablehlo import stablehlo
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
-from tensorsched.target import resolve_target
+from tensorsched.target import Target, resolve_target
 
 Run = Callable[..., tuple[Any, ...]]
 _SOURCES = "traced", "graph", "svg", "stablehlo", "llvm", "asm"

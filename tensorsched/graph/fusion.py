@@ -7,7 +7,7 @@ one kernel. This adds only what a single computation has no need of, which is si
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorsched.compute.definition import Array, Definition, definitions_of
@@ -17,7 +17,7 @@ from tensorsched.graph.kernels import Kernel
 from tensorsched.graph.structure import is_elementwise, is_in_step, reshaped_from
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.schedule import Schedule
-from tensorsched.sketch import Knobs, costs
+from tensorsched.sketch import Knobs, costs, derive
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group
 from tensorsched.sketch.inlining import MOST_NODES, inline_stages
@@ -34,7 +34,7 @@ def unfused(graph: Graph) -> list[Kernel]:
 
 def fused(graph: Graph, target: Target) -> list[Kernel]:
     """In an order in which they can run."""
-    parts = _Parts(graph, _groups(graph, target))
+    parts = _Parts(graph, (_nests if target.gpu else _groups)(graph, target))
     for part in parts.in_order():
         _merge_siblings(parts, part)
     for part in reversed(parts.in_order()):
@@ -43,7 +43,10 @@ def fused(graph: Graph, target: Target) -> list[Kernel]:
 
 
 def _groups(graph: Graph, target: Target) -> list[list[Definition]]:
-    """The stages that are left after inlining, by the nest that they run in."""
+    """The stages that are left after inlining, by the nest that they run in.
+
+    This takes only the rules' first steps, since equal kernels need the others just once.
+    """
     context = Context(Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target)
     inline_stages(context)
     rank = {number: n for n, number in enumerate(context.state.stages())}
@@ -55,6 +58,22 @@ def _groups(graph: Graph, target: Target) -> list[list[Definition]]:
             context.scheduled.update(members)
             groups.append([context.definition(number) for number in reversed(members)])
     return groups[::-1]
+
+
+def _nests(graph: Graph, target: Target) -> list[list[Definition]]:
+    """The same from a whole schedule: a GPU's rules know what fits only once they have tried."""
+    state = derive([*map(Tensor, graph.outputs)], target)[0]._state
+    anchors: dict[int, int] = {}
+    groups: dict[int, list[Definition]] = {}
+    for number in reversed(state.stages()):
+        plan = state.plans[number]
+        # A stage that the rules have added, as for partial sums, goes with its consumer.
+        is_anchor = plan.computed_at is None and any(
+            a in graph.uses for a in plan.definition.outputs
+        )
+        anchors[number] = number if is_anchor else anchors[state.consumers(number)[0]]
+        groups.setdefault(anchors[number], []).insert(0, plan.definition)
+    return list(groups.values())[::-1]
 
 
 @dataclass(eq=False)
@@ -134,7 +153,7 @@ def _merge_siblings(parts: _Parts, part: _Part) -> None:
 
 def _is_map(stages: Sequence[Definition]) -> bool:
     """Whether each place of the stages' one shape can be worked out alone."""
-    own: Container[object] = {array for stage in stages for array in stage.outputs}
+    own = {array for stage in stages for array in stage.outputs}
     return bool(stages) and all(
         is_elementwise(stage)
         and stage.shape == stages[0].shape

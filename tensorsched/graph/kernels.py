@@ -84,7 +84,7 @@ class Kernel:
     def overwrites(self, dying: Sequence[Array]) -> dict[Buffer, Buffer]:
         """Outputs that may take the memory of a `dying` input, of which each needs only the
         element that it replaces."""
-        if not all(map(is_elementwise, self.operators)):
+        if not all(is_elementwise(each) and not can_fault(each) for each in self.operators):
             return {}
         free = [array for array in dying if self._stays_in_step(array)]
         found: dict[Buffer, Buffer] = {}

@@ -22,6 +22,7 @@ def link(graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.L
     homes, running = _shared_memory(graph, kernels), needing_work(graph, kernels)
     last_reader = {homes.get(array, array): kernel for kernel in running for array in kernel.reads}
     given = {*graph.inputs, *graph.outputs, *graph.constants}
+    fixed = given | graph.known
     faults: list[str] = []
     programs: dict[Hashable, Program] = {}
     prepared: dict[Hashable, dict[Buffer, Buffer]] = {}
@@ -44,11 +45,13 @@ def link(graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.L
         dying = [
             array
             for array, place in zip(kernel.reads, places, strict=True)
-            if last_reader[place] is kernel and place not in given and places.count(place) == 1
+            if last_reader[place] is kernel and place not in fixed and places.count(place) == 1
         ]
-        pairs = {} if kernel.is_early else kernel.overwrites(dying)
-        pairs = {homes.get(new, new): homes.get(old, old) for new, old in pairs.items()}
-        pairs = {new: old for new, old in pairs.items() if new not in given}
+        pairs = {
+            homes.get(new, new): homes.get(old, old)
+            for new, old in kernel.overwrites(dying).items()
+            if homes.get(new, new) not in given
+        }
         nests = [_bound(nest, actual | prepared[weights], pairs) for nest in program.nests]
         (setup if kernel.is_early else calls).extend(nests)
     early, late = (

@@ -56,6 +56,16 @@ def can_fault(stage: Definition) -> bool:
     return any(is_op(node, "checked") for node in postorder(stage.expressions))
 
 
+def as_defined(node: Expr) -> Expr:
+    """A read of an element-wise operator as that operator's own expression."""
+    if isinstance(node, Read):
+        source = array_of(node).producer
+        if source and is_elementwise(source) and not can_fault(source):
+            result = source.results[source.outputs.index(node.buffer)]
+            return substitute([result], dict(zip(source.axes, node.indices, strict=True)))[0]
+    return node
+
+
 def is_in_step(read: Read, stage: Definition) -> bool:
     """Whether `read` is of the very place in its array that `stage` writes in its own."""
     own = stage.outputs[0]

@@ -55,7 +55,12 @@ def test_the_budget_goes_where_most_can_be_gained():
     now, spent = [0.0], {}
     hot, stuck, small, tiny = tasks = [
         Task(name, 1, seconds, hope)
-        for name, seconds, hope in [("hot", 10, 6), ("stuck", 9, 3), ("small", 1, 1), ("tiny", 1, 1e-3)]
+        for name, seconds, hope in [
+            ("hot", 10, 6),
+            ("stuck", 9, 3),
+            ("small", 1, 1),
+            ("tiny", 1, 1e-3),
+        ]
     ]
 
     def run(task, allowed):

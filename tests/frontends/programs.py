@@ -68,6 +68,7 @@ np.einsum("...ij,...kj->...ik", x, y) | np.tensordot(x, x, ([0], [0]))
 np.linalg.norm(x * 0.5 + 0.1)
 softmax(x * 0.25, {axis}) | np.tanh(x @ x.mT) + x @ x.mT | sum_and_difference(x * 1.0, x * 0.5)[1]
 (x @ {weights} - {columns}) * {columns} | x + np.exp(constant({constant}, x) / 4) * 2
+softmax(x @ x.mT * 0.125, -1) @ x
 np.maximum(conv(x, {filters}) * {channels} + {channels}, 0) | conv(conv(x, {filters}), {mixers})
 """
 # These change a copy, r.

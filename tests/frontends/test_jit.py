@@ -108,12 +108,12 @@ def test_cached_code_takes_other_constants():
 def test_threads_share_a_function():
     f = ts.jit(lambda a, b: np.tanh(a @ b).T @ a + np.cumsum(a, 0))
     arrays = np.random.default_rng(0).standard_normal((4, 96, 96), "float32")
-    wanted = [f(a, a) for a in arrays]
+    with ThreadPoolExecutor(4) as pool:  # The first calls, which compile, race too.
+        found = list(pool.map(lambda a: [f(a, a) for _ in range(50)], arrays))
     assert f.graph(arrays[0], arrays[0]).arena_bytes
-    with ThreadPoolExecutor(4) as pool:
-        found = pool.map(lambda a: [f(a, a) for _ in range(50)], arrays)
-    for results, right in zip(found, wanted, strict=True):
-        assert all(np.array_equal(each, right) for each in results)
+    for results, a in zip(found, arrays, strict=True):
+        assert_allclose(results[0], f.__wrapped__(a, a), atol=1e-3)
+        assert all(np.array_equal(each, results[0]) for each in results)
 
 
 def test_operators_and_own_computations_fuse_with_numpy():
@@ -161,7 +161,20 @@ def test_types_answer_as_numpy_s():
 
 
 @pytest.mark.parametrize(
-    "name", "sinh cosh tan exp2 log2 log10 sign reciprocal isinf isfinite round".split()
+    "name",
+    [
+        "sinh",
+        "cosh",
+        "tan",
+        "exp2",
+        "log2",
+        "log10",
+        "sign",
+        "reciprocal",
+        "isinf",
+        "isfinite",
+        "round",
+    ],
 )
 def test_functions_at_special_values(name):
     x = np.array([0, -0.0, 1e-20, -0.3, 1, 2.5, 50, -89, 200, np.inf, -np.inf, np.nan], "float32")
@@ -206,7 +219,7 @@ def stale_reshape(x):
         (lambda x: x + x.T, "do not broadcast"),
         (into_numpy, "np.zeros_like"),
         (scatter, "Use np.where"),
-        (stale_reshape, "may or may not share memory"),
+        (stale_reshape, "may share memory"),
     ],
 )
 def test_errors_are_at_the_users_line(function, message):

@@ -76,9 +76,19 @@ def test_a_mixed_graph(compiled, names, normal, caplog):
     assert ".entry" in graph.source("asm") and GPU in graph.source("svg")
 
 
+def test_a_scope_around_a_call_counts(normal):
+    f, x = ts.jit(np.exp, target="cuda-sim"), normal(4)
+    with ts.device("/CPU:0"):
+        assert f.graph(x)._parts[0].target.name == "cpu"
+    assert f.graph(x)._parts[0].target.name == "cuda-sim"
+
+
 def test_a_mixed_graphs_profile(normal):
     found = autotune.profile(ts.jit(mixed, target="cuda-sim"), normal(9, 20), normal(20, 12))
-    assert {(each.device, each.roofline is None) for each in found.kernels} == {(CPU, False), (GPU, True)}
+    assert {(each.device, each.roofline is None) for each in found.kernels} == {
+        (CPU, False),
+        (GPU, True),
+    }
 
 
 def test_constants_are_worked_out_where_they_are_needed(compiled, normal):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from benchmarks import functions
+from benchmarks import functions, graphs
 from tensorsched.codegen import arena
 from tensorsched.graph import link
 from tensorsched.ir.expr import Buffer
@@ -48,14 +48,22 @@ def test_one_kernel_and_no_full_intermediate(
     assert part.emitted(part.target).program.temporaries == ()
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+def test_attention_stays_one_kernel_between_its_projections(names, monkeypatch, target):
+    monkeypatch.setenv("TENSORSCHED_NUM_THREADS", "2")
+    jitted = ts.jit(functools.partial(functions.transformer_block, np), target=target)
+    kernels = names(jitted.graph(*functions.arguments("transformer_block")))
+    (own,) = [kernel for kernel in kernels if "exp" in kernel]
+    assert own.count("matmul") == 2
+
+
 def test_a_repeated_matmul_is_computed_once(compiled, names, normal):
     def f(a, b):
         return np.tanh(a @ b).sum(0) + (a @ b).max(0)
 
     def count(**passes):
-        return sum(names(compiled(f, normal(32, 32), normal(32, 32), passes=passes)), []).count(
-            "matmul"
-        )
+        graph = compiled(f, normal(32, 32), normal(32, 32), passes=passes)
+        return sum(kernel.count("matmul") for kernel in names(graph))
 
     assert (count(), count(common_subexpressions=False)) == (1, 2)
 
@@ -118,33 +126,23 @@ def test_element_wise_kernels_work_in_place(compiled, normal):
         assert compiled(f, x, passes=unfused).arena_bytes == 2 * x.nbytes
 
 
-def live_bytes(steps):
-    first = {b: n for n, used in reversed(list(enumerate(steps))) for b in used}
-    last = {b: n for n, used in enumerate(steps) for b in used}
-    return max(sum(b.bytes for b in last if first[b] <= n <= last[b]) for n in range(len(steps)))
-
-
 @pytest.mark.parametrize("fusion", [True, False])
 def test_a_models_arena_is_near_its_live_bytes(fusion):
-    def model(x, p):
-        for _ in range(3):
-            x = functions.transformer_block(np, x, p)
-        return x
-
-    jitted = ts.jit(model, log=False, passes={"fusion": fusion})
-    part = jitted.graph(*functions.arguments("transformer_block"))._parts[0]
-    given = {*part.graph.inputs, *part.graph.outputs}
-    steps = [[a for a in (*k.reads, *k.outputs) if a not in given] for k in part.kernels]
-    assert arena.place(steps, {})[1] <= 1.1 * live_bytes(steps)
+    planned, live, _ = graphs.memory_of_blocks(fusion)
+    assert planned <= 1.1 * live
 
 
 def test_live_buffers_never_overlap():
     dice = random.Random(0)
     for _ in range(50):
         buffers = [Buffer("b", (64 * dice.randint(1, 40),), UINT8) for _ in range(30)]
-        steps = [[*dice.sample(buffers[max(n - 6, 0) : n], min(n, 2)), buffers[n]] for n in range(30)]
+        steps = [
+            [*dice.sample(buffers[max(n - 6, 0) : n], min(n, 2)), buffers[n]] for n in range(30)
+        ]
         offsets, total = arena.place(steps, {})
         for n in range(len(steps)):
-            live = {*sum(steps[: n + 1], [])} & {*sum(steps[n:], [])}
-            edges = [x for b in sorted(live, key=offsets.get) for x in (offsets[b], offsets[b] + b.bytes)]
+            live = set().union(*steps[: n + 1]) & set().union(*steps[n:])
+            edges = [
+                x for b in sorted(live, key=offsets.get) for x in (offsets[b], offsets[b] + b.bytes)
+            ]
             assert edges == sorted(edges) and edges[-1] <= total

@@ -28,7 +28,9 @@ def test_constants_fold(compiled, normal):
 def test_large_constants_are_worked_out_once_when_loaded(compiled, names, normal):
     w = normal(300, 300)
     graph = compiled(
-        lambda x: x @ np.tanh(ts.constant(w)).T, normal(4, 300), reference=lambda x: x @ np.tanh(w).T
+        lambda x: x @ np.tanh(ts.constant(w)).T,
+        normal(4, 300),
+        reference=lambda x: x @ np.tanh(w).T,
     )
     assert names(graph) == [["matmul"]]
     assert len(graph._parts[0].module.derived) == 1  # Only the packed weights are kept.
@@ -97,9 +99,23 @@ def test_convolutions_get_their_channels_last(network):
         assert len(images) > 3 and all(shape in line for line in images)
 
 
+def test_attention_divides_once_for_each_result(compiled, normal):
+    def weights(x):
+        return (powers := np.exp(x - x.max(-1, keepdims=True))) / powers.sum(-1, keepdims=True)
+
+    x, v = normal(9, 9), normal(9, 4)
+    assert "total / " in compiled(lambda x, v: weights(x) @ v, x, v).source("graph")
+    assert "divide" in operators(lambda x, v: weights(x) @ v, x, v, attention=False)
+    # Not where the divisor changes along the sum, nor where the weights are needed anyway.
+    for f in (lambda x, v: v.T @ weights(x)), (lambda x, v: ((w := weights(x)) @ v, w)):
+        assert "total / " not in compiled(f, x, v).source("graph")
+
+
 def test_mixed_precision_is_on_request(compiled, normal):
     a, b = normal(2, 32, 32)
-    rounded = [x.astype(ts.placeholder((), "bfloat16")._array.dtype.numpy).astype("f") for x in (a, b)]
+    rounded = [
+        x.astype(ts.placeholder((), "bfloat16")._array.dtype.numpy).astype("f") for x in (a, b)
+    ]
     assert "bfloat16" not in compiled(np.matmul, a, b).source("graph")
     wanted = rounded[0] @ rounded[1]
     compiled(np.matmul, a, b, passes={"mixed_precision": True}, reference=lambda *_: wanted)
@@ -149,5 +165,5 @@ def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path, normal):
     monkeypatch.setenv("TENSORSCHED_DUMP", str(tmp_path))
     ts.jit(lambda x: x * 1 + 2, passes={"my/own": lambda op: None}).graph(normal(4))
     texts = {path.name: path.read_text() for path in tmp_path.glob("*/*")}
-    assert len(texts) == 9 and "multiply" in texts["01-my_own.txt"]
+    assert len(texts) == 10 and "multiply" in texts["01-my_own.txt"]
     assert "multiply" not in texts["03-simplify.txt"]

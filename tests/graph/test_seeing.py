@@ -15,7 +15,9 @@ def test_the_picture_has_operators_and_kernels(normal):
 
     svg = ElementTree.fromstring(ts.jit(f).graph(normal(32, 32), normal(32, 32)).source("svg"))
     texts = [each.text for each in svg if each.tag.endswith("text")]
-    before, after = (" ".join(x) for x in np.split(texts, [texts.index("Kernels, after the passes")]))
+    before, after = (
+        " ".join(x) for x in np.split(texts, [texts.index("Kernels, after the passes")])
+    )
     assert all(name in side for name in ("<b>&", "matmul", "cumsum") for side in (before, after))
     assert sum(each.get("fill") == "#d0ebff" for each in svg) == 1  # the one fused group
 

@@ -19,7 +19,7 @@ _VIEWS: list[Function] = [
     *(np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.diagonal),
     *(np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_to),
     *(np.flip, np.fliplr, np.flipud, np.rot90, sliding_window_view),
-    *(np.split, np.array_split, np.hsplit, np.vsplit, np.unstack),
+    *(np.split, np.array_split, np.hsplit, np.vsplit),
 ]
 
 

@@ -46,7 +46,9 @@ def get_item(x: Variable, key: Any) -> Variable:
     axes = [n if n < gap else n + sliced.ndim - len(items) for n in picking]
     # The picked axes stay in their place only if nothing stands between them.
     front = axes[0] if picking[-1] - picking[0] == len(picking) - 1 else 0
-    return _gathered(sliced, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
+    result = _gathered(sliced, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
+    is_row = result.ndim and not any(np.ndim(items[n]) for n in picking)
+    return result.viewing(x, None) if is_row else result
 
 
 def _gathered(x: Tensor, picks: dict[int, Any], front: int) -> Variable:

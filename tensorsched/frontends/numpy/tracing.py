@@ -12,7 +12,6 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.traced import Traced
 from tensorsched.frontends.numpy.variables import Notes, Variable, notes, users_line, variable
 from tensorsched.frontends.trees import Form, Leaf, built, form_of
-from tensorsched.graph.devices import ANYWHERE, requested
 from tensorsched.graph.ir import Graph
 
 
@@ -27,8 +26,7 @@ class Trace(NamedTuple):
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     """Inside, tensors take NumPy's functions and operators."""
-    # A scope around a call must not count, since later calls reuse the graph.
-    tokens: list[Any] = [traced_as.set(Traced), notes.set(Notes()), requested.set(ANYWHERE)]
+    handles, gathered = traced_as.set(Traced), notes.set(Notes())
     try:
         yield
     except ComputeError as error:
@@ -36,8 +34,8 @@ def tracing() -> Iterator[None]:
         error.args = (f"{line}: {error}" if line else str(error),)
         raise
     finally:
-        for token in tokens:
-            token.var.reset(token)
+        traced_as.reset(handles)
+        notes.reset(gathered)
 
 
 def trace(function: Callable[..., object], forms: Sequence[Form], names: Sequence[str]) -> Trace:

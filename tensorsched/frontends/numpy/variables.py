@@ -62,7 +62,8 @@ class Variable(Tensor):
     """Operators never change an array, so a write gives the variable a new one.
 
     A reshape is a view or a copy by how its source lies in memory, which tracing cannot know. So
-    once either of the two has been written to, the other is refused.
+    once either of the two has been written to, the other is refused. The same goes for a row at
+    a traced index.
     """
 
     __slots__ = ("_held", "_is_lost", "_owner", "_seen", "_view", "kind")
@@ -81,15 +82,15 @@ class Variable(Tensor):
         is_stale = self._owner is not self and self._owner._held is not self._seen
         if self._owner._is_lost or (is_stale and self._view is None):
             raise ComputeError(
-                "this array and a reshape of it may or may not share memory, and one of them was "
-                "changed in place. Reshape a .copy(), or write x = x + y for x += y."
+                "an array and a reshape or a picked row of it may share memory, and one of them "
+                "was changed in place. Take a .copy(), or write x = x + y for x += y."
             )
         if is_stale and self._view:
             self._held, self._seen = self._view.read(self._view.base)._array, self._owner._held
         return self._held
 
     def viewing(self, base: Variable, view: View | None) -> Variable:
-        """Make this a view of `base`; with no `view`, a reshape of it."""
+        """Make this a view of `base`; with no `view`, one that cannot follow writes."""
         self.kind = np.ndarray
         self._owner, self._seen, self._view = base._owner, base._owner._held, view
         return self

@@ -5,6 +5,7 @@ from functools import partial
 
 from tensorsched.errors import ComputeError, Error
 from tensorsched.graph.ir import Graph, verify
+from tensorsched.graph.passes.attention import divide_late
 from tensorsched.graph.passes.batch_norm import fold_batch_norm
 from tensorsched.graph.passes.custom import UserPass, run_user_pass
 from tensorsched.graph.passes.folding import fold_constants
@@ -24,6 +25,7 @@ PASSES: dict[str, Pass] = {
     "common_subexpressions": share_subexpressions,
     "dead_code": drop_dead_results,
     "batch_norm": fold_batch_norm,
+    "attention": divide_late,
     "layout": choose_layouts,
     "mixed_precision": mix_precision,
     FUSION: merge_reductions,  # the rest of fusion is in how kernels are formed

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from tensorsched.compute.definition import Array, Definition
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import array_of, can_fault, changed, is_elementwise, reshaped_from
+from tensorsched.graph.structure import as_defined, can_fault, changed, reshaped_from
 from tensorsched.ir import make
-from tensorsched.ir.expr import Const, Expr, Op, Read, is_op
+from tensorsched.ir.expr import Const, Expr, Op, is_op
 from tensorsched.ir.types import INDEX
-from tensorsched.ir.walk import substitute
 
 
 def simplify(graph: Graph) -> Graph:
@@ -27,7 +26,7 @@ def _simplified(stage: Definition) -> Sequence[Array] | None:
 def _simpler(node: Expr) -> Expr:
     if not isinstance(node, Op) or node.dtype is INDEX:
         return node
-    if node.name in ("neg", "not") and is_op(inner := _as_defined(node.args[0]), node.name):
+    if node.name in ("neg", "not") and is_op(inner := as_defined(node.args[0]), node.name):
         return inner.args[0]
     if len(node.args) != 2 or node.name in make.COMPARISONS:
         return node
@@ -37,16 +36,6 @@ def _simpler(node: Expr) -> Expr:
     if node.name in ("add", "mul") and isinstance(left, Const):
         left, right = right, left
     return (_with_literal(node.name, left, right) if isinstance(right, Const) else None) or node
-
-
-def _as_defined(node: Expr) -> Expr:
-    """A read of an element-wise operator as that operator's own expression."""
-    if isinstance(node, Read):
-        source = array_of(node).producer
-        if source and is_elementwise(source) and not can_fault(source):
-            result = source.results[source.outputs.index(node.buffer)]
-            return substitute([result], dict(zip(source.axes, node.indices, strict=True)))[0]
-    return node
 
 
 def _with_literal(name: str, x: Expr, literal: Const) -> Expr | None:

@@ -1,0 +1,47 @@
+"""Where a softmax only weights a sum, divides the sum instead of each weight.
+
+That is fewer divisions, and it is the form that a GPU's rules can compute in one pass.
+"""
+
+from dataclasses import replace
+
+from tensorsched.compute.definition import Definition
+from tensorsched.graph.ir import Editor, Graph
+from tensorsched.graph.structure import array_of, as_defined, factors_of, is_sum
+from tensorsched.ir import make
+from tensorsched.ir.expr import Expr, Read, is_op
+from tensorsched.ir.walk import substitute
+
+
+def divide_late(graph: Graph) -> Graph:
+    editor = Editor(graph)
+    for old in graph.definitions:
+        stage = editor.current(old)
+        for before, read in zip(factors_of(old) or (), factors_of(stage) or (), strict=True):
+            if graph.uses[array_of(before)] == 1 and (late := _divided_late(stage, read)):
+                editor.replace(old, late.outputs)
+                break
+    return editor.finish()
+
+
+def _divided_late(stage: Definition, weight: Read) -> Definition | None:
+    assert stage.reduction is not None
+    quotient, (term,), (total,) = as_defined(weight), stage.reduction.terms, stage.reduction.state
+    if not is_op(quotient, "div") or term.args.count(weight) > 1:
+        return None
+    power, divisor = quotient.args
+    if not _sums_exponentials(divisor, power) or not divisor.vars <= set(stage.axes):
+        return None
+    terms = (make.op("mul", *(power if each is weight else each for each in term.args)),)
+    results = substitute(stage.results, {total: make.op("div", total, divisor)})
+    reduction = replace(stage.reduction, terms=terms)
+    return replace(stage, results=results, reduction=reduction).with_new_outputs()
+
+
+def _sums_exponentials(divisor: Expr, power: Expr) -> bool:
+    """Only shifted ones, as by their maximum: others could take the undivided sum out of range."""
+    if not (isinstance(divisor, Read) and isinstance(power, Read)):
+        return False
+    source, formula = array_of(divisor).producer, as_defined(power)
+    is_shifted = is_op(formula, "exp") and is_op(as_defined(formula.args[0]), "sub")
+    return bool(is_shifted and source and is_sum(source) and source.inputs == (power.buffer,))
