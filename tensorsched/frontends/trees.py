@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsched.compute.tensor import Tensor
+from tensorsched.compute.tensor import Tensor, traced_as
 
 # (a container's type, a dict's keys, the forms inside), (a kind of leaf, shape, dtype), or
 # (None, value, what tells it from equal values). Plain tuples, since each call builds them.
@@ -40,7 +40,7 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
         return kind, tuple(value), tuple([form_of(each, arrays) for each in value.values()])
     if value is None or kind is bool or isinstance(value, str):
         return None, value, kind
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and traced_as.get():
         arrays.append(value)
         return getattr(value, "kind", np.ndarray), value.shape, None
     arrays.append(array := _as_array(value))

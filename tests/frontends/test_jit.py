@@ -143,6 +143,20 @@ def test_arguments_change_in_place():
         step(np.broadcast_to(X, X.shape), X + 1)
 
 
+def test_writes_at_picked_places():
+    def f(x, labels):
+        y = x * 2
+        y[np.arange(2), labels] -= 1
+        y[[0, 1, 0], [1, 2, 1]] = x[1]  # the last write to a place counts
+        y[:, np.array([True, False, False])] += 10
+        y[[]] = 5
+        return y
+
+    assert_array_equal(ts.jit(f)(X, np.array([-1, 1])), f(X, np.array([-1, 1])))
+    with pytest.raises(IndexError, match="index 3"):
+        ts.jit(f)(X, np.array([3, 0]))
+
+
 def test_a_reshape_may_be_changed_once_its_source_is_done_with():
     def f(x):
         y = (x + 1).reshape(3, 2)
@@ -155,7 +169,7 @@ def test_a_reshape_may_be_changed_once_its_source_is_done_with():
 def test_types_answer_as_numpy_s():
     def f(x):
         assert x.dtype == np.float32 and x.dtype != np.float64 and x.dtype.kind == "f"
-        return x * x.dtype.type(2) + np.ones(3, x.dtype) + np.zeros(3, x.dtype, like=x)
+        return x * x.dtype.type(2) + np.ones(3, x.dtype) + np.full(3, 2, x.dtype, like=x)
 
     assert_array_equal(ts.jit(f)(X), f(X))
 
@@ -197,7 +211,7 @@ def into_numpy(x):
 
 
 def scatter(x):
-    x[[0, 1], [1, 2]] = 0
+    x[x.argmax(0)] = 0
 
 
 def stale_reshape(x):
@@ -229,7 +243,7 @@ def test_errors_are_at_the_users_line(function, message):
     assert type(ts.placeholder(1)) is ts.Tensor  # Tracing has ended.
 
 
-@pytest.mark.parametrize("value", [object(), np.ma.masked_array(X), {1}])
+@pytest.mark.parametrize("value", [object(), np.ma.masked_array(X), ts.placeholder(1)])
 def test_other_objects_are_refused(value):
     with pytest.raises(TypeError, match=f"got {type(value).__name__}.*static="):
         ts.jit(lambda x: x)(value)

@@ -1,5 +1,6 @@
 """Reading and writing with `[]`, and the other ways to pick elements by their indices."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from tensorsched.compute import Tensor, Value, compute
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, variable
-from tensorsched.frontends.numpy.views import along_axis, viewed
+from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read
 
@@ -88,14 +89,31 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
         return
     items = _items(key)
     if any(map(_is_array, items)):
-        raise ComputeError(
-            "writing to places that arrays pick cannot be traced. Use np.where, as in "
-            "np.where(np.arange(n) == labels[:, None], x - 1, x)."
-        )
+        x.write(_scattered(x, key, ufuncs.full(get_item(x, key).shape, value, x.dtype)))
+        return
     view = viewed("slice", lambda array: array[tuple(items)], x)
     while np.ndim(value) > view.ndim and np.shape(value)[0] == 1:
         value = value[0]
     view.write(ufuncs.full(view.shape, value, x.dtype))
+
+
+def _scattered(x: Variable, key: Any, values: Variable) -> Variable:
+    """`x` with `values` in the places that arrays pick. Each element must know its own writer."""
+    items = key if isinstance(key, tuple) else (key,)
+    if not any(isinstance(item, Tensor) for item in items):
+        writers = np.full(x.shape, -1)
+        writers[key] = np.arange(math.prod(values.shape)).reshape(values.shape)
+        return ufuncs.where(writers < 0, x, take(values, writers)) if all(values.shape) else x
+    rows = None if isinstance(items[0], Tensor) else items[0]
+    is_one_a_row = len(items) == x.ndim == 2 and values.shape == x.shape[:1]
+    if not is_one_a_row or not np.array_equal(rows, np.arange(x.shape[0])):  # type: ignore[arg-type]
+        raise ComputeError(
+            "of writes at traced indices, only x[np.arange(len(x)), columns] can be traced. "
+            "Use np.where on a comparison with np.arange."
+        )
+    columns = np.arange(x.shape[1])
+    is_picked = ufuncs.call(np.equal, columns, reshape(take(columns, items[1]), (-1, 1)))
+    return ufuncs.where(is_picked, reshape(values, (-1, 1)), x)
 
 
 def take(a: Any, indices: Any, axis: int | None = None) -> Variable:

@@ -119,7 +119,9 @@ def running(name: str, a: Any, axis: int | None = None, dtype: Any = None) -> An
 
 
 def matmul(a: Any, b: Any, /, *, dtype: Any = None) -> Tensor:
-    return ops.matmul(variable(a), variable(b), out_dtype=dtype)
+    x, y = variable(a), variable(b)
+    usual = np.matmul.resolve_dtypes((dtype_of(x), dtype_of(y), None))[-1]
+    return ops.matmul(x, y, out_dtype=dtype or usual)
 
 
 def einsum(subscripts: str, /, *operands: Any, optimize: object = False, dtype: Any = None) -> Any:

@@ -142,7 +142,9 @@ class Traced(Variable):
                 f"{name} cannot be traced. Call it outside the jitted function, or write it with "
                 "other functions or with ts.compute."
             )
-        options = dict(options)
+        options = {
+            key: value for key, value in options.items() if key != "device"
+        }  # always the CPU
         out = options.pop("out", None)
         try:
             _signature(FUNCTIONS[function]).bind(*args, **options)
