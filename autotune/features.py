@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from tensorsched.ir import index
 from tensorsched.ir.expr import MATH_FUNCTIONS, TRUE, Buffer, Expr, Op, Read, Var, is_op
 from tensorsched.ir.make import conjuncts
-from tensorsched.ir.stmt import Accumulator, Block, For, If, Prefetch, Program, Stmt, Store
+from tensorsched.ir.stmt import Accumulator, Block, For, If, Prefetch, Program, Shared, Stmt, Store
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
+from tensorsched.schedule.threads import WARP
 from tensorsched.target import Target
 
 Vector = NDArray[np.floating]
@@ -132,16 +133,19 @@ class _Survey:
 
     def _loop(self, loop: For, place: _Place) -> _Memory:
         var, share = loop.var, 1.0
-        if loop.kind == "vectorized":
-            inside = replace(place, lane=var)
+        gpu = self._target.gpu
+        if loop.kind in ("vectorized", "threads"):  # a block's threads are its lanes
+            warps = math.ceil(var.extent / WARP) if gpu else 1
+            inside = replace(place, lane=var, runs=place.runs * warps)
         elif loop.kind == "unrolled":
             inside = replace(place, unrolled=(*place.unrolled, var))
         else:
             # Code in a rolled loop shares nothing with the copies that loops around it make.
             entries = place.runs * math.prod(each.extent for each in place.unrolled)
-            inside = _Place((*place.rolled, var), (), None, entries * var.extent, place.share)
-            if loop.kind == "parallel" and place.share is None:
-                share = math.ceil(var.extent / self._target.threads) / var.extent
+            inside = _Place((*place.rolled, var), (), place.lane, entries * var.extent, place.share)
+            if loop.kind in ("parallel", "blocks") and place.share is None:
+                workers = gpu.multiprocessors if gpu else self._target.threads
+                share = math.ceil(var.extent / workers) / var.extent
                 inside = replace(inside, share=share)
                 self.counts["launches"] += entries
                 self.counts["tasks"] += inside.runs
@@ -154,6 +158,14 @@ class _Survey:
         whole = _footprint(memory.accesses, memory.moving)
         memory.traffic = share * np.where(kept, whole, var.extent * memory.traffic)
         return memory
+
+    def _pieces(self, access: Read, step: int, lanes: int) -> int:
+        """Of an access whose lanes lie apart. A GPU joins each thread's own up to 16 bytes."""
+        if self._target.gpu:
+            return min(lanes, WARP) * (
+                step > self._target.vector_bytes and not isinstance(access.buffer, Shared)
+            )
+        return lanes * (step > access.dtype.bytes)
 
     def _store(self, store: Store, place: _Place) -> set[Read]:
         """Count the statement's instructions, and give its accesses to memory."""
@@ -172,7 +184,7 @@ class _Survey:
             for access in accesses:
                 count, step = place.copies(access), _step(access, place.lane)
                 each[kind if step or kind == "stores" else "broadcasts"] += count
-                each["scattered"] += count * lanes * (step > access.dtype.bytes)
+                each["scattered"] += count * self._pieces(access, step, lanes)
                 each["masked"] += count * (access.mask is not TRUE)
                 each["divisions"] += _divisions(access, place.rolled[-1:])
         each["streamed"] = each["stores"] * store.streaming

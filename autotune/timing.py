@@ -4,11 +4,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 Call = Callable[[], object]
 
 # Calls shorter than this are timed in groups, which hides the cost of reading the clock.
-GROUP_SECONDS = 20e-6
+GROUP_SECONDS, DEVICE_GROUP_SECONDS = 20e-6, 500e-6
 # After a call this long, cold caches and sleeping threads no longer show.
 LONG_CALL_SECONDS = 0.008
 ROUND_SECONDS = 0.003
@@ -18,8 +19,28 @@ GIVE_UP_RATIOS = (1.3, 1.08, 1.01)
 CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
 
 
+@dataclass(frozen=True)
+class OnDevice:
+    """A call that a GPU times by events, on arrays that are there already."""
+
+    seconds_each: Callable[[int], float]  # of so many calls in a row
+
+    def __call__(self) -> float:
+        return self.seconds_each(1)
+
+    def samples(self, seconds: float) -> list[float]:
+        end = time.perf_counter() + seconds
+        calls = math.ceil(DEVICE_GROUP_SECONDS / max(self(), 1e-6))
+        times = [self.seconds_each(calls)]
+        while time.perf_counter() < end:
+            times.append(self.seconds_each(calls))
+        return times
+
+
 def time_kernel(call: Call, seconds: float) -> list[float]:
     """Samples of one call's time, at least one, taken in about `seconds` with the warm-up."""
+    if isinstance(call, OnDevice):
+        return call.samples(seconds)
     clock = time.perf_counter
     start = clock()
     call()

@@ -26,7 +26,7 @@ from tensorsched.errors import Error
 from tensorsched.runtime.cache import decode_module
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Sketch
-from tensorsched.target import resolve_target
+from tensorsched.target import Target, resolve_target
 
 if TYPE_CHECKING:
     import optuna
@@ -70,6 +70,7 @@ def tune(
     """
     budget = Budget(USUAL_SECONDS if seconds is None and trials is None else seconds, trials)
     computation, machine = computation_of(inputs, outputs), resolve_target(target)
+    refuse_simulator(machine)
     if not machine.runs_here:
         raise Error(
             f"cannot tune for {target}: tuning runs every candidate, and this machine cannot run "
@@ -99,6 +100,14 @@ def tune(
         source=lambda kind: build(inputs, outputs, target=target, schedule=schedule()).source(kind),
     )
     return Result(kernel, schedule(), statistics.median(winner.times), study)
+
+
+def refuse_simulator(target: Target) -> None:
+    if target != target.unsimulated:
+        raise Error(
+            f"cannot time kernels on {target.name}: the simulator's time says nothing of a GPU's. "
+            'Use target="cuda" on a machine that has one.'
+        )
 
 
 def _example_arrays(computation: Computation, example: object) -> list[Values]:

@@ -62,6 +62,8 @@ PRODUCTS: dict[str, Case] = {
     "matmul_bfloat16": NarrowMatmul(1024, 1024, 1024, ("bfloat16", "bfloat16")),
 }
 
+GPU_SUITE = SUITE | {"matmul_float16": NarrowMatmul(1024, 1024, 1024, ("float16", "float16"))}
+
 LISTS = {"suite": SUITE, "awkward": AWKWARD}
 CASES = SUITE | AWKWARD
 EVERY_CASE = CASES | PRODUCTS

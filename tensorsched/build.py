@@ -169,8 +169,8 @@ def _source(
 ) -> str:
     if kind == "loops":
         return format_program(loop_nests(computation, schedule, target))
-    if kind not in ("llvm", "asm", "ptx" if target.gpu else "asm"):
-        raise ValueError(f'a kernel has no source {kind!r}. Ask for "loops", "llvm" or "asm".')
+    if kind not in ("llvm", "asm", code := "ptx" if target.gpu else "asm"):
+        raise ValueError(f'a kernel has no source {kind!r}. Ask for "loops", "llvm" or "{code}".')
     target = target.unsimulated
     llvm_ir = emit(lower_program(computation, schedule, target, checked), target).llvm_ir
     return (native.optimized_llvm if kind == "llvm" else native.assembly)(llvm_ir, target)

@@ -54,6 +54,8 @@ class Target:
 
     @property
     def vector_registers(self) -> int:
+        if self.gpu:
+            return 255  # a thread's
         return 32 if self.has("avx512f") or self.arch == "aarch64" else 16
 
     @property

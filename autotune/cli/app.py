@@ -47,7 +47,7 @@ DType = Annotated[
     Option(metavar="TYPE", help="The tensors' type, by default float32. For one only: 8x8:int8."),
 ]
 TargetName = Annotated[
-    str, Option("--target", metavar="NAME", help="cpu, or a named one such as cpu:x86-64-v3.")
+    str, Option("--target", metavar="NAME", help="cpu, cuda, or one like cpu:x86-64-v3.")
 ]
 ReadLog = Annotated[
     Path | None, Option("--log", metavar="FILE", help=f"The log to read. {_USUAL_LOGS}")

@@ -17,10 +17,12 @@ from autotune.inputs import aligned, example_inputs
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import title
 from autotune.report.units import counted, duration, rate
-from autotune.timing import benchmark
+from autotune.timing import Call, OnDevice, benchmark
+from autotune.tuner import refuse_simulator
 from autotune.work import work_of
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.serial import key_of
+from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.sketch import derive
 from tensorsched.target import Target, resolve_target
 
@@ -54,6 +56,7 @@ def measure(
     seconds: float,
 ) -> Speeds:
     """Seconds for a call with `out=`. Our kernels take turns, so that noise hits both alike."""
+    refuse_simulator(target)
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
     kernels = [ts.build(inputs, outputs, target=target.name, log=False)]
     # Where the untuned schedule won, two timings of it would differ by noise alone.
@@ -62,13 +65,20 @@ def measure(
     arrays = example_inputs(computation, 0)
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
     out = results if len(results) > 1 else results[0]
-    calls = [functools.partial(kernel, *arrays, out=out) for kernel in kernels]
-    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, target.threads, seconds)
+    calls: list[Call] = [
+        OnDevice(kernel.timer(*arrays))
+        if isinstance(kernel, GpuKernel)
+        else functools.partial(kernel, *arrays, out=out)
+        for kernel in kernels
+    ]
+    threads = (resolve_target("cpu") if target.gpu else target).threads
+    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, threads, seconds)
     return {"tuned": ours[-1] if tuned else None, "untuned": ours[0], "numpy": peer}
 
 
 def heading(computation: Computation, target: Target) -> str:
-    return f"{title(computation)} on {target.chip}, {counted(target.threads, 'thread')}"
+    threads = "" if target.gpu else f", {counted(target.threads, 'thread')}"
+    return f"{title(computation)} on {target.chip}{threads}"
 
 
 def as_data(computation: Computation, target: Target, speeds: Speeds) -> dict[str, Any]:

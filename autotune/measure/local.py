@@ -17,7 +17,7 @@ from autotune.measure.process import Failure, Worker
 from tensorsched.compute import serial
 from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
-from tensorsched.target import Target
+from tensorsched.target import Target, resolve_target
 
 # Timing takes its turn alone, so more builders than this would only wait for it.
 MOST_BUILDERS = 8
@@ -34,7 +34,8 @@ class LocalMeasurer:
     def __init__(
         self, computation: Computation, target: Target, example: Sequence[Values] | None, seed: int
     ) -> None:
-        self.slots = min(target.threads, MOST_BUILDERS)
+        self.slots = min((resolve_target("cpu") if target.gpu else target).threads, MOST_BUILDERS)
+        self._on_gpu = target.gpu is not None
         self._task = {"computation": serial.to_json(computation), "target": target.name}
         self._data = {
             "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
@@ -129,7 +130,8 @@ class LocalMeasurer:
             against = rival and rival.module
             times, ratio = timer.ask("race", self._run_limit, module=built.module, rival=against)
         except Failure as failure:
-            if failure.status == "wrong":  # It may have spoilt the inputs for those that follow.
+            # It may have spoilt the inputs for those that follow, or the GPU's context for good.
+            if failure.status == "wrong" or self._on_gpu:
                 timer.close()
             return Outcome(built.trace, failure.status, message=str(failure))
         if rival is None:

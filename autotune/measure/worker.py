@@ -24,9 +24,10 @@ from tensorsched import runtime
 from tensorsched.build import compile_module
 from tensorsched.compute import serial
 from tensorsched.compute.tensor import Tensor
-from tensorsched.errors import Error
+from tensorsched.errors import DeviceError, Error
 from tensorsched.ir.expr import Buffer
 from tensorsched.runtime.cache import decode_module, encode_module
+from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.schedule import Schedule
 from tensorsched.target import resolve_target
 
@@ -93,14 +94,16 @@ class Timer:
         first_call = time.perf_counter() - start
         if problem := self._checker.problem():
             raise Failure("wrong", problem)
+        if isinstance(call := self._call(module), timing.OnDevice):
+            first_call = call()  # without the copies to the GPU and back
         if first_call > HOPELESS_RATIO * self._rival_seconds + HOPELESS_SECONDS and rival:
             return [first_call], first_call / self._rival_seconds
         if rival is None:
-            self._call(module)()  # The first fresh output takes page faults that no later one does.
-            (times,) = timing.interleave([self._call(module)], 4, 12 * timing.ROUND_SECONDS)
+            call()  # The first fresh output takes page faults that no later one does.
+            (times,) = timing.interleave([call], 4, 12 * timing.ROUND_SECONDS)
             ratio = 1.0
         else:
-            times, ratio = timing.race(self._call(module), self._call(rival))
+            times, ratio = timing.race(call, self._call(rival))
         self._rival_seconds = statistics.median(times) / ratio
         return times, ratio
 
@@ -110,6 +113,8 @@ class Timer:
         return timing.interleave(calls, FINAL_ROUNDS, end - time.perf_counter())
 
     def limits(self) -> dict[str, float]:
+        if self._target.gpu:  # the probes are a CPU's
+            return {}
         self._peak = max(self._peak, machine.multiply_add_peak(self._target.name))
         return {"flops": self._peak, "bytes": self._bandwidth}
 
@@ -121,7 +126,10 @@ class Timer:
         return machine.bandwidth(read, written)
 
     def _call(self, module: bytes) -> timing.Call:
-        return functools.partial(self._kernel(module), *self._arrays)
+        kernel = self._kernel(module)
+        if isinstance(kernel, GpuKernel):
+            return timing.OnDevice(kernel.timer(*self._arrays))
+        return functools.partial(kernel, *self._arrays)
 
     def _kernel(self, module: bytes) -> runtime.Kernel:
         if module not in self._loaded:
@@ -159,6 +167,8 @@ class Server:
             return "ok", getattr(handler, request)(**arguments)
         except Failure as failure:
             return failure.status, str(failure)
+        except DeviceError as error:
+            return "crashed", str(error)
         except Error as error:
             return "refused", str(error)
         except Exception as error:  # One candidate's fault must not end the search.

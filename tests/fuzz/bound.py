@@ -42,11 +42,11 @@ class BoundSteps(Steps):
         dice = self.dice
         return [
             *[("inline", 15), ("cache_write", 10 * growing), ("rfactor", 8 * growing)],
-            *[("cache_read", 30 * growing)] * 2,
-            *[("store_in", 60), ("compute_at", 80), ("store_at", 30), ("tensorize", 80)],
+            *[("cache_read", 35 * growing)] * 2,
+            *[("tensorize", 80), ("store_in", 60), ("compute_at", 80), ("store_at", 30)],
             *[(dice.pick(("split", "split", "tile", "fuse", "reorder")), 60) for _ in range(4)],
             *[("bind", 90), ("bind", 75), ("bind", 50), ("reorder", 30), ("vectorize", 40)],
-            *[("unroll", 30), ("pad_rows", 30), ("double_buffer", 60), ("parallel", 3)],
+            *[("unroll", 30), ("pad_rows", 30), ("double_buffer", 80), ("parallel", 3)],
         ]
 
     def _refuse_if_costly(self, primitive):
@@ -76,6 +76,13 @@ class BoundSteps(Steps):
         most = len(stage.loops) - 3 * (stage._plan.uses_tensor_cores and not self.wild)
         return [n for n in super()._loops(stage, fits) if n < most]
 
+    def _at(self, primitive, loops):
+        """Often at a loop that goes round, where buffers are reused and barriers matter most."""
+        plans = self.s._state.plans
+        rounds = [x for x in loops if x.is_reduction and x not in plans[x.stage].bound]
+        loops = rounds if rounds and self.dice.chance(50) else loops
+        return super()._at(primitive, [x for x in loops if self.wild or not _is_in_tile(x, plans)])
+
     def bind(self, stage):
         dice, plan = self.dice, stage._plan
         free = [*THREAD_INDICES, *(() if plan.computed_at else BLOCK_INDICES[:2])]
@@ -93,6 +100,16 @@ class BoundSteps(Steps):
             return is_short and is_free and (may_reduce or not loop.is_reduction)
 
         return self._on_loop(stage, f"t.bind({{}}, {name!r})", fits)
+
+    def compute_at(self, stage):
+        is_racy = stage._plan.uses_tensor_cores and stage._plan.scope != "shared"
+        return None if is_racy and not self.wild else super().compute_at(stage)
+
+    def store_at(self, stage):
+        state = self.s._state
+        around = state.enclosing(stage._number)
+        bound = [n for n, x in enumerate(around) if x in state.plans[x.stage].bound]
+        return super()._at("store_at", around if self.wild else around[max([0, *bound]) : -1])
 
     def store_in(self, stage):
         scope = self.dice.pick(self.scopes) if self.wild else "shared"
@@ -126,6 +143,10 @@ class BoundSteps(Steps):
             f"t.split(k, {dice.pick((16, 16, 5))})[1]; "
             f"{schedules.SINK}; t.tensorize(both[0], {fitting[0]!r})"
         )
+
+
+def _is_in_tile(loop, plans):
+    return plans[loop.stage].uses_tensor_cores and loop in plans[loop.stage].loops[-3:]
 
 
 def _runs(kernel, geometries):

@@ -53,7 +53,7 @@ def _write(script, kind, target, optimized, tried):
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
     if kind == "random" or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
         random_program(script)
-    elif kind in GPU_KINDS and dice.chance(12):
+    elif kind in GPU_KINDS and dice.chance(20):
         narrow_product(script)
     else:
         exact = dice.weighted(FAMILIES)(script)

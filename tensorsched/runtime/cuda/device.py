@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,8 @@ class Device:
 
     def __init__(self, number: int) -> None:
         self.number, self.cuda, self._process = number, driver.cuda(), os.getpid()
-        self.retired: list[Any] = []
+        self._kept: dict[object, Any] = {}
+        self._released: list[object] = []
         self._spares: defaultdict[int, list[Any]] = defaultdict(list)
         self._context = driver.device(number).retain_primary_context()
         with self.current():
@@ -55,12 +57,20 @@ class Device:
         try:
             self._context.push()
             try:
-                self.retired.clear()
+                with contextlib.suppress(IndexError):
+                    while self._released:
+                        del self._kept[self._released.pop()]
                 yield
             finally:
                 self._context.pop()
         except self.cuda.Error as error:
             raise DeviceError(f"GPU {self.number} reports: {error}") from None
+
+    def keep(self, thing: Any, owner: object) -> None:
+        """Hold one of pycuda's objects for as long as `owner` lives, and then release it safely."""
+        key = object()
+        self._kept[key] = thing
+        weakref.finalize(owner, self._released.append, key).atexit = False
 
     def allocate(self, size: int) -> Memory:
         """Sizes are rounded up by at most an eighth, so that like ones share their spares."""

@@ -1,6 +1,5 @@
 """A module's PTX, loaded on a GPU, with its constants."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,20 +21,22 @@ class Program:
         assert module.launches is not None
         self.device, self.module, self._plan = device, module, module.launches
         self._functions: dict[str, Any] = {}
-        self._code = [device.cuda.module_from_buffer(module.code)] if self._plan.run else []
-        weakref.finalize(self, device.retired.append, (self._code, self._functions)).atexit = False
-        for launch in (*self._plan.setup, *self._plan.run) if self._code else ():
-            function = self._code[0].get_function(launch.function)
+        self._held = [upload(device, *x) for x in zip(module.constants, constants, strict=True)]
+        self._held += [DeviceArray(device, each) for each in module.derived]
+        if self._plan.run:
+            self._load()
+            self._launch(self._plan.setup, [0] * (len(module.inputs) + len(module.outputs)), 0)
+
+    def _load(self) -> None:
+        cuda = self.device.cuda
+        code = cuda.module_from_buffer(self.module.code)
+        self.device.keep((code, self._functions), self)
+        for launch in (*self._plan.setup, *self._plan.run):
+            function = code.get_function(launch.function)
             if launch.shared_bytes > _SHARED_BYTES_UNASKED:
-                limit = device.cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                limit = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
                 function.set_attribute(limit, launch.shared_bytes)
             self._functions[launch.function] = function.prepare("P" * (len(launch.slots) + 1))
-        self._held = [
-            upload(device, *pair) for pair in zip(module.constants, constants, strict=True)
-        ]
-        self._held += [DeviceArray(device, each) for each in module.derived]
-        if self._code:
-            self._launch(self._plan.setup, [0] * (len(module.inputs) + len(module.outputs)), 0)
 
     def run(self, passed: Sequence[int]) -> None:
         """Start on the inputs and outputs at these addresses. It waits only to hear of a fault."""

@@ -119,6 +119,8 @@ def schedule_attention(work: Work) -> bool:
     for number in context.sources(peaks):
         if context.is_movable(number) and set(state.consumers(number)) == {peaks, weights}:
             scoring = _attach(work, number, piece)
-            if not (scoring.terms and schedule_product(scoring)):
+            if scoring.terms and schedule_product(scoring):
+                scoring.stage.pad_rows(WARP // 2)  # a warp writes to two rows at once
+            else:
                 schedule_plainly(scoring, threads)
     return True

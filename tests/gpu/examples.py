@@ -1,0 +1,41 @@
+"""Every family of the benchmark suite, small and mostly awkward."""
+
+from benchmarks.cases import (
+    AddLayerNorm,
+    Attention,
+    Blur,
+    ConvBiasRelu,
+    DenseGelu,
+    Depthwise,
+    FrobeniusNorm,
+    Matmul,
+    MinPlus,
+    NarrowMatmul,
+    Scores,
+    Softmax,
+    Transpose,
+)
+
+SMALL = {
+    "matmul": Matmul(64, 128, 48),
+    "matmul_odd": Matmul(97, 131, 67),
+    "matmul_long": Matmul(9, 13, 9001),
+    "matvec": Matmul(1, 301, 1000),
+    "float16": NarrowMatmul(64, 64, 192, ("float16", "float16")),
+    "bfloat16": NarrowMatmul(70, 41, 100, ("bfloat16", "bfloat16")),
+    "int8": NarrowMatmul(33, 40, 50, ("int8", "int8")),
+    "scores": Scores(tokens=37, heads=3, width=20),
+    "conv": ConvBiasRelu(size=13, channels=16, filters=24, kernel=3),
+    "conv_stem": ConvBiasRelu(size=29, channels=3, filters=16, kernel=7, stride=2),
+    "conv_1x1": ConvBiasRelu(size=9, channels=20, filters=33, kernel=1),
+    "depthwise": Depthwise(size=13, channels=12, kernel=5, stride=2),
+    "dense_gelu": DenseGelu(33, 40, 50),
+    "softmax": Softmax(9, 1024),
+    "softmax_short": Softmax(200, 21),
+    "add_layernorm": AddLayerNorm(19, 1001),
+    "attention": Attention(heads=2, tokens=97, width=64),
+    "norm": FrobeniusNorm(101, 1024),
+    "transpose": Transpose(101, 67),
+    "blur": Blur(30, 41),
+    "minplus": MinPlus(40, 33, 50),
+}
