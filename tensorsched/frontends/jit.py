@@ -14,7 +14,7 @@ from tensorsched import records
 from tensorsched.compute.tensor import traced_as
 from tensorsched.errors import Error
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
-from tensorsched.frontends.trees import Form, assembled, form_of, static_form
+from tensorsched.frontends.trees import Form, assembled, form_of, forms_of, static_form
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
 from tensorsched.graph.passes import Switches, chosen
@@ -64,7 +64,7 @@ class Jitted:
     ) -> Signature:
         scope = None if requested.get() is ANYWHERE else requested.get()  # None hashes faster
         if not kwargs and not self._static:
-            return tuple([form_of(each, arrays) for each in args]), (), scope
+            return forms_of(args, arrays), (), scope
         forms = [
             static_form(value) if key in self._static else form_of(value, arrays)
             for key, value in (*enumerate(args), *kwargs.items())

@@ -1,10 +1,11 @@
 """Nested tuples, lists and dicts, as a hashable form and a flat list of their arrays."""
 
 import collections
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from tensorsched.compute.tensor import Tensor, traced_as
 
@@ -13,8 +14,8 @@ from tensorsched.compute.tensor import Tensor, traced_as
 Form = tuple[Any, Any, Any]
 
 # Kinds of leaves: an array, a NumPy scalar, and Python numbers, whose type is weak.
-LEAVES = np.ndarray, np.generic, float, int
-_DICTS = dict, collections.OrderedDict
+LEAVES = {ndarray, np.generic, float, int}
+_DICTS = {dict, collections.OrderedDict}
 _NUMBERS: dict[type, np.dtype[Any]] = {float: np.dtype("float64"), int: np.dtype("int64")}
 
 
@@ -25,38 +26,46 @@ class Leaf(NamedTuple):
     path: str
 
 
+def forms_of(values: Iterable[Any], arrays: list[Any]) -> tuple[Form, ...]:
+    """Adds the arrays and numbers in `values` to `arrays`."""
+    forms: list[Form] = []
+    for value in values:
+        if type(value) is ndarray:
+            arrays.append(value)
+            forms.append((ndarray, value.shape, value.dtype))
+        else:
+            forms.append(form_of(value, arrays))
+    return tuple(forms)
+
+
 def form_of(value: Any, arrays: list[Any]) -> Form:
-    """Adds the arrays and numbers in `value` to `arrays`."""
     kind = type(value)
-    if kind is np.ndarray:
-        arrays.append(value)
-        return kind, value.shape, value.dtype
-    if kind is tuple or kind is list or _is_named_tuple(kind):
-        return kind, None, tuple([form_of(each, arrays) for each in value])
+    if kind in _DICTS:
+        return kind, tuple(value), forms_of(value.values(), arrays)
     if kind in _NUMBERS:
         arrays.append(np.array(value, _NUMBERS[kind]))
         return kind, (), _NUMBERS[kind]
-    if kind in _DICTS:
-        return kind, tuple(value), tuple([form_of(each, arrays) for each in value.values()])
+    if kind is tuple or kind is list or _is_named_tuple(kind):
+        return kind, None, forms_of(value, arrays)
     if value is None or kind is bool or isinstance(value, str):
         return None, value, kind
     if isinstance(value, Tensor) and traced_as.get():
         arrays.append(value)
-        return getattr(value, "kind", np.ndarray), value.shape, None
+        return getattr(value, "kind", ndarray), value.shape, None
     arrays.append(array := _as_array(value))
-    return np.generic if isinstance(value, np.generic) else np.ndarray, array.shape, array.dtype
+    return np.generic if isinstance(value, np.generic) else ndarray, array.shape, array.dtype
 
 
 def _is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
-def _as_array(value: Any) -> np.ndarray[Any, Any]:
-    if isinstance(value, np.generic | np.memmap):
+def _as_array(value: Any) -> ndarray[Any, Any]:
+    if type(value) is ndarray or isinstance(value, np.generic | np.memmap):
         return np.asarray(value)
     try:
         # Other subclasses, such as masked arrays, give operators a meaning of their own.
-        if not isinstance(value, np.ndarray):
+        if not isinstance(value, ndarray):
             is_dlpack = hasattr(value, "__dlpack__")
             return np.from_dlpack(value) if is_dlpack else np.asarray(memoryview(value))
     except (TypeError, ValueError, BufferError, RuntimeError):
@@ -86,19 +95,21 @@ def built(form: Form, leaf: Callable[[Leaf], object], path: str = "") -> Any:
         return leaf(Leaf(kind, first, second, path))
     keys = range(len(second)) if first is None else first
     items = [built(each, leaf, f"{path}.{key}") for key, each in zip(keys, second, strict=True)]
-    if first is not None:
-        return kind(zip(first, items, strict=True))
-    return kind._make(items) if _is_named_tuple(kind) else kind(items)
+    return _container(kind, first, items)
 
 
 def assembled(form: Form, take: Callable[[], Any]) -> Any:
-    """As `built`, for a call's results, where time counts."""
+    """A call's result of this form, from the arrays that `take` gives in turn."""
     kind, first, second = form
-    if kind is np.ndarray:
-        return take()
-    if kind is None or kind in LEAVES:
-        return first if kind is None else take()[()] if kind is np.generic else take().item()
-    items = [assembled(each, take) for each in second]
-    if first is not None:
-        return kind(zip(first, items, strict=True))
+    if kind is None:
+        return first
+    if kind in LEAVES:
+        return take() if kind is ndarray else take()[()] if kind is np.generic else take().item()
+    items = [take() if each[0] is ndarray else assembled(each, take) for each in second]
+    return _container(kind, first, items)
+
+
+def _container(kind: Any, keys: Iterable[object] | None, items: list[object]) -> Any:
+    if keys is not None:
+        return kind(zip(keys, items))  # noqa: B905, since a keyword would slow each call
     return kind(items) if kind is tuple or kind is list else kind._make(items)

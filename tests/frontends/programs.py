@@ -207,7 +207,8 @@ class Writer:
         self.templates.add(template)
         if used <= self.certain and (kind in ("move", "step") or not is_float):
             self.certain.add(name)
-        for each in value, *(self.values[x] for x in used):
+        constants = [self.scope[x] for x in re.findall(r"\bc\d+", line)]
+        for each in value, *constants, *(self.values[x] for x in used):
             if each.dtype.kind == "f":
                 self.precision = max(self.precision, float(np.finfo(each.dtype).eps))
 
