@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
@@ -109,12 +110,17 @@ def _check_sizes(state: State, plan: Plan) -> None:
 
 
 def _check_threads(state: State, plan: Plan) -> None:
-    if plan.bound or plan.uses_tensor_cores:
-        check_bindings(plan)
-        extents = extents_of(state, plan.stage)
+    def check(extents: Mapping[Loop, int]) -> None:
         if plan.uses_tensor_cores:
             check_tile(plan, extents)
         count_threads(plan, extents)
+
+    if plan.bound or plan.uses_tensor_cores:
+        check_bindings(plan)
+        # As for unrolling, the true extents are needed only if the whole tensor's fail.
+        with suppress(ScheduleError):
+            return check(plan.extents(plan.definition.shape))
+        check(extents_of(state, plan.stage))
 
 
 def _check_instruction(plan: Plan) -> None:

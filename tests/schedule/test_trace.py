@@ -68,8 +68,10 @@ def test_a_stored_trace_for_a_gpu_replays_and_prints():
     exec(as_python(s, {x._array: name for name, x in inputs.items()}), {"s": scripted, **inputs})
     assert scripted.trace == s.trace == GPU_TRACE
     arrays = np.random.default_rng(0).standard_normal((3, 10, 6), np.float32)
-    got = ts.build(tensors, output, schedule=s, target="cuda-sim")(*arrays)
-    np.testing.assert_allclose(got, ts.evaluate(tensors, output)(*arrays), atol=1e-5)
+    unbound = ts.Schedule(output, trace=[step for step in GPU_TRACE if step[0] != "bind"])
+    for schedule, target in ((s, "cuda-sim"), (unbound, "cpu")):
+        got = ts.build(tensors, output, schedule=schedule, target=target)(*arrays)
+        np.testing.assert_allclose(got, ts.evaluate(tensors, output)(*arrays), atol=1e-5)
 
 
 def test_a_trace_knows_neither_names_nor_sizes():

@@ -59,10 +59,8 @@ class Kernel(Group):
         super().__init__(geometries, exact=False)
         self.target, self.plans = target, {n: each.plan for n, each in geometries.items()}
         threads = max(count_threads(each.plan, each.extents) for each in self.geometries)
-        if any(loop.is_reduction for plan in self.plans.values() for loop in plan.bound) or any(
-            plan.instruction for plan in self.plans.values()
-        ):
-            threads += -threads % WARP
+        if any(p.instruction or any(x.is_reduction for x in p.bound) for p in self.plans.values()):
+            threads += -threads % WARP  # shuffles and tensor cores take whole warps
         self.thread = Var("thread", threads)
         self.shared: dict[Array, Shared] = {}
         self.turns: dict[Array, Var] = {}  # whose parity picks one of a stage's two buffers
@@ -139,12 +137,9 @@ class Kernel(Group):
                 f"{limits.KERNEL_BLOCKS:,}. Give each block more of the work."
             )
         shared, private = own_buffers(body)
+        of_blocks = f"shared memory, and {self.target.name} gives a block"
         for buffers, most, memory in (
-            (
-                shared,
-                self.target.gpu.shared_bytes,
-                f"shared memory, and {self.target.name} gives a block",
-            ),
+            (shared, self.target.gpu.shared_bytes, of_blocks),
             (private, limits.THREAD_BYTES, "local memory, and a thread has"),
         ):
             if (size := sum(map(room_for, buffers))) > most:

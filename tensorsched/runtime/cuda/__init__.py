@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched.codegen.module import Module
-from tensorsched.compute.arguments import listed_outputs
 from tensorsched.errors import DeviceError
-from tensorsched.runtime.cuda.arrays import DeviceArray, address_of
+from tensorsched.runtime.cuda.arrays import DeviceArray
 from tensorsched.runtime.cuda.call import Call
 from tensorsched.runtime.cuda.device import device
 from tensorsched.runtime.cuda.program import Program
 from tensorsched.runtime.entry import Array
-from tensorsched.runtime.fallback import buffers_of, refuse_names
+from tensorsched.runtime.fallback import refuse_names
 from tensorsched.runtime.kernel import Kernel
 from tensorsched.target import Target, resolve_target
 
@@ -21,10 +20,16 @@ class GpuKernel(Kernel):
     __slots__ = ("_caller",)
 
     def __init__(
-        self, module: Module, constants: Sequence[Array], target: Target, single: bool, *about: Any
+        self,
+        module: Module,
+        constants: Sequence[Array],
+        target: Target,
+        single: bool,
+        source: Callable[[str], str],
+        signature: str,
     ) -> None:
         self._caller = _Caller(module, constants, target, single)
-        super().__init__(self._caller, *about)
+        super().__init__(self._caller, source, signature)
 
     def timer(self, *inputs: object) -> Callable[[int], float]:
         """Copies `inputs` to the GPU. The result makes `n` calls, and gives one call's seconds."""
@@ -37,13 +42,8 @@ class _Caller:
     def __init__(
         self, module: Module, constants: Sequence[Array], target: Target, single: bool
     ) -> None:
-        self._module, self._constants, self._target, self._single = (
-            module,
-            constants,
-            target,
-            single,
-        )
-        self._inputs, self._outputs = buffers_of(module.inputs), buffers_of(module.outputs)
+        self._module, self._constants = module, constants
+        self._target, self._single = target, single
         self._loaded: Program | None = None
         self._loading = threading.Lock()
         if target.runs_here:
@@ -69,22 +69,18 @@ class _Caller:
         refuse_names(others)
         program = self._program()
         with program.device.current():
-            call = Call(program, self._inputs, given)
-            targets = (
-                [None] * len(self._outputs) if out is None else listed_outputs(self._outputs, out)
-            )
-            results = call.run(self._outputs, targets)
+            results = Call(program, given).run(out)
         return results[0] if self._single else tuple(results)
 
     def timer(self, given: Sequence[object]) -> Callable[[int], float]:
         program = self._program()
         gpu = program.device
         with gpu.current():
-            call = Call(program, self._inputs, given)
+            call = Call(program, given)
             results = [DeviceArray(gpu, each) for each in self._module.outputs]
 
         def seconds(calls: int) -> float:
-            passed = [*call.addresses, *map(address_of, results)]
+            passed = [*call.addresses, *(each.address for each in results)]
             with gpu.current():
                 start = gpu.cuda.Event().record(gpu.stream)
                 for _ in range(calls):

@@ -21,6 +21,10 @@ class DeviceArray:
         self._memory = device.allocate(parameter.bytes)
 
     @property
+    def address(self) -> int:
+        return self._memory.address
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self._parameter.shape
 
@@ -34,7 +38,7 @@ class DeviceArray:
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": (self._memory.address if self._parameter.bytes else 0, False),
+            "data": (self.address if self._parameter.bytes else 0, False),
             "strides": None,
             "stream": self._device.stream.handle,
         }
@@ -43,7 +47,7 @@ class DeviceArray:
         """A copy in this machine's memory."""
         result = new_array(self._parameter)
         with self._device.current():
-            download(self._device, result, self._memory.address)
+            download(self._device, result, self.address)
             self._device.stream.synchronize()
         return result
 
@@ -55,17 +59,13 @@ def upload(device: Device, parameter: Parameter, array: Array) -> DeviceArray:
     made = DeviceArray(device, parameter)
     if parameter.bytes:
         plain = np.ascontiguousarray(array, made.dtype)
-        device.cuda.memcpy_htod_async(address_of(made), _bytes_of(plain), device.stream)
+        device.cuda.memcpy_htod_async(made.address, _bytes_of(plain), device.stream)
     return made
 
 
 def download(device: Device, array: Array, address: int) -> None:
     if array.size:
         device.cuda.memcpy_dtoh_async(_bytes_of(array), address, device.stream)
-
-
-def address_of(array: DeviceArray) -> int:
-    return array._memory.address
 
 
 def _bytes_of(array: Array) -> Array:

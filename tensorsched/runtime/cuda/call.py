@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensorsched.codegen.module import Parameter
-from tensorsched.compute.arguments import checked_array, input_labels, output_target
+from tensorsched.compute.arguments import checked_array, input_labels, listed_outputs, output_target
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
 from tensorsched.lower.gpu.kernel import ALIGNMENT
-from tensorsched.runtime.cuda.arrays import Borrowed, DeviceArray, address_of, borrow, upload
+from tensorsched.runtime.cuda.arrays import Borrowed, DeviceArray, borrow, upload
 from tensorsched.runtime.cuda.program import Program
 from tensorsched.runtime.dlpack import as_bfloat16
 from tensorsched.runtime.entry import Array
@@ -19,29 +19,28 @@ from tensorsched.runtime.fallback import check_apart
 
 
 class Call:
-    """An argument that the kernels cannot use in place gets a stand-in."""
+    """An argument that the kernels cannot use in place is copied to where they can."""
 
-    def __init__(self, program: Program, inputs: Sequence[Buffer], given: Sequence[object]) -> None:
+    def __init__(self, program: Program, given: Sequence[object]) -> None:
         self._program, self._device = program, program.device
         self._borrowed: list[Borrowed] = []
-        self._kept: list[object] = [given]
+        self._kept: list[object] = [given]  # what `addresses` point into
         self.addresses: list[int] = []
-        labels = input_labels(inputs, given)
-        for parameter, buffer, value, label in zip(
-            program.module.inputs, inputs, given, labels, strict=True
-        ):
+        labels = input_labels(program.inputs, given)
+        arguments = zip(program.module.inputs, program.inputs, given, labels, strict=True)
+        for parameter, buffer, value, label in arguments:
             theirs = self._borrow(parameter, value, label, writing=False)
             if theirs and theirs.address % ALIGNMENT == 0:
                 self.addresses.append(theirs.address)
                 continue
             if theirs:
                 ours = DeviceArray(self._device, parameter)
-                self._copy(address_of(ours), theirs.address, parameter)
+                self._copy(ours.address, theirs.address, parameter)
             else:
                 array = checked_array(buffer, as_bfloat16(value), label)
                 ours = upload(self._device, parameter, array)
             self._kept.append(ours)
-            self.addresses.append(address_of(ours))
+            self.addresses.append(ours.address)
 
     def _borrow(
         self, parameter: Parameter, value: object, label: str, writing: bool
@@ -57,31 +56,33 @@ class Call:
         if parameter.bytes:
             self._device.cuda.memcpy_dtod_async(to, start, parameter.bytes, self._device.stream)
 
-    def run(self, outputs: Sequence[Buffer], targets: Sequence[Any]) -> list[Any]:
+    def run(self, out: object) -> list[Any]:
         """A fresh result stays on the GPU if any input was there."""
         gpu, parameters, read = self._device, self._program.module.outputs, list(self._borrowed)
+        outputs = self._program.outputs
+        targets = [None] * len(outputs) if out is None else listed_outputs(outputs, out)
         places: list[Borrowed | Array | None] = []
         for parameter, buffer, target in zip(parameters, outputs, targets, strict=True):
             theirs = self._borrow(parameter, target, f"out ({quote(buffer.name)})", writing=True)
             is_placed = theirs or target is None
             places.append(theirs if is_placed else output_target(buffer, as_bfloat16(target)))
         _check_apart(outputs, places)
-        ours = [
-            None if _is_direct(place, read) else DeviceArray(gpu, parameter)
+        written = [
+            place
+            if isinstance(place, Borrowed) and _is_direct(place, read)
+            else DeviceArray(gpu, parameter)
             for parameter, place in zip(parameters, places, strict=True)
         ]
-        written = [
-            address_of(own) if own else place.address  # type: ignore[union-attr]
-            for own, place in zip(ours, places, strict=True)
-        ]
-        self._program.run([*self.addresses, *written])
-        results = list(targets)
-        for n, (own, place) in enumerate(zip(ours, places, strict=True)):
-            if own and isinstance(place, Borrowed):
-                self._copy(place.address, address_of(own), parameters[n])
-            elif own and isinstance(place, np.ndarray):
+        self._program.run([*self.addresses, *(each.address for each in written)])
+        results: list[Any] = list(targets)
+        for n, (own, place) in enumerate(zip(written, places, strict=True)):
+            if isinstance(own, Borrowed):
+                continue
+            if isinstance(place, Borrowed):
+                self._copy(place.address, own.address, parameters[n])
+            elif place is not None:
                 np.copyto(place, own.get())
-            elif own:
+            else:
                 results[n] = own if read else own.get()
         for stream in {each.stream for each in self._borrowed} - {gpu.stream.handle}:
             if stream is not None:
@@ -89,9 +90,8 @@ class Call:
         return results
 
 
-def _is_direct(place: Borrowed | Array | None, read: Sequence[Borrowed]) -> bool:
-    is_aligned = isinstance(place, Borrowed) and place.address % ALIGNMENT == 0
-    return is_aligned and not any(each.overlaps(place) for each in read)  # type: ignore[arg-type]
+def _is_direct(place: Borrowed, read: Sequence[Borrowed]) -> bool:
+    return place.address % ALIGNMENT == 0 and not any(each.overlaps(place) for each in read)
 
 
 def _check_apart(outputs: Sequence[Buffer], places: Sequence[Borrowed | Array | None]) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from tensorsched.codegen.module import Launch, Module
-from tensorsched.runtime.cuda.arrays import DeviceArray, address_of, download, upload
+from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
 from tensorsched.runtime.cuda.device import Device
 from tensorsched.runtime.entry import Array
+from tensorsched.runtime.fallback import buffers_of
 from tensorsched.runtime.kernel import raise_fault
 
 _SHARED_BYTES_UNASKED = 48 << 10
@@ -20,6 +21,7 @@ class Program:
     def __init__(self, device: Device, module: Module, constants: Sequence[Array]) -> None:
         assert module.launches is not None
         self.device, self.module, self._plan = device, module, module.launches
+        self.inputs, self.outputs = buffers_of(module.inputs), buffers_of(module.outputs)
         self._functions: dict[str, Any] = {}
         self._held = [upload(device, *x) for x in zip(module.constants, constants, strict=True)]
         self._held += [DeviceArray(device, each) for each in module.derived]
@@ -54,7 +56,7 @@ class Program:
 
     def _launch(self, launches: Sequence[Launch], passed: Sequence[int], fault: int) -> None:
         arena = self.device.allocate(self.module.arena_bytes)
-        addresses = [*passed, *map(address_of, self._held)]
+        addresses = [*passed, *(each.address for each in self._held)]
         addresses += [arena.address + offset for offset in self._plan.offsets]
         for launch in launches:
             self._functions[launch.function].prepared_async_call(

@@ -17,10 +17,15 @@ class SimulatedKernel(Kernel):
     __slots__ = ("_runner",)
 
     def __init__(
-        self, module: Module, constants: Sequence[Array], single: bool, *about: Any
+        self,
+        module: Module,
+        constants: Sequence[Array],
+        single: bool,
+        source: Callable[[str], str],
+        signature: str,
     ) -> None:
         self._runner = _Runner(module, constants, single)
-        super().__init__(self._runner.caller(None), *about)
+        super().__init__(self._runner.caller(None), source, signature)
 
     def traffic(self, *inputs: object) -> list[Traffic]:
         """Run on `inputs`, and count the use of memory by each of the GPU's kernels."""
