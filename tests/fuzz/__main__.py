@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.fuzz.campaign import run_case, summary, worker
-from tests.fuzz.cases import GPU_KINDS, KINDS
+from tests.fuzz.cases import ALL_KINDS, KINDS
 
 
 def parse():
@@ -23,7 +23,7 @@ def parse():
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1)
     add("--first", type=int, default=0, help="the number of the first case")
-    add("--kinds", nargs="+", choices=KINDS | GPU_KINDS, default=list(KINDS))
+    add("--kinds", nargs="+", choices=ALL_KINDS, default=list(KINDS))
     add("--optimized", type=int, default=100, help="the percentage that LLVM optimises")
     add("--seconds", type=float, default=math.inf, help="stop after this long")
     add("--failures", type=int, default=10, help="stop after this many")
@@ -61,7 +61,7 @@ def main():
     path, end = options.tally, time.monotonic() + options.seconds
     stored = json.loads(path.read_text()) if path and path.exists() else {}
     tallies = {name: Counter(counts) for name, counts in stored.items()}
-    kinds = [kind for kind in KINDS | GPU_KINDS if kind in options.kinds]
+    kinds = [kind for kind in ALL_KINDS if kind in options.kinds]
     tally = tallies.setdefault(f"seed {options.seed}: {' '.join(kinds)}", Counter())
     numbers = range(options.first + tally["cases"], options.first + options.cases)
     run = functools.partial(run_case, options.seed, kinds, options.optimized, options.shrink)

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 from tensorsched.target import resolve_target
-from tests.fuzz.cases import GPU_KINDS, KINDS, SKETCHED, make_case
+from tests.fuzz.cases import ALL_KINDS, SKETCHED, make_case
 from tests.fuzz.dice import Dice
 from tests.fuzz.script import HEADER
 from tests.fuzz.worker import Worker
@@ -15,7 +15,7 @@ worker = functools.cache(Worker)
 def run_case(seed, kinds, percent_optimized, shrink, number):
     """What the case adds to the tally, and a report if it failed."""
     dice = Dice.seeded(f"{seed}/{number}")
-    kind = dice.weighted({each: (KINDS | GPU_KINDS)[each] for each in kinds})
+    kind = dice.weighted({each: ALL_KINDS[each] for each in kinds})
     case = make_case(dice, kind, percent_optimized)
     outcome = worker().run(case.script)
     steps = [("sketch point", True)] if kind in SKETCHED else case.steps

@@ -18,7 +18,9 @@ RUNNING = [name for name in _TARGETS if resolve_target(name).runs_here]
 # Code that cannot run here is only compiled, which shows less.
 TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
 KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
+
 GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
+ALL_KINDS = KINDS | GPU_KINDS | {"small": 10}
 SKETCHED = ("sketch", "huge", "gpu-sketch")
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
@@ -35,7 +37,8 @@ def make_case(dice, kind, percent_optimized=100):
     """A "random" program or one "shaped" like a real operator takes random steps.
 
     A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
-    would take too long to check, and is only lowered. The `GPU_KINDS` are the same for a GPU.
+    would take too long to check, and is only lowered. A "small" one is a cheap "random" one. The
+    `GPU_KINDS` are the same for a GPU.
     """
     script, target, tried = (
         Script(dice),
@@ -51,8 +54,8 @@ def make_case(dice, kind, percent_optimized=100):
 def _write(script, kind, target, optimized, tried):
     dice, exact = script.dice, True
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
-    if kind == "random" or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
-        random_program(script)
+    if kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
+        random_program(script, small=kind == "small")
     elif kind in GPU_KINDS and dice.chance(20):
         narrow_product(script)
     else:
@@ -74,6 +77,9 @@ def _write(script, kind, target, optimized, tried):
         script.lines.append(f"ts.lower([{inputs}], outputs, schedule=s, {target=})")
         return
     inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
-    checked, seed = dice.chance(20) and kind not in GPU_KINDS, dice.below(256)
+    checked, seed = (
+        dice.chance(5 if kind == "small" else 20) and kind not in GPU_KINDS,
+        dice.below(256),
+    )
     options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"
     script.lines.append(f"constructs = check([{inputs}], outputs, s, {options})")

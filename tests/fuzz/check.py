@@ -5,6 +5,7 @@ import dataclasses
 import json
 import mmap
 import random
+import re
 import sys
 from unittest.mock import patch
 
@@ -121,7 +122,11 @@ def _build(tensors, outputs, optimized, **options):
         found.extend(
             name for name, mark in (CONSTRUCTS | GPU_CONSTRUCTS).items() if mark in llvm_ir
         )
-        return (native.compile_object if optimized else native.compile_as_written)(llvm_ir, target)
+        if optimized:
+            return native.compile_object(llvm_ir, target)
+        # LLVM's quick selector would fold a scalar load into a blend that reads 16 bytes.
+        unfolded = re.sub(r"= load (float|double),", r"= load volatile \1,", llvm_ir)
+        return native.compile_as_written(unfolded, target)
 
     with (
         patch.object(sys.modules["tensorsched.build"], "cached_module", lambda key, make: make()),

@@ -11,16 +11,16 @@ MOST_POINTS = 6000
 COUPLED = "ts.reducer(lambda a, b: (a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]), (1, 0))"
 
 
-def random_program(script):
+def random_program(script, small=False):
     dice = script.dice
-    sizes = [0 if dice.chance(2) else dice.pick(SIZES) for _ in range(3)]
+    sizes = [0 if dice.chance(2) else dice.pick(SIZES[:10] if small else SIZES) for _ in range(3)]
     usual = dice.weighted(TYPES)
     for _ in range(dice.between(1, 3)):
         shape = fitted([dice.pick(sizes) for _ in range(dice.pick((2, 1, 2, 2, 3, 3, 1, 0, 4)))])
         dtype = dice.weighted(TYPES) if dice.chance(25) else usual
         wide = dtype not in EXACT and dice.chance(30)
         script.given(shape, dtype, widest(dtype) if wide else 7, constant=12)
-    for _ in range(dice.pick((1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5))):
+    for _ in range(dice.pick((1, 1, 2, 2, 2) if small else (1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5))):
         random_stage(script)
 
 
