@@ -23,7 +23,7 @@ from tensorsched.ir.types import INDEX, INT64, UINT64
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 # While a front end traces a function, new handles are of its subclass. Not so within an element.
-traced_as: ContextVar["type[Tensor] | None"] = ContextVar("traced_as", default=None)
+traced_as: ContextVar[type[Tensor] | None] = ContextVar("traced_as", default=None)
 
 
 class Tensor:
@@ -31,7 +31,7 @@ class Tensor:
 
     __slots__ = ("_array",)
 
-    def __new__(cls, *_: object) -> "Tensor":
+    def __new__(cls, *_: object) -> Tensor:
         return object.__new__(traced_as.get() or cls)
 
     def __init__(self, array: Array) -> None:

@@ -38,7 +38,7 @@ def schedule_rows(work: Work) -> None:
     terms = [dim for dim in work.terms if dim is not along]
     while terms and along.extent % work.lanes and work.is_one_run(terms[-1], along):
         along = work.join([terms.pop(), along])
-    dims, tile, registers = list(work.dims), [], work.target.vector_registers
+    dims, tile, registers = list(work.dims), list[Dim](), work.target.vector_registers
     sharing = _sharing(work, along)
     totals = max(min(registers * 3 // 4 if len(sharing) > 1 else 8, work.most_copies), 1)
     totals = max(totals // len(work.exprs), 1)

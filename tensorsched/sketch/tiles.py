@@ -10,6 +10,7 @@ for each task:                        a batch, a block of columns and a run of r
 
 from dataclasses import dataclass
 
+from tensorsched.compute.definition import Array
 from tensorsched.compute.tensor import Tensor
 from tensorsched.ir.expr import Read, Var
 from tensorsched.lower.vectors import lanes_for
@@ -66,6 +67,7 @@ def schedule_tiles(tiling: Tiling, repetition: Repetition | None = None) -> None
     if panel is not None:
         block = work.stage, passes[-1].axis if passes else task
         copy = pack(tiling, tile, panel, None if whole else hoisted.place if hoisted else block)
+        assert isinstance(panel.buffer, Array)
         far = copy if whole else Tensor(panel.buffer)
         is_far = work.is_root and far._array.bytes > work.target.l2_bytes * threads
         if is_far and work.knob("fetch_panels", [False, True], whole):

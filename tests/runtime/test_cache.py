@@ -13,9 +13,7 @@ from tensorsched.runtime.cache import cached_module
 from tests.runtime.modules import run_script
 
 ODD = Parameter('a "b"\n\N{SNOWMAN}\ud800', (2, 0), "bfloat16")
-MODULE = Module(
-    bytes(range(256)) * 4, (ODD,), (ODD, ODD), (), (ODD,), 5, 6, ("x\n", "y")
-)
+MODULE = Module(bytes(range(256)) * 4, (ODD,), (ODD, ODD), (), (ODD,), 5, 6, ("x\n", "y"))
 
 
 @pytest.fixture(autouse=True)
