@@ -166,6 +166,16 @@ def test_a_reshape_may_be_changed_once_its_source_is_done_with():
     assert_array_equal(ts.jit(f)(X), f(X))
 
 
+def test_an_array_with_no_axes_is_no_scalar():
+    def f(x):
+        array, scalar = np.where(x[0, 1] > 0, x[0, 1], 1), x[0, 1]
+        array += np.int64(1)
+        scalar += np.int64(1)
+        return array, scalar
+
+    assert [*map(repr, ts.jit(f)(X))] == [*map(repr, f(X))]
+
+
 def test_types_answer_as_numpy_s():
     def f(x):
         assert x.dtype == np.float32 and x.dtype != np.float64 and x.dtype.kind == "f"

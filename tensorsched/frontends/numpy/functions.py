@@ -41,12 +41,6 @@ def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any =
     return reductions.total("sum", np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-def _copy(a: Any, order: str = "K") -> Any:
-    result = fresh(a)
-    result.kind = np.ndarray
-    return result
-
-
 def _named(function: Function, *names: str) -> dict[Function, Function]:
     return {getattr(np, name): partial(function, name) for name in names}
 
@@ -71,10 +65,11 @@ FUNCTIONS: dict[Function, Function] = {
     **{np.zeros: partial(_filled, 0), np.zeros_like: partial(_filled_like, 0)},
     **{np.empty: partial(_filled, 0), np.empty_like: partial(_filled_like, 0)},
     **{np.ones: partial(_filled, 1), np.ones_like: partial(_filled_like, 1)},
-    **{np.round: ufuncs.rounded, np.around: ufuncs.rounded, np.copy: _copy, np.trace: _trace},
+    **{np.round: ufuncs.rounded, np.around: ufuncs.rounded, np.trace: _trace},
     **{np.amax: partial(reductions.extreme, "max"), np.amin: partial(reductions.extreme, "min")},
     **{np.inner: partial(reductions.dot, last=True), np.linalg.norm: reductions.norm},
     **{np.reshape: reshape, np.ravel: lambda a, order="C": reshape(a, -1, order)},
     **{np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim},
+    np.copy: lambda a, order="K": fresh(a).as_array(),
     np.size: lambda a, axis=None: math.prod(a.shape) if axis is None else a.shape[axis],
 }

@@ -176,7 +176,7 @@ class Traced(Variable):
         return reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
     def copy(self, order: str = "C") -> Variable:
-        return np.copy(self) if self.kind is np.ndarray else fresh(self)  # type: ignore[return-value]
+        return fresh(self).as_array() if self.kind is np.ndarray else fresh(self)
 
     def flatten(self) -> Variable:
         return fresh(reshape(self, -1))

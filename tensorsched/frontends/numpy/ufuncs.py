@@ -145,7 +145,8 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
 def astype(x: Any, dtype: Any, /, copy: bool = True) -> Variable:
     if not copy and dtype_of(variable(x)) == element_type(dtype).numpy:
         return variable(x)
-    return mapped("astype", lambda value: value.astype(dtype), x)
+    result = mapped("astype", lambda value: value.astype(dtype), x)
+    return result.as_array() if getattr(x, "kind", None) is np.ndarray else result
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Variable:
@@ -156,7 +157,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Variable:
     def formula(test: Value, a: Value, b: Value) -> Value:
         return f.where(test, a.astype(dtype), b.astype(dtype))
 
-    return mapped("where", formula, condition, x, y)
+    return mapped("where", formula, condition, x, y).as_array()
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -185,6 +186,5 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Va
     sizes, dtype = tuple(checks.listed(shape)), dtype or result_type(fill)
     if np.broadcast_shapes(sizes, getattr(fill, "shape", ())) != sizes:
         raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
-    result = variable(compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full"))
-    result.kind = np.ndarray
-    return result
+    result = compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full")
+    return variable(result).as_array()

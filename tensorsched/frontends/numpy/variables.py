@@ -89,11 +89,15 @@ class Variable(Tensor):
             self._held, self._seen = self._view.read(self._view.base)._array, self._owner._held
         return self._held
 
+    def as_array(self) -> Variable:
+        """Even with no axes, this is then no scalar, and can be changed in place."""
+        self.kind = np.ndarray
+        return self
+
     def viewing(self, base: Variable, view: View | None) -> Variable:
         """Make this a view of `base`; with no `view`, one that cannot follow writes."""
-        self.kind = np.ndarray
         self._owner, self._seen, self._view = base._owner, base._owner._held, view
-        return self
+        return self.as_array()
 
     def write(self, value: Tensor) -> None:
         if self._view:
