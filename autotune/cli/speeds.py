@@ -64,11 +64,10 @@ def measure(
         kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
     arrays = example_inputs(computation, 0)
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
-    out = results if len(results) > 1 else results[0]
     calls: list[Call] = [
         OnDevice(kernel.timer(*arrays))
         if isinstance(kernel, GpuKernel)
-        else functools.partial(kernel, *arrays, out=out)
+        else functools.partial(kernel, *arrays, out=results)
         for kernel in kernels
     ]
     threads = (resolve_target("cpu") if target.gpu else target).threads

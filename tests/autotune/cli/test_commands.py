@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tensorsched import records
+from tensorsched.runtime.fallback import Fallback
 from tensorsched.target import resolve_target
 
 MATMUL = "matmul", "32x48", "48x64"
@@ -32,6 +33,11 @@ def test_tuning_ends_beside_numpy_with_a_record_that_the_other_commands_find(com
     assert (script["kernel"](np.ones((32, 48), "f4"), np.ones((48, 64), "f4")) == 48).all()
     for form in ("loops", "llvm", "asm"):
         assert command("show", "--as", form).out.strip() == script["kernel"].source(form).strip()
+
+
+def test_bench_times_the_native_call(command, monkeypatch):
+    monkeypatch.setattr(Fallback, "__call__", lambda *_, **__: pytest.fail("a slow call"))
+    assert command("bench", "relu", 64, "--seconds", 0.01, "--json").json["untuned_seconds"] > 0
 
 
 def test_tuning_a_function_prints_only_json(command, tmp_path):
