@@ -13,7 +13,7 @@ from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
 from tensorsched.ir.printer import quote
-from tensorsched.ir.walk import reads_in, substitute
+from tensorsched.ir.walk import postorder, reads_in, substitute
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +74,10 @@ class Definition:
     def inputs(self) -> tuple[Array, ...]:
         buffers = dict.fromkeys(read.buffer for read in reads_in(self.expressions))
         return tuple(buffer for buffer in buffers if isinstance(buffer, Array))
+
+    @cached_property
+    def node_count(self) -> int:
+        return len(postorder(self.expressions))
 
     def map_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Definition:
         changed = tuple(change(self.expressions))

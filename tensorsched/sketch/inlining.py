@@ -37,10 +37,6 @@ def _is_inner(context: Context, number: int) -> bool:
     return number in context.state.plans and not context.state.is_output(number)
 
 
-def _nodes(definition: Definition) -> int:
-    return len(postorder(definition.expressions))
-
-
 def _reads_of(producer: Definition, exprs: tuple[Expr, ...]) -> list[Read]:
     return [read for read in reads_in(exprs) if read.buffer in producer.outputs]
 
@@ -57,11 +53,13 @@ def _repeats(context: Context, number: int) -> float | None:
     producer = context.definition(number)
     if producer.reduction or producer.scan:
         return None
-    evaluations, nodes = 0, _nodes(producer)
+    evaluations, nodes = 0, producer.node_count
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     for consumer in consumers:
+        if consumer.node_count > MOST_NODES:  # Each of its many producers would search it.
+            return None
         reads = _reads_of(producer, consumer.expressions)
-        if _nodes(consumer) + len(reads) * nodes > MOST_NODES:
+        if consumer.node_count + len(reads) * nodes > MOST_NODES:
             return None
         if _crosses_into_calls(context, producer, consumer):
             return None
@@ -117,5 +115,5 @@ def _has_epilogue(context: Context, number: int) -> bool:
         and all(x.lo >= 0 and x.hi < n for x, n in zip(first.indices, producer.shape, strict=True))
         and len(moving) == len(varying)
         and set(moving) == set(varying)
-        and _nodes(producer) + _nodes(consumer) <= 2 * MOST_NODES
+        and producer.node_count + consumer.node_count <= 2 * MOST_NODES
     )

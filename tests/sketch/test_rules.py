@@ -11,7 +11,7 @@ import tensorsched as ts
 from tensorsched import ops
 from tensorsched.compute.tensor import computation_of
 from tensorsched.lower import loop_nests
-from tensorsched.sketch import derive
+from tensorsched.sketch import derive, inlining
 from tensorsched.target import resolve_target
 
 
@@ -42,6 +42,13 @@ def test_a_products_tile_fills_most_of_the_registers(name):
     _, knobs = derived(ops.matmul(*operands((600, 700), (700, 960))), target)
     totals = knobs["rows"] * knobs["vectors"]
     assert target.vector_registers * 5 // 8 <= totals < target.vector_registers - knobs["vectors"]
+
+
+def test_a_stage_with_many_producers_is_not_searched_for_each(monkeypatch):
+    parts = [*map(ops.relu, operands(*[16] * 200))]
+    monkeypatch.setattr(inlining, "_reads_of", lambda *_: pytest.fail("the time is quadratic"))
+    schedule, _ = derived(ts.compute(16, lambda i: sum(each[i] for each in parts)))
+    assert len(schedule.stages) == 201
 
 
 def test_a_users_contraction_is_tiled_as_a_product_is():
