@@ -1,6 +1,7 @@
 """Calling a jitted function: arguments, signatures, caches, threads and errors."""
 
 import collections
+import copy
 import inspect
 import subprocess
 import sys
@@ -176,6 +177,41 @@ def test_an_array_with_no_axes_is_no_scalar():
     assert [*map(repr, ts.jit(f)(X))] == [*map(repr, f(X))]
 
 
+def test_writes_reach_through_views_and_not_through_copies():
+    def f(x):
+        y = x * 2
+        copy.deepcopy({"y": y})["y"].fill(9)
+        np.sum(x, out=y[1, 1, ...])
+        np.einsum("ij->ji", y)[2] = 7
+        np.einsum("ij->i", y).fill(9)
+        np.atleast_2d(x, y[0])[1][0, 0] = 5
+        return y
+
+    assert_array_equal(ts.jit(f)(X), f(X))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint64"])
+def test_clip_takes_bounds_beyond_the_type(dtype):
+    x = np.array([0, 50, 127], dtype)
+    for result in ts.jit(lambda x, a, b: (x.clip(a, b), x.clip(-300, 2**70)))(x, -200, 300):
+        assert_array_equal(result, x, strict=True)
+
+
+def test_a_python_int_to_a_negative_power_is_a_float():
+    assert [*map(repr, ts.jit(lambda n: (n**-1, n**2, 2.0**-n))(4))] == ["0.25", "16", "0.0625"]
+    with pytest.raises(ts.ComputeError, match="Make the base a float"):
+        ts.jit(lambda n: 10**-n)(3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("log", "base"), [(np.log2, 2), (np.log10, 10)])
+def test_logarithms_of_powers_are_whole(log, base, dtype):
+    most = int(log(np.finfo(dtype).max)) - 2
+    exponents = np.arange(-most, most)
+    powers = np.array([float(base) ** int(n) for n in exponents], dtype)
+    assert_array_equal(ts.jit(lambda x: log(x))(powers), exponents)
+
+
 def test_types_answer_as_numpy_s():
     def f(x):
         assert x.dtype == np.float32 and x.dtype != np.float64 and x.dtype.kind == "f"
@@ -240,7 +276,7 @@ def stale_reshape(x):
         (lambda x: X[x.astype(int)], r"ts.constant\(table\)"),
         (lambda x: float(x[0, 0]), "no Python number"),
         (lambda x: x.tolist(), "tolist cannot be traced"),
-        (lambda x: x + x.T, "do not broadcast"),
+        (lambda x: x + x.T, r"shapes \(2, 3\), \(3, 2\) do not broadcast"),
         (into_numpy, "np.zeros_like"),
         (scatter, "Use np.where"),
         (stale_reshape, "may share memory"),

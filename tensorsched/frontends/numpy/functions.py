@@ -26,6 +26,8 @@ _VIEWS: list[Function] = [
 def _view(function: Function, a: Any, /, *args: Any, **options: Any) -> Any:
     if function is np.flip and not a.ndim:  # of which NumPy gives a scalar
         return fresh(a)
+    if args and function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+        return tuple(map(function, (a, *args)))
     return viewed(function.__name__, lambda array: function(array, *args, **options), a)
 
 

@@ -36,8 +36,9 @@ def get_item(x: Variable, key: Any) -> Variable:
     items = _items(key)
     if not any(map(_is_array, items)):
         view: Variable = viewed("slice", lambda array: array[tuple(items)], x)
-        # One element is a copy.
-        return view if view.ndim or key is ... else fresh(view)
+        # One element is a copy, unless the key has an ellipsis.
+        has_ellipsis = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
+        return view if view.ndim or has_ellipsis else fresh(view)
     if not any(isinstance(item, Tensor) for item in items):
         np.empty(x.shape, np.dtype([]))[key]  # NumPy checks the key, on elements of no bytes.
     picking = [n for n, item in enumerate(items) if _is_array(item) or hasattr(item, "__index__")]

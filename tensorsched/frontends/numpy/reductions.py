@@ -14,7 +14,7 @@ from tensorsched.compute import Tensor, Value, compute, reductions, scan
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import dtype_of, variable
-from tensorsched.frontends.numpy.views import along_axis, reshape
+from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
 from tensorsched.ops.elements import Index, running_over, widened
 
 _Reduce = Callable[[Value, list[Value]], Value]
@@ -126,7 +126,12 @@ def matmul(a: Any, b: Any, /, *, dtype: Any = None) -> Tensor:
 
 def einsum(subscripts: str, /, *operands: Any, optimize: object = False, dtype: Any = None) -> Any:
     """The order of the products is always chosen, whatever `optimize` says."""
-    return ops.einsum(subscripts, *map(variable, operands), out_dtype=dtype)
+    first, *_ = arrays = [*map(variable, operands)]
+    result = ops.einsum(subscripts, *arrays, out_dtype=dtype)
+    probe, alone = np.zeros((1,) * first.ndim), partial(np.einsum, subscripts)
+    # Of one operand with nothing to sum, NumPy gives a view.
+    is_view = len(arrays) == 1 and dtype is None and np.shares_memory(alone(probe), probe)
+    return viewed("einsum", alone, first) if is_view else result
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:

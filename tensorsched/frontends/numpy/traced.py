@@ -75,11 +75,22 @@ class TypeName(str):
         return not self == other
 
 
+def _exponent_of_int(exponent: Any) -> float:
+    if isinstance(exponent, Variable):
+        raise ComputeError(
+            "a Python int to a traced int's power is a float or an int by that one's sign. Make "
+            "the base a float, as in 2.0 ** n, write 1 << n, or name the argument in static=."
+        )
+    return float(exponent) if exponent < 0 else int(exponent)
+
+
 def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
     def method(self: Traced, *other: Any) -> Any:
         if any(isinstance(each, Value) or each is None for each in other):
             return NotImplemented
         operands = (*other, self) if swapped else (self, *other)
+        if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
+            operands = operands[0], _exponent_of_int(operands[1])
         result = _called(ufunc, *operands)
         if all(map(is_weak, operands)) and result.dtype != "bool":  # Python's own arithmetic
             result.kind = float if "float" in result.dtype else int
@@ -177,6 +188,13 @@ class Traced(Variable):
 
     def copy(self, order: str = "C") -> Variable:
         return fresh(self).as_array() if self.kind is np.ndarray else fresh(self)
+
+    def __copy__(self, memo: object = None) -> Variable:
+        result = fresh(self)
+        result.kind = self.kind
+        return result
+
+    __deepcopy__ = __copy__
 
     def flatten(self) -> Variable:
         return fresh(reshape(self, -1))

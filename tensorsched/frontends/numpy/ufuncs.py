@@ -44,6 +44,13 @@ def _cosh(x: Value) -> Value:
     return half / 2 * half + 0.5 / half / half
 
 
+def _logarithm(x: Value, scale: float) -> Value:
+    """Whole at the powers of its base, where code that floors it would be one off."""
+    quotient = f.log(x) * scale
+    whole = f.rint(quotient)
+    return f.where(abs(quotient - whole) <= abs(whole) * np.finfo(x.dtype).eps, whole, quotient)
+
+
 # By the ufuncs' names. These compare exactly, with no conversion first.
 _COMPARISONS: dict[str, Formula] = {
     **{"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt},
@@ -77,8 +84,8 @@ _COMPOSED: dict[str, Formula] = {
     "sinh": _sinh,
     "cosh": _cosh,
     "exp2": lambda x: apply("pow", 2, x),
-    "log2": lambda x: f.log(x) / math.log(2),
-    "log10": lambda x: f.log(x) / math.log(10),
+    "log2": lambda x: _logarithm(x, math.log2(math.e)),
+    "log10": lambda x: _logarithm(x, math.log10(math.e)),
     "tan": lambda x: f.sin(x) / f.cos(x),
     "expit": lambda x: 1 / (1 + f.exp(-x)),
 }
@@ -93,7 +100,7 @@ def mapped(name: str, formula: Formula, *operands: Any) -> Variable:
     def element(*i: Value) -> Value:
         return formula(*(_element(each, i) for each in given))
 
-    shape = checks.broadcast([(), *shapes], f"{name}'s shapes")
+    shape = checks.broadcast(shapes or [()], f"{name}'s shapes")
     return variable(compute(shape, element, name=name))
 
 
@@ -160,8 +167,21 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Variable:
     return mapped("where", formula, condition, x, y).as_array()
 
 
+def _held_to(nearer: np.ufunc, bound: Any, end: int) -> Any:
+    """A Python int beyond the `end` of a type's range clips nothing, and must not wrap."""
+    if type(bound) is int:
+        return nearer(bound, end, dtype=object)
+    if isinstance(bound, Variable) and bound.kind is int:
+        bound = call(nearer, bound, min(end, np.iinfo(np.int64).max))
+        bound.kind = int
+    return bound
+
+
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     lowest, highest = (a_min if min is None else min), (a_max if max is None else max)
+    if (dtype := result_type(a)).kind in "iu":
+        lowest = _held_to(np.maximum, lowest, np.iinfo(dtype).min)
+        highest = _held_to(np.minimum, highest, np.iinfo(dtype).max)
     a = call(np.positive, a) if lowest is None else call(np.maximum, a, lowest)
     return a if highest is None else call(np.minimum, a, highest)
 
