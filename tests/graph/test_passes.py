@@ -111,6 +111,13 @@ def test_attention_divides_once_for_each_result(compiled, normal):
         assert "total / " not in compiled(f, x, v).source("graph")
 
 
+def test_powers_that_no_maximum_bounds_are_divided_first(compiled):
+    def f(x, v):
+        return (powers := np.exp(x - 1)) / powers.sum(-1, keepdims=True) @ v
+
+    compiled(f, np.full((3, 8), 85, "float32"), np.full((8, 2), 1000, "float32"))
+
+
 def test_mixed_precision_is_on_request(compiled, normal):
     a, b = normal(2, 32, 32)
     rounded = [

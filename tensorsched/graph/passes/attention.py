@@ -10,7 +10,7 @@ from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import array_of, as_defined, factors_of, is_sum
 from tensorsched.ir import make
 from tensorsched.ir.expr import Expr, Read, is_op
-from tensorsched.ir.walk import substitute
+from tensorsched.ir.walk import reads_in, substitute
 
 
 def divide_late(graph: Graph) -> Graph:
@@ -39,9 +39,15 @@ def _divided_late(stage: Definition, weight: Read) -> Definition | None:
 
 
 def _sums_exponentials(divisor: Expr, power: Expr) -> bool:
-    """Only shifted ones, as by their maximum: others could take the undivided sum out of range."""
+    """Only ones shifted by a maximum: others could take the undivided sum out of range."""
     if not (isinstance(divisor, Read) and isinstance(power, Read)):
         return False
     source, formula = array_of(divisor).producer, as_defined(power)
-    is_shifted = is_op(formula, "exp") and is_op(as_defined(formula.args[0]), "sub")
+    is_shifted = is_op(formula, "exp") and _subtracts_maximum(as_defined(formula.args[0]))
     return bool(is_shifted and source and is_sum(source) and source.inputs == (power.buffer,))
+
+
+def _subtracts_maximum(exponent: Expr) -> bool:
+    shifts = reads_in([as_defined(exponent.args[1])]) if is_op(exponent, "sub") else []
+    stages = filter(None, (array_of(read).producer for read in shifts))
+    return any(s.reduction and is_op(s.reduction.monoid.combined[0], "max") for s in stages)
