@@ -89,6 +89,9 @@ def _cast(code: Code, a: Val, source: DType, dtype: DType) -> Val:
     if dtype is BOOL:
         return code.compare("fcmp une" if source.is_float else "icmp ne", a, 0)
     if not source.is_float and dtype.is_float:
+        if source.bits == 64 and a.lanes:
+            # x86 converts these lane by lane. Unoptimised, LLVM aborts if two are the same load.
+            a = code.freeze(a)
         return code.convert("sitofp" if signed else "uitofp", a, element)
     if not source.is_float:
         return code.resize(a, element, signed)

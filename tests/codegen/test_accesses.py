@@ -96,3 +96,11 @@ def test_lanes_further_apart_than_32_bits_count(target):
     kernel = ts.build([x, at], outputs, schedule=vectorized(outputs), target=target)
     down, up = kernel(data, np.arange(7, -1, -1, dtype="int32"))
     assert down.tolist() == up.tolist()[::-1] == list(range(1, 9))
+
+
+def test_repeated_64_bit_lanes_convert_to_floats(target):
+    x = ts.placeholder((8, 7), "int64")
+    y = ts.compute((7, 7), lambda i, j: x[ts.maximum((j - 1) // 2, 0), i].astype("float32") + 1)
+    z = ts.compute((7, 7), lambda i, j: x[j // 3, i].astype("float32"))
+    wanted = "cpu:x86-64-v3" if target == "cpu" and "cpu:x86-64-v3" in RUNNING else target
+    check([(x, 7)], [y, z], vectorized([y, z]), target=wanted, optimized=False)
