@@ -106,7 +106,7 @@ def test_a_ragged_reduction_loop_moved_outermost():
 
 @pytest.mark.parametrize("unrolled", [False, True])
 def test_edge_tiles_use_vector_multiply_adds_too(unrolled):
-    a, b, c = matmul(509, 1021, 257)
+    a, b, c = matmul(rows=509, columns=1021, depth=257)
     s = ts.Schedule(c)
     _, _, ii, ji = s[c].tile(*s[c].axes, 8, 32)
     s[c].reorder(*s[c].reduce_axes, ii, ji)
