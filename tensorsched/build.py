@@ -1,4 +1,8 @@
-"""From a computation to a callable: choose a schedule, lower, emit, load."""
+"""From a computation to a callable: choose a schedule, lower, emit, load.
+
+The rules and the emitter are imported when first needed, since a cached kernel needs neither.
+Lowering is not: importing that package later would replace the function `tensorsched.lower`.
+"""
 
 import itertools
 import json
@@ -10,7 +14,6 @@ from typing import TypeVar
 
 from tensorsched import records, settings
 from tensorsched.codegen import native
-from tensorsched.codegen.emit import emit
 from tensorsched.codegen.module import Module
 from tensorsched.compute import serial
 from tensorsched.compute.definition import Computation
@@ -24,7 +27,6 @@ from tensorsched.runtime.cache import cached_module
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import defined_by_users
 from tensorsched.schedule.schedule import state_for
-from tensorsched.sketch import derive
 from tensorsched.target import Target, resolve_target
 
 Tensors = Tensor | Sequence[Tensor]
@@ -107,7 +109,13 @@ def first_that_fits(
         except ScheduleError as error:
             message = f"a tuning record was left out, since {error}"
             warnings.warn(message, records.LogWarning, stacklevel=3)
-    return use(None, lambda: derive([*map(Tensor, computation.outputs)], target)[0])
+    return use(None, partial(_derived, computation, target))
+
+
+def _derived(computation: Computation, target: Target) -> Schedule:
+    from tensorsched.sketch import derive
+
+    return derive([*map(Tensor, computation.outputs)], target)[0]
 
 
 def _replayed(computation: Computation, trace: _Trace) -> Schedule:
@@ -130,6 +138,8 @@ def compile_module(
     computation: Computation, schedule: Schedule, target: Target, checked: bool = False
 ) -> Module:
     """Lower and compile, with no cache."""
+    from tensorsched.codegen.emit import emit
+
     dump = dumper(computation)
 
     def observe(name: str, program: Program) -> None:
@@ -167,6 +177,8 @@ def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]
 def _source(
     computation: Computation, schedule: Schedule, target: Target, checked: bool, kind: str
 ) -> str:
+    from tensorsched.codegen.emit import emit
+
     if kind == "loops":
         return format_program(loop_nests(computation, schedule, target))
     if kind not in ("llvm", "asm", code := "ptx" if target.gpu else "asm"):
