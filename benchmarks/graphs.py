@@ -118,6 +118,7 @@ def memory_of_blocks(fusion):
     of that which is live at once, and the whole arena with the kernels' own scratch."""
     import tensorsched as ts
     from tensorsched.codegen import arena
+    from tensorsched.graph.link import Linked
 
     def model(x, weights):
         for _ in range(3):
@@ -126,17 +127,15 @@ def memory_of_blocks(fusion):
 
     jitted = ts.jit(model, log=False, passes={"fusion": fusion})
     (part,) = jitted.graph(*functions.arguments("transformer_block"))._parts
-    emitted = part.emitted(part.target)
-    program = emitted.program
-    steps = [
-        [b for b in nest.arguments.values() if b in program.temporaries] for nest in program.nests
-    ]
-    overwrites = {new: old for nest in program.nests for new, old in nest.overwrites.items()}
+    linked = Linked(part.graph, part.kernels, part.target, False)
+    sequence = linked.sequence(part.module.calls.parts)
+    temporaries, overwrites = set(sequence.program.temporaries), sequence.overwrites
+    steps = [[b for b in step.buffers if b in temporaries] for step in sequence.run]
     live = max(
         sum(b.bytes for b in set().union(*steps[: n + 1]) & set().union(*steps[n:]))
         for n in range(len(steps))
     )
-    whole = emitted.arena_bytes + part.target.threads * emitted.thread_bytes
+    whole = part.module.arena_bytes + part.target.threads * part.module.thread_bytes
     return arena.place(steps, overwrites)[1], live, whole
 
 

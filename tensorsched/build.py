@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tensorsched import records, settings
 from tensorsched.codegen import native
@@ -29,8 +29,11 @@ from tensorsched.schedule.instruction_set import defined_by_users
 from tensorsched.schedule.schedule import state_for
 from tensorsched.target import Target, resolve_target
 
+if TYPE_CHECKING:
+    from tensorsched.codegen.emit import Emitted
+
 Tensors = Tensor | Sequence[Tensor]
-_Trace = Sequence[Sequence[object]]
+Trace = Sequence[Sequence[object]]
 _Result = TypeVar("_Result")
 _RECORDS_TRIED = 3
 
@@ -53,7 +56,7 @@ def build(
     if checked and chip.gpu and not chip.gpu.simulated:
         raise Error('a GPU has no checked build. Use target="cuda-sim", which checks every access.')
 
-    def kernel_for(trace: _Trace | None, plan: Callable[[], Schedule]) -> Kernel:
+    def kernel_for(trace: Trace | None, plan: Callable[[], Schedule]) -> Kernel:
         def compiled() -> Module:
             return compile_module(computation, plan(), chip, checked)
 
@@ -64,6 +67,7 @@ def build(
             chip,
             single=isinstance(outputs, Tensor),
             source=lambda kind: _source(computation, plan(), chip, checked, kind),
+            emitted=lambda: emitted_for(computation, plan(), chip, checked),
         )
 
     if schedule is not None:
@@ -72,7 +76,7 @@ def build(
         # The user may go on changing the schedule, and the source is made when it is asked for.
         return kernel_for(
             steps,
-            lambda: schedule if schedule.trace == steps else _replayed(computation, steps),
+            lambda: schedule if schedule.trace == steps else schedule_for(computation, steps, chip),
         )
     return first_that_fits(computation, chip, log, kernel_for)
 
@@ -88,7 +92,7 @@ def lower(
     """The loops that `build` would compile, as text."""
     computation, chip = computation_of(inputs, outputs), resolve_target(target)
 
-    def loops(trace: _Trace | None, plan: Callable[[], Schedule]) -> str:
+    def loops(trace: Trace | None, plan: Callable[[], Schedule]) -> str:
         return _source(computation, plan(), chip, False, "loops")
 
     if schedule is not None:
@@ -100,31 +104,29 @@ def first_that_fits(
     computation: Computation,
     target: Target,
     log: records.Log,
-    use: Callable[[_Trace | None, Callable[[], Schedule]], _Result],
+    use: Callable[[Trace | None, Callable[[], Schedule]], _Result],
 ) -> _Result:
     """`use` gets a trace, or None for the default, and a way to make its schedule."""
     for record in records.find(computation, target, log)[:_RECORDS_TRIED]:
         try:
-            return use(record.trace, partial(_replayed, computation, record.trace))
+            return use(record.trace, partial(schedule_for, computation, record.trace, target))
         except ScheduleError as error:
             message = f"a tuning record was left out, since {error}"
             warnings.warn(message, records.LogWarning, stacklevel=3)
-    return use(None, partial(_derived, computation, target))
+    return use(None, partial(schedule_for, computation, None, target))
 
 
-def _derived(computation: Computation, target: Target) -> Schedule:
+def schedule_for(computation: Computation, trace: Trace | None, target: Target) -> Schedule:
+    """`trace` replayed, or with None what the rules derive."""
+    outputs = [*map(Tensor, computation.outputs)]
+    if trace is not None:
+        return Schedule(outputs, trace=trace)
     from tensorsched.sketch import derive
 
-    return derive([*map(Tensor, computation.outputs)], target)[0]
+    return derive(outputs, target)[0]
 
 
-def _replayed(computation: Computation, trace: _Trace) -> Schedule:
-    return Schedule([*map(Tensor, computation.outputs)], trace=trace)
-
-
-def module_key(
-    computation: Computation, trace: _Trace | None, target: Target, checked: bool
-) -> str:
+def module_key(computation: Computation, trace: Trace | None, target: Target, checked: bool) -> str:
     """All that decides a module. Names are in its messages."""
     made = [array for each in computation.definitions for array in each.outputs]
     names = [array.name for array in (*computation.inputs, *computation.constants, *made)]
@@ -138,6 +140,16 @@ def compile_module(
     computation: Computation, schedule: Schedule, target: Target, checked: bool = False
 ) -> Module:
     """Lower and compile, with no cache."""
+    return emitted_for(computation, schedule, target, checked).compiled(target)
+
+
+def emitted_for(
+    computation: Computation,
+    schedule: Schedule,
+    target: Target,
+    checked: bool = False,
+    overlapping: Sequence[int] = (),
+) -> "Emitted":
     from tensorsched.codegen.emit import emit
 
     dump = dumper(computation)
@@ -146,12 +158,13 @@ def compile_module(
         dump(f"{name}.txt", lambda: format_program(program))
 
     dump("schedule.txt", lambda: str(schedule))
-    emitted = emit(lower_program(computation, schedule, target, checked, observe), target)
+    program = lower_program(computation, schedule, target, checked, observe)
+    emitted = emit(program, target, overlapping)
     dump("emitted.ll", lambda: emitted.llvm_ir)
     if target == target.unsimulated:
         dump("optimized.ll", lambda: native.optimized_llvm(emitted.llvm_ir, target))
         dump("assembly.s", lambda: native.assembly(emitted.llvm_ir, target))
-    return emitted.compiled(target)
+    return emitted
 
 
 def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]:

@@ -1,5 +1,7 @@
 """The manual stays true: its Python examples run, and its links lead somewhere."""
 
+import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS = re.compile(r"<!-- needs: (.*?) -->")
 BLOCK = re.compile(r"^```python[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -22,6 +25,12 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    for needed in NEEDS.findall(page.read_text(encoding="utf-8")):
+        for module in needed.split():
+            if not (
+                os.environ.get("TENSORSCHED_REQUIRE_TOOLS") or importlib.util.find_spec(module)
+            ):
+                pytest.skip(f"needs {module}")
     # What a page tunes goes to the user's log, where it must not meet other tests.
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")

@@ -1,7 +1,7 @@
 """A program as LLVM IR, with the entry points that `module` describes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from tensorsched.codegen import arena
 from tensorsched.codegen.module import Launches, Module, parameters_of
@@ -26,11 +26,16 @@ class Emitted:
     arena_bytes: int
     thread_bytes: int
     launches: Launches | None = None
+    setup_only: tuple[int, ...] = ()
 
     def compiled(self, target: Target) -> Module:
+        return replace(self.described(), code=self._code(target))
+
+    def described(self) -> Module:
+        """The module, but for its code."""
         program = self.program
         return Module(
-            code=self._code(target),
+            code=b"",
             inputs=parameters_of(program.inputs),
             outputs=parameters_of(program.outputs),
             constants=parameters_of(program.constants),
@@ -39,6 +44,7 @@ class Emitted:
             thread_bytes=self.thread_bytes,
             faults=program.faults,
             launches=self.launches,
+            setup_only=self.setup_only,
         )
 
     def _code(self, target: Target) -> bytes:
@@ -51,7 +57,8 @@ class Emitted:
         return compile_object(for_the_host(self.llvm_ir, self.launches), resolve_target("cpu"))
 
 
-def emit(program: Program, target: Target) -> Emitted:
+def emit(program: Program, target: Target, overlapping: Collection[int] = ()) -> Emitted:
+    """The buffers in the slots `overlapping` may be the same memory as each other."""
     if target.gpu:
         from tensorsched.codegen.gpu.kernels import emit_kernels
 
@@ -60,12 +67,12 @@ def emit(program: Program, target: Target) -> Emitted:
     unit = Unit(target)
     given = (*program.inputs, *program.outputs, *program.constants, *program.derived)
     slots = {buffer: n for n, buffer in enumerate(given)}
+    unit.overlapping.update(given[n] for n in overlapping)
     entries = {"ts_run": _calls(unit, program.nests)}
     if program.derived:
         entries["ts_setup"] = _calls(unit, program.setup)
-    overwrites = {new: old for nest in program.nests for new, old in nest.overwrites.items()}
     placed = {
-        name: arena.place([[b for b in used if b not in slots] for _, used in calls], overwrites)
+        name: arena.place([[b for b in used if b not in slots] for _, used in calls], {})
         for name, calls in entries.items()
     }
     temporary_bytes = max(size for _, size in placed.values())
@@ -82,17 +89,15 @@ def emit(program: Program, target: Target) -> Emitted:
             code.do(f"call void @{part}(ptr %buffers, {_ARENA}, {frame})")
         code.do(f"ret {code.let(f'load i64, {frame}', 'i64')}")
         texts.append(f"define i64 @{name}(ptr %buffers, {_ARENA}, ptr %pool) #0 {{\n{code}\n}}")
-    return Emitted(program, "\n\n".join([*texts, str(unit)]), arena_bytes, unit.private_bytes)
+    read = {buffer for _, used in entries["ts_run"] for buffer in used}
+    setup_only = tuple(n for n, each in enumerate(program.constants) if each not in read)
+    llvm_ir = "\n\n".join([*texts, str(unit)])
+    return Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
 
 
 def _calls(unit: Unit, nests: Sequence[Nest]) -> list[_Call]:
-    nests = [nest for nest in nests if nest.body is not NOTHING]
-    for nest in nests:
-        paired = {*nest.overwrites, *nest.overwrites.values()}
-        unit.overlapping.update(own for own, given in nest.arguments.items() if given in paired)
-    used = {body: free_buffers(body) for body in dict.fromkeys(nest.body for nest in nests)}
-    functions = {body: define_nest(unit, body, buffers) for body, buffers in used.items()}
-    return [(functions[n.body], [n.arguments.get(b, b) for b in used[n.body]]) for n in nests]
+    used = [(nest.body, free_buffers(nest.body)) for nest in nests if nest.body is not NOTHING]
+    return [(define_nest(unit, body, buffers), buffers) for body, buffers in used]
 
 
 def _define_calls(

@@ -17,6 +17,9 @@ them from the constants; its input and output slots are null.
 - The result is 0, or a fault: its number in `faults`, counting from 1, in the top 16 bits and the
   offending index, signed, in the other 48.
 
+A graph's module only calls its kernels' modules, as `calls` lists, and imports the entry of part
+`n` as `part{n}.ts_run`. Its setup is left to the runtime, which can free each weight as it goes.
+
 For a GPU the code is PTX, or for its simulator an object, and `launches` tells what to start. Each
 kernel takes a pointer for each of its `slots`, aligned to 16 bytes, and then one to the fault word.
 """
@@ -28,6 +31,8 @@ from typing import NamedTuple
 
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.types import ELEMENT_TYPES
+
+FAULT_INDEX_BITS = 48
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,22 @@ class Launches:
     offsets: tuple[int, ...]  # of each in the arena
 
 
+class Call(NamedTuple):
+    """An entry of a part. `slots` count in the calling module's `tensors`, and -1 is null."""
+
+    part: int
+    entry: str
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Calls:
+    parts: tuple["Module", ...]
+    setup: tuple[Call, ...]
+    run: tuple[Call, ...]
+    temporaries: tuple[Parameter, ...]
+
+
 @dataclass(frozen=True)
 class Module:
     """Object code, with what a caller must know to run it."""
@@ -91,8 +112,15 @@ class Module:
     thread_bytes: int
     faults: tuple[str, ...]  # what each says after "index N"
     launches: Launches | None = None
+    calls: Calls | None = None
+    setup_only: tuple[int, ...] = ()  # the constants that `ts_run` never reads, by their places
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return ("ts_run", "ts_setup") if self.derived else ("ts_run",)
 
     @property
     def tensors(self) -> tuple[Parameter, ...]:
-        temporaries = self.launches.temporaries if self.launches else ()
+        steps = self.launches or self.calls
+        temporaries = steps.temporaries if steps else ()
         return *self.inputs, *self.outputs, *self.constants, *self.derived, *temporaries

@@ -129,6 +129,16 @@ def constant(array: object, *, name: str = "constant") -> Tensor:
     return Tensor(Array(checked_name(name), checked_shape(data.shape, name), dtype, data=data))
 
 
+def borrowed_constant(array: np.ndarray[Any, Any], *, name: str = "constant") -> Tensor:
+    """A constant that is not copied. The front end that lends `array` sees to it staying as it is.
+
+    If it is a view of a read-only `mmap`, its pages are handed back once they have been packed.
+    """
+    dtype = element_type(array.dtype)
+    data = np.asarray(array, dtype.numpy, order="C")
+    return Tensor(Array(checked_name(name), checked_shape(data.shape, name), dtype, data=data))
+
+
 def arrays_of(tensors: object, role: str) -> list[Array]:
     """The tensors behind an argument that takes one or a list."""
     listed: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,15 +14,19 @@ from tensorsched.codegen import native
 from tensorsched.codegen.emit import Emitted, emit
 from tensorsched.codegen.module import Module
 from tensorsched.compute.definition import Array
+from tensorsched.compute.elementwise import Values
+from tensorsched.errors import Error
 from tensorsched.graph import debug
 from tensorsched.graph.fusion import fused, unfused
+from tensorsched.graph.gpu_program import gpu_program
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import Kernel
-from tensorsched.graph.link import link, needing_work
+from tensorsched.graph.link import Linked
 from tensorsched.graph.passes import FUSION, Pass, optimized
 from tensorsched.graph.picture import picture
 from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
+from tensorsched.graph.uses import needing_work
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
@@ -58,7 +63,15 @@ class Part:
         return [each for each in needing_work(self.graph, self.kernels) if not each.is_early]
 
     def emitted(self, target: Target) -> Emitted:
-        return emit(link(self.graph, self.kernels, target, self._options.log), target)
+        """All of it as one text."""
+        if target.gpu:
+            return emit(gpu_program(self.graph, self.kernels, target, self._options.log), target)
+        return Linked(self.graph, self.kernels, target, self._options.log).emitted()
+
+    def _compiled(self) -> Module:
+        if self.target.gpu:
+            return self.emitted(self.target).compiled(self.target)
+        return Linked(self.graph, self.kernels, self.target, self._options.log).module()
 
     @cached_property
     def module(self) -> Module:
@@ -66,12 +79,15 @@ class Part:
         stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self._options.log)]
         how = json.dumps(["graph", FUSION in self._options.passes, stamps])
         key = how + module_key(self.graph, None, self.target, False)
-        return cached_module(key, lambda: self.emitted(self.target).compiled(self.target))
+        return cached_module(key, self._compiled)
+
+    @property
+    def constants(self) -> list[Values]:
+        return [array.data for array in self.graph.constants if array.data is not None]
 
     def loaded(self) -> Run:
-        graph = self.graph
-        constants = [array.data for array in graph.constants if array.data is not None]
-        return load(self.module, constants, self.target, single=False, source=self.source).__call__
+        kernel = load(self.module, self.constants, self.target, single=False, source=self.source)
+        return kernel.__call__
 
     def source(self, kind: str) -> str:
         show = native.optimized_llvm if kind == "llvm" else native.assembly
@@ -117,6 +133,16 @@ class Compiled:
         if kind == "stablehlo":
             return stablehlo(self._graph)
         return str(self._traced if kind == "traced" else self._graph)
+
+    def export(self, folder: str | os.PathLike[str], *, name: str = "model") -> None:
+        """As a kernel's. It takes the arrays among the arguments, and gives those of the result."""
+        from tensorsched.runtime.export import export
+
+        part, *others = self._parts
+        if others:
+            raise Error("this graph runs on several devices. Export each device's part alone.")
+        single = len(part.graph.outputs) == 1
+        export(folder, name, part.emitted(part.target), part.constants, part.target, single)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self._graph.definitions)} operators>"

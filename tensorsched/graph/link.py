@@ -1,138 +1,66 @@
-"""Lowers each distinct kernel once, and joins all of them in one program."""
+"""For a processor: each distinct kernel is a module of its own, and the graph's only calls them."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 from tensorsched import records
-from tensorsched.build import first_that_fits
-from tensorsched.codegen.statements import free_buffers
-from tensorsched.compute.definition import Computation
+from tensorsched.codegen import calls as glue
+from tensorsched.codegen.emit import Emitted
+from tensorsched.codegen.module import Module
 from tensorsched.graph.ir import Graph
+from tensorsched.graph.jobs import Job, compile_all, emit_job
 from tensorsched.graph.kernels import Kernel
-from tensorsched.ir import index, make
-from tensorsched.ir.expr import Buffer, Expr, is_op
-from tensorsched.ir.stmt import Nest, Program
-from tensorsched.ir.walk import rewrite
-from tensorsched.lower import lower_program
-from tensorsched.schedule import Schedule
+from tensorsched.graph.uses import uses_of
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.target import Target
 
 
-def link(graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.Log) -> Program:
-    homes, running = _shared_memory(graph, kernels), needing_work(graph, kernels)
-    last_reader = {homes.get(array, array): kernel for kernel in running for array in kernel.reads}
-    given = {*graph.inputs, *graph.outputs, *graph.constants}
-    fixed = given | graph.known
-    faults: list[str] = []
-    programs: dict[Hashable, Program] = {}
-    prepared: dict[Hashable, dict[Buffer, Buffer]] = {}
-    setup: list[Nest] = []
-    calls: list[Nest] = []
-    for kernel in running:
-        computation, arrays = kernel.declared({})
-        if (key := kernel.key(computation)) not in programs:
-            programs[key] = _lowered(computation, target, log, faults)
-        program = programs[key]
-        passed = (*program.inputs, *program.constants, *program.outputs)
-        actual = {own: homes.get(a, a) for own, a in zip(passed, arrays, strict=True)}
-        actual |= {own: _like(own) for own in program.temporaries}
-        # Weights that several kernels use alike, as an unrolled recurrence's, are packed once.
-        weights = key, *(actual[own] for own in program.constants)
-        if weights not in prepared:
-            prepared[weights] = {own: _like(own) for own in program.derived}
-            setup += [_bound(nest, actual | prepared[weights], {}) for nest in program.setup]
-        places = [homes.get(array, array) for array in kernel.reads]
-        dying = [
-            array
-            for array, place in zip(kernel.reads, places, strict=True)
-            if last_reader[place] is kernel and place not in fixed and places.count(place) == 1
-        ]
-        pairs = {
-            homes.get(new, new): homes.get(old, old)
-            for new, old in kernel.overwrites(dying).items()
-            if homes.get(new, new) not in given
-        }
-        nests = [_bound(nest, actual | prepared[weights], pairs) for nest in program.nests]
-        (setup if kernel.is_early else calls).extend(nests)
-    early, late = (
-        dict.fromkeys(b for nest in nests for b in nest.arguments.values() if b not in given)
-        for nests in (setup, calls)
-    )
-    return Program(
-        inputs=graph.inputs,
-        outputs=graph.outputs,
-        constants=graph.constants,
-        derived=tuple(buffer for buffer in early if buffer in late),
-        temporaries=tuple(b for b in early | late if (b in early) != (b in late)),
-        setup=tuple(setup),
-        nests=tuple(calls),
-        faults=tuple(faults),
-    )
+class Linked:
+    def __init__(
+        self, graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.Log
+    ) -> None:
+        self._graph, self._target, self._log = graph, target, log
+        self._uses = uses_of(graph, kernels)
+        self._jobs: dict[Hashable, Job] = {}
+        for use in self._uses:
+            job = self._jobs.get(use.key) or Job(use.computation, ())
+            paired = {*use.overwrites, *use.overwrites.values()}
+            slots = [n for n, each in enumerate([*use.inputs, *use.outputs]) if each in paired]
+            self._jobs[use.key] = job._replace(
+                overlapping=tuple(sorted({*job.overlapping, *slots}))
+            )
 
+    def module(self) -> Module:
+        parts = compile_all([*self._jobs.values()], self._target, self._log)
+        return glue.module_of(self.sequence(parts), self._target)
 
-def _shared_memory(graph: Graph, kernels: Sequence[Kernel]) -> dict[Buffer, Buffer]:
-    """Arrays that are another's bytes in a new shape, and so need no memory and no copy."""
-    homes: dict[Buffer, Buffer] = {}
-    outputs = set(graph.outputs)
-    for kernel in kernels:
-        if kernel.reshapes is None:
-            continue
-        source, result = homes.get(kernel.reshapes, kernel.reshapes), kernel.outputs[0]
-        if result not in outputs:
-            homes[result] = source
-        elif source not in {*outputs, *graph.inputs} and kernel.reshapes not in graph.known:
-            # Whoever makes the source writes it straight to the output.
-            homes = {array: result if home is source else home for array, home in homes.items()}
-            homes[source] = result
-    return homes
+    def emitted(self) -> Emitted:
+        """With the kernels and the setup in the same text."""
+        parts = [emit_job(job, self._target, self._log) for job in self._jobs.values()]
+        sequence = self.sequence([each.described() for each in parts])
+        return glue.joined(sequence, [each.llvm_ir for each in parts])
 
-
-def needing_work(graph: Graph, kernels: Sequence[Kernel]) -> list[Kernel]:
-    """All but the reshapes that share their source's memory."""
-    homes = _shared_memory(graph, kernels)
-
-    def is_free(source: Buffer | None, result: Buffer) -> bool:
-        return source is not None and homes.get(source, source) is homes.get(result, result)
-
-    return [kernel for kernel in kernels if not is_free(kernel.reshapes, kernel.outputs[0])]
-
-
-def _like(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.name, buffer.shape, buffer.dtype)
-
-
-def _bound(nest: Nest, actual: dict[Buffer, Buffer], overwrites: dict[Buffer, Buffer]) -> Nest:
-    return replace(nest, arguments={b: actual[b] for b in nest.arguments}, overwrites=overwrites)
-
-
-def _lowered(
-    computation: Computation, target: Target, log: records.Log, faults: list[str]
-) -> Program:
-    """Each nest lists its own buffers as `arguments`. The kernel's faults are added to `faults`."""
-    program = first_that_fits(
-        computation,
-        target,
-        log,
-        lambda _, plan: lower_program(computation, _faults_from(plan(), len(faults)), target),
-    )
-    faults += program.faults
-    setup, nests = (
-        tuple(replace(nest, arguments={b: b for b in free_buffers(nest.body)}) for nest in each)
-        for each in (program.setup, program.nests)
-    )
-    return replace(program, setup=setup, nests=nests)
-
-
-def _faults_from(schedule: Schedule, taken: int) -> Schedule:
-    """Fault codes count through the whole module, in which `taken` are in use already."""
-
-    def renumbered(node: Expr) -> Expr:
-        if not is_op(node, "checked"):
-            return node
-        return make.op("checked", *node.args[:3], index.add(node.args[3], taken))
-
-    state = schedule._state
-    for plan in list(state.plans.values()) if taken and state.faults else ():
-        definition = plan.definition.map_expressions(lambda exprs: rewrite(exprs, renumbered))
-        state.put(replace(plan, definition=definition))
-    return schedule
+    def sequence(self, parts: Sequence[Module]) -> glue.Sequence:
+        numbers = {key: n for n, key in enumerate(self._jobs)}
+        packed: dict[Hashable, list[Buffer]] = {}
+        setup: list[glue.Step] = []
+        run: list[glue.Step] = []
+        for use in self._uses:
+            part = parts[number := numbers[use.key]]
+            passed = [*use.inputs, *use.outputs]
+            # Weights that several kernels use alike, as an unrolled recurrence's, are packed once.
+            if (weights := (use.key, *use.constants)) not in packed:
+                packed[weights] = [
+                    Buffer(each.name, each.shape, ELEMENT_TYPES[each.dtype])
+                    for each in part.derived
+                ]
+                if part.derived:
+                    buffers = [*[None] * len(passed), *use.constants, *packed[weights]]
+                    setup.append(glue.Step(number, "ts_setup", buffers))
+            read = [None if n in part.setup_only else c for n, c in enumerate(use.constants)]
+            step = glue.Step(number, "ts_run", [*passed, *read, *packed[weights]])
+            (setup if use.is_early else run).append(step)
+        overwrites = {new: old for use in self._uses for new, old in use.overwrites.items()}
+        graph = self._graph
+        given = graph.inputs, graph.outputs, graph.constants
+        return glue.Sequence(*given, tuple(parts), setup, run, overwrites)

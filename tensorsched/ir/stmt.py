@@ -99,13 +99,11 @@ class Nest:
     """A root stage with all that is attached to it.
 
     Nests may share a body, whose buffers then stand for each one's own `arguments`.
-    `overwrites` pairs a buffer that is written with one whose memory it may take over.
     """
 
     name: str
     body: Stmt
     arguments: Mapping[Buffer, Buffer] = field(default_factory=dict)
-    overwrites: Mapping[Buffer, Buffer] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

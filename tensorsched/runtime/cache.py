@@ -8,6 +8,7 @@ scans one small folder and loading one scans nothing.
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import stat
@@ -20,7 +21,7 @@ from typing import Any
 import llvmlite
 
 from tensorsched import limits, settings
-from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
+from tensorsched.codegen.module import Call, Calls, Launch, Launches, Module, Parameter, Site
 
 _FORMAT = 1
 _SHARDS = 64
@@ -32,13 +33,9 @@ _warned_of: set[Path] = set()
 
 def cached_module(key: str, make: Callable[[], Module]) -> Module:
     """The module that this compiler stored under `key`, or else the one that `make` gives."""
-    folder = settings.cache_dir()
-    name = hashlib.sha256(_FINGERPRINT + key.encode("utf-8", "surrogatepass")).hexdigest()
-    # Whatever keeps an entry from being read also shows when it is written, and is reported then.
-    with contextlib.suppress(OSError), _shard(folder, name) as shard:
-        if (module := _read(shard, name)) is not None:
-            return module
-    module = make()
+    if (module := stored_module(key)) is not None:
+        return module
+    module, folder, name = make(), settings.cache_dir(), _name(key)
     try:
         with _shard(folder, name) as shard:
             _write(shard, name, encode_module(module))
@@ -52,6 +49,17 @@ def cached_module(key: str, make: Callable[[], Module]) -> Module:
                 stacklevel=2,
             )
     return module
+
+
+def stored_module(key: str) -> Module | None:
+    # Whatever keeps an entry from being read also shows when it is written, and is reported then.
+    with contextlib.suppress(OSError), _shard(settings.cache_dir(), name := _name(key)) as shard:
+        return _read(shard, name)
+    return None
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(_FINGERPRINT + key.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 @contextlib.contextmanager
@@ -133,22 +141,40 @@ def _digest(name: str, body: bytes) -> bytes:
 
 
 def encode_module(module: Module) -> bytes:
-    fields = dataclasses.asdict(module)
-    del fields["code"]
-    return json.dumps(fields, default=int).encode() + b"\n" + module.code
+    codes = [each.code for each in (module, *(module.calls.parts if module.calls else ()))]
+
+    def plain(value: Any) -> object:
+        if isinstance(value, bytes):
+            return len(value)
+        return vars(value) if dataclasses.is_dataclass(value) else int(value)
+
+    return b"".join([json.dumps(module, default=plain).encode(), b"\n", *codes])
 
 
 def decode_module(body: bytes) -> Module:
-    header, _, code = body.partition(b"\n")
-    fields = json.loads(header)
+    stream = io.BytesIO(body)
+    return _module(json.loads(stream.readline()), stream)
+
+
+def _module(fields: dict[str, Any], codes: io.BytesIO) -> Module:
+    fields["code"] = codes.read(fields["code"])
     for key in _PARAMETER_LISTS:
         fields[key] = _parameters(fields[key])
-    fields["faults"] = tuple(fields["faults"])
-    if plan := fields.get("launches"):
+    fields["faults"], fields["setup_only"] = tuple(fields["faults"]), tuple(fields["setup_only"])
+    if plan := fields["launches"]:
         setup, run = (tuple(map(_launch, plan[key])) for key in ("setup", "run"))
         temporaries = _parameters(plan["temporaries"])
         fields["launches"] = Launches(setup, run, temporaries, tuple(plan["offsets"]))
-    return Module(code=code, **fields)
+    if plan := fields["calls"]:
+        parts = tuple([_module(each, codes) for each in plan["parts"]])
+        early, late = (tuple(map(_call, plan[key])) for key in ("setup", "run"))
+        fields["calls"] = Calls(parts, early, late, _parameters(plan["temporaries"]))
+    return Module(**fields)
+
+
+def _call(fields: list[Any]) -> Call:
+    part, entry, slots = fields
+    return Call(part, entry, tuple(slots))
 
 
 def _parameters(listed: list[dict[str, Any]]) -> tuple[Parameter, ...]:

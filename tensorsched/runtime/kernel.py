@@ -1,28 +1,28 @@
 """Turns a compiled module into a callable."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
-from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.module import FAULT_INDEX_BITS, Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.entry import Array, bind, make_plan, new_array
+from tensorsched.runtime.entry import Array, bind, make_plan
 from tensorsched.runtime.fallback import Fallback, refuse
 from tensorsched.runtime.linker import Library
+from tensorsched.runtime.weights import prepared
 from tensorsched.target import Target, resolve_target
 
-_INDEX_BITS = 48
+if TYPE_CHECKING:
+    from tensorsched.codegen.emit import Emitted
 
 
 class Kernel:
     """A compiled computation. `kernel(*inputs, out=None)` gives an array, or a tuple of them."""
 
     # With `__call__` in a slot, a call goes straight to the native entry, with no Python frame.
-    __slots__ = ("__call__", "__weakref__", "_signature", "_source")
+    __slots__ = ("__call__", "__weakref__", "_export", "_signature", "_source")
 
     def __init__(
         self, call: Callable[..., Any], source: Callable[[str], str], signature: str
@@ -30,10 +30,15 @@ class Kernel:
         self.__call__: Callable[..., Any] = call
         self._source = source
         self._signature = signature
+        self._export: Callable[[str | os.PathLike[str], str], None] = _refuse_export
 
     def source(self, kind: str) -> str:
         """The kernel's code as "loops", "llvm" or "asm", which for a GPU is also called "ptx"."""
         return self._source(kind)
+
+    def export(self, folder: str | os.PathLike[str], *, name: str = "kernel") -> None:
+        """Write what `ts.load` opens and a C program links. `name` starts each file and symbol."""
+        self._export(folder, name)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._signature}>"
@@ -46,8 +51,42 @@ def load(
     *,
     single: bool,
     source: Callable[[str], str],
+    emitted: "Callable[[], Emitted] | None" = None,
 ) -> Kernel:
-    """A kernel that runs `module`. With `single`, its one output stands outside a tuple."""
+    """A kernel that runs `module`. With `single`, its one output stands outside a tuple.
+
+    It can be exported if `emitted` gives its code again.
+    """
+    kernel = _loaded(module, constants, target, single, source)
+    if emitted:
+        kernel._export = functools.partial(_export, emitted, constants, target, single)
+    return kernel
+
+
+def _export(
+    emitted: "Callable[[], Emitted]",
+    constants: Sequence[Array],
+    target: Target,
+    single: bool,
+    folder: str | os.PathLike[str],
+    name: str,
+) -> None:
+    from tensorsched.runtime.export import export
+
+    export(folder, name, emitted(), constants, target, single)
+
+
+def _refuse_export(folder: object, name: str) -> NoReturn:
+    raise Error("this kernel was loaded, and has no source to export. Copy its folder instead.")
+
+
+def _loaded(
+    module: Module,
+    constants: Sequence[Array],
+    target: Target,
+    single: bool,
+    source: Callable[[str], str],
+) -> Kernel:
     signature = f"({_describe(module.inputs)}) -> ({_describe(module.outputs)}) for {target.name}"
     if target.gpu and target.gpu.simulated:
         from tensorsched.runtime.simulator import SimulatedKernel
@@ -67,43 +106,33 @@ def load(
 def _entry(
     module: Module, constants: Sequence[Array], threads: int, single: bool
 ) -> Callable[..., Any]:
-    library = Library(module.code, ["ts_run", "ts_setup"] if module.derived else ["ts_run"])
-    held = [_aligned(*pair) for pair in zip(module.constants, constants, strict=True)]
-    held += map(new_array, module.derived)
-    passed = len(module.inputs) + len(module.outputs)
-    plan = functools.partial(
-        make_plan,
-        buffers=[*[None] * passed, *(array.ctypes.data for array in held)],
+    parts = module.calls.parts if module.calls else (module,)
+    libraries = [Library(each.code, each.entries) for each in parts]
+    held = prepared(module, constants, libraries, threads)
+    if module.calls:
+        imports = {f"part{n}.ts_run": each.address("ts_run") for n, each in enumerate(libraries)}
+        libraries.append(Library(module.code, ["ts_run"], imports))
+    run = make_plan(
+        libraries[-1].address("ts_run"),
+        module.inputs,
+        module.outputs,
+        buffers=[None if array is None else array.ctypes.data for array in held],
         arena_bytes=module.arena_bytes + threads * module.thread_bytes,
         threads=threads,
+        single=single,
     )
     entry = functools.partial(
-        bind, raise_fault=functools.partial(raise_fault, module.faults), keep=(library, held)
+        bind, raise_fault=functools.partial(raise_fault, module.faults), keep=(libraries, held)
     )
-    if module.derived:
-        entry(plan(library.address("ts_setup"), (), (), single=False), fallback=refuse)()
-    run = plan(library.address("ts_run"), module.inputs, module.outputs, single=single)
     # Two entries, since one that its own fallback called would be a cycle and be freed late.
     fallback = Fallback(entry(run, fallback=refuse), module.inputs, module.outputs, single)
     return entry(run, fallback=fallback)
 
 
-def _aligned(parameter: Parameter, array: Array) -> Array:
-    if (array.shape, array.dtype) != (parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy):
-        raise ValueError(
-            f"a constant must be {_describe([parameter])}, got {array.dtype}{list(array.shape)}"
-        )
-    if array.flags.c_contiguous and array.ctypes.data % 64 == 0:
-        return array
-    copy = new_array(parameter)
-    np.copyto(copy, array)
-    return copy
-
-
 def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
-    number, index = divmod(word, 1 << _INDEX_BITS)
-    if index >> (_INDEX_BITS - 1):
-        index -= 1 << _INDEX_BITS
+    number, index = divmod(word, 1 << FAULT_INDEX_BITS)
+    if index >> (FAULT_INDEX_BITS - 1):
+        index -= 1 << FAULT_INDEX_BITS
     raise IndexError(f"index {index} {faults[number - 1]}")
 
 

@@ -9,8 +9,6 @@ import pytest
 def need():
     def need(found, reason):
         if not found:
-            (pytest.fail if os.environ.get("TENSORSCHED_REQUIRE_GPU_TOOLS") else pytest.skip)(
-                reason
-            )
+            (pytest.fail if os.environ.get("TENSORSCHED_REQUIRE_TOOLS") else pytest.skip)(reason)
 
     return need

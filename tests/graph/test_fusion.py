@@ -9,7 +9,7 @@ import pytest
 import tensorsched as ts
 from benchmarks import functions, graphs
 from tensorsched.codegen import arena
-from tensorsched.graph import link
+from tensorsched.graph import jobs
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.types import UINT8
 
@@ -105,8 +105,8 @@ def test_equal_layers_are_lowered_once_and_shared_weights_packed_once(
     compiled, normal, monkeypatch
 ):
     lowered, weights = [], normal(96, 96) / 10
-    lower = link.lower_program
-    monkeypatch.setattr(link, "lower_program", lambda *a: lowered.append(a) or lower(*a))
+    lower = jobs.emitted_for
+    monkeypatch.setattr(jobs, "emitted_for", lambda *a, **k: lowered.append(a) or lower(*a, **k))
 
     def recurrence(x):
         for _ in range(12):

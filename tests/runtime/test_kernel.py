@@ -90,7 +90,7 @@ def test_a_missing_symbol_is_an_error_and_not_a_crash():
 
 def test_public_attributes():
     copy = kernel(copier((4,)))
-    assert [name for name in dir(copy) if not name.startswith("_")] == ["source"]
+    assert [name for name in dir(copy) if not name.startswith("_")] == ["export", "source"]
     assert copy.source("asm") == "ASM"
     assert repr(copy) == "<Kernel (x0: float32[4]) -> (y0: float32[4]) for cpu>"
 

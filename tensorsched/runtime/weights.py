@@ -1,0 +1,190 @@
+"""Runs a module's setup, and keeps no more of its weights in memory than its calls read."""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tensorsched.codegen.module import Call, Module, Parameter
+from tensorsched.ir.printer import quote
+from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.runtime.entry import Array, bind, make_plan
+from tensorsched.runtime.fallback import refuse
+from tensorsched.runtime.linker import Library
+from tensorsched.runtime.sources import HUGE_PAGE
+
+_ALIGNMENT = 64
+# Smaller arrays are not worth a mapping of their own, or a search for their like.
+_LARGE = 1 << 16
+_SAMPLES, _CHUNK_BYTES = 256, 1 << 20
+
+# What loaded modules hold, by a sample of its bytes: a model's shapes share their packed weights.
+_held: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+
+def prepared(
+    module: Module, constants: Sequence[Array], libraries: Sequence[Library], threads: int
+) -> list[Array | None]:
+    """What `ts_run` needs in each slot. `libraries` has the code of its parts, or else its own."""
+    tensors, first = module.tensors, len(module.inputs) + len(module.outputs)
+    given = dict(enumerate(map(_checked, module.constants, constants), first))
+    end = first + len(module.constants) + len(module.derived)
+    kept = set(range(first, end)) - {first + n for n in module.setup_only}
+    whole = [Call(0, "ts_setup", (*[-1] * first, *range(first, end)))] if module.derived else []
+    parts, steps = (module.calls.parts, module.calls.setup) if module.calls else ([module], whole)
+    store = _Store(sum(tensors[slot].bytes + _ALIGNMENT for slot in kept))
+    last_use = {slot: n for n, step in enumerate(steps) for slot in step.slots}
+    arrays: dict[int, Array] = {}
+    for n, step in enumerate(steps):
+        fresh = [slot for slot in dict.fromkeys(step.slots) if slot >= 0 and slot not in arrays]
+        for slot in fresh:
+            if slot in given:
+                arrays[slot] = _aligned(given[slot], tensors[slot])
+            else:
+                arrays[slot] = store.new(tensors[slot]) if slot in kept else _new(tensors[slot])
+        buffers = [arrays[slot].ctypes.data if slot >= 0 else None for slot in step.slots]
+        _run(parts[step.part], libraries[step.part].address(step.entry), buffers, threads)
+        for slot in reversed(fresh):
+            if slot in kept and slot not in given:
+                arrays[slot] = store.shared(arrays[slot])
+        for slot in {s for s in step.slots if last_use[s] == n and s >= 0}:
+            if slot in given or slot not in kept:
+                del arrays[slot]
+            if slot in given:
+                _hand_back(given[slot])
+    for slot in kept & given.keys():
+        arrays[slot] = store.own(given[slot], tensors[slot])
+    return [arrays.get(slot) for slot in range(end)]
+
+
+def _run(module: Module, function: int, buffers: Sequence[int | None], threads: int) -> None:
+    scratch = module.arena_bytes + threads * module.thread_bytes
+    plan = make_plan(
+        function, (), (), buffers=buffers, arena_bytes=scratch, threads=threads, single=False
+    )
+    bind(plan, fallback=refuse, raise_fault=refuse, keep=None)()
+
+
+def _checked(parameter: Parameter, array: Array) -> Array:
+    if (array.shape, array.dtype) != (parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy):
+        wanted = f"{quote(parameter.name)}: {parameter.dtype}{list(parameter.shape)}"
+        raise ValueError(f"a constant must be {wanted}, got {array.dtype}{list(array.shape)}")
+    return np.asarray(array, order="C")
+
+
+class _Store:
+    """One stretch of huge pages for what a module keeps. Pages never written cost nothing."""
+
+    def __init__(self, size: int) -> None:
+        self._memory, self._used = _bytes(size, huge=True), 0
+
+    def new(self, parameter: Parameter) -> Array:
+        start = self._used + -self._used % _ALIGNMENT
+        self._used = start + parameter.bytes
+        return _viewed(self._memory[start : self._used], parameter)
+
+    def shared(self, array: Array) -> Array:
+        """An equal array that is held already, or else this one."""
+        if array.nbytes < _LARGE:
+            return array
+        twin = _held.setdefault(_sample(array), array)
+        if twin is array or not _are_equal(twin, array):
+            return array
+        if array.ctypes.data + array.nbytes == self._memory.ctypes.data + self._used:
+            self._used -= array.nbytes
+        return twin
+
+    def own(self, array: Array, parameter: Parameter) -> Array:
+        """A constant that calls read. A file's is copied, since the file may change."""
+        if _is_aligned(array) and _mapping(array) is None:
+            return array
+        twin = _held.get(_sample(array)) if array.nbytes >= _LARGE else None
+        if twin is not None and _are_equal(twin, array):
+            return twin
+        copy = self.new(parameter)
+        for source, target in zip(_chunks(array), _chunks(copy), strict=True):
+            target[:] = source
+            _hand_back(source)
+        if copy.nbytes >= _LARGE:
+            _held[_sample(copy)] = copy
+        return copy
+
+
+def _bytes(size: int, *, huge: bool) -> Array:
+    """Aligned memory that, if large, goes back to the system as soon as it is dropped."""
+    if size < _LARGE:
+        memory, alignment = np.empty(size + _ALIGNMENT, np.uint8), _ALIGNMENT
+    else:
+        alignment = HUGE_PAGE if huge and size >= HUGE_PAGE // 2 else mmap.PAGESIZE
+        try:
+            pages = mmap.mmap(-1, size + -size % alignment + alignment, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise MemoryError(f"cannot have {size:,} bytes for a kernel's weights") from None
+        if alignment == HUGE_PAGE:
+            with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size]
+
+
+def _viewed(memory: Array, parameter: Parameter) -> Array:
+    return np.ndarray(parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy, memory)
+
+
+def _new(parameter: Parameter) -> Array:
+    return _viewed(_bytes(parameter.bytes, huge=parameter.bytes >= HUGE_PAGE), parameter)
+
+
+def _is_aligned(array: Array) -> bool:
+    return array.ctypes.data % _ALIGNMENT == 0
+
+
+def _aligned(array: Array, parameter: Parameter) -> Array:
+    if _is_aligned(array):
+        return array
+    copy = _new(parameter)
+    for source, target in zip(_chunks(array), _chunks(copy), strict=True):
+        target[:] = source
+        _hand_back(source)
+    return copy
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _chunks(array: Array) -> list[Array]:
+    flat = _flat(array)
+    return [flat[start : start + _CHUNK_BYTES] for start in range(0, flat.size, _CHUNK_BYTES)]
+
+
+def _sample(array: Array) -> Hashable:
+    """From a few places only, since a look at a mapped file brings in the pages around it."""
+    flat = _flat(array)
+    starts = 0, (flat.size - _SAMPLES) // 2, flat.size - _SAMPLES
+    return flat.size, *(flat[start : start + _SAMPLES].tobytes() for start in starts)
+
+
+def _are_equal(held: Array, new: Array) -> bool:
+    for old, chunk in zip(_chunks(held), _chunks(new), strict=True):
+        is_same = np.array_equal(old, chunk)
+        _hand_back(chunk)
+        if not is_same:
+            return False
+    return True
+
+
+def _mapping(array: Array) -> mmap.mmap | None:
+    """The read-only mapping that `array` is a view of, if it is."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def _hand_back(array: Array) -> None:
+    """Drops a mapped file's pages from this process. A later read brings them back."""
+    if (mapping := _mapping(array)) is not None:
+        mapping.madvise(mmap.MADV_DONTNEED)
