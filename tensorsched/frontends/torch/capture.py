@@ -1,0 +1,93 @@
+"""Takes a graph from Dynamo, and has AOTAutograd turn it into pure ATen operators.
+
+AOTAutograd's wrapper then writes back the inputs that the graph changes, and restores aliases.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from tensorsched.errors import Error
+from tensorsched.frontends.jit import jit
+from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch.decompositions import decompositions
+from tensorsched.frontends.torch.nodes import WEIGHT
+from tensorsched.frontends.torch.partition import partitioned
+from tensorsched.frontends.torch.rewrites import rewrite
+
+_OPTIONS = "log", "target", "passes"
+
+
+class _Backend:
+    __name__ = "tensorsched"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        examples: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        options = _checked(mode, options or {})
+        if _needs_gradients(module):
+            report.gradients()
+            return module.forward
+        compiler = aot_autograd(
+            inference_compiler=partial(_for_inference, options),
+            fw_compiler=_for_training,
+            decompositions=decompositions(),
+        )
+        return compiler(module, examples)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        report.forget()
+
+
+backend = _Backend()
+
+
+def _checked(mode: str | None, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    if mode is not None:
+        raise Error(f"tensorsched has no mode {mode!r}. Leave it out; autotune.tune_model tunes.")
+    for name in options:
+        if name not in _OPTIONS:
+            raise Error(f"tensorsched has no option {name!r}. It has: {', '.join(_OPTIONS)}.")
+    jit(**options)
+    return options
+
+
+def _needs_gradients(module: GraphModule) -> bool:
+    results = [
+        each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes
+    ]
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in results)
+
+
+def _for_training(module: GraphModule, examples: Sequence[Any]) -> Any:
+    """For a graph whose gradients pass through an input that it changes, and not its results."""
+    report.gradients()
+    return make_boxed_func(module.forward)
+
+
+def _for_inference(options: Mapping[str, Any], module: GraphModule, examples: Sequence[Any]) -> Any:
+    _mark_weights(module.graph.find_nodes(op="placeholder"))
+    rewrite(module.graph)
+    run: Callable[..., Any] = partitioned(module, options, {})
+    return make_boxed_func(run)
+
+
+def _mark_weights(inputs: Sequence[Node]) -> None:
+    """Parameters and the tensors of modules, but for those that the graph itself changes."""
+    facts = TracingContext.get().fw_metadata
+    changed = {n for n, each in enumerate(facts.input_info) if each.mutates_data}
+    weights = set(facts.static_input_indices) - changed
+    for n, node in enumerate(inputs):
+        node.meta[WEIGHT] = n in weights

@@ -1,0 +1,77 @@
+"""What can be told of a node of an ATen graph before anything runs."""
+
+import operator
+import os
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from tensorsched.frontends.torch.operators import lowering_of
+from tensorsched.frontends.torch.tensors import TYPE_NAMES
+
+# The key in an input's `meta` that says whether it is expected to stay the same between calls.
+WEIGHT = "tensorsched.weight"
+
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def example_of(node: Node) -> Any:
+    """A tensor with no data that stands for the node's value; a number; or a list of those."""
+    return node.meta.get("val")
+
+
+def examples_of(node: Node) -> list[Any]:
+    value = example_of(node)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def maker_of(node: Node) -> Node:
+    """The operator whose result it is, or one of whose results."""
+    return maker_of(node.args[0]) if node.target is operator.getitem else node
+
+
+def name_of(node: Node) -> str:
+    return str(
+        getattr(node.target, "overloadpacket", getattr(node.target, "__name__", node.target))
+    )
+
+
+def line_of(node: Node) -> str:
+    """Where the model calls it."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether it works a number out of sizes and other numbers alone."""
+    is_number = node.op == "call_function" and isinstance(example_of(node), _NUMBERS)
+    return is_number and (
+        node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
+        or all(isinstance(example_of(each), _NUMBERS) for each in node.all_input_nodes)
+    )
+
+
+def is_view(node: Node) -> bool:
+    target = maker_of(node).target
+    return getattr(target, "is_view", False) or target is torch.ops.aten._unsafe_view.default
+
+
+def obstacle(node: Node) -> str | None:
+    """Why an operator cannot be ours, whatever the sizes are."""
+    if lowering_of(node.target) is None and not is_arithmetic(node):
+        return "it is not supported"
+    for value in (value for each in (*node.all_input_nodes, node) for value in examples_of(each)):
+        if isinstance(value, torch.Tensor):
+            if value.device.type != "cpu":
+                return f"a tensor is on {value.device}"
+            if value.layout != torch.strided:
+                return f"a tensor is {value.layout}"
+            if value.dtype not in TYPE_NAMES:
+                return f"a tensor holds {value.dtype}"
+        if value is not None and has_free_unbacked_symbols(value):
+            return "a size or a number depends on data"
+    return None

@@ -1,0 +1,145 @@
+"""The layers of networks, which stay whole so that the graph's passes know them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorsched import ops
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.ufuncs import mapped
+from tensorsched.frontends.torch.operators.table import LOWERINGS, cast, lowers
+from tensorsched.ops.elements import working_type
+
+
+def affine(x: Any, weight: Any, bias: Any = None) -> Any:
+    """An operator of our own, for a product with any number of leading axes."""
+    return x @ weight if bias is None else x @ weight + bias
+
+
+@lowers("mm.default bmm.default mv dot")
+def _affine(dtype: str, x: Any, weight: Any, bias: Any = None) -> Any:
+    return _addmm(dtype, bias, x, weight)
+
+
+LOWERINGS[affine] = _affine
+
+
+@lowers("addmm.default baddbmm.default")
+def _addmm(dtype: str, bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a `beta` of 0, not even a NaN in the bias counts."""
+    if bias is None and alpha == 1:
+        return ops.matmul(x, weight)
+    work = working_type(dtype)
+
+    def scaled(term: Any, factor: Any) -> Any:
+        return term if factor == 1 else term * cast(factor, work)
+
+    product = scaled(ops.matmul(x, weight, out_dtype=work), alpha)
+    return cast(product + scaled(cast(bias, work), beta) if beta else product, dtype)
+
+
+@lowers("convolution")
+def _convolution(
+    _: str,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    back = partial(ops.conv_transpose, output_padding=output_padding)
+    return (back if transposed else ops.conv)(
+        x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    dtype: str, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
+) -> Any:
+    work = working_type(dtype)
+    scale = (1 if weight is None else cast(weight, work)) / np.sqrt(cast(variance, work) + eps)
+    shift = (0 if bias is None else cast(bias, work)) - cast(mean, work) * scale
+    channels = [each.reshape(-1, *[1] * (x.ndim - 2)) for each in (scale, shift)]
+    return [mapped("batch_norm", lambda v, a, b: (v * a + b).astype(dtype), x, *channels)]
+
+
+@lowers("native_layer_norm")
+def _layer_norm(_: str, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    return [ops.layer_norm(x, shape, weight, bias, eps=eps)]
+
+
+@lowers("_softmax")
+def _softmax(dtype: str, x: Any, dim: int, half_to_float: bool) -> Any:
+    return ops.softmax(cast(x, dtype), dim=dim)
+
+
+@lowers("_log_softmax")
+def _log_softmax(dtype: str, x: Any, dim: int, half_to_float: bool) -> Any:
+    return ops.log_softmax(cast(x, dtype), dim=dim)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    _: str,
+    query: Any,
+    key: Any,
+    value: Any,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    if dropout:
+        raise ComputeError("dropout is not supported")
+    if 1 < key.shape[1] < query.shape[1]:  # A group of queries shares each key.
+        key, value = (np.repeat(x, query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return [ops.attention(query, key, value, is_causal=is_causal, **options)]
+
+
+def _pooled(pool: Any, rank: int, x: Any, size: Any, stride: Any, **options: Any) -> Any:
+    """The input may lack its batch axis."""
+    is_batch = x.ndim == rank + 2
+    result = pool(x if is_batch else x[None], size, stride=stride or None, **options)
+    return result if is_batch else result[0]
+
+
+def _max_pool(
+    rank: int,
+    _: str,
+    x: Any,
+    size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    options = {"padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
+    return [_pooled(ops.max_pool, rank, x, size, stride, **options)]
+
+
+def _avg_pool(
+    rank: int,
+    _: str,
+    x: Any,
+    size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if divisor_override is not None:
+        raise ComputeError("divisor_override is not supported")
+    options = {"padding": padding, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+    return _pooled(ops.avg_pool, rank, x, size, stride, **options)
+
+
+for _rank in 2, 3:
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))

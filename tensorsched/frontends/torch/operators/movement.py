@@ -1,0 +1,180 @@
+"""Operators that pick, move and join elements."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tensorsched import ops
+from tensorsched.compute import where
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.ufuncs import mapped
+from tensorsched.frontends.torch.operators.table import along, cast, lowers
+
+
+@lowers("view.default _unsafe_view")
+def _view(_: str, x: Any, size: Sequence[int]) -> Any:
+    return ops.reshape(x, size)
+
+
+@lowers("permute")
+def _permute(_: str, x: Any, dims: Sequence[int]) -> Any:
+    return ops.transpose(x, dims)
+
+
+@lowers("t transpose.int")
+def _transpose(_: str, x: Any, first: int = 0, second: int = -1) -> Any:
+    return np.swapaxes(x, first, second) if x.ndim else x
+
+
+@lowers("expand")
+def _expand(_: str, x: Any, size: Sequence[int], *, implicit: bool = False) -> Any:
+    shape = tuple(x.shape[n - len(size)] if each == -1 else each for n, each in enumerate(size))
+    return x if shape == x.shape else np.broadcast_to(x, shape)
+
+
+@lowers("squeeze")
+def _squeeze(_: str, x: Any, dim: Any = None) -> Any:
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return np.squeeze(x, tuple(n for n in dims if x.shape[n] == 1)) if x.ndim else x
+
+
+@lowers("unsqueeze")
+def _unsqueeze(_: str, x: Any, dim: int) -> Any:
+    return np.expand_dims(x, dim)
+
+
+@lowers("slice.Tensor")
+def _slice(_: str, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return x[along(x, dim, slice(start, end, step))]
+
+
+@lowers("select.int")
+def _select(_: str, x: Any, dim: int, index: int) -> Any:
+    return x[along(x, dim, index)]
+
+
+@lowers("split_with_sizes")
+def _split(dtype: str, x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
+    edges = itertools.accumulate(sizes, initial=0)
+    return [_slice(dtype, x, dim, *pair) for pair in itertools.pairwise(edges)]
+
+
+@lowers("diagonal")
+def _diagonal(_: str, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
+    return np.diagonal(x, offset, first, second)
+
+
+@lowers("unfold")
+def _unfold(_: str, x: Any, dim: int, size: int, step: int) -> Any:
+    return sliding_window_view(x, size, dim)[along(x, dim, slice(None, None, step))]
+
+
+@lowers("flip")
+def _flip(_: str, x: Any, dims: Sequence[int]) -> Any:
+    return np.flip(x, tuple(dims))
+
+
+@lowers("roll")
+def _roll(_: str, x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    return np.roll(x, shifts, dims or None)
+
+
+@lowers("repeat")
+def _repeat(_: str, x: Any, repeats: Sequence[int]) -> Any:
+    return np.tile(x, repeats)
+
+
+@lowers("tril")
+def _tril(_: str, x: Any, diagonal: int = 0) -> Any:
+    return np.tril(x, diagonal)
+
+
+@lowers("triu")
+def _triu(_: str, x: Any, diagonal: int = 0) -> Any:
+    return np.triu(x, diagonal)
+
+
+@lowers("cat")
+def _cat(dtype: str, tensors: Sequence[Any], dim: int = 0) -> Any:
+    """An empty vector may be joined to anything."""
+    parts = [cast(each, dtype) for each in tensors if each.shape != (0,)]
+    return np.concatenate(parts, dim) if parts else cast(tensors[0], dtype)
+
+
+def _padded(x: Any, widths: Sequence[int], mode: str, value: Any = 0) -> Any:
+    """The widths start from the last axis, and a negative one cuts."""
+    pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
+    grown = ops.pad(x, np.maximum(pairs, 0).tolist(), mode=mode, constant_values=value)
+    cuts = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
+    return grown[cuts] if min(widths, default=0) < 0 else grown  # type: ignore[index]
+
+
+@lowers("constant_pad_nd")
+def _pad(dtype: str, x: Any, widths: Sequence[int], value: Any = 0) -> Any:
+    return _padded(x, widths, "constant", cast(value, dtype).item())
+
+
+@lowers("reflection_pad1d reflection_pad2d reflection_pad3d")
+def _reflect(_: str, x: Any, widths: Sequence[int]) -> Any:
+    return _padded(x, widths, "reflect")
+
+
+@lowers("replication_pad1d replication_pad2d replication_pad3d")
+def _replicate(_: str, x: Any, widths: Sequence[int]) -> Any:
+    return _padded(x, widths, "edge")
+
+
+def _written(x: Any, key: Any, value: Any) -> Any:
+    result = np.copy(x)
+    result[key] = value
+    return result
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    _: str, x: Any, value: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    return _written(x, along(x, dim, slice(start, end, step)), value)
+
+
+@lowers("select_scatter")
+def _select_scatter(_: str, x: Any, value: Any, dim: int, index: int) -> Any:
+    return _written(x, along(x, dim, index), value)
+
+
+@lowers("index_put")
+def _index_put(_: str, x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False) -> Any:
+    mask = indices[0]
+    if len(indices) > 1 or mask.dtype != "bool" or value.size != 1 or accumulate:
+        raise ComputeError("of writes at indices, only x[mask] = number is supported")
+    return _written(x, mask, value.reshape(()))
+
+
+@lowers("index.Tensor _unsafe_index")
+def _index(_: str, x: Any, indices: Sequence[Any]) -> Any:
+    return x[tuple(slice(None) if each is None else each for each in indices)]
+
+
+def _from_zero(indices: Any, size: int) -> Any:
+    """Only `x[indices]` counts from the end. Elsewhere a negative index is out of range."""
+    return mapped("indices", lambda n: where(n < 0, size, n), indices)
+
+
+@lowers("embedding")
+def _embedding(_: str, table: Any, indices: Any, *for_gradients: Any) -> Any:
+    return np.take(table, _from_zero(indices, len(table)), 0)
+
+
+@lowers("index_select")
+def _index_select(_: str, x: Any, dim: int, indices: Any) -> Any:
+    return np.take(x, _from_zero(indices.reshape(-1), x.shape[dim]), dim)
+
+
+@lowers("gather")
+def _gather(_: str, x: Any, dim: int, indices: Any, *, sparse_grad: bool = False) -> Any:
+    """The indices may cover only the start of the other axes."""
+    used = [slice(None if n == dim % x.ndim else size) for n, size in enumerate(indices.shape)]
+    return np.take_along_axis(x[tuple(used)], _from_zero(indices, x.shape[dim]), dim)

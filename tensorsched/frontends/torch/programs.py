@@ -1,0 +1,107 @@
+"""One graph may serve many modules. Each has a jitted function, with its weights as constants."""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import GraphModule
+
+from tensorsched.compute.tensor import borrowed_constant
+from tensorsched.frontends.jit import Jitted, jit
+from tensorsched.frontends.numpy.variables import fresh
+from tensorsched.frontends.torch.interpret import interpret
+from tensorsched.frontends.torch.nodes import WEIGHT, example_of
+from tensorsched.frontends.torch.tensors import Order, as_array, inverse, is_dense, order_of
+from tensorsched.frontends.torch.weights import Weights
+
+# A weight that has changed this often, each time within so many calls, becomes an argument.
+_MOST_CHANGES = 2
+_FEW_CALLS = 100
+
+
+class Programs:
+    """A module is known by its parameters, and its program goes when one of them does."""
+
+    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+        self._module, self._options = module, options
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._weights = [n for n, node in enumerate(inputs) if _can_be_constant(node)]
+        self._parameters: list[int] | None = None
+        self._programs: dict[tuple[int, ...], _Program] = {}
+
+    def call_for(self, values: Sequence[Any]) -> tuple[Jitted, tuple[Any, ...]]:
+        if self._parameters is None:
+            self._parameters = [n for n in self._weights if type(values[n]) is torch.nn.Parameter]
+        key = tuple([id(values[n]) for n in self._parameters])
+        program = self._programs.get(key)
+        changed = [] if program is None else program.weights.changed(values)
+        if program is None or changed:
+            program = self._programs[key] = self._new(values, program, changed)
+            program.watchers += [
+                weakref.ref(values[n], lambda _: self._programs.pop(key, None))
+                for n in self._parameters
+            ]
+        program.calls += 1
+        return program.jitted, program.arguments(values)
+
+    def _new(self, values: Sequence[Any], old: "_Program | None", changed: list[int]) -> "_Program":
+        changes = Counter[int]() if old is None else old.changes
+        if old is not None and old.calls < _FEW_CALLS:
+            changes.update(changed)
+        steady = [n for n in self._weights if changes[n] < _MOST_CHANGES]
+        # Tuning may have given the old function a log.
+        options = (
+            self._options if old is None else {**self._options, "log": old.jitted._options.log}
+        )
+        return _Program(self._module, values, steady, changes, options)
+
+
+def _can_be_constant(node: Any) -> bool:
+    value = example_of(node)
+    is_weight = node.meta.get(WEIGHT, False) and isinstance(value, torch.Tensor)
+    return is_weight and all(isinstance(size, int) for size in value.shape) and is_dense(value)
+
+
+class _Program:
+    """Its function takes the sizes and the arrays, whose axes are in the order of their memory."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        values: Sequence[Any],
+        steady: Sequence[int],
+        changes: Counter[int],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.changes, self.calls = changes, 0
+        self.watchers: list[weakref.ref[Any]] = []
+        inputs = module.graph.find_nodes(op="placeholder")
+        is_tensor = [isinstance(value, torch.Tensor) for value in values]
+        orders = {n: order_of(example_of(x)) for n, x in enumerate(inputs) if is_tensor[n]}
+        self.weights = weights = Weights(values, {n: orders[n] for n in steady})
+        self._numbers = numbers = [n for n in range(len(inputs)) if n not in orders]
+        self._arrays = passed = {n: orders[n] for n in orders if n not in weights.arrays}
+
+        def model(sizes: tuple[Any, ...], *arrays: Any) -> tuple[Any, ...]:
+            given = dict(zip(passed, arrays, strict=True))
+            for n, array in weights.arrays.items():
+                given[n] = borrowed_constant(array, name=inputs[n].name)
+            known = {inputs[n]: _permuted(x, inverse(orders[n])) for n, x in given.items()}
+            known |= {inputs[n]: size for n, size in zip(numbers, sizes, strict=True)}
+            results = zip(interpret(module, known), module.graph.output_node().args[0], strict=True)
+            return tuple(
+                fresh(_permuted(x, order_of(example_of(node)))).as_array() for x, node in results
+            )
+
+        self.jitted: Jitted = jit(model, static="sizes", **options)
+
+    def arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        arrays = [as_array(values[n], order) for n, order in self._arrays.items()]
+        return tuple([values[n] for n in self._numbers]), *arrays
+
+
+def _permuted(x: Any, order: Order) -> Any:
+    return np.transpose(x, order) if order else x

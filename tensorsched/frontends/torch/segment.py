@@ -1,0 +1,70 @@
+"""A stretch of an ATen graph that is ours, as a function of PyTorch's tensors."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tensorsched.errors import ComputeError, Error
+from tensorsched.frontends.jit import Jitted
+from tensorsched.frontends.torch.interpret import Refusal
+from tensorsched.frontends.torch.nodes import example_of
+from tensorsched.frontends.torch.programs import Programs
+from tensorsched.frontends.torch.tensors import as_tensor, inverse, order_of
+
+Call = tuple[Jitted, tuple[Any, ...]]
+# Partitions a graph again, leaving these operators to PyTorch for these reasons.
+Detour = Callable[[GraphModule, Mapping[Any, str]], Callable[..., Any]]
+
+_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+
+
+class Segment:
+    def __init__(self, module: GraphModule, options: Mapping[str, Any], detour: Detour) -> None:
+        self._module, self._programs, self._detour = module, Programs(module, options), detour
+        results = module.graph.output_node().args[0]
+        self._orders = [inverse(order_of(example_of(node))) for node in results]
+        # Some refusals show only in tracing. They hold for the sizes with which they came.
+        self._detours: dict[Hashable, Callable[..., Any]] = {}
+
+    def run(self, *values: Any) -> Any:
+        if self._detours and (detour := self._detours.get(_sizes(values))):
+            return detour(*values)
+        jitted, arguments = call = self._programs.call_for(values)
+        try:
+            results = jitted(*arguments)
+        except (Refusal, ComputeError) as error:
+            every = {node.target: str(error) for node in self._module.graph.nodes}
+            refused = error.reasons if isinstance(error, Refusal) else every
+            self._detours[_sizes(values)] = self._detour(self._module, refused)
+        except IndexError:
+            self._module.forward(*values)  # raises the error that the caller knows
+            raise
+        else:
+            if (calls := _calls.get()) is not None:
+                calls.append(call)
+            return [*map(as_tensor, results, self._orders)]
+        return self.run(*values)
+
+
+def _sizes(values: Sequence[Any]) -> Hashable:
+    return tuple(getattr(value, "shape", value) for value in values)
+
+
+def calls_of(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
+    """Calls a compiled model once, and gives each jitted function that ran, with its arguments."""
+    calls: list[Call] = []
+    token = _calls.set(calls)
+    try:
+        with torch.no_grad():
+            model(*args, **kwargs)
+    finally:
+        _calls.reset(token)
+    if not calls:
+        raise Error(
+            "the call ran no code of tensorsched's. Give a function under @ts.jit, or what "
+            'torch.compile(model, backend="tensorsched") returns.'
+        )
+    return calls

@@ -1,0 +1,62 @@
+"""PyTorch's tensors as NumPy's arrays and back, in the same memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorsched.ir.types import BFLOAT16, ELEMENT_TYPES
+
+TYPE_NAMES: dict[Any, str] = {getattr(torch, name): name for name in ELEMENT_TYPES}
+
+# A tensor's axes from the outermost in memory to the innermost. None stands for their own order.
+Order = tuple[int, ...] | None
+
+
+def _examples(sizes: Sequence[Any]) -> list[int]:
+    """A symbolic size has the value that it had at capture. Asking by `int` would fix it."""
+    return [size if isinstance(size, int) else size.node.hint for size in sizes]
+
+
+def _fills_memory(tensor: Any, order: Sequence[int]) -> bool:
+    sizes, strides, step = _examples(tensor.shape), _examples(tensor.stride()), 1
+    for axis in reversed(order):
+        if sizes[axis] > 1 and strides[axis] != step:
+            return 0 in sizes
+        step *= sizes[axis]
+    return True
+
+
+def order_of(tensor: Any) -> Order:
+    strides = _examples(tensor.stride())
+    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+    is_permuted = _fills_memory(tensor, order) and not _fills_memory(tensor, range(tensor.ndim))
+    return order if is_permuted else None
+
+
+def inverse(order: Order) -> Order:
+    return order and tuple(map(order.index, range(len(order))))
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it has neither gaps nor elements that share a place."""
+    return _fills_memory(tensor, order_of(tensor) or range(tensor.ndim))
+
+
+def as_array(tensor: Any, order: Order = None) -> NDArray[Any]:
+    """Through DLPack, since `.numpy()` would forbid the tensor ever to be resized."""
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        array = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16.numpy)
+    else:
+        array = np.from_dlpack(tensor)
+    return array.transpose(order) if order else array
+
+
+def as_tensor(array: NDArray[Any], order: Order) -> Any:
+    array = array.transpose(order) if order else array
+    if array.dtype == BFLOAT16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
