@@ -63,10 +63,12 @@ def module_of(sequence: Sequence, target: Target) -> Module:
         tuple(Call(s.part, s.entry, tuple(slots[b] if b else -1 for b in s.buffers)) for s in steps)
         for steps in (sequence.setup, sequence.run)
     )
+    placed, _ = _placed(sequence, sequence.run)
+    offsets = tuple(placed.get(each, 0) for each in program.temporaries)
     return replace(
         emitted.described(),
         code=compile_as_written(emitted.llvm_ir, target),
-        calls=Calls(sequence.parts, setup, run, parameters_of(program.temporaries)),
+        calls=Calls(sequence.parts, setup, run, parameters_of(program.temporaries), offsets),
     )
 
 
@@ -85,6 +87,12 @@ def _slots(program: Program, others: abc.Sequence[Buffer] = ()) -> dict[Buffer, 
     return {buffer: n for n, buffer in enumerate(given)}
 
 
+def _placed(sequence: Sequence, steps: abc.Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+    temporaries = set(sequence.program.temporaries)
+    used = [[b for b in step.buffers if b and b in temporaries] for step in steps]
+    return arena.place(used, sequence.overwrites)
+
+
 def _emitted(
     sequence: Sequence, entries: abc.Mapping[str, abc.Sequence[Step]], parts: abc.Sequence[str]
 ) -> Emitted:
@@ -92,8 +100,7 @@ def _emitted(
     program, texts, arena_bytes, thread_bytes = sequence.program, [], 0, 0
     slots = _slots(program)
     for name, steps in entries.items():
-        used = [[b for b in step.buffers if b and b not in slots] for step in steps]
-        offsets, end = arena.place(used, sequence.overwrites)
+        offsets, end = _placed(sequence, steps)
         texts.append(_function(name, steps, sequence.parts, slots, offsets, end))
         for part in (sequence.parts[step.part] for step in steps):
             arena_bytes = max(arena_bytes, end + part.arena_bytes)

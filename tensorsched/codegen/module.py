@@ -97,6 +97,7 @@ class Calls:
     setup: tuple[Call, ...]
     run: tuple[Call, ...]
     temporaries: tuple[Parameter, ...]
+    offsets: tuple[int, ...]  # in the arena, of each that `run` uses
 
 
 @dataclass(frozen=True)

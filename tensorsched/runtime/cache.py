@@ -168,7 +168,8 @@ def _module(fields: dict[str, Any], codes: io.BytesIO) -> Module:
     if plan := fields["calls"]:
         parts = tuple([_module(each, codes) for each in plan["parts"]])
         early, late = (tuple(map(_call, plan[key])) for key in ("setup", "run"))
-        fields["calls"] = Calls(parts, early, late, _parameters(plan["temporaries"]))
+        temporaries = _parameters(plan["temporaries"])
+        fields["calls"] = Calls(parts, early, late, temporaries, tuple(plan["offsets"]))
     return Module(**fields)
 
 

@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_int64, c_void_p, py_object
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.module import FAULT_INDEX_BITS, Module, Parameter
 from tensorsched.codegen.native import compile_as_written
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
@@ -93,6 +93,13 @@ def bind(
 ) -> Callable[..., Any]:
     """A built-in function that runs `plan`, or gives `fallback` the arguments it cannot take."""
     return _native().bind((ctypes.addressof(plan), fallback, raise_fault, plan, keep))
+
+
+def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
+    number, index = divmod(word, 1 << FAULT_INDEX_BITS)
+    if index >> (FAULT_INDEX_BITS - 1):
+        index -= 1 << FAULT_INDEX_BITS
+    raise IndexError(f"index {index} {faults[number - 1]}")
 
 
 def new_array(parameter: Parameter) -> Array:

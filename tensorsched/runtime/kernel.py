@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorsched.codegen.module import FAULT_INDEX_BITS, Module, Parameter
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
-from tensorsched.runtime.entry import Array, bind, make_plan
+from tensorsched.runtime.entry import Array, bind, make_plan, raise_fault
 from tensorsched.runtime.fallback import Fallback, refuse
 from tensorsched.runtime.linker import Library
+from tensorsched.runtime.mapped import MappedFile, files_of
 from tensorsched.runtime.weights import prepared
 from tensorsched.target import Target, resolve_target
 
@@ -126,14 +127,16 @@ def _entry(
     )
     # Two entries, since one that its own fallback called would be a cycle and be freed late.
     fallback = Fallback(entry(run, fallback=refuse), module.inputs, module.outputs, single)
-    return entry(run, fallback=fallback)
+    return _checking(files_of(held), entry(run, fallback=fallback))
 
 
-def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
-    number, index = divmod(word, 1 << FAULT_INDEX_BITS)
-    if index >> (FAULT_INDEX_BITS - 1):
-        index -= 1 << FAULT_INDEX_BITS
-    raise IndexError(f"index {index} {faults[number - 1]}")
+def _checking(files: Sequence[MappedFile], call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*inputs: object, **options: object) -> Any:
+        for file in files:
+            file.check()
+        return call(*inputs, **options)
+
+    return checked if files else call
 
 
 def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoReturn:

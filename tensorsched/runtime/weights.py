@@ -1,23 +1,26 @@
 """Runs a module's setup, and keeps no more of its weights in memory than its calls read."""
 
 import contextlib
+import functools
 import mmap
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from tensorsched.codegen.module import Call, Module, Parameter
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.entry import Array, bind, make_plan
+from tensorsched.runtime.entry import Array, bind, make_plan, raise_fault
 from tensorsched.runtime.fallback import refuse
 from tensorsched.runtime.linker import Library
+from tensorsched.runtime.mapped import MappedFile, files_of, hand_back, mapping_of
 from tensorsched.runtime.sources import HUGE_PAGE
 
 _ALIGNMENT = 64
 # Smaller arrays are not worth a mapping of their own, or a search for their like.
 _LARGE = 1 << 16
+_STAYS_IN_ITS_FILE = 1 << 23
 _SAMPLES, _CHUNK_BYTES = 256, 1 << 20
 
 # What loaded modules hold, by a sample of its bytes: a model's shapes share their packed weights.
@@ -29,6 +32,8 @@ def prepared(
 ) -> list[Array | None]:
     """What `ts_run` needs in each slot. `libraries` has the code of its parts, or else its own."""
     tensors, first = module.tensors, len(module.inputs) + len(module.outputs)
+    for file in files_of(list(constants)):
+        file.check()
     given = dict(enumerate(map(_checked, module.constants, constants), first))
     end = first + len(module.constants) + len(module.derived)
     kept = set(range(first, end)) - {first + n for n in module.setup_only}
@@ -45,7 +50,7 @@ def prepared(
             else:
                 arrays[slot] = store.new(tensors[slot]) if slot in kept else _new(tensors[slot])
         buffers = [arrays[slot].ctypes.data if slot >= 0 else None for slot in step.slots]
-        _run(parts[step.part], libraries[step.part].address(step.entry), buffers, threads)
+        bound(parts[step.part], libraries[step.part].address(step.entry), buffers, threads)()
         for slot in reversed(fresh):
             if slot in kept and slot not in given:
                 arrays[slot] = store.shared(arrays[slot])
@@ -53,18 +58,22 @@ def prepared(
             if slot in given or slot not in kept:
                 del arrays[slot]
             if slot in given:
-                _hand_back(given[slot])
+                hand_back(given[slot])
     for slot in kept & given.keys():
         arrays[slot] = store.own(given[slot], tensors[slot])
     return [arrays.get(slot) for slot in range(end)]
 
 
-def _run(module: Module, function: int, buffers: Sequence[int | None], threads: int) -> None:
+def bound(
+    module: Module, function: int, buffers: Sequence[int | None], threads: int, keep: object = None
+) -> Callable[[], object]:
+    """One of `module`'s entries, with all its buffers at these addresses."""
     scratch = module.arena_bytes + threads * module.thread_bytes
     plan = make_plan(
         function, (), (), buffers=buffers, arena_bytes=scratch, threads=threads, single=False
     )
-    bind(plan, fallback=refuse, raise_fault=refuse, keep=None)()
+    fault = functools.partial(raise_fault, module.faults)
+    return bind(plan, fallback=refuse, raise_fault=fault, keep=keep)
 
 
 def _checked(parameter: Parameter, array: Array) -> Array:
@@ -97,8 +106,12 @@ class _Store:
         return twin
 
     def own(self, array: Array, parameter: Parameter) -> Array:
-        """A constant that calls read. A file's is copied, since the file may change."""
-        if _is_aligned(array) and _mapping(array) is None:
+        """A constant that calls read. A big one stays in its file, where a table of which calls
+        look up a few rows takes no memory. Every chip that we know reads it at any alignment."""
+        mapping = mapping_of(array)
+        if isinstance(mapping, MappedFile) and array.nbytes >= _STAYS_IN_ITS_FILE:
+            return array
+        if mapping is None and _is_aligned(array):
             return array
         twin = _held.get(_sample(array)) if array.nbytes >= _LARGE else None
         if twin is not None and _are_equal(twin, array):
@@ -106,7 +119,7 @@ class _Store:
         copy = self.new(parameter)
         for source, target in zip(_chunks(array), _chunks(copy), strict=True):
             target[:] = source
-            _hand_back(source)
+            hand_back(source)
         if copy.nbytes >= _LARGE:
             _held[_sample(copy)] = copy
         return copy
@@ -147,7 +160,7 @@ def _aligned(array: Array, parameter: Parameter) -> Array:
     copy = _new(parameter)
     for source, target in zip(_chunks(array), _chunks(copy), strict=True):
         target[:] = source
-        _hand_back(source)
+        hand_back(source)
     return copy
 
 
@@ -170,21 +183,7 @@ def _sample(array: Array) -> Hashable:
 def _are_equal(held: Array, new: Array) -> bool:
     for old, chunk in zip(_chunks(held), _chunks(new), strict=True):
         is_same = np.array_equal(old, chunk)
-        _hand_back(chunk)
+        hand_back(chunk)
         if not is_same:
             return False
     return True
-
-
-def _mapping(array: Array) -> mmap.mmap | None:
-    """The read-only mapping that `array` is a view of, if it is."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
-
-
-def _hand_back(array: Array) -> None:
-    """Drops a mapped file's pages from this process. A later read brings them back."""
-    if (mapping := _mapping(array)) is not None:
-        mapping.madvise(mmap.MADV_DONTNEED)

@@ -8,9 +8,8 @@ import numpy as np
 from tensorsched.codegen.module import Launch, Module
 from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
 from tensorsched.runtime.cuda.device import Device
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.entry import Array, raise_fault
 from tensorsched.runtime.fallback import buffers_of
-from tensorsched.runtime.kernel import raise_fault
 
 _SHARED_BYTES_UNASKED = 48 << 10
 

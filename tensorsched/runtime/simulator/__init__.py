@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorsched.codegen.module import Launch, Module, Parameter
-from tensorsched.runtime.entry import Array, new_array
+from tensorsched.runtime.entry import Array, new_array, raise_fault
 from tensorsched.runtime.fallback import Fallback
-from tensorsched.runtime.kernel import Kernel, raise_fault
+from tensorsched.runtime.kernel import Kernel
 from tensorsched.runtime.simulator.launch import Simulator
 from tensorsched.runtime.simulator.traffic import Counter, Traffic
 
