@@ -25,7 +25,7 @@ def _axes(x: Tensor, axis: Any) -> list[int]:
     return sorted(range(x.ndim) if is_all else normalize_axis_tuple(axis, x.ndim))
 
 
-def _reduced(name: str, x: Tensor, axis: Any, keepdims: bool, reduce: _Reduce) -> Tensor:
+def reduced(name: str, x: Tensor, axis: Any, keepdims: bool, reduce: _Reduce) -> Tensor:
     axes = _axes(x, axis)
     loops = running_over({f"k{n}": x.shape[n] for n in axes}).values()
     along = dict(zip(axes, loops, strict=True))
@@ -47,7 +47,7 @@ def total(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: b
     """A "sum" or a "prod"."""
     x = variable(a)
     reduce = partial(getattr(reductions, name), dtype=_total_type(x, dtype))
-    return _reduced(name, x, axis, keepdims, reduce)
+    return reduced(name, x, axis, keepdims, reduce)
 
 
 def extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -55,13 +55,13 @@ def extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> T
     x = variable(a)
     if not all(x.shape[n] for n in _axes(x, axis)):
         raise ComputeError(f"the shape {x.shape} has no element to take the {name} of.")
-    return _reduced(name, x, axis, keepdims, getattr(reductions, name))
+    return reduced(name, x, axis, keepdims, getattr(reductions, name))
 
 
 def logical(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """An "any" or an "all"."""
     reduce = reductions.max if name == "any" else reductions.min
-    return _reduced(name, variable(a), axis, keepdims, lambda v, k: reduce(v.astype("bool"), k))
+    return reduced(name, variable(a), axis, keepdims, lambda v, k: reduce(v.astype("bool"), k))
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -75,7 +75,7 @@ def _average(name: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool, less: 
     def reduce(value: Value, along: list[Value]) -> Value:
         return (reductions.sum(widened(value.astype(dtype)), along) / float(count)).astype(dtype)
 
-    return _reduced(name, x, axis, keepdims, reduce)
+    return reduced(name, x, axis, keepdims, reduce)
 
 
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:

@@ -30,6 +30,8 @@ class Notes:
 
     origins: dict[Definition, Origin] = field(default_factory=dict)
     constants: defaultdict[Hashable, list[Array]] = field(default_factory=lambda: defaultdict(list))
+    # Where new operators come from, if that is no line of the user's Python.
+    label: str = ""
 
 
 notes: ContextVar[Notes] = ContextVar("notes")
@@ -75,7 +77,8 @@ class Variable(Tensor):
         self._owner, self._is_lost = self, False
         self._view: View | None = None
         if array.producer and array.producer not in (origins := notes.get().origins):
-            origins[array.producer] = Origin(users_line(_callers()), requested.get())
+            line = notes.get().label or users_line(_callers())
+            origins[array.producer] = Origin(line, requested.get())
 
     @property
     def _array(self) -> Array:  # type: ignore[override]

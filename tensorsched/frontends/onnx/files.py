@@ -1,0 +1,126 @@
+"""A model's file and its external data. Weights are views of read-only mappings of those."""
+
+import math
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from tensorsched.errors import Error
+from tensorsched.frontends.onnx.values import SMALL, Known, numpy_type
+from tensorsched.frontends.onnx.wire import without_weights
+
+
+class _Mapping:
+    """It follows the file that was opened, which may be renamed, replaced or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.is_borrowed = path, False
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block.
+        weakref.finalize(self, os.close, self._descriptor)
+        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+            raise OSError(0, "it is not a regular file")
+        self._seen = size, _ = self._stamp()
+        self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if size else b""
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    @property
+    def has_changed(self) -> bool:
+        return self._stamp() != self._seen
+
+
+class Files:
+    """Where a model's tensors come from. With no `path`, the model must hold them itself."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._mappings = path, dict[str, _Mapping]()
+
+    def model(self) -> ModelProto:
+        """Without its large tensors' bytes."""
+        path = self._path
+        assert path is not None
+        try:
+            # No file has this name, so it cannot hide one of external data.
+            own = self._mappings["."] = _Mapping(path)
+        except OSError as error:
+            raise Error(f"cannot read the model {path}: {error.strerror}.") from None
+        if own.data[:24] == b"version https://git-lfs.":
+            raise Error(f"{path} is a Git LFS pointer, not the model. Fetch it with: git lfs pull")
+        try:
+            return ModelProto.FromString(without_weights(memoryview(own.data), "."))
+        except (ValueError, DecodeError) as error:
+            raise Error(
+                f"{path} is truncated, or is not an ONNX model: {error}. Download or export it "
+                "again. For a text format, pass what onnx.load gives."
+            ) from None
+
+    def array(self, tensor: TensorProto) -> Known:
+        """Read-only."""
+        dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
+        try:
+            if min(shape, default=0) < 0:
+                raise ValueError("a size is negative")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype, math.prod(shape)).reshape(shape)
+            array: Known = numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise Error(
+                f"the data of the tensor {tensor.name!r} is not {dtype} of shape {shape}: {error}. "
+                "Export the model again."
+            ) from None
+        array.flags.writeable = False
+        return array
+
+    def _external(self, tensor: TensorProto, dtype: np.dtype[np.generic], count: int) -> Known:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        mapping = self._mapping(place.get("location", ""), tensor.name)
+        start, needed = int(place.get("offset") or 0), count * dtype.itemsize
+        if (length := int(place.get("length") or 0) or needed) != needed or start < 0:
+            raise ValueError(f"it has {length:,} bytes at offset {start:,}")
+        if start + needed > len(mapping.data):
+            raise Error(
+                f"{mapping.path} is truncated: it has {len(mapping.data):,} bytes, and the tensor "
+                f"{tensor.name!r} ends at {start + needed:,}. Download or export it again."
+            )
+        if count <= SMALL:
+            return np.frombuffer(mapping.data[start : start + needed], dtype)
+        mapping.is_borrowed = True
+        return np.frombuffer(mapping.data, dtype, count, start)
+
+    def _mapping(self, location: str, name: str) -> _Mapping:
+        if location in self._mappings:
+            return self._mappings[location]
+        what = f"the tensor {name!r} has its external data in {location!r}"
+        if self._path is None:
+            raise Error(f"{what}, and a ModelProto has no folder. Pass the model's path.")
+        # A download cache links both the model and its data to files in one other folder.
+        folders = self._path.parent.resolve(), self._path.resolve().parent
+        written = PureWindowsPath(location)  # which takes either kind of slash
+        path = Path(os.path.realpath(folders[0].joinpath(*written.parts)))
+        if written.anchor or not any(map(path.is_relative_to, folders)):
+            raise Error(f"{what}, which is outside the model's folder. Save it beside the model.")
+        try:
+            return self._mappings.setdefault(location, _Mapping(path))
+        except OSError as error:
+            raise Error(
+                f"{what}, but {path} cannot be read: {error.strerror}. Put it beside the model."
+            ) from None
+
+    def close_unused(self) -> None:
+        self._mappings = {name: each for name, each in self._mappings.items() if each.is_borrowed}
+
+    def refuse_changes(self) -> None:
+        for each in self._mappings.values():
+            if each.has_changed:
+                raise Error(
+                    f"{each.path} has changed since the model was opened, and the weights are "
+                    "read from it. Open it again with ts.from_onnx."
+                )

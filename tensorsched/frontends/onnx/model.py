@@ -1,0 +1,151 @@
+"""A model as a jitted function, which finds out as it is traced which inputs decide shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto
+
+from tensorsched.compute import Tensor
+from tensorsched.errors import Error
+from tensorsched.frontends.jit import Jitted, Signature
+from tensorsched.frontends.numpy.variables import fresh, variable
+from tensorsched.frontends.onnx import limits
+from tensorsched.frontends.onnx.files import Files
+from tensorsched.frontends.onnx.ports import Port, converted, port_of, refuse_misfits
+from tensorsched.frontends.onnx.reader import Reader, opsets_of
+from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded
+from tensorsched.frontends.trees import form_of
+from tensorsched.graph.compiled import Options
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """The value of an input that is part of the program."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    data: bytes
+
+    @staticmethod
+    def of(value: object) -> object:
+        arrays: list[Any] = []
+        if form_of(value, arrays)[0] not in (np.ndarray, np.generic):
+            return value
+        (array,) = arrays
+        is_small = array.size <= limits.SPECIALISED_ELEMENTS
+        return _Fixed(array.dtype, array.shape, array.tobytes()) if is_small else value
+
+    @property
+    def array(self) -> Data:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class Model(Jitted):
+    """An ONNX model. `inputs` are those that a call must give, in order."""
+
+    def __init__(self, source: str | os.PathLike[str] | ModelProto, options: Options) -> None:
+        if isinstance(source, ModelProto):
+            self._files, proto = Files(None), source
+        elif isinstance(source, str | os.PathLike):
+            self._files = Files(Path(source).absolute())
+            proto = self._files.model()
+        else:
+            raise TypeError(f"from_onnx takes a path or a ModelProto, got {type(source).__name__}")
+        if not proto.graph.output or not proto.opset_import:
+            raise Error(
+                f"{'the ModelProto' if source is proto else source} is empty or truncated, or is "
+                "not an ONNX model: it lacks a graph with outputs, or the list of its opsets."
+            )
+        reader = Reader(self._files, proto.functions)
+        self._ports = {port.name: port for port in _ports(proto.graph.input, "input", reader)}
+        self.outputs = tuple(_ports(proto.graph.output, "output", reader))
+        self._program = reader.program(proto.graph, opsets_of(proto.opset_import))
+        self._files.close_unused()
+        self.inputs = tuple(self._ports[name] for name in self._program.inputs)
+        self._fixed = frozenset[str]()
+        super().__init__(self._traced, (), options)
+        self._names = list(self._program.inputs)
+        self.__name__ = self.__qualname__ = proto.graph.name or "model"
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([x.name for x in ports] for ports in (self.inputs, self.outputs))
+        return f"<ONNX model from {inputs} to {outputs}>"
+
+    def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """By name: the inputs in order, and then any initializers that the call overrides."""
+        names = self._names
+        if len(args) > len(names):
+            raise TypeError(f"the model takes the inputs {names}, got {len(args)} arguments")
+        given = dict(zip(names, args, strict=False))
+        for name in kwargs:
+            if name in given or name not in self._ports:
+                problem = "is given twice" if name in given else f"is not among {names}"
+                raise TypeError(f"input {name!r} {problem}")
+        given |= kwargs
+        if missing := [x.name for x in self.inputs if x.name not in given and not x.is_optional]:
+            raise TypeError(f"the model also needs the inputs {missing}")
+        ordered = dict.fromkeys(names) | given
+        return {name: converted(value, self._ports[name]) for name, value in ordered.items()}
+
+    def _signature(
+        self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
+    ) -> Signature:
+        given = self._bound(args, kwargs)
+        while True:
+            fixed, found = self._fixed, list[Any]()
+            values = {n: _Fixed.of(x) if n in fixed else x for n, x in given.items()}
+            held = {n: x for n, x in values.items() if type(x) is _Fixed}
+            forms = [(None, x, None) if n in held else form_of(x, found) for n, x in values.items()]
+            *_, device = super()._signature((), {}, [])
+            signature = tuple(forms), tuple(given)[len(self._names) :], device
+            try:
+                self._entry(signature)
+            except ValueNeeded as needed:
+                names = {array.name for array in needed.inputs}
+                is_small = all(x.size <= limits.SPECIALISED_ELEMENTS for x in needed.inputs)
+                if not is_small or names <= fixed or not names <= given.keys():
+                    raise Unsupported(
+                        f"{needed}. Shapes are static, and only an input of at most "
+                        f"{limits.SPECIALISED_ELEMENTS} elements is specialised on."
+                    ) from None
+                self._fixed |= names
+            else:
+                arrays += found
+                return signature
+
+    def _traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._files.refuse_changes()
+        given = self._bound(args, kwargs)
+        values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
+        refuse_misfits(self._ports, values)
+        results = self._program.run({name: _operand(x) for name, x in values.items()})
+        return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
+
+
+def _ports(infos: Iterable[ValueInfoProto], role: str, reader: Reader) -> Iterable[Port]:
+    for info in infos:
+        try:
+            yield port_of(info)
+        except Unsupported as error:
+            reader.refusals[str(error)].append(f"{role} {info.name!r}")
+
+
+def _operand(value: Data) -> Data:
+    """Inside a jitted function, a model may be given NumPy's own arrays too."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if isinstance(value, list):
+        return [*map(_operand, value)]
+    return np.asarray(value) if value.size <= SMALL else variable(value)
+
+
+def _result(value: Data) -> Data:
+    if isinstance(value, list):
+        return [*map(_result, value)]
+    return None if value is None else fresh(variable(value)).as_array()

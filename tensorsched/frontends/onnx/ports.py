@@ -1,0 +1,82 @@
+"""A model's inputs and outputs as it declares them, and the checks of a call against that."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of, numpy_type
+from tensorsched.ir.types import ELEMENT_TYPES
+
+
+class Port(NamedTuple):
+    """A size is a number, a name or None. What the model does not declare is None too.
+
+    For a sequence or an optional, `dtype` and `shape` are those of the tensors inside.
+    """
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+    is_sequence: bool = False
+    is_optional: bool = False
+
+
+def port_of(info: ValueInfoProto) -> Port:
+    declared, is_optional = info.type, info.type.HasField("optional_type")
+    declared = declared.optional_type.elem_type if is_optional else declared
+    is_sequence = declared.HasField("sequence_type")
+    declared = declared.sequence_type.elem_type if is_sequence else declared
+    if (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
+        raise Unsupported(f"the type {str(kind).removesuffix('_type')} is not supported")
+    tensor = declared.tensor_type
+    sizes = tuple(
+        each.dim_value
+        if each.HasField("dim_value") and each.dim_value >= 0
+        else each.dim_param or None
+        for each in tensor.shape.dim
+    )
+    dtype = numpy_type(tensor.elem_type).name if tensor.elem_type else None
+    shape = sizes if tensor.HasField("shape") else None
+    return Port(info.name, dtype, shape, is_sequence, is_optional)
+
+
+def converted(value: Any, port: Port) -> Any:
+    """Python's numbers and lists of them take the declared type. Arrays keep their own."""
+    if port.is_sequence and isinstance(value, list | tuple):
+        return [converted(each, port._replace(is_sequence=False)) for each in value]
+    if not isinstance(value, int | float | list | tuple) or isinstance(value, np.generic):
+        return value
+    try:
+        dtype = ELEMENT_TYPES[port.dtype].numpy if port.dtype else None
+        array = np.asarray(value, dtype)
+        if array.dtype.kind in "biu" and not np.array_equal(array, value):
+            raise ValueError("that would change the numbers")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise TypeError(f"input {port.name!r} cannot be made {port.dtype}: {error}") from None
+    return array
+
+
+def refuse_misfits(ports: Mapping[str, Port], values: Mapping[str, Data]) -> None:
+    """Exporters reuse a name for sizes that differ, so a name binds nothing beyond its place."""
+    for name, value in values.items():
+        port = ports[name]
+        if value is None and port.is_optional:
+            continue
+        items = value if port.is_sequence else [value]
+        if not isinstance(items, list) or not all(hasattr(each, "ndim") for each in items):
+            wanted = "a list of arrays" if port.is_sequence else "an array"
+            raise TypeError(f"input {name!r} must be {wanted}, got {type(value).__name__}")
+        for each in items:
+            if port.dtype not in (None, dtype_of(each).name):
+                raise TypeError(
+                    f"input {name!r} must be {port.dtype}, got {each.dtype}. Use .astype() first"
+                )
+            if port.shape is not None and not _fits(each.shape, port.shape):
+                raise ValueError(f"input {name!r} must have shape {port.shape}, got {each.shape}")
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(n == m for n, m in pairs if isinstance(m, int))

@@ -1,0 +1,140 @@
+"""A model's graph as plain steps, and how those run on traced tensors."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorsched.compute import Tensor
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.onnx import limits
+from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, known
+from tensorsched.ir.printer import quote
+
+Scope = ChainMap[str, Data]
+_nodes_run: ContextVar[int] = ContextVar("nodes_run", default=0)
+
+
+@dataclass(frozen=True)
+class Node:
+    """`function` takes the inputs by position and the attributes by name.
+
+    `is_standard` says that it is part of the definition of one of ONNX's own operators, which
+    the user never wrote. Then it goes by that operator's name.
+    """
+
+    name: str
+    operator: str
+    function: Callable[..., Any]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+    is_standard: bool
+
+    def __str__(self) -> str:
+        return self.operator if self.is_standard else f"{self.operator} node {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph, a subgraph or the body of a function. It gives a tuple of its outputs."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    constants: Mapping[str, Data]
+    nodes: Sequence[Node]
+
+    def run(self, given: Mapping[str, Data]) -> tuple[Data, ...]:
+        """As a whole model."""
+        counting = _nodes_run.set(0)
+        try:
+            return self._within(ChainMap(), given)
+        finally:
+            _nodes_run.reset(counting)
+
+    def __call__(self, *values: Data) -> tuple[Data, ...]:
+        """As a function, whose last inputs may be left out."""
+        given = dict.fromkeys(self.inputs) | dict(zip(self.inputs, values, strict=False))
+        return self._within(ChainMap(), given)
+
+    def _within(self, outer: Scope, given: Mapping[str, Data]) -> tuple[Data, ...]:
+        scope = outer.new_child({"": None, **self.constants, **given})
+        for node in self.nodes:
+            scope.update(zip(node.outputs, _results(node, scope), strict=False))
+            scope[""] = None
+        return tuple(_read(scope, name) for name in self.outputs)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A subgraph, which also sees the values around its node."""
+
+    program: Program
+    scope: Scope
+
+    def __call__(self, *values: Data) -> tuple[Data, ...]:
+        names = self.program.inputs
+        if len(values) != len(names):
+            raise ComputeError(f"its subgraph takes {len(names)} inputs, and gets {len(values)}")
+        return self.program._within(self.scope, dict(zip(names, values, strict=True)))
+
+
+def _read(scope: Scope, name: str) -> Data:
+    value = scope[name]
+    return variable(value) if isinstance(value, Tensor) else value
+
+
+def _results(node: Node, scope: Scope) -> list[Data]:
+    if _nodes_run.get() >= limits.NODES:
+        raise Unsupported(f"unrolled, the model has more than {limits.NODES:,} nodes, the limit")
+    _nodes_run.set(_nodes_run.get() + 1)
+    operands = [_read(scope, name) for name in node.inputs]
+    attributes = {
+        name: Body(value, scope) if isinstance(value, Program) else value
+        for name, value in node.attributes.items()
+    }
+    gathered = notes.get()
+    around = gathered.label
+    gathered.label = around if node.is_standard else quote(node.name)
+    try:
+        with np.errstate(all="ignore"):
+            found = node.function(*operands, **attributes)
+        results = found if isinstance(found, tuple) else (found,)
+        if any(node.outputs[len(results) :]):
+            raise Unsupported(f"only the first {len(results)} of its outputs can be computed")
+        is_known = all(x is None or isinstance(x, np.ndarray) for x in operands)
+        return [_settled(each, is_known and not _has_body(node)) for each in results]
+    except ComputeError as error:
+        error.args = (f"{node}: {error}",)
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        given = ", ".join(map(_described, operands))
+        raise ComputeError(f"{node} cannot take ({given}) with its attributes: {error}") from error
+    finally:
+        gathered.label = around
+
+
+def _has_body(node: Node) -> bool:
+    return any(isinstance(value, Program) for value in node.attributes.values())
+
+
+def _settled(result: Data, is_known: bool) -> Data:
+    """An array if it is small and known, else a tensor."""
+    if isinstance(result, Tensor):
+        return known(result, "a constant") if is_known and np.size(result) <= SMALL else result
+    if result is None or isinstance(result, list):
+        return result
+    array = np.asarray(result)
+    return array if array.size <= SMALL else variable(array)
+
+
+def _described(x: Data) -> str:
+    if x is None or isinstance(x, list):
+        return "nothing" if x is None else f"a sequence of {len(x)}"
+    return f"{x.dtype}{list(x.shape)}"

@@ -1,0 +1,120 @@
+"""What flows between nodes: small arrays that are known while tracing, and traced tensors.
+
+NumPy's functions take both. A sequence is a list of them, and an empty optional is None.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from tensorsched.compute import Tensor, evaluate
+from tensorsched.compute.definition import Array, definitions_of
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import variable
+from tensorsched.ir.types import ELEMENT_TYPES
+
+Known = NDArray[Any]
+# A known array or a traced tensor. NumPy's annotations do not allow for the latter.
+Data: TypeAlias = Any
+
+# Up to this many elements, what is known stays an array. Shapes and axes are far below it.
+SMALL = 64
+
+
+class Unsupported(ComputeError):
+    """A model has a meaning that we cannot compile."""
+
+
+class ValueNeeded(Unsupported):
+    """Tracing can go on only with the values of these inputs."""
+
+    def __init__(self, what: str, inputs: list[Array]) -> None:
+        names = ", ".join(repr(array.name) for array in inputs)
+        super().__init__(f"{what} must be known when compiling, and depends on the data in {names}")
+        self.inputs = inputs
+
+
+def type_name(code: int) -> str:
+    """NumPy's name, where we have the type."""
+    if code not in TensorProto.DataType.values():
+        return f"number {code}"
+    name = TensorProto.DataType.Name(code).lower()
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def numpy_type(code: int) -> np.dtype[Any]:
+    if (name := type_name(code)) not in ELEMENT_TYPES:
+        raise Unsupported(f"the type {name} is not supported")
+    return ELEMENT_TYPES[name].numpy
+
+
+def type_code(x: Data) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype_of(x))
+
+
+def dtype_of(x: Data) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = x._array.dtype.numpy if isinstance(x, Tensor) else x.dtype
+    return dtype
+
+
+def is_float(x: Data) -> bool:
+    return dtype_of(x).kind not in "biu"
+
+
+def cast(x: Data, dtype: Any) -> Data:
+    return x if dtype_of(x) == dtype else x.astype(dtype)
+
+
+def widened(x: Data) -> Data:
+    """16-bit floats as float32, for a result that is rounded only once."""
+    return cast(x, np.float32) if is_float(x) and dtype_of(x).itemsize == 2 else x
+
+
+def tensor(x: Data) -> Data:
+    """Traced, even if it is known. An operand that was left out stays None."""
+    return None if x is None else variable(x)
+
+
+def inputs_behind(x: Data) -> list[Array]:
+    """The graph's inputs that a value depends on."""
+    if not isinstance(x, Tensor):
+        return []
+    read = [x._array, *(array for stage in definitions_of([x._array]) for array in stage.inputs)]
+    return [array for array in dict.fromkeys(read) if array.producer is None and array.data is None]
+
+
+def known(x: Data, what: str) -> Known:
+    """The value of an operand or an attribute that decides a shape."""
+    if not isinstance(x, Tensor):
+        return np.asarray(x)
+    if inputs := inputs_behind(x):
+        raise ValueNeeded(what, inputs)
+    found: Known = evaluate([], x)() if x._array.data is None else x._array.data
+    return found
+
+
+def integers(x: Data, what: str) -> list[int]:
+    return [int(each) for each in known(x, what).reshape(-1).tolist()]
+
+
+def number(x: Data, what: str) -> Any:
+    if (array := known(x, what)).size != 1:
+        raise ComputeError(f"{what} must be one number, got the shape {array.shape}")
+    return array.item()
+
+
+def scalar(x: Data) -> Data:
+    """With no axes, from one element in any shape."""
+    return x if x is None or not x.ndim else x.reshape(())
+
+
+def along(x: Data, axis: int, rank: int) -> Data:
+    """A vector that broadcasts along one axis of `rank`."""
+    return x.reshape([-1 if n == axis else 1 for n in range(rank)]) if x.ndim else x
+
+
+def replaced(items: Any, position: int, *new: Any) -> tuple[Any, ...]:
+    """A shape or indices, with any number of others in the place of one."""
+    return (*items[:position], *new, *items[position + 1 :])
