@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.budget import Budget
-from autotune.profiler import Profile, Step, profile, steps_of, timed
+from autotune.profiler import Profile, profile, timed
+from autotune.rematch import rematch
+from autotune.steps import Step, calls_of, steps_of, tensors_of
 from autotune.tuner import tune
 from tensorsched import records
-from tensorsched.compute.tensor import Tensor
 from tensorsched.errors import Error
-from tensorsched.frontends.jit import Jitted
 
 USUAL_SECONDS = 300.0
 # A shorter run would spend most of its time starting workers and timing the default.
@@ -19,6 +19,7 @@ _LEAST_SECONDS = 3.0
 _LEAST_HOPE = 0.05
 # Below this share of the whole time, a hope is not worth a run.
 _NEGLIGIBLE = 0.001
+_REMATCH_SHARE = 0.15
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class Task:
 
 
 def tune_model(
-    model: Jitted,
+    model: Callable[..., Any],
     /,
     *args: Any,
     seconds: float = USUAL_SECONDS,
@@ -47,7 +48,8 @@ def tune_model(
     budget = Budget(USUAL_SECONDS if seconds is None else seconds, None)
     if (path := records.destination(log)) is None:
         raise Error("a model finds its tuned kernels in a log. Give a path, or None for your own.")
-    steps = steps_of(model, args, kwargs)
+    calls = calls_of(model, args, kwargs)
+    steps = steps_of(calls)
     tasks: dict[Hashable, Task] = {}
     for step, measured in zip(steps, timed(steps), strict=True):
         if step.target.gpu and step.target.gpu.simulated:
@@ -58,16 +60,16 @@ def tune_model(
 
     def run(task: Task, allowed: float) -> float:
         step = task.step
-        inputs, outputs = step.computation.inputs, step.computation.outputs
         options: dict[str, Any] = {"seconds": allowed, "log": log, "seed": seed}
-        tensors = [*map(Tensor, inputs)], [*map(Tensor, outputs)]
+        tensors = tensors_of(step.computation)
         return tune(*tensors, target=step.target.name, example=step.arguments, **options).seconds
 
     try:
-        spend(budget, list(tasks.values()), run)
+        spend(Budget(budget.remaining * (1 - _REMATCH_SHARE), None), list(tasks.values()), run)
+        rematch(calls, [task.step for task in tasks.values()], path, budget)
     finally:  # What was found before an interrupt counts too.
-        if path.exists():
-            model._take_records_from(log)
+        for call in calls if path.exists() else ():
+            call.jitted._take_records_from(log)
     return profile(model, *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Where a jitted function's time goes, kernel by kernel."""
+"""Where a model's time goes, kernel by kernel."""
 
 from __future__ import annotations
 
@@ -7,22 +7,14 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from autotune import machine
-from autotune.inputs import Values
+from autotune.steps import Step, calls_of, one_round, steps_of
 from autotune.work import work_of
-from tensorsched import records
-from tensorsched.build import build
-from tensorsched.compute.definition import Array, Computation
-from tensorsched.compute.tensor import Tensor
-from tensorsched.frontends.jit import Jitted
-from tensorsched.graph.compiled import Part
-from tensorsched.graph.kernels import Kernel
-from tensorsched.target import Target
 
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
 
@@ -75,68 +67,21 @@ class Profile:
         Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
 
 
-@dataclass(frozen=True)
-class Step:
-    """One kernel of a call, built alone, with the values that reach it."""
-
-    kernel: Kernel
-    key: Hashable
-    computation: Computation
-    arguments: list[Values]
-    device: str
-    target: Target
-    run: Callable[[], object]
-
-
-def profile(model: Jitted, /, *args: Any, **kwargs: Any) -> Profile:
+def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel that `model(*args, **kwargs)` runs. The arguments are left as they are."""
-    found = steps_of(model, args, kwargs)
-    return Profile(tuple(timed(found)), model.graph(*args, **kwargs).arena_bytes)
-
-
-def steps_of(model: Jitted, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Step]:
-    if not isinstance(model, Jitted):
-        raise TypeError(f"expected a function under @ts.jit, got {type(model).__name__}")
-    compiled, arrays = model._prepared(args, kwargs)
-    values: dict[Array, Values] = dict(zip(compiled._graph.inputs, arrays, strict=True))
-    steps: list[Step] = []
-    for part in compiled._parts:
-        graph, segment = part.graph, part.segment
-        values |= {array: array.data for array in graph.constants if array.data is not None}
-        values |= zip(graph.inputs, [values[array] for array in segment.reads], strict=True)
-        called = set(part.kernels_of_a_call)
-        every = [_step(part, kernel, values, compiled._options.log) for kernel in part.kernels]
-        steps += [step for step in every if step.kernel in called]
-        values |= zip(segment.writes, [values[array] for array in graph.outputs], strict=True)
-    return steps
-
-
-def _step(part: Part, kernel: Kernel, values: dict[Array, Values], log: records.Log) -> Step:
-    """Runs the kernel, and adds its outputs to `values`."""
-    computation, arrays = kernel.declared(values)
-    inputs, outputs = ([*map(Tensor, x)] for x in (computation.inputs, computation.outputs))
-    built = build(inputs, outputs, target=part.target.name, log=log)
-    arguments = [values[array] for array in arrays[: len(inputs)]]
-    results = built(*arguments)
-    values.update(zip(kernel.outputs, results, strict=True))
-    run = functools.partial(built, *arguments, out=results)
-    device = part.segment.device.spec.to_string()
-    return Step(kernel, kernel.key(computation), computation, arguments, device, part.target, run)
+    calls = calls_of(model, args, kwargs)
+    arena_bytes = max(call.compiled.arena_bytes for call in calls)
+    return Profile(tuple(timed(steps_of(calls))), arena_bytes)
 
 
 def timed(steps: Sequence[Step]) -> list[KernelTime]:
-    """In turn, so that each finds the caches as the one before has left them."""
     # A shared machine's peak sags for a while, so it is taken both before and after.
     names = {step.target.name for step in steps if not step.target.gpu}
     peaks = {name: machine.multiply_add_peak(name) for name in names}
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([])
-        for step in steps:
-            start = time.perf_counter()
-            step.run()
-            rounds[-1].append(time.perf_counter() - start)
+        rounds.append(one_round(steps))
     peaks = {name: max(peak, machine.multiply_add_peak(name)) for name, peak in peaks.items()}
     bandwidth = functools.cache(machine.bandwidth)
     found = []

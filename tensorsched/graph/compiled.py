@@ -49,7 +49,7 @@ class Part:
 
     def __init__(self, segment: Segment, options: Options) -> None:
         self.segment, self.graph, self._options = segment, segment.graph, options
-        self.target = resolve_target(segment.device.target)
+        self.target, self.log = resolve_target(segment.device.target), options.log
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -65,18 +65,21 @@ class Part:
     def emitted(self, target: Target) -> Emitted:
         """All of it as one text."""
         if target.gpu:
-            return emit(gpu_program(self.graph, self.kernels, target, self._options.log), target)
-        return Linked(self.graph, self.kernels, target, self._options.log).emitted()
+            return emit(gpu_program(self.graph, self.kernels, target, self.log), target)
+        return self.linked().emitted()
+
+    def linked(self) -> Linked:
+        return Linked(self.graph, self.kernels, self.target, self.log)
 
     def _compiled(self) -> Module:
         if self.target.gpu:
             return self.emitted(self.target).compiled(self.target)
-        return Linked(self.graph, self.kernels, self.target, self._options.log).module()
+        return self.linked().module()
 
     @cached_property
     def module(self) -> Module:
         # The logs' stamps stand for the records, so a hit needs neither fusion nor a search.
-        stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self._options.log)]
+        stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self.log)]
         how = json.dumps(["graph", FUSION in self._options.passes, stamps])
         key = how + module_key(self.graph, None, self.target, False)
         return cached_module(key, self._compiled)

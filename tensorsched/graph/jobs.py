@@ -14,7 +14,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from tensorsched import records, settings, system
 from tensorsched.build import Trace, emitted_for, first_that_fits, module_key, schedule_for
@@ -36,9 +35,11 @@ _BOOTSTRAP = (
 )
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
     computation: Computation
     overlapping: tuple[int, ...]  # slots that may be the same memory
+    trace: Trace | None = None  # in place of the records
 
     def key(self, trace: Trace | None, target: Target) -> str:
         ending = json.dumps(self.overlapping) if self.overlapping else ""
@@ -56,7 +57,8 @@ def compile_all(jobs: Sequence[Job], target: Target, log: records.Log) -> list[M
     ready: dict[str, Module] = {}
     waiting: deque[tuple[Job, Trace | None]] = deque()
     for job in jobs:
-        trace = next((record.trace for record in records.find(job.computation, target, log)), None)
+        found = [] if job.trace else records.find(job.computation, target, log)
+        trace = found[0].trace if found else job.trace
         if not settings.dump_dir() and (module := stored_module(key := job.key(trace, target))):
             ready[key] = module
         else:
@@ -69,6 +71,8 @@ def compile_all(jobs: Sequence[Job], target: Target, log: records.Log) -> list[M
                 cached_module(key, lambda: ready[key])
             return ready[key]
 
+        if job.trace:
+            return made(job.trace, lambda: schedule_for(job.computation, job.trace, target))
         return first_that_fits(job.computation, target, log, made)
 
     count, own = len(waiting), {}

@@ -1,8 +1,10 @@
 """For a processor: each distinct kernel is a module of its own, and the graph's only calls them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from tensorsched import records
+from tensorsched.build import Trace
 from tensorsched.codegen import calls as glue
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
@@ -26,12 +28,14 @@ class Linked:
             job = self._jobs.get(use.key) or Job(use.computation, ())
             paired = {*use.overwrites, *use.overwrites.values()}
             slots = [n for n, each in enumerate([*use.inputs, *use.outputs]) if each in paired]
-            self._jobs[use.key] = job._replace(
-                overlapping=tuple(sorted({*job.overlapping, *slots}))
+            self._jobs[use.key] = replace(
+                job, overlapping=tuple(sorted({*job.overlapping, *slots}))
             )
 
-    def module(self) -> Module:
-        parts = compile_all([*self._jobs.values()], self._target, self._log)
+    def module(self, traces: Mapping[Hashable, Trace] | None = None) -> Module:
+        """`traces` stand in for the records of the kernels that have those keys."""
+        jobs = [replace(job, trace=(traces or {}).get(key)) for key, job in self._jobs.items()]
+        parts = compile_all(jobs, self._target, self._log)
         return glue.module_of(self.sequence(parts), self._target)
 
     def emitted(self) -> Emitted:

@@ -39,7 +39,7 @@ def isa_of(target: Target) -> str:
     return f"{target.arch} {target.vector_registers}x{target.vector_bytes * 8}"
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -56,7 +56,7 @@ class Record:
     threads: int
     message: str = ""
     run: str = ""
-    date: str = dataclasses.field(default_factory=_now)
+    date: str = dataclasses.field(default_factory=now)
     elapsed: float = 0.0
     predicted: float | None = None
     limits: dict[str, float] | None = None

@@ -1,19 +1,28 @@
 """A graph's module, run one kernel at a time in the very memory that a whole call uses."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.runtime.entry import Array, new_array
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.sources import HUGE_PAGE
-from tensorsched.runtime.weights import bound, prepared
+from tensorsched.runtime.weights import bound, prepared, viewed
+
+
+class Step(NamedTuple):
+    """`inputs` hold the kernel's arguments only when its turn has come."""
+
+    run: Callable[[], object]
+    inputs: list[Array]
 
 
 def steps_of(
     module: Module, constants: Sequence[Array], inputs: Sequence[Array], threads: int
-) -> list[Callable[[], object]]:
-    """One for each of `module.calls.run`. Call them in order."""
-    assert (calls := module.calls) is not None
+) -> list[Step]:
+    """One for each of `module.calls.run`, to be run in order."""
+    calls = module.calls
+    assert calls is not None
     libraries = [Library(each.code, each.entries) for each in calls.parts]
     held = prepared(module, constants, libraries, threads)
     passed = [*map(new_array, (*module.inputs, *module.outputs))]
@@ -21,15 +30,13 @@ def steps_of(
         own[...] = given
     held[: len(passed)] = passed
     arena = new_array(Parameter("arena", (max(module.arena_bytes, HUGE_PAGE),), "uint8"))
-    addresses = [None if array is None else array.ctypes.data for array in held]
-    addresses += [arena.ctypes.data + offset for offset in calls.offsets]
-    return [
-        bound(
-            calls.parts[call.part],
-            libraries[call.part].address(call.entry),
-            [addresses[slot] if slot >= 0 else None for slot in call.slots],
-            threads,
-            keep=(libraries, held, arena),
-        )
-        for call in calls.run
-    ]
+    held += [arena[offset:] for offset in calls.offsets]
+    steps = []
+    for call in calls.run:
+        part, arrays = calls.parts[call.part], [held[n] if n >= 0 else None for n in call.slots]
+        addresses = [None if array is None else array.ctypes.data for array in arrays]
+        entry = libraries[call.part].address(call.entry)
+        pairs = zip(arrays, part.inputs, strict=False)
+        own = [viewed(array, parameter) for array, parameter in pairs if array is not None]
+        steps.append(Step(bound(part, entry, addresses, threads, keep=(libraries, held)), own))
+    return steps

@@ -92,7 +92,7 @@ class _Store:
     def new(self, parameter: Parameter) -> Array:
         start = self._used + -self._used % _ALIGNMENT
         self._used = start + parameter.bytes
-        return _viewed(self._memory[start : self._used], parameter)
+        return viewed(self._memory[start : self._used], parameter)
 
     def shared(self, array: Array) -> Array:
         """An equal array that is held already, or else this one."""
@@ -142,12 +142,12 @@ def _bytes(size: int, *, huge: bool) -> Array:
     return memory[-memory.ctypes.data % alignment :][:size]
 
 
-def _viewed(memory: Array, parameter: Parameter) -> Array:
+def viewed(memory: Array, parameter: Parameter) -> Array:
     return np.ndarray(parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy, memory)
 
 
 def _new(parameter: Parameter) -> Array:
-    return _viewed(_bytes(parameter.bytes, huge=parameter.bytes >= HUGE_PAGE), parameter)
+    return viewed(_bytes(parameter.bytes, huge=parameter.bytes >= HUGE_PAGE), parameter)
 
 
 def _is_aligned(array: Array) -> bool:

@@ -10,7 +10,7 @@ import tensorsched as ts
 from autotune.budget import Budget
 from autotune.models import Task, spend
 from tensorsched import records
-from tensorsched.graph import link
+from tensorsched.graph import jobs
 
 W = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
 X = np.ones((8, 64), "float32")
@@ -40,12 +40,12 @@ def test_the_model_uses_what_tuning_found(tmp_path, monkeypatch):
     model(X)
     autotune.tune_model(model, X, seconds=2, log=log)
     assert len({record.key for record in records.read(log)}) == 1  # three layers, one kernel
-    traces, choose = [], link.first_that_fits
+    traces, choose = [], jobs.first_that_fits
 
     def watched(computation, target, log, use):
         return choose(computation, target, log, lambda t, plan: traces.append(t) or use(t, plan))
 
-    monkeypatch.setattr(link, "first_that_fits", watched)
+    monkeypatch.setattr(jobs, "first_that_fits", watched)
     model.graph(X).source("llvm")
     assert len(traces) == 1 and traces[0] is not None
     np.testing.assert_allclose(model(X), layers(X), atol=1e-5)
