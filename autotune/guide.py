@@ -2,14 +2,15 @@
 
 Candidates pass three sieves, each dearer than the one before: a model of the knobs alone ranks
 hundreds of variations on the leaders, a model of the loop IR ranks the tens that are then derived
-and lowered, and the best of those is compiled and timed.
+and lowered, and the best of those is compiled and timed. The second is left out while workers wait.
 """
 
 import dataclasses
+import itertools
 import math
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,8 @@ RANDOM_SHARE = 0.1
 MOST_MISSES = 200
 # How much the trees' disagreement counts in a candidate's favour, at most.
 OPTIMISM = 1.5
+# While workers wait for candidates, the model is fitted again only after so many results.
+HURRIED_FIT_RESULTS = 48
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class Guide:
         self._rng = random.Random(seed)
         self._encoder = KnobEncoder()
         self._models: tuple[CostModel, CostModel] | None = None  # of knobs, and of the loop IR
-        self._stale = True
+        self._unfitted = HURRIED_FIT_RESULTS  # results that the model of knobs has not seen
+        self._loops_stale = True
         self._origin = space.at({})
         self._queue: list[Point] = []  # to derive, the most promising last
         self._derived: set[int] = set()
@@ -58,11 +62,13 @@ class Guide:
         self._around: tuple[Candidate | None, list[Candidate]] = None, []
         self.predicted: dict[Trace, float | None] = {}
         self.descending = False
+        self.hurried = False
         self.seconds_per_proposal = 0.0
 
     def start_learning(self, lessons: Iterable[Sequence[Lesson]]) -> None:
         of_knobs, of_loops = (CostModel(self._seed, self._objective) for _ in range(2))
         self._models, self._pool, self._derived = (of_knobs, of_loops), {}, set()
+        self._unfitted, self._loops_stale = HURRIED_FIT_RESULTS, True
         for group in lessons:
             rows = [self._row(each.knobs, each.features) for each in group]
             of_loops.borrow(rows, [each.seconds for each in group])
@@ -71,13 +77,16 @@ class Guide:
                 of_knobs.borrow(rows, [each.seconds for each in tuned])
 
     def observe(self, candidate: Candidate, cost: float) -> None:
-        self._stale = True
+        self._unfitted += 1
         row = self._rows.pop(candidate.trace, None)
         if self._models:
             if candidate.knobs:
                 self._models[0].add(self._encoder.row(candidate.knobs), cost)
-            if (row := self._lowered(candidate) if row is None else row) is not None:
+            if row is None and not self.hurried:
+                row = self._lowered(candidate)
+            if row is not None:
                 self._models[1].add(row, cost)
+                self._loops_stale = True
 
     def untried_neighbours(self) -> list[Candidate]:
         """What one step of one knob makes of the best candidate."""
@@ -90,10 +99,15 @@ class Guide:
 
     def propose(self) -> Candidate | None:
         """A candidate that was never measured, or None if there is none."""
-        if self._stale:
-            self._stale, self._queue = False, []
-            for model in self._models or ():
-                model.fit()
+        if self._unfitted >= (HURRIED_FIT_RESULTS if self.hurried else 1):
+            self._unfitted, self._queue = 0, []
+            if self._models:
+                self._models[0].fit()
+        if self.hurried and (candidate := self._first_untried()):
+            return candidate
+        if self._models and self._loops_stale:
+            self._loops_stale = False
+            self._models[1].fit()
         self._pool = {trace: each for trace, each in self._pool.items() if trace not in self._board}
         among: list[Proposal] = []
         if self.descending:
@@ -129,15 +143,25 @@ class Guide:
     def _grow_pool(self) -> None:
         end = time.thread_time() + self.seconds_per_proposal
         wanted = len(self._pool) + (MOST_LOWERED if self._models else 1)
-        for _ in range(MOST_MISSES):
-            point = self._next_point() if self._rng.random() > RANDOM_SHARE else None
-            if point is None and self._space.exhausted and not self._queue:
-                return
-            candidate = self._space.unvisited(self._rng) if point is None else self._space.at(point)
+        for candidate in self._draws():
             if candidate:
                 self._admit(candidate)
             if len(self._pool) >= wanted or (self._pool and time.thread_time() > end):
                 return
+
+    def _first_untried(self) -> Candidate | None:
+        """The choice of the first sieve alone."""
+        neighbours = self.untried_neighbours() if self.descending else []
+        drawn = itertools.chain(neighbours, self._draws())
+        return next((each for each in drawn if each and each.trace not in self._board), None)
+
+    def _draws(self) -> Iterator[Candidate | None]:
+        """Mostly the most promising variations. One that is illegal comes as None."""
+        for _ in range(MOST_MISSES):
+            point = self._next_point() if self._rng.random() > RANDOM_SHARE else None
+            if point is None and self._space.exhausted and not self._queue:
+                return
+            yield self._space.unvisited(self._rng) if point is None else self._space.at(point)
 
     def _admit(self, candidate: Candidate) -> Proposal | None:
         trace = candidate.trace

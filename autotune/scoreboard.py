@@ -45,13 +45,14 @@ class Scoreboard:
         self._costs[hash(trace)] = cost
 
     def enter(self, candidate: Candidate, outcome: Outcome) -> Entry:
-        """Add a candidate that was timed against the best one."""
+        """Add a candidate that was timed against the best one, or one that was so then."""
         if outcome.status != "ok":
             cost = math.inf
         elif self.best is None:
             cost = statistics.median(outcome.times)
         else:
-            cost = self.best.cost * _believed_ratio(outcome, self.best.outcome)
+            rival = outcome.rival or self.best.outcome
+            cost = (self.cost_of(rival.trace) or math.inf) * _believed_ratio(outcome, rival)
         entry = Entry(candidate, outcome, cost)
         self.claim(candidate.trace, cost)
         if outcome.status == "ok":

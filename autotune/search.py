@@ -139,7 +139,7 @@ class Search:
             if not self._pending:
                 return
             self._measure(trials)
-            if self._limits and self._trials >= PROBE_GROWTH * self._probed_at:
+            if self._limits is not None and self._trials >= PROBE_GROWTH * self._probed_at:
                 self._probe()
 
     def _probe(self) -> None:
@@ -152,6 +152,7 @@ class Search:
             build = self._baseline.outcome.build_seconds if self._baseline else 0
             if self._seconds_left() < build * (1 + len(self._pending) / self._measurer.slots):
                 return
+            self._guide.hurried = self._measurer.hungry
             if (candidate := propose()) is None:
                 return
             self._submit(candidate)
@@ -178,6 +179,7 @@ class Search:
                 entries.append(self._enter(self._pending.pop(outcome.trace), outcome))
         # These wait until the builders are running again.
         for entry in entries:
+            self._guide.hurried = self._measurer.hungry
             self._guide.observe(entry.candidate, entry.cost)
             trials.tell(entry)
 

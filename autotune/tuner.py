@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import numbers
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,12 @@ from autotune.budget import Budget
 from autotune.history import History
 from autotune.inputs import Values
 from autotune.journal import Journal
-from autotune.measure.local import LocalMeasurer
+from autotune.measure import Measurer
+from autotune.measure.local import LocalMeasurer, workload_of
 from autotune.search import Progress, Search
 from autotune.space import Space
 from tensorsched import records, runtime
-from tensorsched.build import build
+from tensorsched.build import _source
 from tensorsched.compute.arguments import input_arrays
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.tensor import Tensor, computation_of
@@ -29,7 +31,12 @@ from tensorsched.sketch import Sketch
 from tensorsched.target import Target, resolve_target
 
 if TYPE_CHECKING:
+    import distributed
     import optuna
+
+    from autotune.cluster import Cluster
+    from autotune.cluster.measurer import ClusterMeasurer
+    from tensorsched.graph.devices import DeviceSpec
 
 USUAL_SECONDS = 30.0
 
@@ -58,6 +65,8 @@ def tune(
     sampler: optuna.samplers.BaseSampler | None = None,
     storage: str | optuna.storages.BaseStorage | None = None,
     progress: Callable[[Progress], object] | None = None,
+    cluster: str | distributed.Client | Cluster | None = None,
+    device: str | DeviceSpec | None = None,
 ) -> Result:
     """Find a fast schedule by measuring, and record it in `log`, where `ts.build` finds it.
 
@@ -67,15 +76,12 @@ def tune(
     `example` is a list of real arguments, for a kernel that random ones do not suit. `sketch`
     takes the place of the built-in rules, and an Optuna `sampler` that of the cost model.
     `progress` is called after each measurement.
+
+    With `cluster`, a Dask scheduler's address or a client, its workers build and measure, and
+    `target` means what it does there. `device`, such as "/job:gpu/task:0/GPU:0", picks among them.
     """
     budget = Budget(USUAL_SECONDS if seconds is None and trials is None else seconds, trials)
-    computation, machine = computation_of(inputs, outputs), resolve_target(target)
-    refuse_simulator(machine)
-    if not machine.runs_here:
-        raise Error(
-            f"cannot tune for {target}: tuning runs every candidate, and this machine cannot run "
-            "that code. Tune on a machine that can, and bring its log here."
-        )
+    computation = computation_of(inputs, outputs)
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
         raise Error(f"seed is {seed!r}. Give a whole number from 0.")
     for name, function in (("sketch", sketch), ("progress", progress)):
@@ -83,8 +89,20 @@ def tune(
             raise Error(f"{name} is {function!r}. Give a function, or None.")
     arrays = None if example is None else _example_arrays(computation, example)
 
-    journal, space = Journal(computation, machine, log), Space(computation, machine, sketch)
-    with contextlib.closing(LocalMeasurer(computation, machine, arrays, int(seed))) as measurer:
+    workload = workload_of(computation, arrays, int(seed))
+
+    with contextlib.ExitStack() as stack:
+        if cluster is None:
+            machine = _local_target(target, device)
+            journal = Journal(computation, machine, log)
+            measurer: Measurer = stack.enter_context(
+                contextlib.closing(LocalMeasurer(workload, machine))
+            )
+        else:
+            remote = stack.enter_context(_on_cluster(cluster, target, device, workload, budget))
+            measurer, machine = remote, remote.target
+            journal = Journal(computation, machine, log)
+        space = Space(computation, machine, sketch)
         search = Search(space, measurer, budget, journal, seed=int(seed), progress=progress)
         winner, study = search.run(History(computation, machine, log), sampler, storage)
 
@@ -95,9 +113,9 @@ def tune(
     kernel = runtime.load(
         decode_module(winner.module),
         [array.data for array in computation.constants if array.data is not None],
-        machine,
+        machine if cluster is None else _brought_here(machine),
         single=isinstance(outputs, Tensor),
-        source=lambda kind: build(inputs, outputs, target=target, schedule=schedule()).source(kind),
+        source=lambda kind: _source(computation, schedule(), machine, False, kind),
     )
     return Result(kernel, schedule(), statistics.median(winner.times), study)
 
@@ -108,6 +126,46 @@ def refuse_simulator(target: Target) -> None:
             f"cannot time kernels on {target.name}: the simulator's time says nothing of a GPU's. "
             'Use target="cuda" on a machine that has one.'
         )
+
+
+def _local_target(name: str, device: str | DeviceSpec | None) -> Target:
+    if device is not None:
+        from autotune.cluster.choice import Wish
+
+        name = Wish.of(name, device).name_here()
+    target = resolve_target(name)
+    refuse_simulator(target)
+    if not target.runs_here:
+        raise Error(
+            f"cannot tune for {name}: tuning runs every candidate, and this machine cannot run "
+            "that code. Tune on a machine that can, and bring its log here, or give cluster=."
+        )
+    return target
+
+
+@contextlib.contextmanager
+def _on_cluster(
+    cluster: object, target: str, device: object, workload: Mapping[str, object], budget: Budget
+) -> Iterator[ClusterMeasurer]:
+    from autotune.cluster import connect
+    from autotune.cluster.choice import Wish
+    from autotune.cluster.measurer import ClusterMeasurer
+
+    wish = Wish.of(target, device)
+    if wish.named:
+        refuse_simulator(wish.named)
+    with (
+        connect(cluster) as connection,
+        contextlib.closing(ClusterMeasurer(connection, wish, workload, budget.seconds)) as measurer,
+    ):
+        yield measurer
+
+
+def _brought_here(target: Target) -> Target:
+    """A worker's kernel runs on this machine's threads, or says which chip it needs."""
+    name = target.name if target.runs_here else target.chip
+    threads = min(target.threads, resolve_target("cpu").threads)
+    return dataclasses.replace(target, name=name, threads=threads)
 
 
 def _example_arrays(computation: Computation, example: object) -> list[Values]:

@@ -21,6 +21,8 @@ class Outcome:
     """The compiled code, so that it can be timed again or loaded without another build."""
     build_seconds: float = 0.0
     message: str = ""
+    rival: "Outcome | None" = field(default=None, repr=False, compare=False)
+    """Given where another candidate may have taken the lead during the race."""
 
 
 class Measurer(Protocol):
@@ -30,14 +32,18 @@ class Measurer(Protocol):
     def slots(self) -> int:
         """How many candidates it can work on at once."""
 
+    @property
+    def hungry(self) -> bool:
+        """Whether its workers will soon stand idle for want of candidates."""
+
     def submit(self, trace: Trace) -> None:
         """Start on a candidate, and return at once."""
 
     def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
         """Outcomes, until it would be better to submit more or `seconds` have passed.
 
-        Each is timed against the earlier outcome that `rival` gives at that moment. While there is
-        none, candidates come in the order of submission, however long they take.
+        Each is timed against the earlier outcome that `rival` gives when its turn comes. While
+        there is none, candidates come in the order of submission, however long they take.
         """
 
     def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
@@ -47,6 +53,7 @@ class Measurer(Protocol):
         """The machine's "flops" and "bytes" a second, the latter for this computation's size.
 
         Only the first call takes long. A later one may find a quieter moment, and a higher peak.
+        They may be missing at first, if waiting for them would keep other workers idle.
         """
 
     def close(self) -> None: ...

@@ -6,14 +6,14 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
 from autotune.inputs import Values
 from autotune.measure import Outcome, Trace
 from autotune.measure.lock import MachineLock
-from autotune.measure.process import Failure, Worker
+from autotune.measure.process import Failure, Supply, Worker
 from tensorsched.compute import serial
 from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
@@ -26,22 +26,44 @@ GRACE_SECONDS = 3.0
 GRACE_FACTOR = 10
 FIRST_LIMIT_SECONDS = 600.0
 LONGEST_WAIT_SECONDS = 60.0
+# Of the time that is left, for other tuners to finish timing.
+WAITING_SHARE = 0.25
+
+
+def workload_of(
+    computation: Computation, example: Sequence[Values] | None, seed: int
+) -> dict[str, object]:
+    """What is to be measured, in a form that can be sent to another process or machine."""
+    return {
+        "computation": serial.to_json(computation),
+        "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
+        "example": None if example is None else [array.tobytes() for array in example],
+        "seed": seed,
+    }
+
+
+def builders_here() -> int:
+    return min(resolve_target("cpu").threads, MOST_BUILDERS)
 
 
 class LocalMeasurer:
     """Builders are stopped while a kernel is timed, and go on from there afterwards."""
 
+    hungry = False  # The search takes turns with the timing here, and does not race it.
+
     def __init__(
-        self, computation: Computation, target: Target, example: Sequence[Values] | None, seed: int
+        self,
+        workload: Mapping[str, object],
+        target: Target,
+        *,
+        slots: int | None = None,
+        lock: MachineLock | None = None,
+        supply: Supply | None = None,
     ) -> None:
-        self.slots = min((resolve_target("cpu") if target.gpu else target).threads, MOST_BUILDERS)
+        self.slots = slots or builders_here()
         self._on_gpu = target.gpu is not None
-        self._task = {"computation": serial.to_json(computation), "target": target.name}
-        self._data = {
-            "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
-            "example": None if example is None else [array.tobytes() for array in example],
-            "seed": seed,
-        }
+        self._task = {"computation": workload["computation"], "target": target.name}
+        self._workload, self._supply = {**workload, **self._task}, supply or Supply()
         self._run_limit = FIRST_LIMIT_SECONDS
         self._first_build: futures.Future[Outcome] | None = None
         self._pending: dict[Trace, futures.Future[Outcome]] = {}
@@ -49,7 +71,7 @@ class LocalMeasurer:
         self._building = True
         self._builder_threads = futures.ThreadPoolExecutor(self.slots)
         self._timer_thread = futures.ThreadPoolExecutor(1)
-        self._lock = MachineLock()
+        self._lock = lock or MachineLock()
         self._lock.acquire(exclusive=False, patience=GRACE_SECONDS / 10)
         self._start_timer()
 
@@ -83,7 +105,8 @@ class LocalMeasurer:
         limit = seconds + self._run_limit * len(modules)
         with self._alone(end), contextlib.suppress(Failure):
             timer = self._ready_timer()
-            rounds = timer.ask("compare", limit, modules=modules, seconds=end - time.monotonic())
+            left = max(end - time.monotonic(), (1 - WAITING_SHARE) * seconds)
+            rounds = timer.ask("compare", limit, modules=modules, seconds=left)
             pairs = zip(finalists, rounds, strict=True)
             return [dataclasses.replace(each, times=times) for each, times in pairs]
         return []
@@ -94,10 +117,11 @@ class LocalMeasurer:
         return {}
 
     def close(self) -> None:
-        self._timer.signal(signal.SIGKILL)
+        if preparing := not self._timer_ready.done():
+            self._timer.signal(signal.SIGKILL)
         self._dismiss_builders()
         self._timer_thread.shutdown()
-        self._timer.close()
+        (Worker.close if preparing else self._supply.leave)(self._timer)
         self._lock.close()
 
     def _await_builds(self, end: float) -> None:
@@ -112,7 +136,7 @@ class LocalMeasurer:
     @contextlib.contextmanager
     def _alone(self, end: float) -> Iterator[None]:
         def acquire(exclusive: bool) -> None:
-            patience = min((end - time.monotonic()) / 4, LONGEST_WAIT_SECONDS)
+            patience = min((end - time.monotonic()) * WAITING_SHARE, LONGEST_WAIT_SECONDS)
             self._lock.acquire(exclusive=exclusive, patience=patience)
 
         self._signal_builders(signal.SIGSTOP)
@@ -134,16 +158,16 @@ class LocalMeasurer:
             if failure.status == "wrong" or self._on_gpu:
                 timer.close()
             return Outcome(built.trace, failure.status, message=str(failure))
-        if rival is None:
+        if self._run_limit == FIRST_LIMIT_SECONDS:
             # A result that looks wrong costs several more evaluations of the reference.
             first = time.monotonic() - start + self._timer_ready.result()
             self._run_limit = GRACE_SECONDS + GRACE_FACTOR * first
         return dataclasses.replace(built, times=times, ratio=ratio)
 
     def _start_timer(self) -> None:
-        self._timer = Worker()
+        self._timer = self._supply.take()
         self._timer_ready: futures.Future[Any] = self._timer_thread.submit(
-            self._timer.ask, "prepare", FIRST_LIMIT_SECONDS, **self._task, **self._data
+            self._timer.ask, "prepare", FIRST_LIMIT_SECONDS, **self._workload
         )
 
     def _ready_timer(self) -> Worker:
@@ -169,7 +193,7 @@ class LocalMeasurer:
         if thread in self._builders and not self._builders[thread].alive:
             self._builders.pop(thread).close()
         if thread not in self._builders:
-            self._builders[thread] = Worker()
+            self._builders[thread] = self._supply.take()
         if not self._building:  # it may have started just too late to be dismissed
             self._builders[thread].signal(signal.SIGKILL)
         try:
@@ -188,8 +212,9 @@ class LocalMeasurer:
     def _dismiss_builders(self) -> None:
         self._building = False
         self._builder_threads.shutdown(wait=False, cancel_futures=True)
-        self._signal_builders(signal.SIGKILL)
+        idle = not self._pending
+        self._signal_builders(signal.SIGCONT if idle else signal.SIGKILL)
         self._builder_threads.shutdown()
         self._pending.clear()
         while self._builders:
-            self._builders.popitem()[1].close()
+            (self._supply.leave if idle else Worker.close)(self._builders.popitem()[1])

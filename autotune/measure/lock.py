@@ -36,6 +36,10 @@ class MachineLock:
         finally:
             fcntl.flock(queue, fcntl.LOCK_UN)
 
+    def release(self) -> None:
+        for file in self._files:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())

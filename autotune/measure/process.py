@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class Failure(Exception):
 class Worker:
     """It dies with the thread that started it, and when a request crashes it or takes too long."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
         self._connection, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives until `close`
         path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
@@ -48,7 +49,7 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ONE_THREAD},
+                env={**environment, **_ONE_THREAD},
                 process_group=0,  # Ctrl-C is for the tuner to handle.
             )
 
@@ -92,3 +93,13 @@ class Worker:
         words = self._output.read().decode(errors="replace").strip()
         how = f"by a signal ({signal.strsignal(-code)})" if code < 0 else f"with status {code}"
         return Failure("crashed", f"the worker ended {how}" + (f": {words}" if words else ""))
+
+
+class Supply:
+    """Where a measurer gets its workers, and leaves those that are idle when it is done."""
+
+    def take(self) -> Worker:
+        return Worker()
+
+    def leave(self, worker: Worker) -> None:
+        worker.close()

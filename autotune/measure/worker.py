@@ -147,13 +147,15 @@ def _arrays(declared: Iterable[Buffer], contents: Iterable[bytes]) -> list[Value
 
 
 class Server:
-    """The requests. A worker serves one computation for all of its life."""
+    """The requests. A worker serves one computation at a time."""
 
-    _builder: Builder | None = None
+    _task: object = None
+    _builder: Builder
     _timer: Timer
 
     def build(self, computation: object, target: str, **arguments: Any) -> object:
-        self._builder = self._builder or Builder(computation, target)
+        if self._task != (computation, target):
+            self._builder, self._task = Builder(computation, target), (computation, target)
         return self._builder.build(**arguments)
 
     def prepare(self, **arguments: Any) -> float:

@@ -43,7 +43,7 @@ def bowl(factors):
 class Machine:
     """A measurer that takes a tenth of a simulated second for each candidate."""
 
-    slots = 2
+    slots, hungry = 2, False
 
     def __init__(self, seconds_of, final_seconds_of, peaks):
         self._seconds_of, self._final_seconds_of = seconds_of, final_seconds_of or seconds_of

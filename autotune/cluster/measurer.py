@@ -1,0 +1,189 @@
+"""Measuring on a cluster: hands out candidates, and takes them back from lost workers."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent import futures
+
+from autotune.cluster import choice, wire
+from autotune.cluster.crew import MOST_LOSSES, Answer, Crew, Station
+from autotune.cluster.roster import Cluster
+from autotune.measure import Outcome, Trace
+from tensorsched.errors import Error
+
+# One to work on, and one that waits there, so that a worker never waits for the network.
+BATCHES_EACH = 2
+# With fewer unfinished candidates than this for each slot, some worker is about to run out.
+LEAST_RESERVE = 1.5
+# How long a run with no limit in seconds waits for a worker, and the most that a final does.
+ABSENCE_SECONDS, FINAL_ABSENCE_SECONDS = 600.0, 60.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    traces: Sequence[Trace]
+    rival: Outcome | None
+    answer: Answer
+
+
+class ClusterMeasurer:
+    """A candidate is in one place at a time, the queue or a batch, so it has just one outcome."""
+
+    def __init__(
+        self, cluster: Cluster, wish: choice.Wish, workload: Mapping[str, object], seconds: float
+    ) -> None:
+        self._patience = seconds if math.isfinite(seconds) else ABSENCE_SECONDS
+        self._crew = Crew(cluster, wish, workload, self._patience)
+        self.target = self._crew.target
+        self._queue: deque[Trace] = deque()
+        self._batches: dict[Station, list[Batch]] = {}
+        self._finished: deque[Outcome] = deque()
+        self._opened = False
+        self._losses: Counter[Trace] = Counter()
+        self._rival: Callable[[], Outcome | None] = lambda: None
+        self._probe: Answer | None = None
+        self._limits: dict[str, float] = {}
+
+    @property
+    def slots(self) -> int:
+        return max(sum(station.device.slots for station in self._crew.stations), 1)
+
+    @property
+    def hungry(self) -> bool:
+        out = sum(len(batch.traces) for batch in self._all_batches() if not batch.answer.done())
+        return len(self._queue) + out < LEAST_RESERVE * self.slots
+
+    def submit(self, trace: Trace) -> None:
+        if self._crew.first is None:
+            self._crew.first = trace
+        else:
+            self._queue.append(trace)
+        self._advance(more_to_come=True)
+
+    def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
+        self._rival, end = rival, time.monotonic() + seconds
+        self._advance(more_to_come=True)
+        while not self._finished and (rival() is None or time.monotonic() < end):
+            if self._crew.absence() > self._patience:
+                raise self._crew.absence_error()
+            self._dispatch(more_to_come=False)
+            _wait([*self._crew.openings(), *(batch.answer for batch in self._all_batches())])
+            self._advance(more_to_come=True)
+        while self._finished:
+            yield self._finished.popleft()
+        self._dispatch(more_to_come=True)
+
+    def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
+        busy = {station: len(batches) for station, batches in self._batches.items()}
+        self._drop_work()
+        crew, sent = self._crew, [*map(wire.outcome_to_json, finalists)]
+        for _ in range(MOST_LOSSES):
+            if not self._await_station():
+                break
+            judge = min(crew.ready(), key=lambda station: busy.get(station, 0))
+            answer = crew.ask(judge, "compare", finalists=sent, seconds=seconds)
+            while not answer.done():
+                _wait([answer])
+                crew.muster()
+            if rounds := crew.read(judge, answer):
+                pairs = zip(finalists, rounds, strict=True)
+                return [dataclasses.replace(each, times=times) for each, times in pairs]
+            crew.dismiss(judge, "the final broke down there")
+        choice.warn(
+            "no worker could time the finalists, so the untuned schedule stands. The trials are "
+            "in the log: run again to have the best of them timed."
+        )
+        return []
+
+    def limits(self) -> dict[str, float]:
+        """The highest that have come back so far. Waiting for more would starve the others."""
+        if self._probe and self._probe.done():
+            with contextlib.suppress(wire.Lost, Error):
+                found = self._probe.result().items()
+                self._limits |= {k: max(rate, self._limits.get(k, 0)) for k, rate in found}
+            self._probe = None
+        if self._probe is None and (ready := self._crew.ready()):
+            self._probe = self._crew.ask(ready[0], "limits")
+        return dict(self._limits)
+
+    def close(self) -> None:
+        self._drop_work()
+        self._crew.close()
+
+    def _advance(self, more_to_come: bool) -> None:
+        self._crew.muster()
+        if self._crew.first_outcome and not self._opened:
+            self._opened = True
+            self._finished.append(self._crew.first_outcome)
+        for station, batches in list(self._batches.items()):
+            for batch in [batch for batch in batches if batch.answer.done()]:
+                if answer := self._crew.read(station, batch.answer):
+                    batches.remove(batch)
+                    self._finished += [Outcome(**each | {"rival": batch.rival}) for each in answer]
+            if station not in self._crew.stations:
+                self._take_back(self._batches.pop(station))
+        self._dispatch(more_to_come)
+
+    def _take_back(self, batches: Sequence[Batch]) -> None:
+        if batches:
+            self._losses.update(batches[0].traces)  # The others had not been started.
+        for batch in reversed(batches):
+            batch.answer.cancel()
+            for trace in reversed(batch.traces):
+                if self._losses[trace] < MOST_LOSSES:
+                    self._queue.appendleft(trace)
+                else:
+                    message = f"{MOST_LOSSES} workers were lost while they measured it"
+                    self._finished.append(Outcome(trace, "crashed", message=message))
+
+    def _dispatch(self, more_to_come: bool) -> None:
+        """Only full batches go out while there is more to come."""
+        rival, ready = self._rival(), self._crew.ready()
+        while self._queue and ready and (rival or not (self._finished or self._all_batches())):
+            station = min(ready, key=lambda station: len(self._batches.get(station, ())))
+            batches = self._batches.setdefault(station, [])
+            size = station.device.slots if rival else 1
+            if len(batches) >= BATCHES_EACH or (more_to_come and len(self._queue) < size):
+                return
+            traces, sent = self._next_batch(size), rival and wire.outcome_to_json(rival)
+            answer = self._crew.ask(station, "measure", traces=traces, rival=sent)
+            batches.append(Batch(traces, rival, answer))
+
+    def _next_batch(self, size: int) -> list[Trace]:
+        """One that may have ended a worker goes alone, so that no other takes the blame."""
+        traces = [self._queue.popleft()]
+        while self._queue and len(traces) < size:
+            if traces[0] in self._losses or self._queue[0] in self._losses:
+                break
+            traces.append(self._queue.popleft())
+        return traces
+
+    def _await_station(self) -> bool:
+        self._crew.muster()
+        while not self._crew.ready():
+            if self._crew.absence() > min(self._patience, FINAL_ABSENCE_SECONDS):
+                return False
+            _wait(self._crew.openings())
+            self._crew.muster()
+        return True
+
+    def _all_batches(self) -> list[Batch]:
+        return [batch for batches in self._batches.values() for batch in batches]
+
+    def _drop_work(self) -> None:
+        for answer in filter(None, [self._probe, *(each.answer for each in self._all_batches())]):
+            answer.cancel()
+        self._probe = None
+        self._queue.clear()
+        self._batches.clear()
+
+
+def _wait(answers: Sequence[Answer]) -> None:
+    """Until one has come, or it is time to look for new workers."""
+    if answers:
+        futures.wait(answers, choice.POLL_SECONDS, futures.FIRST_COMPLETED)
+    else:
+        time.sleep(choice.POLL_SECONDS)
