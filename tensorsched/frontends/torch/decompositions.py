@@ -1,10 +1,12 @@
-"""The operators that PyTorch writes out in simpler ones for us."""
+"""The operators that are written out in simpler ones, nearly all by PyTorch itself."""
 
+import math
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch.nn import functional
 
 from tensorsched.frontends.torch.operators import lowering_of
 
@@ -17,14 +19,71 @@ _MORE = """
     upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
+_KEYS_OF_EACH_SEQUENCE = 1  # a type of mask
 
 
 @cache
 def decompositions() -> dict[Any, Any]:
     """Random operators stay whole, so that a seed gives the numbers that it gives without us."""
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
-    return {
+    fused = {
+        torch.ops.aten._native_multi_head_attention.default: _attention,
+        torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    }
+    return fused | {
         operator: function
         for operator, function in (_core_aten_decompositions_post_autograd() | more).items()
         if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
     }
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    width: int,
+    heads: int,
+    in_weight: Any,
+    in_bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    mask: Any = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Any, Any]:
+    """What `nn.MultiheadAttention` calls for inference. All that is not 0 in a mask hides a key."""
+    projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    query, key, value = (
+        functional.linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections
+    )
+    scores = query @ key.mT * (width // heads) ** -0.5
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == _KEYS_OF_EACH_SEQUENCE else mask
+        scores = scores.masked_fill(hidden.bool(), -math.inf)
+    weights = scores.softmax(-1)
+    result = functional.linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return result, result.new_empty(0)
+    return result, weights.mean(1) if average_weights else weights
+
+
+def _encoder_layer(x: Any, width: int, heads: int, *others: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls for inference."""
+    projections, (use_gelu, norm_first, eps) = others[:4], others[4:7]
+    norms, up, down = (others[7:9], others[9:11]), others[11:13], others[13:15]
+    mask, mask_type = (*others[15:], None, None)[:2]
+    activation = functional.gelu if use_gelu else functional.relu
+
+    def attended(y: Any) -> Any:
+        return _attention(y, y, y, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def widened(y: Any) -> Any:
+        return functional.linear(activation(functional.linear(y, *up)), *down)
+
+    for block, norm in zip((attended, widened), norms, strict=True):
+        if norm_first:
+            x = x + block(functional.layer_norm(x, (width,), *norm, eps))
+        else:
+            x = functional.layer_norm(x + block(x), (width,), *norm, eps)
+    return x.contiguous()

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from tensorsched.frontends.torch.operators import lowering_of
-from tensorsched.frontends.torch.tensors import TYPE_NAMES
+from tensorsched.frontends.torch.tensors import TYPE_NAMES, is_dense, order_of
 
 # The key in an input's `meta` that says whether it is expected to stay the same between calls.
 WEIGHT = "tensorsched.weight"
@@ -64,6 +64,8 @@ def obstacle(node: Node) -> str | None:
     """Why an operator cannot be ours, whatever the sizes are."""
     if lowering_of(node.target) is None and not is_arithmetic(node):
         return "it is not supported"
+    if node.target is torch.ops.aten.as_strided.default and not _has_known_memory(*node.args):
+        return "it depends on where a tensor lies in memory"
     for value in (value for each in (*node.all_input_nodes, node) for value in examples_of(each)):
         if isinstance(value, torch.Tensor):
             if value.device.type != "cpu":
@@ -75,3 +77,13 @@ def obstacle(node: Node) -> str | None:
         if value is not None and has_free_unbacked_symbols(value):
             return "a size or a number depends on data"
     return None
+
+
+def _has_known_memory(source: Node, size: Any, stride: Any, offset: Any = None) -> bool:
+    """An offset counts from the start of the storage, and an input may lie anywhere in that."""
+    value = example_of(source)
+    while source.target is torch.ops.aten.permute.default:
+        source = source.args[0]
+    is_whole = source.op == "call_function" and not is_view(source)
+    is_placed = offset is None or (is_whole and statically_known_true(value.storage_offset() == 0))
+    return is_placed and is_dense(value) and order_of(value) is None

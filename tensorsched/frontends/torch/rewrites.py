@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorsched.frontends.torch.nodes import example_of
 from tensorsched.frontends.torch.operators.layers import affine
+from tensorsched.frontends.torch.tensors import order_of
 
 aten = torch.ops.aten
 _RESHAPES = aten.view.default, aten._unsafe_view.default
@@ -18,8 +19,8 @@ def rewrite(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in _RESHAPES:
             _unflatten_product(node)
-        elif node.target is aten.as_strided.default and _moves_nothing(node):
-            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+        elif node.target is aten.as_strided.default:
+            _put_in_memory_order(node)
         elif node.target is aten._assert_tensor_metadata.default:  # which capture has checked
             graph.erase_node(node)
 
@@ -58,10 +59,11 @@ def _before_reshapes(node: Node, shape: Sequence[Any]) -> Node | None:
     return node
 
 
-def _moves_nothing(node: Node) -> bool:
-    """Pooling restates the strides of axes that have one element."""
-    old, new = example_of(node.args[0]), example_of(node)
-    return _same([*old.shape, old.storage_offset()], [*new.shape, new.storage_offset()]) and all(
-        _same([size], [1]) or _same([before], [after])
-        for size, before, after in zip(old.shape, old.stride(), new.stride(), strict=True)
-    )
+def _put_in_memory_order(node: Node) -> None:
+    """`as_strided` sees only its source's memory, and we see only a contiguous one's."""
+    source = node.args[0]
+    if order := order_of(example_of(source)):
+        with node.graph.inserting_before(node):
+            permuted = node.graph.call_function(aten.permute.default, (source, order))
+        permuted.meta["val"] = example_of(source).permute(order)
+        node.replace_input_with(source, permuted)

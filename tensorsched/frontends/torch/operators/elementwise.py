@@ -65,7 +65,7 @@ _SAME_IN_NUMPY = """
 _ARITHMETIC: dict[str, Lowering] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     **{"mul": np.multiply, "div": _divide, "neg": np.negative, "fmod": _fmod, "pow": _power},
-    **{"clamp": _clamp, "clamp_min max.other": np.maximum, "clamp_max min.other": np.minimum},
+    **{"clamp": _clamp, "clamp_min": np.maximum, "clamp_max": np.minimum},
     **{"relu": ops.relu, "sigmoid": ops.sigmoid, "silu": ops.silu, "gelu": ops.gelu},
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),

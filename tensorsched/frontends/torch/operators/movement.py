@@ -1,6 +1,7 @@
 """Operators that pick, move and join elements."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorsched import ops
-from tensorsched.compute import where
+from tensorsched.compute import compute, where
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers
@@ -17,6 +18,14 @@ from tensorsched.frontends.torch.operators.table import along, cast, lowers
 @lowers("view.default _unsafe_view")
 def _view(_: str, x: Any, size: Sequence[int]) -> Any:
     return ops.reshape(x, size)
+
+
+@lowers("as_strided")
+def _as_strided(_: str, x: Any, size: Any, stride: Sequence[int], offset: int | None = None) -> Any:
+    flat = ops.reshape(x, -1)
+    return compute(
+        size, lambda *i: flat[sum(map(operator.mul, stride, i), offset or 0)], name="as_strided"
+    )
 
 
 @lowers("permute")
