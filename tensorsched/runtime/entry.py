@@ -16,7 +16,7 @@ from tensorsched.codegen.native import compile_as_written
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.linker import LLVM_LOCK, Library
-from tensorsched.runtime.sources import HUGE_PAGE, entry_source, pool_source
+from tensorsched.runtime.sources import HUGE_PAGE, LARGE_ARENA, entry_source, pool_source
 from tensorsched.target import resolve_target
 
 Array = NDArray[Any]
@@ -67,8 +67,7 @@ def make_plan(
 ) -> Plan:
     """Each call's inputs and outputs replace the first of `buffers`."""
     layouts = [_layout(parameter) for parameter in (*inputs, *outputs)]
-    if arena_bytes >= HUGE_PAGE // 16:
-        # On one huge page, a packed panel spreads evenly over the sets of the L2 cache.
+    if arena_bytes >= LARGE_ARENA:
         arena_bytes += -arena_bytes % HUGE_PAGE
     return Plan(
         function=function,

@@ -1,18 +1,19 @@
 """The calls that the native entry passes on: their arguments are converted, or refused."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorsched.codegen.module import Parameter
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.compute.arguments import input_arrays, output_targets
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.dlpack import as_bfloat16
-from tensorsched.runtime.entry import Array, new_array
+from tensorsched.runtime.entry import Array, Plan, bind, new_array, raise_fault
 
 
 class Fallback:
@@ -48,6 +49,16 @@ class Fallback:
             if result is not target:
                 np.copyto(target, result)
         return results[0] if self._single else results
+
+
+def callable_for(plan: Plan, module: Module, *, keep: object) -> Callable[..., Any]:
+    """A native entry that runs `plan`, and has any arguments that it cannot take converted."""
+    entry = functools.partial(
+        bind, plan, raise_fault=functools.partial(raise_fault, module.faults), keep=keep
+    )
+    # Two entries, since one that its own fallback called would be a cycle and be freed late.
+    direct = entry(fallback=refuse)
+    return entry(fallback=Fallback(direct, module.inputs, module.outputs, bool(plan.single)))
 
 
 def refuse_names(others: Mapping[str, object]) -> None:

@@ -12,7 +12,8 @@
 ;           word, a worker that is late for one region cannot join a narrower one.
 ;   ticket: changes when there is a new share
 ;   asleep: set while the thread may be in a futex wait
-%Seat = type { i64, i32, i32, i64, [104 x i8] }  ; share, ticket, asleep, pthread_t
+;   leave:  set, before a new ticket, to end the thread
+%Seat = type { i64, i32, i32, i64, i32, [100 x i8] }  ; share, ticket, asleep, pthread_t, leave
 
 ; It stays as it is while any unit is unfinished, so whoever holds a unit may read it.
 %Region = type { ptr, ptr, i64, i64 }  ; task, closure, count, units
@@ -99,10 +100,15 @@ start:
   %slot = ptrtoint ptr %argument to i64
   %seat = getelementptr %Seat, ptr @seats, i64 %slot
   %ticket.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %leave.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
   call i32 (i32, ...) @prctl(i32 15, ptr @worker_name)  ; PR_SET_NAME
   br label %serve
 serve:
   %ticket = load atomic i32, ptr %ticket.at acquire, align 4
+  %leave = load atomic i32, ptr %leave.at monotonic, align 4
+  %stays = icmp eq i32 %leave, 0
+  br i1 %stays, label %work, label %done
+work:
   %began = call i64 @nanoseconds(i32 1)
   call void @take_part(i64 %slot)
   %ended = call i64 @nanoseconds(i32 1)
@@ -112,6 +118,8 @@ serve:
   %patience = call i64 @llvm.umin.i64(i64 %earned, i64 1000000)
   call void @await_change(ptr %ticket.at, i32 %ticket, ptr %seat, i64 %patience)
   br label %serve
+done:
+  ret ptr null
 }
 
 ; Wakes this thread's children in a four-way tree, then runs units until none is unclaimed.
@@ -297,25 +305,12 @@ define internal void @place_workers() nounwind {
 start:
   %mask = alloca [16 x i64]
   %cores.at = getelementptr %Owner, ptr @owner, i64 0, i32 2
-  store i64 512, ptr %cores.at
-  %failed = call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)
-  %read = icmp eq i32 %failed, 0
+  ; A mask that cannot be read stays empty, as the kept one starts, and so is never applied.
+  call void @llvm.memset.p0.i64(ptr %mask, i8 0, i64 128, i1 false)
+  %cores = call i64 @allowed_cores(ptr %mask)
+  store i64 %cores, ptr %cores.at
   %cpu = call i32 @sched_getcpu()
   %in.mask = icmp ult i32 %cpu, 1024
-  br i1 %read, label %count, label %done
-count:
-  %word = phi i64 [0, %start], [%word.next, %count]
-  %sum = phi i64 [0, %start], [%sum.next, %count]
-  %bits.at = getelementptr i64, ptr %mask, i64 %word
-  %bits = load i64, ptr %bits.at
-  %set = call i64 @llvm.ctpop.i64(i64 %bits)
-  %sum.next = add i64 %sum, %set
-  %word.next = add i64 %word, 1
-  %counted = icmp eq i64 %word.next, 16
-  br i1 %counted, label %limit, label %count
-limit:
-  %cores = call i64 @llvm.umin.i64(i64 %sum.next, i64 512)
-  store i64 %cores, ptr %cores.at
   %several = icmp ugt i64 %cores, 1
   %can.spare = and i1 %several, %in.mask
   br i1 %can.spare, label %spare, label %compare
@@ -351,6 +346,30 @@ done:
   ret void
 }
 
+; Reads the caller's affinity mask and counts its cores, up to the number of seats. If it has more
+; than 1,024 bits, `mask` stays as it is.
+define internal i64 @allowed_cores(ptr %mask) nounwind {
+start:
+  %failed = call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)
+  %read = icmp eq i32 %failed, 0
+  br i1 %read, label %count, label %unknown
+count:
+  %word = phi i64 [0, %start], [%word.next, %count]
+  %sum = phi i64 [0, %start], [%sum.next, %count]
+  %bits.at = getelementptr i64, ptr %mask, i64 %word
+  %bits = load i64, ptr %bits.at
+  %set = call i64 @llvm.ctpop.i64(i64 %bits)
+  %sum.next = add i64 %sum, %set
+  %word.next = add i64 %word, 1
+  %counted = icmp eq i64 %word.next, 16
+  br i1 %counted, label %limit, label %count
+limit:
+  %cores = call i64 @llvm.umin.i64(i64 %sum.next, i64 512)
+  ret i64 %cores
+unknown:
+  ret i64 512
+}
+
 define internal void @place_worker(i64 %slot) nounwind {
   %thread.at = getelementptr %Seat, ptr @seats, i64 %slot, i32 3
   %thread = load i64, ptr %thread.at
@@ -366,9 +385,9 @@ start:
   %own.signals = alloca [16 x i64]
   %watching = load i1, ptr @watching_forks
   br i1 %watching, label %create, label %watch
-watch:  ; This is pthread_atfork, which glibc has only for static linking.
+watch:
   store i1 true, ptr @watching_forks
-  call i32 @__register_atfork(ptr null, ptr null, ptr @forget_workers, ptr null)
+  $watch_forks
   br label %create
 create:
   call i32 @pthread_attr_init(ptr %attributes)
@@ -389,6 +408,38 @@ enrol:
   br label %done
 done:
   ret i1 %started
+}
+
+; Ends the workers, unless a caller is using them. The next region starts new ones.
+define internal void @stop_workers() nounwind {
+start:
+  %workers.at = getelementptr %Owner, ptr @owner, i64 0, i32 3
+  %busy = atomicrmw xchg ptr @owner, i32 1 acquire
+  %ours = icmp eq i32 %busy, 0
+  br i1 %ours, label %each, label %done
+each:
+  %slot = load i64, ptr %workers.at
+  %none = icmp eq i64 %slot, 0
+  br i1 %none, label %unlock, label %dismiss
+dismiss:
+  %seat = getelementptr %Seat, ptr @seats, i64 %slot
+  %ticket.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %thread.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %leave.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  store atomic i32 1, ptr %leave.at monotonic, align 4
+  atomicrmw add ptr %ticket.at, i32 1 seq_cst
+  call void @wake(ptr %ticket.at, ptr %seat)
+  %thread = load i64, ptr %thread.at
+  call i32 @pthread_join(i64 %thread, ptr null)
+  store atomic i32 0, ptr %leave.at monotonic, align 4
+  %fewer = sub i64 %slot, 1
+  store i64 %fewer, ptr %workers.at
+  br label %each
+unlock:
+  store atomic i32 0, ptr @owner release, align 4
+  br label %done
+done:
+  ret void
 }
 
 ; A forked child has no workers, and none of the callers that were inside a region.
@@ -418,10 +469,12 @@ declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @memcmp(ptr, ptr, i64)
 declare i32 @prctl(i32, ...)
+declare i32 @pthread_atfork(ptr, ptr, ptr)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_attr_init(ptr)
 declare i32 @pthread_attr_setstacksize(ptr, i64)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(i64, ptr)
 declare i32 @pthread_setaffinity_np(i64, i64, ptr)
 declare i32 @pthread_sigmask(i32, ptr, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)

@@ -4,6 +4,9 @@ import string
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
+# An arena of this size takes whole huge pages, on which a packed panel spreads evenly over the
+# sets of the L2 cache.
+LARGE_ARENA = HUGE_PAGE // 16
 # The most memory that is kept for reuse after outputs and arenas are done with it.
 SPARE_LIMIT = 512 << 20
 
@@ -16,23 +19,33 @@ _ARCHITECTURES = {
 }
 
 
-def pool_source(arch: str) -> str:
+def pool_source(arch: str, *, for_linker: bool = False) -> str:
     """The thread pool, which defines `ts_parallel_for` and needs libc alone."""
-    return _template("pool.ll").substitute(_ARCHITECTURES[arch])
+    handlers = "ptr null, ptr null, ptr @forget_workers"
+    # Only a linker finds glibc's pthread_atfork, which drops the handler when a library is closed.
+    watch = (
+        f"pthread_atfork({handlers})" if for_linker else f"__register_atfork({handlers}, ptr null)"
+    )
+    return filled("pool.ll", watch_forks=f"call i32 @{watch}", **_ARCHITECTURES[arch])
+
+
+def memory_source() -> str:
+    """The memory of outputs and arenas."""
+    return filled("memory.ll", recycle_from=32 << 10, huge_page=HUGE_PAGE, spare_limit=SPARE_LIMIT)
 
 
 def entry_source() -> str:
-    """The call entry for this interpreter, with the memory of outputs and arenas."""
-    return _template("memory.ll", "arrays.ll", "entry.ll").substitute(
-        recycle_from=32 << 10,
-        huge_page=HUGE_PAGE,
-        spare_limit=SPARE_LIMIT,
+    """The call entry for this interpreter, with its memory."""
+    return memory_source() + filled(
+        "arrays.ll",
+        "entry.ll",
         type_offset=object.__basicsize__ - 8,  # A free-threaded build has a longer header.
         input_flags=_C_CONTIGUOUS | _ALIGNED,
         output_flags=_C_CONTIGUOUS | _ALIGNED | _WRITEABLE,
     )
 
 
-def _template(*names: str) -> string.Template:
-    folder = Path(__file__).parent
-    return string.Template("".join((folder / name).read_text("utf-8") for name in names))
+def filled(*files: str, **facts: object) -> str:
+    """Files of this folder, with each `$name` replaced."""
+    text = "".join((Path(__file__).parent / file).read_text("utf-8") for file in files)
+    return string.Template(text).substitute(facts)
