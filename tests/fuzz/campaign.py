@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 from tensorsched.target import resolve_target
-from tests.fuzz.cases import ALL_KINDS, SKETCHED, make_case
+from tests.fuzz.cases import ALL_KINDS, make_case
 from tests.fuzz.dice import Dice
 from tests.fuzz.script import HEADER
 from tests.fuzz.worker import Worker
@@ -18,12 +18,12 @@ def run_case(seed, kinds, percent_optimized, shrink, number):
     kind = dice.weighted({each: ALL_KINDS[each] for each in kinds})
     case = make_case(dice, kind, percent_optimized)
     outcome = worker().run(case.script)
-    steps = [("sketch point", True)] if kind in SKETCHED else case.steps
+    steps = case.steps
     tally = Counter(["cases", *(f"tried {name}" for name, _ in steps)])
     tally.update(f"accepted {name}" for name, accepted in steps if accepted)
     if kind == "huge":
         tally["lowered"] = int(not outcome.failed)
-    elif not outcome.failed and not resolve_target(case.target).runs_here:
+    elif not outcome.failed and kind != "exported" and not resolve_target(case.target).runs_here:
         tally[f"compiled {case.target}"] = 1
     elif not outcome.failed:
         tally.update(["run", f"on {case.target}", *(f"with {x}" for x in outcome.constructs)])

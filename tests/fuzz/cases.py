@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tensorsched.target import resolve_target
+from tests.export.toolchain import CHIPS, HOST
 from tests.fuzz.bound import BoundSteps
 from tests.fuzz.families import FAMILIES, narrow_product
 from tests.fuzz.programs import random_program
@@ -20,10 +21,12 @@ TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
 KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
 
 GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
-ALL_KINDS = KINDS | GPU_KINDS | {"small": 10}
+ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10}
 SKETCHED = ("sketch", "huge", "gpu-sketch")
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
+# An export is called from C: mostly for the other architecture, and then under qemu.
+EXPORT_TARGETS = {name: 1 if resolve_target(name).arch == HOST else 5 for name in CHIPS}
 
 
 class Case(NamedTuple):
@@ -38,20 +41,19 @@ def make_case(dice, kind, percent_optimized=100):
 
     A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
     would take too long to check, and is only lowered. A "small" one is a cheap "random" one. The
-    `GPU_KINDS` are the same for a GPU.
+    `GPU_KINDS` are the same for a GPU, and an "exported" case is any that is checked on a CPU.
     """
-    script, target, tried = (
-        Script(dice),
-        dice.weighted(GPU_TARGETS if kind in GPU_KINDS else TARGETS),
-        [],
-    )
-    optimized = dice.chance(percent_optimized) or not resolve_target(target).runs_here
+    script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
+    if exported := kind == "exported":
+        kind, targets = dice.weighted({x: KINDS[x] for x in KINDS if x != "huge"}), EXPORT_TARGETS
+    target = dice.weighted(targets)
+    optimized = dice.chance(percent_optimized) or exported or not resolve_target(target).runs_here
     with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
-        _write(script, kind, target, optimized, tried)
+        _write(script, kind, target, optimized, exported, tried)
     return Case(str(script), target, optimized, tried)
 
 
-def _write(script, kind, target, optimized, tried):
+def _write(script, kind, target, optimized, exported, tried):
     dice, exact = script.dice, True
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
     if kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
@@ -63,6 +65,7 @@ def _write(script, kind, target, optimized, tried):
     outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
     if kind in SKETCHED:
+        tried.append(("sketch point", True))
         meant = target if kind in GPU_KINDS else dice.pick((target, target, *TARGETS))
         divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
@@ -81,5 +84,5 @@ def _write(script, kind, target, optimized, tried):
         dice.chance(5 if kind == "small" else 20) and kind not in GPU_KINDS,
         dice.below(256),
     )
-    options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"
+    options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}, {exported=}"
     script.lines.append(f"constructs = check([{inputs}], outputs, s, {options})")

@@ -2,11 +2,14 @@
 
 import ctypes
 import dataclasses
+import functools
 import json
 import mmap
 import random
 import re
 import sys
+import tempfile
+from pathlib import Path
 from unittest.mock import patch
 
 import ml_dtypes
@@ -17,6 +20,7 @@ from benchmarks.ptxas import PTXAS, assemble
 from tensorsched.codegen import emit, native
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
+from tests.export.toolchain import call
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -136,7 +140,16 @@ def _build(tensors, outputs, optimized, **options):
 
 
 def check(
-    inputs, outputs, schedule, *, target="cpu", checked=False, optimized=True, seed=0, exact=True
+    inputs,
+    outputs,
+    schedule,
+    *,
+    target="cpu",
+    checked=False,
+    optimized=True,
+    seed=0,
+    exact=True,
+    exported=False,
 ):
     """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound.
 
@@ -148,8 +161,17 @@ def check(
         assert str(replayed) == str(schedule), "the trace replays as another schedule"
         schedule = replayed
     options = {"schedule": schedule, "target": target, "checked": checked}
-    kernel, constructs = _build(tensors, outputs, optimized, **options)
-    if resolve_target(target).runs_here:
+    # An export compiles the kernel again, and always optimises it.
+    kernel, constructs = _build(tensors, outputs, optimized and not exported, **options)
+    if exported:
+        with tempfile.TemporaryDirectory() as folder:
+            kernel.export(folder)
+            helpers = re.findall(rb"\0(__[a-z]+\d)\0", Path(folder, "kernel.o").read_bytes())
+            assert not helpers, f"the object needs a compiler's own library, for {helpers}"
+            _run_twice(
+                functools.partial(call, folder, "kernel", target), inputs, outputs, seed, exact
+            )
+    elif resolve_target(target).runs_here:
         _run_twice(kernel, inputs, outputs, seed, exact)
     elif target.startswith("cuda:") and PTXAS:
         assemble(kernel.source("ptx"), target.removeprefix("cuda:"))
