@@ -12,8 +12,8 @@ from tensorsched.compute import functions as f
 from tensorsched.compute.promotion import element_type
 from tensorsched.compute.value import apply, as_value, convert
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.inverses import FORMULAS, copysign
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, is_weak, variable
-from tensorsched.ir import make
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read, widened
 
@@ -24,11 +24,15 @@ def _truth(x: Value) -> Value:
     return x.astype("bool")
 
 
-def _copysign(x: Value, sign: Value) -> Value:
-    return Value(make.op("copysign", x._expr, sign._expr))
+def _fmod(a: Value, b: Value) -> Value:
+    """With the sign of `a`."""
+    if "float" in a.dtype:
+        return copysign(abs(a) % abs(b), a)
+    rest = a % b
+    return f.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
-def _logaddexp(a: Value, b: Value) -> Value:
+def logaddexp(a: Value, b: Value) -> Value:
     return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
 
 
@@ -36,7 +40,7 @@ def _sinh(x: Value) -> Value:
     half = f.expm1(abs(x) / 2)  # so that only the result itself can overflow
     inverse = 1 / (half + 1)
     large = (half + 1) / 2 * (half + 1) - inverse * inverse / 2
-    return _copysign(f.where(half < 1, half * (1 + inverse) * (half + 1 + inverse) / 2, large), x)
+    return copysign(f.where(half < 1, half * (1 + inverse) * (half + 1 + inverse) / 2, large), x)
 
 
 def _cosh(x: Value) -> Value:
@@ -59,13 +63,13 @@ _COMPARISONS: dict[str, Formula] = {
 _EXACT: dict[str, Formula] = {
     **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
     **{"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
-    **{"power": f.pow, "negative": operator.neg, "positive": operator.pos, "copysign": _copysign},
+    **{"power": f.pow, "negative": operator.neg, "positive": operator.pos, "copysign": copysign},
     **{"absolute": f.abs, "fabs": f.abs, "maximum": f.maximum, "minimum": f.minimum},
     **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
     **{"invert": operator.invert, "left_shift": operator.lshift, "right_shift": operator.rshift},
     **{name: getattr(f, name) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "isnan")},
     **{name: getattr(f, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    "erf": f.erf,
+    **{"erf": f.erf, "fmod": _fmod},
     "square": lambda x: x * x,
     "sign": lambda x: f.where((x > 0) | (x < 0), f.where(x > 0, 1, -1).astype(x.dtype), abs(x)),
     "reciprocal": lambda x: 1 / x,
@@ -80,7 +84,8 @@ _EXACT: dict[str, Formula] = {
 }
 # These take several steps, so 16-bit floats are widened first.
 _COMPOSED: dict[str, Formula] = {
-    "logaddexp": _logaddexp,
+    **FORMULAS,
+    "logaddexp": logaddexp,
     "sinh": _sinh,
     "cosh": _cosh,
     "exp2": lambda x: apply("pow", 2, x),

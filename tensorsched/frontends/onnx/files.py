@@ -6,13 +6,14 @@ import os
 import stat
 import weakref
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
 
 from tensorsched.errors import Error
-from tensorsched.frontends.onnx.values import SMALL, Known, numpy_type
+from tensorsched.frontends.onnx.messages import pb
+from tensorsched.frontends.onnx.values import SMALL, Known, Unsupported, numpy_type
 from tensorsched.frontends.onnx.wire import without_weights
 
 
@@ -37,13 +38,22 @@ class _Mapping:
         return self._stamp() != self._seen
 
 
+def _listed(tensor: pb.TensorProto, dtype: np.dtype[Any]) -> bytes:
+    """Elements that are stored as numbers. For a 16-bit float, the number is its bits."""
+    if dtype in (np.float32, np.float64):
+        return np.array(tensor.float_data or tensor.double_data, dtype).tobytes()
+    numbers = tensor.int32_data or tensor.int64_data or tensor.uint64_data
+    wide = np.array(numbers, np.uint64 if tensor.uint64_data else np.int64)
+    return wide.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}").tobytes()
+
+
 class Files:
     """Where a model's tensors come from. With no `path`, the model must hold them itself."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._mappings = path, dict[str, _Mapping]()
 
-    def model(self) -> ModelProto:
+    def model(self) -> pb.ModelProto:
         """Without its large tensors' bytes."""
         path = self._path
         assert path is not None
@@ -55,31 +65,31 @@ class Files:
         if own.data[:24] == b"version https://git-lfs.":
             raise Error(f"{path} is a Git LFS pointer, not the model. Fetch it with: git lfs pull")
         try:
-            return ModelProto.FromString(without_weights(memoryview(own.data), "."))
+            return pb.ModelProto.FromString(without_weights(memoryview(own.data), "."))
         except (ValueError, DecodeError) as error:
             raise Error(
                 f"{path} is truncated, or is not an ONNX model: {error}. Download or export it "
                 "again. For a text format, pass what onnx.load gives."
             ) from None
 
-    def array(self, tensor: TensorProto) -> Known:
-        """Read-only."""
+    def array(self, tensor: Any) -> Known:
+        """Of a TensorProto."""
+        if hasattr(tensor, "indices"):
+            raise Unsupported("sparse tensors are not supported")
         dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
         try:
             if min(shape, default=0) < 0:
                 raise ValueError("a size is negative")
-            if tensor.data_location == TensorProto.EXTERNAL:
+            if tensor.data_location == tensor.EXTERNAL:
                 return self._external(tensor, dtype, math.prod(shape)).reshape(shape)
-            array: Known = numpy_helper.to_array(tensor)
+            return np.frombuffer(tensor.raw_data or _listed(tensor, dtype), dtype).reshape(shape)
         except ValueError as error:
             raise Error(
                 f"the data of the tensor {tensor.name!r} is not {dtype} of shape {shape}: {error}. "
                 "Export the model again."
             ) from None
-        array.flags.writeable = False
-        return array
 
-    def _external(self, tensor: TensorProto, dtype: np.dtype[np.generic], count: int) -> Known:
+    def _external(self, tensor: pb.TensorProto, dtype: np.dtype[np.generic], count: int) -> Known:
         place = {entry.key: entry.value for entry in tensor.external_data}
         mapping = self._mapping(place.get("location", ""), tensor.name)
         start, needed = int(place.get("offset") or 0), count * dtype.itemsize

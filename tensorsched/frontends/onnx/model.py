@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
 
 from tensorsched.compute import Tensor
 from tensorsched.errors import Error
@@ -17,8 +16,9 @@ from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
+from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.ports import Port, converted, port_of, refuse_misfits
-from tensorsched.frontends.onnx.reader import Reader, opsets_of
+from tensorsched.frontends.onnx.reader import Reader
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded
 from tensorsched.frontends.trees import form_of
 from tensorsched.graph.compiled import Options
@@ -49,12 +49,12 @@ class _Fixed:
 class Model(Jitted):
     """An ONNX model. `inputs` are those that a call must give, in order."""
 
-    def __init__(self, source: str | os.PathLike[str] | ModelProto, options: Options) -> None:
-        if isinstance(source, ModelProto):
-            self._files, proto = Files(None), source
-        elif isinstance(source, str | os.PathLike):
+    def __init__(self, source: str | os.PathLike[str] | pb.ModelProto, options: Options) -> None:
+        if isinstance(source, str | os.PathLike):
             self._files = Files(Path(source).absolute())
             proto = self._files.model()
+        elif type(source).__name__ == "ModelProto":
+            self._files, proto = Files(None), source
         else:
             raise TypeError(f"from_onnx takes a path or a ModelProto, got {type(source).__name__}")
         if not proto.graph.output or not proto.opset_import:
@@ -65,7 +65,7 @@ class Model(Jitted):
         reader = Reader(self._files, proto.functions)
         self._ports = {port.name: port for port in _ports(proto.graph.input, "input", reader)}
         self.outputs = tuple(_ports(proto.graph.output, "output", reader))
-        self._program = reader.program(proto.graph, opsets_of(proto.opset_import))
+        self._program = reader.program(proto)
         self._files.close_unused()
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
@@ -128,7 +128,7 @@ class Model(Jitted):
         return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
 
 
-def _ports(infos: Iterable[ValueInfoProto], role: str, reader: Reader) -> Iterable[Port]:
+def _ports(infos: Iterable[pb.ValueInfoProto], role: str, reader: Reader) -> Iterable[Port]:
     for info in infos:
         try:
             yield port_of(info)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ValueInfoProto
 
+from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of, numpy_type
 from tensorsched.ir.types import ELEMENT_TYPES
 
@@ -23,7 +23,7 @@ class Port(NamedTuple):
     is_optional: bool = False
 
 
-def port_of(info: ValueInfoProto) -> Port:
+def port_of(info: pb.ValueInfoProto) -> Port:
     declared, is_optional = info.type, info.type.HasField("optional_type")
     declared = declared.optional_type.elem_type if is_optional else declared
     is_sequence = declared.HasField("sequence_type")

@@ -31,11 +31,15 @@ class Node:
 
     name: str
     operator: str
-    function: Callable[..., Any]
     inputs: Sequence[str]
     outputs: Sequence[str]
-    attributes: Mapping[str, Any]
     is_standard: bool
+    function: Callable[..., Any]
+    attributes: Mapping[str, Any]
+
+    @property
+    def has_body(self) -> bool:
+        return any(isinstance(value, Program) for value in self.attributes.values())
 
     def __str__(self) -> str:
         return self.operator if self.is_standard else f"{self.operator} node {self.name!r}"
@@ -109,7 +113,7 @@ def _results(node: Node, scope: Scope) -> list[Data]:
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"only the first {len(results)} of its outputs can be computed")
         is_known = all(x is None or isinstance(x, np.ndarray) for x in operands)
-        return [_settled(each, is_known and not _has_body(node)) for each in results]
+        return [_settled(each, is_known and not node.has_body) for each in results]
     except ComputeError as error:
         error.args = (f"{node}: {error}",)
         raise
@@ -118,10 +122,6 @@ def _results(node: Node, scope: Scope) -> list[Data]:
         raise ComputeError(f"{node} cannot take ({given}) with its attributes: {error}") from error
     finally:
         gathered.label = around
-
-
-def _has_body(node: Node) -> bool:
-    return any(isinstance(value, Program) for value in node.attributes.values())
 
 
 def _settled(result: Data, is_known: bool) -> Data:

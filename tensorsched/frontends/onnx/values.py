@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
 
 from tensorsched.compute import Tensor, evaluate
 from tensorsched.compute.definition import Array, definitions_of
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import variable
+from tensorsched.frontends.onnx.messages import pb
 from tensorsched.ir.types import ELEMENT_TYPES
 
 Known = NDArray[Any]
@@ -38,9 +38,9 @@ class ValueNeeded(Unsupported):
 
 def type_name(code: int) -> str:
     """NumPy's name, where we have the type."""
-    if code not in TensorProto.DataType.values():
+    if code not in pb.TensorProto.DataType.values():
         return f"number {code}"
-    name = TensorProto.DataType.Name(code).lower()
+    name = pb.TensorProto.DataType.Name(code).lower()
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 
@@ -48,10 +48,6 @@ def numpy_type(code: int) -> np.dtype[Any]:
     if (name := type_name(code)) not in ELEMENT_TYPES:
         raise Unsupported(f"the type {name} is not supported")
     return ELEMENT_TYPES[name].numpy
-
-
-def type_code(x: Data) -> int:
-    return helper.np_dtype_to_tensor_dtype(dtype_of(x))
 
 
 def dtype_of(x: Data) -> np.dtype[Any]:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import StringStringEntryProto, TensorProto
-
 from tensorsched.frontends.onnx.limits import NESTING
+from tensorsched.frontends.onnx.messages import pb
 
 _LEAST_BYTES = 4096
 # The way to the tensors: for each kind of message, the kinds in its fields, by their numbers.
@@ -59,8 +58,8 @@ def _tensor(data: memoryview, fields: list[_Field], location: str) -> bytes:
         return bytes(data[start:end])
     (field,) = held
     place = {"location": location, "offset": field.payload, "length": field.end - field.payload}
-    entries = [StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()]
-    pointer = TensorProto(data_location=TensorProto.EXTERNAL, external_data=entries)
+    entries = [pb.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()]
+    pointer = pb.TensorProto(data_location=pb.TensorProto.EXTERNAL, external_data=entries)
     return b"".join([data[start : field.start], data[field.end : end], pointer.SerializeToString()])
 
 

@@ -190,16 +190,14 @@ def cast_like(x: Data, like: Data, *, saturate: int = 1, round_mode: str = "up")
     return cast(x, dtype_of(like))
 
 
-@operator("BitCast", note="not of bools")
+@operator("BitCast")
 def bit_cast(x: Data, *, to: int) -> Data:
     dtype = numpy_type(to)
-    if dtype.itemsize != dtype_of(x).itemsize or np.bool_ in (dtype, dtype_of(x)):
+    if dtype.itemsize != dtype_of(x).itemsize:
         raise Unsupported(f"the bits of {x.dtype} cannot be taken as {dtype}")
-    kind = ELEMENT_TYPES[dtype.name]
-    if is_float(x) == kind.is_float and not kind.is_float:
+    if dtype.kind in "biu" and not is_float(x):
         return cast(x, dtype)
-    bits = ELEMENT_TYPES[f"uint{kind.bits}"]
-    return mapped("bitcast", lambda v: Value(make.bitcast(make.bitcast(v._expr, bits), kind)), x)
+    return mapped("bitcast", lambda v: Value(make.bitcast(v._expr, ELEMENT_TYPES[dtype.name])), x)
 
 
 @operator("Identity")

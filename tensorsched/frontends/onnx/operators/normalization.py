@@ -11,6 +11,7 @@ import tensorsched as ts
 from tensorsched import ops
 from tensorsched.compute import Value
 from tensorsched.frontends.numpy.ufuncs import mapped
+from tensorsched.frontends.onnx.operators.reductions import shifted_log_sum_exp
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.operators.shapes import broadcast, flatten, reshaped
 from tensorsched.frontends.onnx.values import (
@@ -33,6 +34,11 @@ def _hardmax(x: Data, *, dim: int) -> Data:
     )
 
 
+def _log_softmax(x: Data, *, dim: int) -> Data:
+    peak, rest = shifted_log_sum_exp(wide := widened(x), (dim,))
+    return cast(wide - peak - rest, dtype_of(x))
+
+
 def _along_axis(function: Callable[..., Any], x: Data, *, axis: int = -1) -> Data:
     return function(tensor(x), dim=axis)
 
@@ -46,7 +52,7 @@ def _from_axis_on(function: Callable[..., Any], x: Data, *, axis: int = 1) -> Da
 
 _ROWS: dict[str, Callable[..., Any]] = {
     "Softmax": ops.softmax,
-    "LogSoftmax": ops.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 for _name, _function in _ROWS.items():

@@ -1,7 +1,8 @@
 """Reductions, running totals and rankings."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import tensorsched as ts
 from tensorsched.compute import Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.reductions import reduced
-from tensorsched.frontends.onnx.operators.registry import operator
+from tensorsched.frontends.numpy.ufuncs import logaddexp
+from tensorsched.frontends.onnx.operators.registry import operator, refuse_too_many_pairs
 from tensorsched.frontends.onnx.values import (
     Data,
     cast,
@@ -25,6 +27,7 @@ from tensorsched.frontends.onnx.values import (
 )
 
 Reduce = Callable[[Data, tuple[int, ...], bool], Data]
+_MOST_ROUNDS = 64
 
 
 def _by(name: str) -> Reduce:
@@ -39,12 +42,18 @@ def _floats(x: Data) -> Data:
     return widened(x) if is_float(x) else cast(x, np.float64)
 
 
-def _log_sum_exp(x: Data, axes: tuple[int, ...], keep: bool) -> Data:
-    x = _floats(x)
+def shifted_log_sum_exp(x: Data, axes: tuple[int, ...]) -> tuple[Data, Data]:
+    """A shift, and the log-sum-exp of `x` less that. It keeps terms that 1 + term would lose."""
     peak = greatest(x, axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
-    sums = total(np.exp(x - peak), axes, keep)
-    return np.log(sums) + peak.reshape(sums.shape)
+    is_peak = x == peak
+    others = total(np.where(is_peak, 0, np.exp(x - peak)), axes, True)
+    return peak, np.log1p(others + (total(cast(is_peak, dtype_of(x)), axes, True) - 1))
+
+
+def _log_sum_exp(x: Data, axes: tuple[int, ...], keep: bool) -> Data:
+    y = np.add(*shifted_log_sum_exp(tensor(_floats(x)), axes))
+    return y if keep else y.squeeze(axes)
 
 
 _REDUCTIONS: dict[str, Reduce] = {
@@ -110,25 +119,71 @@ operator("CumSum")(functools.partial(_running, np.cumsum, 0))
 operator("CumProd")(functools.partial(_running, np.cumprod, 1))
 
 
-@operator("TopK", note="its time grows with the square of the axis, unless k is small")
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Data, *, axis: int = 0) -> Data:
+    wide = tensor(widened(x))
+
+    def step(previous: Value, *i: Value) -> Value:
+        return logaddexp(previous.astype(wide.dtype), wide[i])
+
+    return cast(ts.scan(x.shape, step, axis=axis, init=-math.inf, name="logcumsumexp"), dtype_of(x))
+
+
+def _is_ahead(largest: bool, a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """Of two elements with their positions. A NaN is the greatest, and the first wins a tie."""
+    high, low = (a[0], b[0]) if largest else (b[0], a[0])
+    is_tied = (high == low) | (ts.isnan(high) & ts.isnan(low))
+    return (high > low) | (ts.isnan(high) & ~ts.isnan(low)) | (is_tied & (a[1] < b[1]))
+
+
+@operator("TopK", note=f"for k over {_MOST_ROUNDS}, in time that grows with the square of the axis")
 def top_k(x: Data, k: Data, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Data:
-    """The results are always sorted, ties by their position. A NaN is the greatest."""
-    x, count, axis = tensor(x), number(k, "k"), normalize_axis_index(axis, x.ndim)
+    """The results are always sorted."""
+    count, axis = number(k, "k"), normalize_axis_index(axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ComputeError(f"k is {count}, and the axis has {x.shape[axis]} elements")
+    in_rounds = 0 < count <= _MOST_ROUNDS and count * _MOST_ROUNDS <= x.shape[axis]
+    find = _top_in_rounds if in_rounds else _top_by_rank
+    indices = find(tensor(widened(x)), count, axis, bool(largest))
+    return np.take_along_axis(tensor(x), indices, axis), indices
+
+
+def _top_by_rank(x: Data, count: int, axis: int, largest: bool) -> Data:
+    refuse_too_many_pairs(x.size * x.shape[axis])
     j = ts.reduce_axis(x.shape[axis], name="j")
 
     def rank(*i: Value) -> Value:
-        own, other = x[i], x[replaced(i, axis, j)]
-        high, low = (other, own) if largest else (own, other)
-        is_ahead = (high > low) | (ts.isnan(high) & ~ts.isnan(low))
-        is_tied = (own == other) | (ts.isnan(own) & ts.isnan(other))
-        return ts.sum(is_ahead | (is_tied & (j < i[axis])), j, dtype="int32")
+        is_ahead = _is_ahead(largest, (x[replaced(i, axis, j)], j), (x[i], i[axis]))
+        return ts.sum(is_ahead, j, dtype="int32")
 
     ranks = ts.compute(x.shape, rank, name="top_k.rank")
-    indices = ts.compute(
+    return ts.compute(
         replaced(x.shape, axis, count),
-        lambda *i: ts.argmax(ranks[replaced(i, axis, j)] == i[axis], j),
+        lambda *i: ts.sum(ts.where(ranks[replaced(i, axis, j)] == i[axis], j, 0), j),
         name="top_k",
     )
-    return np.take_along_axis(x, indices, axis), indices
+
+
+def _top_in_rounds(x: Data, count: int, axis: int, largest: bool) -> Data:
+    """Each round finds the best of the elements that come after the last round's."""
+    j, dtype = ts.reduce_axis(x.shape[axis], name="j"), x._array.dtype
+    worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
+    nothing = dtype.numpy.type(worst), np.int64(x.shape[axis])
+
+    def either(test: Value, a: Sequence[Any], b: Sequence[Any]) -> tuple[Value, ...]:
+        return tuple(ts.where(test, *pair) for pair in zip(a, b, strict=True))
+
+    best = ts.reducer(lambda a, b: either(_is_ahead(largest, a, b), a, b), nothing)
+    rounds: list[Any] = []
+
+    def following(*i: Value) -> Any:
+        own = x[replaced(i, axis, j)], j.astype("int64")
+        if not rounds:
+            return best(own, j)
+        return best(
+            either(_is_ahead(largest, [each[i] for each in rounds[-1]], own), own, nothing), j
+        )
+
+    for _ in range(count):
+        rounds.append(ts.compute(replaced(x.shape, axis, 1), following, name="top_k"))
+    return np.concatenate([positions for _, positions in rounds], axis)

@@ -2,12 +2,12 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from tensorsched.frontends.onnx.limits import NEWEST_OPSET
+from tensorsched.frontends.onnx.limits import NEWEST_OPSET, PAIRS
 from tensorsched.frontends.onnx.values import Unsupported
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -23,18 +23,24 @@ class Translation:
     since: int
     function: Callable[..., Any]
     note: str
+    # Where it gives NotImplemented, the operator is expanded from its definition.
+    is_partial: bool
 
     @cached_property
-    def _parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.function).parameters)
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
 
-    @property
-    def takes_outputs(self) -> bool:
-        return "outputs" in self._parameters
-
-    def takes(self, attribute: str) -> bool:
-        parameters = self._parameters
-        return attribute in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    def arguments(
+        self, inputs: Sequence[str], outputs: Sequence[str], attributes: dict[str, Any]
+    ) -> dict[str, Any]:
+        """What `function` gets by name for such a node."""
+        if "outputs" in self._signature.parameters:
+            attributes = attributes | {"outputs": outputs}
+        try:
+            self._signature.bind(*inputs, **attributes)
+        except TypeError as error:
+            raise Unsupported(f"not with these inputs and attributes: {error}") from None
+        return attributes
 
 
 TRANSLATIONS: defaultdict[str, list[Translation]] = defaultdict(list)
@@ -50,26 +56,30 @@ REFUSED = {
         "it works on text": (
             "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
         ),
-        "it is for training": "Adagrad Adam Gradient Momentum",
     }.items()
     for name in names.split()
 }
+# Operators whose result has a shape that this input's value decides. It must be a constant.
+DATA_DEPENDENT = {"NonZero": 0, "Compress": 1}
 
 
-def operator(name: str, *, since: int = 1, note: str = "") -> Callable[[_F], _F]:
+def operator(
+    name: str, *, since: int = 1, note: str = "", is_partial: bool = False
+) -> Callable[[_F], _F]:
     """Registers a function for the operator as it is from the opset `since` on."""
 
     def register(function: _F) -> _F:
-        TRANSLATIONS[name].append(Translation(since, function, note))
+        TRANSLATIONS[name].append(Translation(since, function, note, is_partial))
         return function
 
     return register
 
 
-def translation(name: str, version: int, attributes: Iterable[str]) -> Translation | None:
-    fitting = [x for x in TRANSLATIONS.get(name, ()) if x.since <= version <= NEWEST_OPSET]
-    found = max(fitting, key=lambda each: each.since, default=None)
-    for attribute in attributes:
-        if found and not found.takes(attribute):
-            raise Unsupported(f"the attribute {attribute} is not supported")
-    return found
+def translation(name: str, opset: int) -> Translation | None:
+    fitting = [each for each in TRANSLATIONS.get(name, ()) if each.since <= opset <= NEWEST_OPSET]
+    return max(fitting, key=lambda each: each.since, default=None)
+
+
+def refuse_too_many_pairs(count: int) -> None:
+    if count > PAIRS:
+        raise Unsupported(f"it would compare {count:,} pairs of elements; the limit is {PAIRS:,}")

@@ -169,16 +169,23 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, *pair in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[axis] = pair[0], pair[1]
-    if min(amounts, default=0) < 0:
-        ends = [size + min(after, 0) for size, (_, after) in zip(x.shape, widths, strict=True)]
-        x = sliced(x, [max(-before, 0) for before, _ in widths], ends)
-        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if value is None or not np.size(value) or mode != "constant":
-        return ops.pad(tensor(x), widths, mode=mode)
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+
+    def cropped(y: Data) -> Data:
+        ends = [
+            max(size + min(after, 0), 0) for size, (_, after) in zip(y.shape, widths, strict=True)
+        ]
+        return y if added == widths else sliced(y, [max(-each, 0) for each, _ in widths], ends)
+
+    if mode != "constant":
+        return ops.pad(tensor(cropped(x)), added, mode=mode)
+    value = 0 if value is None or not np.size(value) else value
     if not isinstance(value, Tensor):
-        return ops.pad(tensor(x), widths, constant_values=np.asarray(value, dtype_of(x)).item())
-    is_inside = ops.pad(full(x.shape, True), widths)
-    return np.where(is_inside, ops.pad(tensor(x), widths), scalar(value))
+        return cropped(
+            ops.pad(tensor(x), added, constant_values=np.asarray(value, dtype_of(x)).item())
+        )
+    is_inside = ops.pad(full(x.shape, True), added)
+    return cropped(np.where(is_inside, ops.pad(tensor(x), added), scalar(value)))
 
 
 @operator("DepthToSpace")

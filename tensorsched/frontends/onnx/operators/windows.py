@@ -12,7 +12,7 @@ from tensorsched import ops
 from tensorsched.compute import Value
 from tensorsched.frontends.onnx.operators.reductions import greatest, total
 from tensorsched.frontends.onnx.operators.registry import operator
-from tensorsched.frontends.onnx.values import Data, cast, dtype_of, tensor, widened
+from tensorsched.frontends.onnx.values import Data, cast, dtype_of, integers, tensor, widened
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
 from tensorsched.ops.windows import Layout, Slide, slides_of, with_padding
@@ -186,3 +186,22 @@ def global_max_pool(x: Data) -> Data:
 def global_lp_pool(x: Data, *, p: int = 2) -> Data:
     sums = total(abs(widened(x)) ** p, tuple(range(2, x.ndim)), True)
     return cast(sums ** (1 / p), dtype_of(x))
+
+
+@operator("Col2Im", note="1 to 3 spatial axes")
+def columns_to_image(x: Data, image_shape: Data, block_shape: Data, **window: Any) -> Data:
+    sizes, block = integers(image_shape, "the image's shape"), integers(block_shape, "the block")
+    lead = x.shape[0], x.shape[1] // math.prod(block)
+    found = slides(np.empty((*lead, *sizes), []), block, **window)
+    counts, taps = [each.places for each in found], [ts.reduce_axis(size) for size in block]
+    columns = tensor(x).reshape(*lead, *block, *counts)
+
+    def element(*i: Value) -> Value:
+        starts = [p + s.before - k * s.dilation for p, s, k in zip(i[2:], found, taps, strict=True)]
+        places = [start // s.stride for start, s in zip(starts, found, strict=True)]
+        is_hit = inside(places, counts)
+        for start, s in zip(starts, found, strict=True):
+            is_hit &= start % s.stride == 0
+        return ts.sum(ts.where(is_hit, columns[(*i[:2], *taps, *places)], False), taps)
+
+    return ts.compute((*lead, *sizes), element, name="col2im")
