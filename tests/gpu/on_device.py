@@ -198,3 +198,15 @@ def test_a_short_tuning_run_is_recorded_and_outlives_a_device_fault(tmp_path):
     assert "blocks" not in ts.lower([a, b], product, log=log)
     x, y = np.ones((32, 24), np.float32), np.ones((24, 32), np.float32)
     np.testing.assert_array_equal(rebuilt(x, y), x @ y)
+
+
+def test_an_export_is_loaded_and_run(tmp_path):
+    weights = np.arange(40 * 8, dtype=np.float32).reshape(40, 8)
+    x, at = ts.placeholder((1, 40)), ts.placeholder(2, "int64")
+    product = ts.ops.matmul(x, ts.constant(weights))
+    picked = ts.compute(2, lambda i: product[0, at[i]])
+    ts.build([x, at], picked, target="cuda").export(tmp_path)
+    kernel = ts.load(tmp_path)
+    np.testing.assert_array_equal(kernel(X[None], np.array([3, -1])), (X @ weights)[[3, -1]])
+    with pytest.raises(IndexError, match="index 8"):
+        kernel(X[None], np.array([8, 0]))
