@@ -30,6 +30,13 @@ from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 
 BUILD_SHARE = 0.8  # of a real trial
+MOST_TRIALS = 1000
+# A worker's watching of itself is nothing to a machine of its own, but here 16 share one.
+UNWATCHED = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+}
 
 
 def chance(value: object) -> float:
@@ -93,7 +100,7 @@ def untuned_module(case: str) -> bytes:
 
 def grow(loopback: Loopback, cluster: Cluster, count: int, *options: str) -> None:
     for _ in range(count - len(cluster.devices())):
-        loopback.worker(*options)
+        loopback.worker(*options, **UNWATCHED)
     while len(cluster.devices()) < count:
         time.sleep(0.2)
 
@@ -118,7 +125,8 @@ def simulated(loopback: Loopback, cluster: Cluster, options: argparse.Namespace)
         for mean in options.trial_seconds:
             (loopback.folder / "trial_seconds").write_text(str(mean))
             log = loopback.folder / f"{count}-{mean}.jsonl"
-            rate, cost = run(cluster, options.case, round(count * options.seconds / mean), log)
+            trials = min(round(count * options.seconds / mean), MOST_TRIALS)
+            rate, cost = run(cluster, options.case, trials, log)
             linear = rate / count / first.setdefault(mean, rate / count)
             shares = f"{linear:.2f} | {rate * mean / count:.2f}"
             print(
@@ -130,8 +138,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", default="conv_56", choices=CASES, metavar="CASE")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8, 16])
-    parser.add_argument("--trial-seconds", type=float, nargs="+", default=[0.2])
-    parser.add_argument("--seconds", type=float, default=10, help="of trials for each worker")
+    parser.add_argument("--trial-seconds", type=float, nargs="+", default=[0.23])
+    parser.add_argument("--seconds", type=float, default=12, help="of trials for each worker")
     parser.add_argument("--real", action="store_true", help="time real trials on one worker")
     options = parser.parse_args()
     for name in "optuna", "sklearn.tree":  # The first run would pay for these alone.

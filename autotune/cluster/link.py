@@ -118,7 +118,7 @@ def _client_for(cluster: object) -> Any:
             "distributed.Client."
         )
     try:
-        return Client(cluster, set_as_default=False)  # type: ignore[no-untyped-call]
+        return Client(cluster, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise Error(
             f"cannot reach a Dask scheduler at {cluster!r}: {error}. Give the address that "

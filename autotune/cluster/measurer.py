@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -16,8 +17,8 @@ from tensorsched.errors import Error
 
 # One to work on, and one that waits there, so that a worker never waits for the network.
 BATCHES_EACH = 2
-# With fewer unfinished candidates than this for each slot, some worker is about to run out.
-LEAST_RESERVE = 1.5
+# A task costs Dask's client and scheduler milliseconds, so many quick workers get longer batches.
+MOST_TASKS_A_SECOND, MOST_ROUNDS = 50, 4
 # How long a run with no limit in seconds waits for a worker, and the most that a final does.
 ABSENCE_SECONDS, FINAL_ABSENCE_SECONDS = 600.0, 60.0
 
@@ -27,6 +28,7 @@ class Batch:
     traces: Sequence[Trace]
     rival: Outcome | None
     answer: Answer
+    sent: float = dataclasses.field(default_factory=time.monotonic)
 
 
 class ClusterMeasurer:
@@ -42,6 +44,8 @@ class ClusterMeasurer:
         self._batches: dict[Station, list[Batch]] = {}
         self._finished: deque[Outcome] = deque()
         self._opened = False
+        self._builds: deque[float] = deque(maxlen=64)
+        self._rounds = 1  # how many times over a batch fills its worker's builders
         self._losses: Counter[Trace] = Counter()
         self._rival: Callable[[], Outcome | None] = lambda: None
         self._probe: Answer | None = None
@@ -49,12 +53,12 @@ class ClusterMeasurer:
 
     @property
     def slots(self) -> int:
-        return max(sum(station.device.slots for station in self._crew.stations), 1)
+        return max(sum(station.device.slots for station in self._crew.stations), 1) * self._rounds
 
     @property
     def hungry(self) -> bool:
         out = sum(len(batch.traces) for batch in self._all_batches() if not batch.answer.done())
-        return len(self._queue) + out < LEAST_RESERVE * self.slots
+        return len(self._queue) + out < BATCHES_EACH * self.slots
 
     def submit(self, trace: Trace) -> None:
         if self._crew.first is None:
@@ -73,17 +77,19 @@ class ClusterMeasurer:
             _wait([*self._crew.openings(), *(batch.answer for batch in self._all_batches())])
             self._advance(more_to_come=True)
         while self._finished:
+            self._note_pace(self._finished[0])
             yield self._finished.popleft()
         self._dispatch(more_to_come=True)
 
     def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
-        busy = {station: len(batches) for station, batches in self._batches.items()}
+        # One that has long owed an answer may be held up by a candidate, or be gone unnoticed.
+        owing = {station: own[0].sent for station, own in self._batches.items() if own}
         self._drop_work()
         crew, sent = self._crew, [*map(wire.outcome_to_json, finalists)]
         for _ in range(MOST_LOSSES):
             if not self._await_station():
                 break
-            judge = min(crew.ready(), key=lambda station: busy.get(station, 0))
+            judge = max(crew.ready(), key=lambda station: owing.get(station, math.inf))
             answer = crew.ask(judge, "compare", finalists=sent, seconds=seconds)
             while not answer.done():
                 _wait([answer])
@@ -127,6 +133,12 @@ class ClusterMeasurer:
                 self._take_back(self._batches.pop(station))
         self._dispatch(more_to_come)
 
+    def _note_pace(self, outcome: Outcome) -> None:
+        if outcome.build_seconds:
+            self._builds.append(outcome.build_seconds)
+            tasks = len(self._crew.stations) / statistics.fmean(self._builds)
+            self._rounds = min(int(tasks / MOST_TASKS_A_SECOND) + 1, MOST_ROUNDS)
+
     def _take_back(self, batches: Sequence[Batch]) -> None:
         if batches:
             self._losses.update(batches[0].traces)  # The others had not been started.
@@ -145,7 +157,7 @@ class ClusterMeasurer:
         while self._queue and ready and (rival or not (self._finished or self._all_batches())):
             station = min(ready, key=lambda station: len(self._batches.get(station, ())))
             batches = self._batches.setdefault(station, [])
-            size = station.device.slots if rival else 1
+            size = station.device.slots * self._rounds if rival else 1
             if len(batches) >= BATCHES_EACH or (more_to_come and len(self._queue) < size):
                 return
             traces, sent = self._next_batch(size), rival and wire.outcome_to_json(rival)
