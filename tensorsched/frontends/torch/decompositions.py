@@ -72,18 +72,18 @@ def _encoder_layer(x: Any, width: int, heads: int, *others: Any) -> Any:
     """What `nn.TransformerEncoderLayer` calls for inference."""
     projections, (use_gelu, norm_first, eps) = others[:4], others[4:7]
     norms, up, down = (others[7:9], others[9:11]), others[11:13], others[13:15]
-    mask, mask_type = (*others[15:], None, None)[:2]
+    masking = dict(zip(("mask", "mask_type"), others[15:], strict=False), need_weights=False)
     activation = functional.gelu if use_gelu else functional.relu
 
     def attended(y: Any) -> Any:
-        return _attention(y, y, y, width, heads, *projections, mask, False, False, mask_type)[0]
+        return _attention(y, y, y, width, heads, *projections, **masking)[0]
 
     def widened(y: Any) -> Any:
         return functional.linear(activation(functional.linear(y, *up)), *down)
 
-    for block, norm in zip((attended, widened), norms, strict=True):
+    for block, (weight, bias) in zip((attended, widened), norms, strict=True):
         if norm_first:
-            x = x + block(functional.layer_norm(x, (width,), *norm, eps))
+            x = x + block(functional.layer_norm(x, (width,), weight, bias, eps))
         else:
-            x = functional.layer_norm(x + block(x), (width,), *norm, eps)
+            x = functional.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x.contiguous()

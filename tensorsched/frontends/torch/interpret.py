@@ -1,10 +1,8 @@
 """Runs an ATen graph on traced tensors."""
 
-import itertools
 import math
 import operator
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from tensorsched.frontends.torch.nodes import example_of, examples_of, is_arithm
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array
 
-_SIZES = {
+_SIZES: dict[Any, Callable[..., int]] = {
     torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
     torch.ops.aten.sym_numel.default: lambda x: math.prod(x.shape),
 }
@@ -31,15 +29,13 @@ class Refusal(Exception):
 
 
 def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
-    values, origins = dict(inputs), notes.get().origins
+    values = dict(inputs)
     for node in module.graph.nodes:
         if node.op == "get_attr":
             values[node] = variable(as_array(operator.attrgetter(node.target)(module)))
         elif node.op == "call_function":
-            count, line = len(origins), line_of(node)
+            notes.get().label = line_of(node) or node.name
             values[node] = _value_of(node, *map_arg((node.args, node.kwargs), values.__getitem__))
-            for stage in [*itertools.islice(reversed(origins), len(origins) - count)]:
-                origins[stage] = replace(origins[stage], line=line)
     return [values[node] for node in module.graph.output_node().args[0]]
 
 

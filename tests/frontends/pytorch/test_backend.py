@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorsched as ts
+from tensorsched import limits
 from tensorsched.frontends.torch import backend, calls_of, programs
 from tests.frontends.pytorch.helpers import assert_same, check, compiled, ours
 
@@ -225,6 +226,7 @@ LEFT = {
     "writes at indices": lambda x: (x * 2).index_put((x.argmax(0),), x[0], True) + 1,
     "aten.native_dropout": lambda x: F.dropout(x + 1) + torch.randn_like(x) * F.dropout(x),
     "where a tensor lies": lambda x: x[1:].as_strided((2,), (1,), 1) * 2,
+    "bounds that are floats": lambda x: x + torch.arange(-0.9, 3, dtype=torch.int32),
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,)) * 2,
 }
 
@@ -251,3 +253,15 @@ def test_gradients_are_pytorchs():
         model(x).sum().backward()
     assert_same(layer.weight.grad, torch.full((2, 4), 3.0))
     assert calls_of(model, [x], {})
+
+
+def test_numbers_that_vary():
+    model, x = compiled(lambda x, a, n: x * a + n), torch.randn(3)
+    for a, n in (0.5, 2), (0.7, 3), (0.9, 4):
+        assert_same(ours(model, x, a, n), x * a + n)
+
+
+def test_a_graph_past_the_limits_is_left(monkeypatch):
+    monkeypatch.setattr(limits, "STAGES", 2)
+    message, _ = left_to_pytorch(lambda x: x.sin().cos().exp().tanh(), torch.ones(2))
+    assert "aten.cos" in message and "limit" in message

@@ -1,5 +1,8 @@
 """Small networks of many kinds compile whole."""
 
+import importlib
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -105,7 +108,8 @@ def test_the_passes_know_the_layers():
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_transformers(kind):
-    transformers = pytest.importorskip("transformers")
+    is_required = os.environ.get("TENSORSCHED_REQUIRE_TOOLS")
+    transformers = (importlib.import_module if is_required else pytest.importorskip)("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
     config = transformers.AutoConfig.for_model(kind, intermediate_size=32, use_cache=False, **sizes)
     model = transformers.AutoModel.from_config(config).eval()

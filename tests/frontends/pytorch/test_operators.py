@@ -18,8 +18,9 @@ INTS = torch.tensor([-7, -6, -1, 0, 1, 5, 6, 127], dtype=torch.int32)
 DIVISORS = torch.tensor([[-3], [2], [1]])
 CUBE, IMAGE, VOLUME = randn(2, 3, 4), randn(2, 4, 7, 6), randn(1, 2, 4, 5, 4)
 UNARY = """
-    abs ceil cos cosh erf exp exp2 expm1 floor isinf isnan log log10 log1p log2 logical_not neg
-    reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc
+    abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor isinf isnan log
+    log10 log1p log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt
+    square tan tanh trunc
 """
 BINARY = """
     add copysign div eq fmax fmin ge gt le logaddexp logical_and logical_or logical_xor lt max
@@ -56,6 +57,7 @@ def activations(x):
 def with_numbers(x):
     powers = [x**n for n in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 1.5)]
     clamps = x.clamp(-1, 1), x.clamp(max=x.flip(0)), x.clamp_min(0.4), x.clamp_max(0.4)
+    powers += [x.addcmul(x, x, value=2), x.lerp(x.flip(0).clamp(-9, 9), 0.25)[1:-2]]
     others = 2 - x, 2**x, x.add(x, alpha=3), x.sub(1, alpha=2), x.round(decimals=1), x == 0.3
     return powers, clamps, others, x.where(x > 0, 4), x.masked_fill(x < 0, -math.inf)
 

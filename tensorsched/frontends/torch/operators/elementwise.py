@@ -9,6 +9,7 @@ import torch
 
 from tensorsched import ops
 from tensorsched.compute import Tensor, compute, erf, where
+from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full, mapped
 from tensorsched.frontends.torch.operators.table import Lowering, cast, lowers
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
@@ -58,9 +59,9 @@ def _sign(x: Any) -> Any:
 
 
 _SAME_IN_NUMPY = """
-    abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil copysign cos cosh exp exp2 expm1 floor
-    floor_divide fmax fmin log log10 log1p log2 logaddexp maximum minimum reciprocal remainder round
-    sin sinh sqrt tan tanh trunc
+    abs acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil
+    copysign cos cosh exp exp2 expm1 floor floor_divide fmax fmin log log10 log1p log2 logaddexp
+    maximum minimum reciprocal remainder round sin sinh sqrt tan tanh trunc
 """
 _ARITHMETIC: dict[str, Lowering] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
@@ -73,7 +74,6 @@ _ARITHMETIC: dict[str, Lowering] = {
     "bitwise_right_shift __rshift__": np.right_shift,
     "erf": partial(mapped, "erf", erf),
     "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, negative_slope=slope),
-    "prims.fma": lambda a, b, c: a * b + c,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sign": _sign,
 }
@@ -146,6 +146,8 @@ def _scalar(to: str, value: Any, **_: Any) -> Any:
 @lowers("arange.start_step")
 def _arange(to: str, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
     is_whole = all(isinstance(each, int) for each in (start, end, step))
+    if not is_whole and "float" not in to:
+        raise ComputeError("integers between bounds that are floats are not supported")
     count = len(range(start, end, step)) if is_whole else math.ceil((end - start) / step)
     return compute(count, lambda i: (start + i * step).astype(to), name="arange")
 
