@@ -1,10 +1,7 @@
 """A model's file and its external data. Weights are views of read-only mappings of those."""
 
 import math
-import mmap
 import os
-import stat
-import weakref
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,27 +12,12 @@ from tensorsched.errors import Error
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.values import SMALL, Known, Unsupported, numpy_type
 from tensorsched.frontends.onnx.wire import without_weights
+from tensorsched.runtime.mapped import MappedFile
 
-
-class _Mapping:
-    """It follows the file that was opened, which may be renamed, replaced or deleted."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_borrowed = path, False
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block.
-        weakref.finalize(self, os.close, self._descriptor)
-        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
-            raise OSError(0, "it is not a regular file")
-        self._seen = size, _ = self._stamp()
-        self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if size else b""
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-    @property
-    def has_changed(self) -> bool:
-        return self._stamp() != self._seen
+# A mapping holds two descriptors, and some exporters write a file for each tensor.
+_MOST_MAPPINGS = 200
+# No file has this name, so it cannot hide one of external data.
+_OWN = "."
 
 
 def _listed(tensor: pb.TensorProto, dtype: np.dtype[Any]) -> bytes:
@@ -51,21 +33,30 @@ class Files:
     """Where a model's tensors come from. With no `path`, the model must hold them itself."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path, self._mappings = path, dict[str, _Mapping]()
+        self._path, self._opened = path, dict[str, MappedFile | bytes]()
+        self._lent: dict[str, MappedFile | bytes] = {}
+
+    def _open(self, location: str, path: Path) -> MappedFile | bytes:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise OSError(0, "it is not a regular file")
+        is_mapped = size and len(self._opened) < _MOST_MAPPINGS
+        return self._opened.setdefault(
+            location, MappedFile(path) if is_mapped else path.read_bytes()
+        )
 
     def model(self) -> pb.ModelProto:
         """Without its large tensors' bytes."""
         path = self._path
         assert path is not None
         try:
-            # No file has this name, so it cannot hide one of external data.
-            own = self._mappings["."] = _Mapping(path)
+            data = self._open(_OWN, path)
         except OSError as error:
             raise Error(f"cannot read the model {path}: {error.strerror}.") from None
-        if own.data[:24] == b"version https://git-lfs.":
+        if data[:24] == b"version https://git-lfs.":
             raise Error(f"{path} is a Git LFS pointer, not the model. Fetch it with: git lfs pull")
         try:
-            return pb.ModelProto.FromString(without_weights(memoryview(own.data), "."))
+            return pb.ModelProto.FromString(without_weights(memoryview(data), _OWN))
         except (ValueError, DecodeError) as error:
             raise Error(
                 f"{path} is truncated, or is not an ONNX model: {error}. Download or export it "
@@ -91,23 +82,23 @@ class Files:
 
     def _external(self, tensor: pb.TensorProto, dtype: np.dtype[np.generic], count: int) -> Known:
         place = {entry.key: entry.value for entry in tensor.external_data}
-        mapping = self._mapping(place.get("location", ""), tensor.name)
+        data = self._contents(location := place.get("location", ""), tensor.name)
         start, needed = int(place.get("offset") or 0), count * dtype.itemsize
         if (length := int(place.get("length") or 0) or needed) != needed or start < 0:
             raise ValueError(f"it has {length:,} bytes at offset {start:,}")
-        if start + needed > len(mapping.data):
+        if start + needed > len(data):
             raise Error(
-                f"{mapping.path} is truncated: it has {len(mapping.data):,} bytes, and the tensor "
+                f"the external data {location!r} is truncated: it has {len(data):,} bytes, and the tensor "
                 f"{tensor.name!r} ends at {start + needed:,}. Download or export it again."
             )
         if count <= SMALL:
-            return np.frombuffer(mapping.data[start : start + needed], dtype)
-        mapping.is_borrowed = True
-        return np.frombuffer(mapping.data, dtype, count, start)
+            return np.frombuffer(data[start : start + needed], dtype)
+        self._lent[location] = data
+        return np.frombuffer(data, dtype, count, start)
 
-    def _mapping(self, location: str, name: str) -> _Mapping:
-        if location in self._mappings:
-            return self._mappings[location]
+    def _contents(self, location: str, name: str) -> MappedFile | bytes:
+        if location in self._opened:
+            return self._opened[location]
         what = f"the tensor {name!r} has its external data in {location!r}"
         if self._path is None:
             raise Error(f"{what}, and a ModelProto has no folder. Pass the model's path.")
@@ -118,19 +109,16 @@ class Files:
         if written.anchor or not any(map(path.is_relative_to, folders)):
             raise Error(f"{what}, which is outside the model's folder. Save it beside the model.")
         try:
-            return self._mappings.setdefault(location, _Mapping(path))
+            return self._open(location, path)
         except OSError as error:
             raise Error(
                 f"{what}, but {path} cannot be read: {error.strerror}. Put it beside the model."
             ) from None
 
     def close_unused(self) -> None:
-        self._mappings = {name: each for name, each in self._mappings.items() if each.is_borrowed}
+        self._opened = self._lent
 
     def refuse_changes(self) -> None:
-        for each in self._mappings.values():
-            if each.has_changed:
-                raise Error(
-                    f"{each.path} has changed since the model was opened, and the weights are "
-                    "read from it. Open it again with ts.from_onnx."
-                )
+        for each in self._opened.values():
+            if isinstance(each, MappedFile):
+                each.check()

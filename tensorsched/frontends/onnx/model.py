@@ -65,7 +65,10 @@ class Model(Jitted):
         reader = Reader(self._files, proto.functions)
         self._ports = {port.name: port for port in _ports(proto.graph.input, "input", reader)}
         self.outputs = tuple(_ports(proto.graph.output, "output", reader))
-        self._program = reader.program(proto)
+        try:
+            self._program = reader.program(proto)
+        except TypeError as error:  # Protobuf gives such a name as bytes.
+            raise Error("the model is damaged, or has a name that is not UTF-8 text.") from error
         self._files.close_unused()
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()

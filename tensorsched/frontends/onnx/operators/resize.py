@@ -45,7 +45,7 @@ def _cropped(i: Known, a: _Axis) -> Known:
 # From the indices of a result to positions in the input.
 _COORDINATES: dict[str, Callable[[Known, _Axis], Known]] = {
     "half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5,
-    "half_pixel_symmetric": lambda i, a: (i + 0.5 - a.new / 2) / a.scale + (a.old - 1) / 2,
+    "half_pixel_symmetric": lambda i, a: (i + 0.5) / a.scale - 0.5 + (a.old - a.new / a.scale) / 2,
     "pytorch_half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5 if a.new > 1 else i,
     "align_corners": lambda i, a: i * (a.old - 1) / max(a.new - 1, 1),
     "asymmetric": lambda i, a: i / a.scale,
@@ -135,13 +135,14 @@ def resize(
     for axis, a in zip(chosen, plan, strict=True):
         if a == (a.old, a.old, 1, 0, 1) or a.old == a.new == 0:
             continue
-        positions = _COORDINATES[coordinate_transformation_mode](np.arange(a.new), a)
-        # The scales are float32, so what is a tie or an edge at that precision is meant as one.
-        rough = positions.astype(np.float32)
+        coordinates = _COORDINATES[coordinate_transformation_mode]
+        # Ties and edges are decided in float32, the scales' type, as ONNX Runtime decides them.
+        rough = coordinates(np.arange(a.new, dtype=np.float32), a)
         outside += [along((rough < 0) | (rough > a.old - 1), axis, x.ndim)] * crops
         if mode == "nearest":
             y = _picked(y, axis, _ROUNDINGS[nearest_mode](rough))
             continue
+        positions = coordinates(np.arange(a.new), a)
         shrink = min(a.scale, 1) if antialias else 1
         reach = math.ceil((1 + is_cubic) / shrink)
         taps = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)

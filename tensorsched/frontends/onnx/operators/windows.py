@@ -12,7 +12,15 @@ from tensorsched import ops
 from tensorsched.compute import Value
 from tensorsched.frontends.onnx.operators.reductions import greatest, total
 from tensorsched.frontends.onnx.operators.registry import operator
-from tensorsched.frontends.onnx.values import Data, cast, dtype_of, integers, tensor, widened
+from tensorsched.frontends.onnx.values import (
+    Data,
+    Unsupported,
+    cast,
+    dtype_of,
+    integers,
+    tensor,
+    widened,
+)
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
 from tensorsched.ops.windows import Layout, Slide, slides_of, with_padding
@@ -153,14 +161,16 @@ def average_pool(x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **w
         flags = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
         return ops.avg_pool(x, [each.kernel for each in given], **options | flags)
     found = [_rounded_up(each) if ceil_mode else each for each in given]
+    if count_include_pad and found != given:
+        raise Unsupported(
+            "ONNX's tests and ONNX Runtime disagree on how count_include_pad counts a dilated "
+            "window that hangs over the end"
+        )
     sums = _window_sums(tensor(widened(x)), found, "avg_pool.sum")
 
     def count(_: Any, positions: Any, taps: Any) -> Value:
-        if not count_include_pad:
-            return ts.sum(inside(positions, x.shape[2:]), taps, dtype=sums.dtype)
-        moved = [position + each.before for position, each in zip(positions, given, strict=True)]
-        padded = [each.before + each.size + each.after for each in given]
-        return ts.sum(inside(moved, padded), taps, dtype=sums.dtype)
+        is_counted = inside(positions, x.shape[2:]) | bool(count_include_pad)
+        return ts.sum(is_counted, taps, dtype=sums.dtype)
 
     return cast(sums / _pooled(found, (), count, "avg_pool.count"), dtype_of(x))
 

@@ -1,0 +1,54 @@
+"""Small models for the tests."""
+
+import numpy as np
+import onnx.parser
+from onnx import helper, numpy_helper
+
+import tensorsched as ts
+from tensorsched.compute.tensor import Tensor
+
+
+def parsed(graph, opset=18, functions="", **weights):
+    """From ONNX's text form of a graph."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
+    model = onnx.parser.parse_model(f"{header}\n{graph}\n{functions}")
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def floats(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+class Const:
+    """An operand that the model holds."""
+
+    def __init__(self, value, dtype=None):
+        self.array = np.array(value, dtype)
+
+
+def single(operator, opset, operands, results=1, **attributes):
+    """A model of one node, and its inputs by name. An operand may be None."""
+    names = ["" if each is None else f"x{n}" for n, each in enumerate(operands)]
+    pairs = list(zip(names, operands, strict=True))
+    inputs = {name: x for name, x in pairs if isinstance(x, np.ndarray)}
+    outputs = [f"y{n}" for n in range(results)]
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, outputs, **attributes)],
+        operator,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in inputs.items()
+        ],
+        list(map(helper.make_empty_tensor_value_info, outputs)),
+        [numpy_helper.from_array(x.array, name) for name, x in pairs if isinstance(x, Const)],
+    )
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets), inputs
+
+
+def evaluated(model, **inputs):
+    """The outputs by the reference evaluator, which costs far less than compiling."""
+    compiled, arrays = model._prepared((), inputs)
+    graph = compiled._graph
+    return ts.evaluate([*map(Tensor, graph.inputs)], [*map(Tensor, graph.outputs)])(*arrays)
