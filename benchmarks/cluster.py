@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--case", default="conv_56", choices=CASES, metavar="CASE")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--trial-seconds", type=float, nargs="+", default=[0.23])
-    parser.add_argument("--seconds", type=float, default=12, help="of trials for each worker")
+    parser.add_argument("--seconds", type=float, default=10, help="of trials for each worker")
     parser.add_argument("--real", action="store_true", help="time real trials on one worker")
     options = parser.parse_args()
     for name in "optuna", "sklearn.tree":  # The first run would pay for these alone.

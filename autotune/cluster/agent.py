@@ -114,7 +114,7 @@ class Agent:
         self._birth = os.urandom(8).hex()
         self._sessions: dict[str, Session] = {}
         self._supply = WarmSupply()
-        threading.Thread(target=self._tidy, daemon=True).start()
+        threading.Thread(target=self._keep_tidy, daemon=True).start()
 
     def describe(self) -> object:
         worker = get_worker()
@@ -146,14 +146,17 @@ class Agent:
                 del self._sessions[session]
             return getattr(found, request)(**arguments)
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
+        for name, session in list(self._sessions.items()):
+            if time.monotonic() - session.used > IDLE_SECONDS and not session.turn.locked():
+                with contextlib.suppress(wire.Lost):
+                    self.within(name, "close")
+        self._supply.sweep()
+
+    def _keep_tidy(self) -> None:
         while True:
             time.sleep(IDLE_SECONDS / 4)
-            for name, session in list(self._sessions.items()):
-                if time.monotonic() - session.used > IDLE_SECONDS and not session.turn.locked():
-                    with contextlib.suppress(wire.Lost):
-                        self.within(name, "close")
-            self._supply.sweep()
+            self.tidy()
 
 
 _agent = Agent()

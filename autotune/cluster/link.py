@@ -86,7 +86,7 @@ class Link:
             raise wire.Lost if status == "lost" else Error(answer)
         return answer
 
-    async def _run(self, worker: str, key: str, message: bytes) -> object:
+    async def _run(self, worker: str, key: str, message: bytes) -> Any:
         # The scheduler unpickles every task. Named as text, ours need be only on the workers.
         entry = Task(None, pkgutil.resolve_name, wire.ENTRY)
         place = {"key": key, "workers": [worker], "fifo_timeout": "0 ms"}

@@ -19,8 +19,8 @@ from tensorsched.errors import Error
 BATCHES_EACH = 2
 # A task costs Dask's client and scheduler milliseconds, so many quick workers get longer batches.
 MOST_TASKS_A_SECOND, MOST_ROUNDS = 50, 4
-# How long a run with no limit in seconds waits for a worker, and the most that a final does.
-ABSENCE_SECONDS, FINAL_ABSENCE_SECONDS = 600.0, 60.0
+# The wait for a worker: of a run with no limit in seconds, and of a short run or a final.
+LONG_WAIT_SECONDS, SHORT_WAIT_SECONDS = 600.0, 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,9 @@ class ClusterMeasurer:
     def __init__(
         self, cluster: Cluster, wish: choice.Wish, workload: Mapping[str, object], seconds: float
     ) -> None:
-        self._patience = seconds if math.isfinite(seconds) else ABSENCE_SECONDS
+        self._patience = (
+            LONG_WAIT_SECONDS if math.isinf(seconds) else max(seconds, SHORT_WAIT_SECONDS)
+        )
         self._crew = Crew(cluster, wish, workload, self._patience)
         self.target = self._crew.target
         self._queue: deque[Trace] = deque()
@@ -176,7 +178,7 @@ class ClusterMeasurer:
     def _await_station(self) -> bool:
         self._crew.muster()
         while not self._crew.ready():
-            if self._crew.absence() > min(self._patience, FINAL_ABSENCE_SECONDS):
+            if self._crew.absence() > SHORT_WAIT_SECONDS:
                 return False
             _wait(self._crew.openings())
             self._crew.muster()

@@ -33,7 +33,8 @@ def target_to_json(target: Target) -> dict[str, Any]:
 
 def target_from_json(data: dict[str, Any]) -> Target:
     gpu = data["gpu"] and Gpu(**data["gpu"])
-    return Target(**data | {"features": frozenset(data["features"]), "gpu": gpu})
+    fields: dict[str, Any] = data | {"features": frozenset(data["features"]), "gpu": gpu}
+    return Target(**fields)
 
 
 def outcome_to_json(outcome: Outcome) -> dict[str, Any]:

@@ -160,6 +160,16 @@ def test_a_killed_client_goes_on_from_its_log(fleet, log):
     assert len(kept) >= 4 and trials_in(log)[: len(kept)] == kept
     assert len({record.steps for record in trials_in(log)}) == len(trials_in(log)) == len(kept) + 3
 
+    def tidy_as_if_much_later():
+        from autotune.cluster import agent
+
+        usual, agent.IDLE_SECONDS = agent.IDLE_SECONDS, -1
+        agent._agent.tidy()
+        agent.IDLE_SECONDS = usual
+        return psutil.Process().children() == []
+
+    wait_for(lambda: all(fleet.client.run(tidy_as_if_much_later).values()))
+
 
 def test_candidates_that_hang_crash_or_are_wrong_leave_the_worker_standing(fleet, log):
     x = ts.placeholder((4096,))

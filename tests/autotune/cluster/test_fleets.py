@@ -10,7 +10,7 @@ import pytest
 
 import autotune
 import tensorsched as ts
-from autotune.cluster import Cluster, wire
+from autotune.cluster import Cluster, measurer, wire
 from autotune.measure import Outcome
 from tensorsched import records
 from tensorsched.build import compile_module
@@ -184,7 +184,22 @@ def test_a_final_whose_worker_is_lost_is_held_again():
     assert len(link.used("compare")) == 2
 
 
-def test_workers_that_never_come_end_the_run_in_time():
+def test_with_no_worker_left_the_run_ends_with_the_untuned_schedule(monkeypatch, log):
+    def fatal(worker, request, arguments):
+        if request == "compare":
+            link.workers = frozenset()
+        return not link.workers
+
+    monkeypatch.setattr(measurer, "SHORT_WAIT_SECONDS", 0)
+    link = Link({"a": [ZEN]}, fatal)
+    with pytest.warns(RuntimeWarning, match="no workers left|untuned schedule stands"):
+        assert tune(link, log).seconds == 0.001
+    assert tune(Link({"a": [ZEN]}), log).seconds == pytest.approx(0.001 / 11)
+    assert len([record for record in records.read(log) if not record.final]) == 11
+
+
+def test_workers_that_never_come_end_the_run(monkeypatch):
+    monkeypatch.setattr(measurer, "SHORT_WAIT_SECONDS", 0)
     with (
         pytest.warns(RuntimeWarning, match="no workers yet"),
         pytest.raises(ts.Error, match="Start one with `dask worker tcp://scheduler`"),
