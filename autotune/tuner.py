@@ -20,7 +20,7 @@ from autotune.measure.local import LocalMeasurer, workload_of
 from autotune.search import Progress, Search
 from autotune.space import Space
 from tensorsched import records, runtime
-from tensorsched.build import _source
+from tensorsched.build import source_of
 from tensorsched.compute.arguments import input_arrays
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.tensor import Tensor, computation_of
@@ -115,7 +115,7 @@ def tune(
         [array.data for array in computation.constants if array.data is not None],
         machine if cluster is None else _brought_here(machine),
         single=isinstance(outputs, Tensor),
-        source=lambda kind: _source(computation, schedule(), machine, False, kind),
+        source=lambda kind: source_of(computation, schedule(), machine, False, kind),
     )
     return Result(kernel, schedule(), statistics.median(winner.times), study)
 

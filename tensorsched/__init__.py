@@ -45,10 +45,18 @@ from tensorsched.schedule import Schedule, instruction
 
 if TYPE_CHECKING:
     from tensorsched.frontends.jit import jit
+    from tensorsched.frontends.onnx import from_onnx
     from tensorsched.graph.devices import DeviceSpec, device
+    from tensorsched.runtime.export import load
 else:
-    # The graph compiler is loaded when it is first used.
-    _LATER = {"jit": "frontends.jit", "DeviceSpec": "graph.devices", "device": "graph.devices"}
+    # These are loaded when they are first used.
+    _LATER = {
+        "DeviceSpec": "graph.devices",
+        "device": "graph.devices",
+        "from_onnx": "frontends.onnx",
+        "jit": "frontends.jit",
+        "load": "runtime.export",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _LATER:
@@ -81,9 +89,11 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "from_onnx",
     "instruction",
     "isnan",
     "jit",
+    "load",
     "log",
     "log1p",
     "lower",

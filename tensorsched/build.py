@@ -66,7 +66,7 @@ def build(
             [array.data for array in computation.constants if array.data is not None],
             chip,
             single=isinstance(outputs, Tensor),
-            source=lambda kind: _source(computation, plan(), chip, checked, kind),
+            source=lambda kind: source_of(computation, plan(), chip, checked, kind),
             emitted=lambda: emitted_for(computation, plan(), chip, checked),
         )
 
@@ -93,7 +93,7 @@ def lower(
     computation, chip = computation_of(inputs, outputs), resolve_target(target)
 
     def loops(trace: Trace | None, plan: Callable[[], Schedule]) -> str:
-        return _source(computation, plan(), chip, False, "loops")
+        return source_of(computation, plan(), chip, False, "loops")
 
     if schedule is not None:
         return loops(None, lambda: schedule)
@@ -187,7 +187,7 @@ def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]
     return dump
 
 
-def _source(
+def source_of(
     computation: Computation, schedule: Schedule, target: Target, checked: bool, kind: str
 ) -> str:
     from tensorsched.codegen.emit import emit

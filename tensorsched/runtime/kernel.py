@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
-from tensorsched.runtime.entry import Array, bind, make_plan, raise_fault
-from tensorsched.runtime.fallback import Fallback, refuse
+from tensorsched.runtime.entry import Array, make_plan
+from tensorsched.runtime.fallback import callable_for
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.mapped import MappedFile, files_of
 from tensorsched.runtime.weights import prepared
@@ -88,7 +88,7 @@ def _loaded(
     single: bool,
     source: Callable[[str], str],
 ) -> Kernel:
-    signature = f"({_describe(module.inputs)}) -> ({_describe(module.outputs)}) for {target.name}"
+    signature = f"({describe(module.inputs)}) -> ({describe(module.outputs)}) for {target.name}"
     if target.gpu and target.gpu.simulated:
         from tensorsched.runtime.simulator import SimulatedKernel
 
@@ -122,12 +122,7 @@ def _entry(
         threads=threads,
         single=single,
     )
-    entry = functools.partial(
-        bind, raise_fault=functools.partial(raise_fault, module.faults), keep=(libraries, held)
-    )
-    # Two entries, since one that its own fallback called would be a cycle and be freed late.
-    fallback = Fallback(entry(run, fallback=refuse), module.inputs, module.outputs, single)
-    return _checking(files_of(held), entry(run, fallback=fallback))
+    return _checking(files_of(held), callable_for(run, module, keep=(libraries, held)))
 
 
 def _checking(files: Sequence[MappedFile], call: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,5 +144,5 @@ def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoR
     )
 
 
-def _describe(parameters: Sequence[Parameter]) -> str:
+def describe(parameters: Sequence[Parameter]) -> str:
     return ", ".join(f"{quote(each.name)}: {each.dtype}{list(each.shape)}" for each in parameters)

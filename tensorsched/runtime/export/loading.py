@@ -86,7 +86,7 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
         threads=threads,
         single=saved.single,
     )
-    inputs, outputs = map(kernel._describe, (module.inputs, module.outputs))
+    inputs, outputs = map(kernel.describe, (module.inputs, module.outputs))
     signature = f"({inputs}) -> ({outputs}) for {saved.cpu}"
     return kernel.Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
 
