@@ -26,7 +26,8 @@ from tensorsched.ir.stmt import (
 from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.lower.unroll import unrolled_size
 
-# The copies of one tile's code may add up to this many nodes. There are always two, if need be.
+# The copies of one tile's code may add up to this many nodes. There are always two if need be,
+# and of a reduction's four, for the edges of its rows and of its columns.
 _NODE_BUDGET = 6_000
 _MOST_VERSIONS = 16
 
@@ -73,7 +74,8 @@ def _visit(stmt: Stmt, place: _Place) -> Stmt:
     totals = isinstance(stmt, Block) and any(isinstance(b, Accumulator) for b in stmt.buffers)
     if not isinstance(stmt, If) and (totals or not any(map(_is_rolled, statements_in(stmt)))):
         if not place.settled:
-            versions = min(max(_NODE_BUDGET // max(unrolled_size(stmt), 1), 2), _MOST_VERSIONS)
+            least = 4 if totals else 2
+            versions = min(max(_NODE_BUDGET // max(unrolled_size(stmt), 1), least), _MOST_VERSIONS)
             return _versions(stmt, replace(place, settled=True), versions)
         if not totals:
             return stmt

@@ -25,7 +25,7 @@ def prefetch_for(
     if not accesses or not array.shape or not array.size:
         return ahead.loop, NOTHING
     region = cover(accesses, array.shape)
-    starts = list(substitute([x.start for x in region], {step: index.add(step, ahead.distance)}))
+    starts = list(substitute([x.start for x in region], _advanced(ahead, geometry)))
     sizes, strides = [part.extent for part in region], list(array.strides)
     while len(sizes) > 1 and sizes[-1] == strides[-2]:  # whole rows are one run
         sizes[-2:], strides[-2:] = [sizes[-2] * sizes[-1]], [1]
@@ -54,3 +54,17 @@ def prefetch_for(
     if burst.extent == 1:
         return host, body
     return host, loop(burst, ZERO, index.as_index(burst.extent), kind, body)
+
+
+def _advanced(ahead: Lookahead, geometry: Geometry) -> dict[Var, Expr]:
+    """Where the loops will stand. After a reduction's last pass comes the next one's first."""
+    order = geometry.plan.order
+    found: dict[Var, Expr] = {}
+    carry = index.as_index(ahead.distance)
+    for each in reversed(order[: order.index(ahead.loop) + 1]):
+        var = geometry.variables[each]
+        moved = index.add(geometry.values[each], carry)
+        if not each.is_reduction or each is order[0]:
+            return found | {var: moved}
+        found[var], carry = index.mod(moved, var.extent), index.floordiv(moved, var.extent)
+    return found

@@ -5,9 +5,9 @@ from functools import cached_property
 
 from tensorsched.compute.definition import Array, Reduction
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, is_op
 from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, loop, when
-from tensorsched.ir.walk import rewrite, substitute
+from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.lower.faults import take_out_checks
 from tensorsched.lower.prefetch import prefetch_for
 from tensorsched.lower.reductions import accumulate, reduction_loops
@@ -109,12 +109,29 @@ class StageLoops:
             if not isinstance(node, Read) or not isinstance(node.buffer, Array):
                 return node
             mask = make.op("and", active, node.mask) if exact else None
-            return self.group.element(node.buffer, node.indices, mask)
+            element = self.group.element(node.buffer, node.indices, mask)
+            return element if exact or self.plan.bound else self._clamped(element)
 
         if exact:
             exprs = rewrite(exprs, bounded, lambda node: node.reads)
         exprs = rewrite(substitute(exprs, self.position), located, lambda node: node.reads)
         return take_out_checks(exprs, active)
+
+    def _clamped(self, read: Read) -> Read:
+        """A mask that divides a tile's unrolled loop, as where rows are joined, is one that no
+        test outside the tile can settle. Holding that index inside costs the tile nothing."""
+        if read.mask is TRUE or not read.buffer.size:
+            return read
+        kinds = {var: self.plan.kind(each) for each, var in self.geometry.variables.items()}
+        unrolled = {var for var, kind in kinds.items() if kind == "unrolled"}
+        indices = list(read.indices)
+        for n, (x, size) in enumerate(zip(read.indices, read.buffer.shape, strict=True)):
+            divided = {v for node in postorder([x]) if is_op(node, "floordiv") for v in node.vars}
+            if divided & unrolled and all(kinds.get(var) != "vectorized" for var in x.vars):
+                indices[n] = index.minimum(index.maximum(x, ZERO), index.as_index(size - 1))
+        if tuple(indices) == read.indices:
+            return read
+        return Read(read.buffer, tuple(indices), safe_to_read(read.buffer, indices))
 
     def statement(self) -> Stmt:
         if 0 in self.definition.shape:
