@@ -15,11 +15,12 @@ from tensorsched.compute.tensor import Tensor
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import Kernel
 from tensorsched.graph.structure import is_elementwise, is_in_step, reshaped_from
+from tensorsched.ir.expr import is_op
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Knobs, costs, derive
 from tensorsched.sketch.cpu import TINY
-from tensorsched.sketch.groups import find_group
+from tensorsched.sketch.groups import find_group, is_contraction
 from tensorsched.sketch.inlining import MOST_NODES, inline_stages
 from tensorsched.sketch.work import Context
 from tensorsched.target import Target
@@ -48,16 +49,33 @@ def _groups(graph: Graph, target: Target) -> list[list[Definition]]:
     This takes only the rules' first steps, since equal kernels need the others just once.
     """
     context = Context(Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target)
-    inline_stages(context)
+    ends = {source for stage in graph.definitions if (source := _product_reshaped(graph, stage))}
+    inline_stages(context, {context.state.producers[array] for array in ends})
     rank = {number: n for n, number in enumerate(context.state.stages())}
     groups = []
     for anchor in reversed(rank):
         if anchor not in context.scheduled:
-            is_tiny = costs.points(context.definition(anchor)) < TINY
-            members = [anchor] if is_tiny else list(find_group(context, anchor, rank).ties)
+            stage = context.definition(anchor)
+            is_alone = costs.points(stage) < TINY or reshaped_from(stage) in ends
+            members = [anchor] if is_alone else list(find_group(context, anchor, rank).ties)
             context.scheduled.update(members)
             groups.append([context.definition(number) for number in reversed(members)])
     return groups[::-1]
+
+
+def _product_reshaped(graph: Graph, stage: Definition) -> Array | None:
+    """A product's finished result, if `stage` only joins axes of it, as of attention's heads.
+
+    Stored as it is, it keeps the axes along which the product is cut, and the reshape is free.
+    """
+    result = source = reshaped_from(stage)
+    if not any(is_op(x, "floordiv", "mod") for r in reads_in(stage.results) for x in r.indices):
+        return None
+    while source and source.producer and graph.uses[source] == 1:
+        if not is_elementwise(source.producer):
+            return result if is_contraction(source.producer) else None
+        source = next((a for a in source.producer.inputs if a.size == source.size), None)
+    return None
 
 
 def _nests(graph: Graph, target: Target) -> list[list[Definition]]:

@@ -47,7 +47,9 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     else:
         depth = min(terms, limits.TERMS_IN_A_TOTAL)
 
-    fitting = max(target.l2_bytes // 2 // (depth * step * size), 1)
+    # Weights come from memory, and the next block of them is fetched while this one is in use.
+    is_streamed = is_far and packs and any(r.buffer in work.context.constant for r in vectors)
+    fitting = max(target.l2_bytes // (4 if is_streamed else 2) // (depth * step * size), 1)
     batches = size_of(work.dims) // (height * tiling.columns.extent)
     row_tiles = costs.ceil_div(height, tile.rows)
     each_tile = terms * tiling.step_cycles(tile.rows, tile.vectors) + 4 * tile.rows * tile.vectors

@@ -67,7 +67,7 @@ def _schedule_group(anchor: Work, group: Group) -> None:
     local: set[Buffer] = {array for each in definitions[1:] for array in each.outputs}
     products = any(map(is_contraction, definitions))
     threads = anchor.threads(sum(costs.cycles(d, lanes_for(d, target)) for d in definitions))
-    shared = [dim for dim in anchor.dims if dim.vars[0] in group.shared]
+    shared = [dim for axis in group.shared for dim in anchor.dims if dim.vars[0] is axis]
     count = size_of(shared)
 
     granule = TILE_ROWS if products else 1

@@ -91,9 +91,12 @@ def _fusing_pays(context: Context, group: Group) -> bool:
         (context.definition(n), ties[group.shared[-1]].axis) for n, ties in group.ties.items()
     ]
     again = sum(_bytes_read_again(*each) for each in stages)
+    reads = [r for stage, rows in stages for r in reads_in(stage.expressions) if rows not in r.vars]
+    weights = sum(r.buffer.bytes for r in reads if r.buffer in context.constant)
     pieces = math.prod(axis.extent for axis in group.shared)
     return (
         again <= max(sum(array.bytes for array in made), 2 * context.target.l1_bytes)
+        and weights <= context.target.l2_bytes // 2
         and not _is_better_whole(context, *stages[0])
         and pieces >= TILE_ROWS * context.target.threads
     )
@@ -114,7 +117,8 @@ def _is_better_whole(context: Context, definition: Definition, rows: Var) -> boo
 def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
     state, head = context.state, context.definition(anchor)
     along = head.axes[head.scan.axis] if head.scan else None
-    shared = [axis for axis in head.axes if axis.extent > 1 and axis is not along]
+    axes = _batches_first(head) if contractions else head.axes
+    shared = [axis for axis in axes if axis.extent > 1 and axis is not along]
     group = Group(shared, {anchor: {axis: Tie(axis) for axis in shared}})
     pending, seen, number = list[tuple[int, int]](), set[int](), anchor
     while len(group.ties) <= _MOST_MEMBERS:
@@ -146,9 +150,16 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
     return group
 
 
+def _batches_first(head: Definition) -> list[Var]:
+    """A product's rows come after its batches, however its result is laid out."""
+    reads = reads_in(head.reduction.terms) if head.reduction and is_contraction(head) else []
+    outer = sorted(head.axes[:-1], key=lambda axis: not all(axis in r.vars for r in reads))
+    return [*outer, *head.axes[-1:]]
+
+
 def _may_narrow(context: Context, head: Definition, member: Definition, kept: list[Var]) -> bool:
     """Whether pieces that are cut along the `kept` axes alone are still good ones."""
-    long = [axis for axis in head.axes if axis.extent > 1]
+    long = [axis for axis in _batches_first(head) if axis.extent > 1]
     pieces = math.prod(axis.extent for axis in kept)
     if kept[-1] is long[-1]:
         pieces //= costs.CACHE_LINE // head.outputs[0].dtype.bytes

@@ -126,7 +126,7 @@ class Tiling:
             return [(size, extent // size), (extent % size, extent % size > 0)]
 
         across = cuts(costs.ceil_div(self.columns.extent, self.lanes), vectors)
-        tiles = [(r, v, n * m) for r, n in cuts(height, rows) for v, m in across]
+        tiles = [(r, v, n * m) for r, n in cuts(height, rows) for v, m in across if n and m]
         # With too few rows to pack for, a tile that ends within a cache line fetches it twice.
         ragged = vectors * self.work.target.vector_bytes % costs.CACHE_LINE and across[0][1] > 4
         slower = 1.25 if ragged and size_of(self.rows) < ROWS_TO_PACK else 1

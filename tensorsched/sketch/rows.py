@@ -5,6 +5,7 @@ from tensorsched.sketch import costs
 from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
 
 _FOLD_CYCLES = 8
+_FROM_AFAR = 1.4
 
 
 def lane_term(work: Work) -> Dim:
@@ -14,7 +15,12 @@ def lane_term(work: Work) -> Dim:
 
 def row_cycles(work: Work) -> float:
     """An estimate for one result."""
-    return size_of(work.terms) * _cycles_per_term(work, lane_term(work)) + _FOLD_CYCLES
+    along = lane_term(work)
+    # In a product, the smaller operand passes by again for every few rows of the larger.
+    is_product = len(_sharing(work, along)) > 1
+    is_far = is_product and min(read.buffer.bytes for read in work.reads) > work.target.l1_bytes
+    slower = _FROM_AFAR if is_far else 1
+    return size_of(work.terms) * _cycles_per_term(work, along) * slower + _FOLD_CYCLES
 
 
 def _cycles_per_term(work: Work, dim: Dim) -> float:

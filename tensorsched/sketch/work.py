@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from tensorsched.compute.definition import Definition
@@ -123,7 +124,7 @@ class Work:
             return self.target.threads
         return 1
 
-    @property
+    @cached_property
     def most_copies(self) -> int:
         """Of the stage's statement, for unrolling."""
         exprs = self.definition.expressions
