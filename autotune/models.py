@@ -1,16 +1,26 @@
 """Tunes a whole graph: one budget, spent on the kernels where the total time can gain most."""
 
+from __future__ import annotations
+
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.budget import Budget
+from autotune.cluster import Cluster, connect
 from autotune.profiler import Profile, profile, timed
 from autotune.rematch import rematch
+from autotune.search import Progress
 from autotune.steps import Step, calls_of, steps_of, tensors_of
 from autotune.tuner import tune
 from tensorsched import records
 from tensorsched.errors import Error
+
+if TYPE_CHECKING:
+    import distributed
+
+    from tensorsched.graph.devices import DeviceSpec
 
 USUAL_SECONDS = 300.0
 # A shorter run would spend most of its time starting workers and timing the default.
@@ -30,6 +40,7 @@ class Task:
     uses: int = 0
     seconds: float = 0
     hope: float = 0
+    untuned: float = 0
 
 
 def tune_model(
@@ -39,38 +50,71 @@ def tune_model(
     seconds: float = USUAL_SECONDS,
     log: records.Log = None,
     seed: int = 0,
+    progress: Callable[[Progress], object] | None = None,
+    cluster: str | distributed.Client | Cluster | None = None,
+    device: str | DeviceSpec | None = None,
     **kwargs: Any,
 ) -> Profile:
     """Tune the kernels that `model(*args, **kwargs)` runs, within `seconds` of wall time.
 
-    The model takes its records from `log` from then on. Gives its profile with them.
+    The model takes its records from `log` from then on. Gives its profile with them, which is this
+    machine's even with a `cluster`. The times that `progress` gets are of the whole model.
     """
     budget = Budget(USUAL_SECONDS if seconds is None else seconds, None)
     if (path := records.destination(log)) is None:
         raise Error("a model finds its tuned kernels in a log. Give a path, or None for your own.")
     calls = calls_of(model, args, kwargs)
-    steps = steps_of(calls)
+    tasks, trials = _tasks(steps_of(calls)), 0
+    untuned = sum(task.seconds for task in tasks)
+
+    def run(task: Task, allowed: float) -> float:
+        def share_left(report: Progress) -> float:
+            # Alone, or on another machine, a kernel takes another time than in its model.
+            return report.best_seconds / report.default_seconds if report.default_seconds else 1
+
+        def note(report: Progress) -> None:
+            nonlocal latest, trials
+            latest, trials = task.untuned * share_left(report), earlier + report.trials
+            if progress:
+                best = sum(each.seconds for each in tasks) - max(task.seconds - latest, 0)
+                progress(Progress(budget.elapsed, trials, best, untuned))
+
+        step, latest, earlier = task.step, task.seconds, trials
+        tune(
+            *tensors_of(step.computation),
+            target=step.target.name,
+            seconds=allowed,
+            log=log,
+            seed=seed,
+            example=step.arguments,
+            progress=note,
+            cluster=connection,
+            device=device,
+        )
+        return latest / task.uses
+
+    try:
+        with contextlib.nullcontext() if cluster is None else connect(cluster) as connection:
+            searching = budget.remaining * (1 if connection else 1 - _REMATCH_SHARE)
+            spend(Budget(max(searching, _LEAST_SECONDS / 10), None), tasks, run)
+        if connection is None:
+            rematch(calls, [task.step for task in tasks], path, budget)
+    finally:  # What was found before an interrupt counts too.
+        for call in calls if path.exists() else ():
+            call.jitted._take_records_from(log)
+    return profile(model, *args, **kwargs)
+
+
+def _tasks(steps: Sequence[Step]) -> list[Task]:
     tasks: dict[Hashable, Task] = {}
     for step, measured in zip(steps, timed(steps), strict=True):
         if step.target.gpu and step.target.gpu.simulated:
             continue
         task = tasks.setdefault((step.key, step.target), Task(step))
-        task.uses, task.seconds = task.uses + 1, task.seconds + measured.seconds
+        task.uses += 1
+        task.seconds = task.untuned = task.seconds + measured.seconds
         task.hope += measured.seconds * max(1 - (measured.roofline or 0), _LEAST_HOPE)
-
-    def run(task: Task, allowed: float) -> float:
-        step = task.step
-        options: dict[str, Any] = {"seconds": allowed, "log": log, "seed": seed}
-        tensors = tensors_of(step.computation)
-        return tune(*tensors, target=step.target.name, example=step.arguments, **options).seconds
-
-    try:
-        spend(Budget(budget.remaining * (1 - _REMATCH_SHARE), None), list(tasks.values()), run)
-        rematch(calls, [task.step for task in tasks.values()], path, budget)
-    finally:  # What was found before an interrupt counts too.
-        for call in calls if path.exists() else ():
-            call.jitted._take_records_from(log)
-    return profile(model, *args, **kwargs)
+    return list(tasks.values())
 
 
 def spend(budget: Budget, tasks: Sequence[Task], run: Callable[[Task, float], float]) -> None:
