@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import tempfile
@@ -106,6 +107,9 @@ def main() -> int:
                 in_c = statistics.median(map(float, program.stdout.readline().split()))
                 time.sleep(PAUSE_SECONDS)
                 rounds.append((in_c, median_seconds(model, given, options.calls)))
+            status = Path(f"/proc/{program.pid}/status").read_text()
+        held, peak = (int(re.search(rf"Vm{x}:\s*(\d+)", status)[1]) >> 10 for x in ("RSS", "HWM"))
+        stored = sum(path.stat().st_size for path in folder.glob("*.weights")) >> 20
         results = results if isinstance(results, tuple) else (results,)
         same = (folder / "outputs").read_bytes() == b"".join(each.tobytes() for each in results)
     in_c, in_python = (1000 * statistics.median(side) for side in zip(*rounds, strict=True))
@@ -113,6 +117,7 @@ def main() -> int:
     target = resolve_target("cpu")
     print(f"{options.model.name} on {target.chip}, {target.threads} threads")
     print(f"export {exporting:.1f} s, open {opening:.2f} s")
+    print(f"weights {stored} MiB; the C program holds {held} MiB, and {peak} MiB at its peak")
     print(f"C program {in_c:.2f} ms, JIT {in_python:.2f} ms")
     print(
         f"C / JIT by round: median {statistics.median(ratios):.3f}, "

@@ -5,6 +5,9 @@ import re
 import numpy as np
 import pytest
 
+import tensorsched as ts
+from benchmarks.cases import NarrowMatmul
+from benchmarks.families.base import mismatch
 from tensorsched.runtime.export import features
 from tensorsched.target import _NAMED, resolve_target
 from tests.export import examples
@@ -20,6 +23,16 @@ def test_a_network_is_right(tmp_path, target):
     classify.graph(image).export(tmp_path, name="net")
     (got,) = call(tmp_path, "net", target, image, chip=CHIPS[target])
     np.testing.assert_allclose(got, wanted, rtol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["cpu:neoverse-n1", "cpu:neoverse-v1"])
+@pytest.mark.parametrize("types", ["int8 int8", "uint8 int8", "bfloat16 bfloat16"])
+def test_narrow_products_are_right_on_arm(tmp_path, types, target):
+    compiler("aarch64")
+    case = NarrowMatmul(33, 40, 50, tuple(types.split()))
+    ts.build(*case.declare(), target=target).export(tmp_path)
+    (got,) = call(tmp_path, "kernel", target, *case.arrays())
+    assert mismatch(got.astype("float32"), case.reference()) is None
 
 
 def test_a_networks_inner_loop_is_neon_multiply_adds():

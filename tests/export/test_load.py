@@ -12,7 +12,8 @@ import pytest
 
 import tensorsched as ts
 from tensorsched.codegen import native
-from tensorsched.runtime.export import manifest
+from tensorsched.runtime.export import manifest, weights
+from tensorsched.runtime.mapped import MappedFile
 from tensorsched.target import resolve_target
 from tests.export import examples
 from tests.export.toolchain import BASELINE, OTHER
@@ -157,6 +158,14 @@ def test_a_linker_that_fails_costs_only_the_library(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="has no libkernel.so"):
         examples.lookup("cpu").export(tmp_path)
     assert ts.load(tmp_path)(AT)[0].tolist() == [40, 40, 0]
+
+
+def test_weights_whose_own_file_has_changed_are_not_exported(tmp_path):
+    (tmp_path / "source").write_bytes(bytes(64))
+    constant = np.frombuffer(MappedFile(tmp_path / "source"), "uint8")
+    (tmp_path / "source").write_bytes(b"")
+    with pytest.raises(ts.Error, match="written to since"):
+        weights.write(tmp_path / "out", weights.Layout([(False, 0)], 64, 0, 64), [constant])
 
 
 def test_bad_names_and_folders_are_refused(tmp_path):

@@ -1,6 +1,6 @@
 """Exports in version 1 of the format open for ever. Never write these files again.
 
-Each computes `x @ (2 * w)` and `table[at]`. The CPU's pack `w` on opening, and have a parallel loop.
+Each computes `x @ (2 * w)` and `table[at]`. `2 * w` is derived on opening, and the CPU has threads.
 """
 
 import shutil

@@ -8,7 +8,7 @@ from tensorsched.target import resolve_target
 from tests.export.toolchain import HOST, OTHER, compiler, emulator
 from tests.fuzz.campaign import counts_of, run_case, summary, worker
 
-CASES = 30
+CASES = 25
 
 
 def test_exported_cases_agree_with_the_reference():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import zlib
 from collections.abc import Iterable
 
@@ -32,7 +31,7 @@ def object_code(name: str, llvm_ir: str, module: Module, header: bytes, target: 
     ]
     # These run before the processor is known to be fit, so only the kernels may use all of it.
     baseline = features.BASELINES[target.arch]
-    portable = re.sub(r"\bnounwind\b", f"nounwind {baseline}", "\n".join(runtime))
+    portable = "\n".join(runtime).replace(" nounwind", f" nounwind {baseline}")
     text = "\n".join([portable, _tables(name, module, header, target), kernels])
     return compile_object(
         text, dataclasses.replace(target, feature_flags=features.checked_flags(target))

@@ -24,7 +24,20 @@ STATUSES = {name: n for n, name in enumerate(MESSAGES)} | {"BAD_INDEX": 100}
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
 # With these, a file or a function would take the place of the C library's, or of our own.
-_TAKEN = {"c", "m", "pthread", "stdbool", "stdint", "iconv", "mq", "sem", "shm", "llvm", "ts"}
+_TAKEN = {
+    "c",
+    "m",
+    "pthread",
+    "stdbool",
+    "stdint",
+    "fts",
+    "iconv",
+    "mq",
+    "sem",
+    "shm",
+    "llvm",
+    "ts",
+}
 _C_TYPES = {
     "bool": "bool",
     "float16": "uint16_t",
