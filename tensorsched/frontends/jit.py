@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -49,6 +50,10 @@ class Jitted:
     def graph(self, /, *args: Any, **kwargs: Any) -> Compiled:
         """What a call with arguments like these runs. Nothing is run."""
         return self._prepared(args, kwargs)[0]
+
+    def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write what a call with arguments like these runs, for `ts.load` and for C."""
+        self.graph(*args, **kwargs).export(folder)
 
     def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         """The graph for these arguments, and the array for each of its inputs."""
