@@ -1,14 +1,33 @@
 """The commands' arguments and help. Each imports its work when it runs, so help is quick."""
 
-import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
+
+from autotune.cli.options import (
+    Address,
+    Constants,
+    Dims,
+    DType,
+    Form,
+    Inputs,
+    Json,
+    Logs,
+    MoreLogs,
+    NoPasses,
+    Passes,
+    ReadLog,
+    Recorded,
+    Runnable,
+    Settings,
+    TargetName,
+    Words,
+)
 
 app = typer.Typer(
-    help="Tune tensor kernels, and look at what tuning found.",
+    help="Tune, run and export tensor kernels and ONNX models.",
     epilog="Start with: tensorsched tune matmul 512x512 512x512",
     no_args_is_help=True,
     add_completion=False,
@@ -18,55 +37,22 @@ app = typer.Typer(
 )
 
 
-class Form(enum.StrEnum):
-    python = "python"
-    loops = "loops"
-    llvm = "llvm"
-    asm = "asm"
-
-
-_WORKLOAD = (
-    "An operator of tensorsched.ops and its operands, as in: matmul 512x512 512x512. "
-    "Or file.py:function, which returns (inputs, outputs)."
-)
-_RECORDED = f"{_WORKLOAD} Or a key from `best`, or a log. By default, what was tuned last."
-_USUAL_LOGS = "By default TENSORSCHED_LOG, else your own log and the shipped ones."
-
-Words = Annotated[list[str], Argument(metavar="WORKLOAD", help=_WORKLOAD)]
-Recorded = Annotated[list[str] | None, Argument(metavar="WORKLOAD", help=_RECORDED)]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="An argument of the operator or function."),
-]
-Constants = Annotated[
-    list[int] | None,
-    Option("--constant", metavar="N", help="Tensor N, counted from 0, is known at build time."),
-]
-DType = Annotated[
-    str | None,
-    Option(metavar="TYPE", help="The tensors' type, by default float32. For one only: 8x8:int8."),
-]
-TargetName = Annotated[
-    str, Option("--target", metavar="NAME", help="cpu, cuda, or one like cpu:x86-64-v3.")
-]
-ReadLog = Annotated[
-    Path | None, Option("--log", metavar="FILE", help=f"The log to read. {_USUAL_LOGS}")
-]
-Logs = Annotated[list[Path] | None, Argument(metavar="LOG", help=_USUAL_LOGS)]
-MoreLogs = Annotated[list[Path] | None, Option("--log", metavar="FILE", help="The same as LOG.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
-
-
 @app.command()
 def tune(
     words: Words,
     settings: Settings = None,
     constants: Constants = None,
     dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
     seconds: Annotated[
-        float | None, Option(metavar="S", help="Time to spend: 30, unless --trials is given.")
+        float | None, Option(metavar="S", help="Time to spend: 30, or 300 for a model.")
     ] = None,
-    trials: Annotated[int | None, Option(metavar="N", help="Schedules to measure.")] = None,
+    trials: Annotated[
+        int | None, Option(metavar="N", help="Schedules to measure, in place of a time.")
+    ] = None,
     log: Annotated[
         Path | None,
         Option(
@@ -75,13 +61,17 @@ def tune(
     ] = None,
     target: TargetName = "cpu",
     seed: Annotated[int, Option(metavar="N", help="Seeds the search and the inputs.")] = 0,
+    cluster: Address = None,
+    device: Annotated[
+        str | None, Option(metavar="SPEC", help="Which devices measure, as in /job:gpu/GPU:0.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Search for the fastest schedule, and record it."""
     from autotune.cli import tuning, workload
 
-    spec = workload.Spec(words, settings or [], constants or [], dtype)
-    tuning.run(spec, seconds, trials, log, target, seed, as_json)
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
+    tuning.run(spec, tuning.Request(seconds, trials, log, target, seed, cluster, device, as_json))
 
 
 @app.command()
@@ -112,20 +102,30 @@ def best(
 def show(
     words: Recorded = None,
     form: Annotated[
-        Form, Option("--as", help="A script, the loops, LLVM or assembly.")
-    ] = Form.python,
+        Form | None,
+        Option(
+            "--as",
+            metavar="FORM",
+            help="A kernel: python (the default), loops, llvm or asm. A model: kernels (the "
+            "default), traced, graph, svg, stablehlo, llvm or asm.",
+        ),
+    ] = None,
     settings: Settings = None,
     constants: Constants = None,
     dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
     log: ReadLog = None,
     target: TargetName = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Print the best record as a script, or as the code that it gives."""
+    """Print the best record, or a model's kernels, graph or code."""
     from autotune.cli import viewing, workload
 
-    spec = workload.Spec(words or [], settings or [], constants or [], dtype)
-    viewing.show(spec, form.value, log, target, as_json)
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
+    viewing.show(spec, form and form.value, log, target, as_json)
 
 
 @app.command()
@@ -134,6 +134,10 @@ def bench(
     settings: Settings = None,
     constants: Constants = None,
     dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
     seconds: Annotated[
         float, Option(metavar="S", min=0, max=3600, help="Time to spend on each contender.")
     ] = 0.5,
@@ -141,11 +145,88 @@ def bench(
     target: TargetName = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Time the best record beside the untuned build and NumPy."""
+    """Time tuned and untuned code, and NumPy or ONNX Runtime."""
     from autotune.cli import speeds, workload
 
-    spec = workload.Spec(words or [], settings or [], constants or [], dtype)
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
     speeds.bench(spec, seconds, log, target, as_json)
+
+
+@app.command()
+def run(
+    words: Runnable = None,
+    settings: Settings = None,
+    constants: Constants = None,
+    dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Which of a folder's exports to run.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="A .npz file for the outputs.")
+    ] = None,
+    log: ReadLog = None,
+    target: TargetName = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Run once, and summarise the outputs."""
+    from autotune.cli import running, workload
+
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
+    running.run(spec, name, output, log, target, as_json)
+
+
+@app.command()
+def profile(
+    words: Recorded = None,
+    settings: Settings = None,
+    constants: Constants = None,
+    dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="A .json trace for Perfetto.")
+    ] = None,
+    log: ReadLog = None,
+    target: TargetName = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Time each kernel of a call."""
+    from autotune.cli import running, workload
+
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
+    running.profile(spec, output, log, target, as_json)
+
+
+@app.command()
+def export(
+    words: Words,
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where to write.")],
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="Starts each file and symbol: model or kernel."),
+    ] = None,
+    settings: Settings = None,
+    constants: Constants = None,
+    dtype: DType = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    passes: Passes = None,
+    no_passes: NoPasses = None,
+    log: ReadLog = None,
+    target: TargetName = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Write an object file, a header and weights for C programs."""
+    from autotune.cli import exporting, workload
+
+    spec = workload.Spec.of(words, settings, constants, dtype, inputs, dims, passes, no_passes)
+    exporting.run(spec, output, name, log, target, as_json)
 
 
 @app.command()
@@ -164,8 +245,8 @@ def report(
 
 
 @app.command()
-def devices(target: TargetName = "cpu", as_json: Json = False) -> None:
-    """List the devices that a jitted function with this target can use."""
+def devices(target: TargetName = "cpu", cluster: Address = None, as_json: Json = False) -> None:
+    """List the devices that a jitted function can use, or a cluster's."""
     from autotune.cli import devices
 
-    devices.run(target, as_json)
+    devices.run(target, cluster, as_json)

@@ -31,6 +31,7 @@ def look_up(spec: Spec, log: Path | None, target: Target) -> tuple[Computation, 
     if spec.names_operator or spec.names_function:
         computation = declare(spec)
         return computation, records.find(computation, target, log)
+    spec.refuse_model_options()
     word = spec.words[0] if spec.words else ""
     if word.endswith(".jsonl") or (word and Path(word).is_file()):
         log, word = Path(word), ""

@@ -1,50 +1,124 @@
-"""NumPy's time for a library operator, taken in a process of its own: its idle threads spin."""
+"""NumPy's and ONNX Runtime's times, each taken in a process of its own: their idle threads spin."""
 
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import subprocess
 import sys
-from typing import Any
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tensorsched as ts
+from autotune.cli import arrays, terminal
 from autotune.cli.workload import OperatorCall, Spec, example_of
-from autotune.inputs import aligned
+from autotune.inputs import Values, aligned
 from autotune.timing import benchmark
 
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS, _MODEL_PATIENCE = 20, 300
 # Either overrides OpenBLAS's own choice of kernels, and slows it.
 _UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _SERVE = (
-    "import json, sys; sys.path, *request = json.load(sys.stdin); "
-    "from autotune.cli.peer import serve; serve(*request)"
+    "import json, sys; sys.path, server, *request = json.load(sys.stdin); "
+    "from autotune.cli import peer; getattr(peer, server)(*request)"
 )
+
+
+class Rival(NamedTuple):
+    """`difference` is the largest of the outputs' errors, each relative to its largest value."""
+
+    seconds: float | None = None
+    difference: float | None = None
+
+
+def _answer(server: str, request: list[Any], threads: int, patience: float) -> str:
+    """The last line that a function of this module prints in another process."""
+    environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _SERVE],
+            input=json.dumps([list(map(str, sys.path)), server, *request]),
+            env=environment | dict.fromkeys(_THREADS, str(threads)),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=patience,
+        )
+    except subprocess.TimeoutExpired:
+        raise ChildProcessError(f"it took over {patience:.0f} s") from None
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
+    if done.returncode or not lines:
+        raise ChildProcessError(lines[-1] if lines else f"its exit status was {done.returncode}")
+    return lines[-1]
+
+
+def onnxruntime_rival(
+    path: Path,
+    inputs: Mapping[str, Values],
+    outputs: Mapping[str, Values],
+    threads: int,
+    seconds: float,
+) -> Rival:
+    """`outputs` are ours. Where there is no time, a note says why."""
+    if importlib.util.find_spec("onnxruntime") is None:
+        terminal.note("to compare with ONNX Runtime: pip install onnxruntime")
+        return Rival()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, saved in (("inputs", inputs), ("outputs", outputs)):
+            arrays.write(Path(folder, f"{name}.npz"), saved)
+        request = [str(path), folder, threads, seconds]
+        try:
+            answer = _answer("serve_onnxruntime", request, threads, _MODEL_PATIENCE + 2 * seconds)
+        except ChildProcessError as error:
+            terminal.note(f"ONNX Runtime did not run this model: {error}")
+            return Rival()
+    return Rival(*json.loads(answer))
+
+
+def serve_onnxruntime(path: str, folder: str, threads: int, seconds: float) -> None:
+    onnxruntime = importlib.import_module("onnxruntime")
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    inputs, ours = (dict(np.load(Path(folder, f"{name}.npz"))) for name in ("inputs", "outputs"))
+    call = functools.partial(session.run, None, inputs)
+    pairs = zip(session.get_outputs(), call(), strict=True)
+    differences = [_difference(ours[port.name], x) for port, x in pairs if port.name in ours]
+    print(json.dumps([*benchmark([call], seconds), max(differences, default=None)]))
+
+
+def _difference(ours: Values, theirs: Values) -> float:
+    """1 where the shapes disagree, or the values that are not finite."""
+    ours, theirs = (np.asarray(each, np.float64) for each in (ours, theirs))
+    if ours.shape != theirs.shape:
+        return 1.0
+    finite = np.isfinite(ours) & np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return 1.0
+    ours, theirs = ours[finite], theirs[finite]
+    scale = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0)) or 1
+    return float(np.abs(ours / scale - theirs / scale).max(initial=0))
 
 
 def numpy_seconds(spec: Spec, threads: int, seconds: float) -> float | None:
     """None if NumPy has no such operator, gives another shape or type, or takes too long."""
     if not spec.names_operator or not hasattr(np, spec.words[0]):
         return None
-    environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
-    with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
-        answer = subprocess.run(
-            [sys.executable, "-P", "-c", _SERVE],
-            input=json.dumps([list(map(str, sys.path)), dataclasses.asdict(spec), seconds]),
-            env=environment | dict.fromkeys(_THREADS, str(threads)),
-            capture_output=True,
-            text=True,
-            timeout=_PATIENCE_SECONDS + seconds,
-        )
-        return float(answer.stdout)
+    request = [dataclasses.asdict(spec), seconds]
+    with contextlib.suppress(ChildProcessError, ValueError):
+        return float(_answer("serve_numpy", request, threads, _PATIENCE_SECONDS + seconds))
     return None
 
 
-def serve(spec: dict[str, Any], seconds: float) -> None:
+def serve_numpy(spec: dict[str, Any], seconds: float) -> None:
     """Print the time of NumPy's fastest way to a contiguous result."""
     call = OperatorCall.of(Spec(**spec))
     ours = call.function(*call.arguments, **call.options)

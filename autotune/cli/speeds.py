@@ -1,25 +1,28 @@
-"""Timing a kernel beside the untuned build and NumPy; the `bench` command."""
+"""Timing a kernel or a model beside its untuned build and a peer; the `bench` command."""
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.text import Text
 
 import tensorsched as ts
 from autotune.cli import terminal
+from autotune.cli.feeding import Feed, feed_computation
 from autotune.cli.lookup import look_up
-from autotune.cli.peer import numpy_seconds
-from autotune.cli.workload import Spec
-from autotune.inputs import aligned, example_inputs
+from autotune.cli.model import Opened
+from autotune.cli.peer import Rival, numpy_seconds, onnxruntime_rival
+from autotune.cli.workload import Spec, explaining_bad_indices
+from autotune.inputs import aligned
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import title
 from autotune.report.units import counted, duration, rate
 from autotune.timing import Call, OnDevice, benchmark
 from autotune.tuner import refuse_simulator
-from autotune.work import work_of
+from autotune.work import Work, work_of
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.serial import key_of
 from tensorsched.runtime.cuda import GpuKernel
@@ -29,40 +32,128 @@ from tensorsched.target import Target, resolve_target
 Speeds = Mapping[str, float | None]
 
 _BAR_WIDTH = 20
+_LABELS = {"numpy": "NumPy", "onnxruntime": "ONNX Runtime"}
+_NO_RECORD = "No record suits this machine. `tensorsched tune` makes one."
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is timed. A model has no key, and its work is that of its kernels."""
+
+    title: str
+    key: str | None
+    work: Work
+
+    @classmethod
+    def of(cls, computation: Computation) -> "Subject":
+        return cls(title(computation), key_of(computation), work_of(computation))
+
+    @classmethod
+    def of_model(cls, opened: Opened) -> "Subject":
+        works = [work_of(each) for each in opened.kernels]
+        total = Work(
+            sum(each.flops for each in works),
+            sum(each.bytes_read for each in works),
+            sum(each.bytes_written for each in works),
+        )
+        return cls(opened.title, None, total)
+
+    def heading(self, target: Target) -> str:
+        threads = "" if target.gpu else f", {counted(target.threads, 'thread')}"
+        return f"{self.title} on {target.chip}{threads}"
+
+    def as_data(self, target: Target, speeds: Speeds) -> dict[str, Any]:
+        return {
+            **{"key": self.key, "workload": self.title},
+            **{"chip": target.chip, "threads": target.threads},
+            **{"flops": self.work.flops, "bytes": self.work.bytes},
+            **{f"{name}_seconds": seconds for name, seconds in speeds.items()},
+        }
+
+    def print_speeds(self, speeds: Speeds) -> None:
+        known = {_LABELS.get(name, name): seconds for name, seconds in speeds.items() if seconds}
+        base = list(known)[-1]
+        block = "█" if terminal.console().encoding.startswith("utf") else "#"
+        rows: list[list[str | Text]] = [
+            [
+                Text(name, "bold" if name == "tuned" else ""),
+                duration(seconds),
+                rate(self.work.flops, self.work.bytes, seconds),
+                f"{known[base] / seconds:.2f}x",
+                Text(
+                    block * max(1, round(_BAR_WIDTH * min(known.values()) / seconds)),
+                    "green" if name == "tuned" else "dim",
+                ),
+            ]
+            for name, seconds in known.items()
+        ]
+        terminal.print_table(["", ">a call", ">rate", f">speed / {base}", ""], rows)
+
+
+class ModelSpeeds(NamedTuple):
+    tuned: float | None
+    untuned: float
+    rival: Rival
+    kernels: int
+    recorded: int
+
+    @property
+    def speeds(self) -> Speeds:
+        return {"tuned": self.tuned, "untuned": self.untuned, "onnxruntime": self.rival.seconds}
 
 
 def bench(spec: Spec, seconds: float, log: Path | None, target_name: str, as_json: bool) -> None:
-    target = resolve_target(target_name)
+    refuse_simulator(resolve_target(target_name))
+    with explaining_bad_indices():
+        (_bench_model if spec.names_model else _bench_kernel)(
+            spec, seconds, log, target_name, as_json
+        )
+
+
+def _bench_kernel(spec: Spec, seconds: float, log: Path | None, name: str, as_json: bool) -> None:
+    target = resolve_target(name)
     computation, found = look_up(spec, log, target)
+    subject, given = Subject.of(computation), feed_computation(computation, spec)
+    if spec.inputs:
+        given.confess()
     schedule = schedule_of(found[0], computation) if found else None
-    speeds = measure(spec, computation, schedule, target, seconds)
+    speeds = measure(spec, computation, given, schedule, target, seconds)
     logged = found[0].seconds if found else None
     if as_json:
-        terminal.print_json(as_data(computation, target, speeds) | {"logged_seconds": logged})
+        terminal.print_json(subject.as_data(target, speeds) | {"logged_seconds": logged})
         return
-    terminal.say(heading(computation, target), "bold")
-    print_speeds(computation, speeds)
-    if logged is None:
-        terminal.say("No record suits this machine. `tensorsched tune` makes one.", "dim")
-    else:
-        terminal.say(f"The record's own time is {duration(logged)}.", "dim")
+    terminal.say(subject.heading(target), "bold")
+    subject.print_speeds(speeds)
+    last = _NO_RECORD if logged is None else f"The record's own time is {duration(logged)}."
+    terminal.say(last, "dim")
+
+
+def _bench_model(spec: Spec, seconds: float, log: Path | None, name: str, as_json: bool) -> None:
+    opened = Opened(spec, name, log)
+    opened.feed.confess()
+    subject, timed = Subject.of_model(opened), measure_model(opened, log, seconds)
+    if as_json:
+        terminal.print_json(model_data(subject, opened.target, timed))
+        return
+    terminal.say(subject.heading(opened.target), "bold")
+    print_model_speeds(subject, timed)
 
 
 def measure(
     spec: Spec,
     computation: Computation,
+    given: Feed,
     tuned: ts.Schedule | None,
     target: Target,
     seconds: float,
 ) -> Speeds:
     """Seconds for a call with `out=`. Our kernels take turns, so that noise hits both alike."""
-    refuse_simulator(target)
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
     kernels = [ts.build(inputs, outputs, target=target.name, log=False)]
     # Where the untuned schedule won, two timings of it would differ by noise alone.
     if tuned and tuned.trace != derive(outputs, target)[0].trace:
         kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
-    arrays = example_inputs(computation, 0)
+    arrays = given.arrays.values()
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
     calls: list[Call] = [
         OnDevice(kernel.timer(*arrays))
@@ -70,46 +161,41 @@ def measure(
         else functools.partial(kernel, *arrays, out=results)
         for kernel in kernels
     ]
-    threads = (resolve_target("cpu") if target.gpu else target).threads
-    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, threads, seconds)
+    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, _threads(target), seconds)
     return {"tuned": ours[-1] if tuned else None, "untuned": ours[0], "numpy": peer}
 
 
-def heading(computation: Computation, target: Target) -> str:
-    threads = "" if target.gpu else f", {counted(target.threads, 'thread')}"
-    return f"{title(computation)} on {target.chip}{threads}"
+def measure_model(opened: Opened, log: Path | None, seconds: float) -> ModelSpeeds:
+    """Seconds for a whole call from Python. `opened.model` takes its records from `log`."""
+    recorded = sum(record is not None for record in opened.best_records(log))
+    models = [opened.with_log(False), opened.model] if recorded else [opened.model]
+    calls = [functools.partial(model, *opened.arguments) for model in models]
+    *_, result = [call() for call in calls]
+    ours, threads = benchmark(calls, seconds), _threads(opened.target)
+    outputs = opened.named_outputs(result)
+    rival = onnxruntime_rival(opened.path, opened.feed.arrays, outputs, threads, seconds)
+    tuned = ours[-1] if recorded else None
+    return ModelSpeeds(tuned, ours[0], rival, len(opened.kernels), recorded)
 
 
-def as_data(computation: Computation, target: Target, speeds: Speeds) -> dict[str, Any]:
-    work = work_of(computation)
-    return {
-        **{"key": key_of(computation), "workload": title(computation)},
-        **{"chip": target.chip, "threads": target.threads},
-        **{"flops": work.flops, "bytes": work.bytes},
-        **{f"{name}_seconds": seconds for name, seconds in speeds.items()},
+def _threads(target: Target) -> int:
+    return (resolve_target("cpu") if target.gpu else target).threads
+
+
+def model_data(subject: Subject, target: Target, timed: ModelSpeeds | None) -> dict[str, Any]:
+    """With nulls if it was not timed."""
+    speeds = timed.speeds if timed else dict.fromkeys(("tuned", "untuned", "onnxruntime"))
+    return subject.as_data(target, speeds) | {
+        "difference": timed and timed.rival.difference,
+        "kernels": timed and timed.kernels,
+        "recorded": timed and timed.recorded,
     }
 
 
-def print_speeds(computation: Computation, speeds: Speeds) -> None:
-    work = work_of(computation)
-    known = {name: seconds for name, seconds in speeds.items() if seconds}
-    base = list(known)[-1]
-    block = "█" if terminal.console().encoding.startswith("utf") else "#"
-    rows: list[list[str | Text]] = [
-        [
-            Text(_label(name), "bold" if name == "tuned" else ""),
-            duration(seconds),
-            rate(work.flops, work.bytes, seconds),
-            f"{known[base] / seconds:.2f}x",
-            Text(
-                block * max(1, round(_BAR_WIDTH * min(known.values()) / seconds)),
-                "green" if name == "tuned" else "dim",
-            ),
-        ]
-        for name, seconds in known.items()
-    ]
-    terminal.print_table(["", ">a call", ">rate", f">speed / {_label(base)}", ""], rows)
-
-
-def _label(name: str) -> str:
-    return "NumPy" if name == "numpy" else name
+def print_model_speeds(subject: Subject, timed: ModelSpeeds) -> None:
+    subject.print_speeds(timed.speeds)
+    kernels = counted(timed.kernels, "kernel")
+    recorded = f"Records serve {timed.recorded:,} of {kernels}." if timed.recorded else _NO_RECORD
+    terminal.say(recorded, "dim")
+    if (difference := timed.rival.difference) is not None:
+        terminal.say(f"The relative difference from ONNX Runtime is {difference:.1e}.", "dim")

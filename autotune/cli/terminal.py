@@ -9,7 +9,10 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from autotune.report.summary import printable
+
 _UNWRAPPED_WIDTH = 400
+_MOST_LISTED = 5
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -19,6 +22,20 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
     console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def note(text: str) -> None:
+    say(f"note: {printable(text)}", stderr=True)
+
+
+def abridged(items: Sequence[str]) -> str:
+    return ", ".join([*items[:_MOST_LISTED], *["..."] * (len(items) > _MOST_LISTED)])
+
+
+def operators(labels: Sequence[str]) -> str:
+    """A kernel may have dozens. This names each kind once, and where the last one comes from."""
+    kinds = dict.fromkeys(label.partition(" (")[0] for label in labels)
+    return abridged(list(kinds)) + "".join(labels[-1].partition(" (")[1:])
 
 
 def print_json(value: object) -> None:

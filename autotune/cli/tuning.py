@@ -1,109 +1,181 @@
 """The `tune` command."""
 
 import contextlib
-import math
+import dataclasses
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+import typer
 
 import autotune
+from autotune import models, tuner
+from autotune.budget import Budget
 from autotune.cli import speeds, terminal
-from autotune.cli.workload import Spec, declare
+from autotune.cli.feeding import feed_computation
+from autotune.cli.meter import Meter
+from autotune.cli.model import Opened
+from autotune.cli.workload import Spec, declare, explaining_bad_indices
+from autotune.cluster import Cluster, choice, connect
+from autotune.cluster.measurer import SHORT_WAIT_SECONDS
 from autotune.report.script import tensors
-from autotune.report.units import counted, duration, rate
-from autotune.work import Work, work_of
+from autotune.report.units import counted
 from tensorsched import records
 from tensorsched.compute.serial import key_of
-from tensorsched.target import resolve_target
+from tensorsched.errors import Error
+from tensorsched.target import Target, resolve_target
 
-_USUAL_SECONDS = 30.0
 _TIMING_SECONDS = 0.4
 
 
-def run(
-    spec: Spec,
-    seconds: float | None,
-    trials: int | None,
-    log: Path | None,
-    target_name: str,
-    seed: int,
-    as_json: bool,
-) -> None:
-    target, computation, path = resolve_target(target_name), declare(spec), records.destination(log)
-    if seconds is None and trials is None:
-        seconds = _USUAL_SECONDS
-    if not as_json:
-        terminal.say(f"Tuning {speeds.heading(computation, target)}", "bold")
-    meter = _Meter(work_of(computation), seconds, trials)
-    try:
-        with meter.showing() as progress:
-            result = autotune.tune(
-                tensors(computation.inputs),
-                tensors(computation.outputs),
-                target=target_name,
-                seconds=seconds,
-                trials=trials,
-                log=log,
-                seed=seed,
-                progress=progress,
-            )
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The command's options, other than the workload."""
+
+    seconds: float | None
+    trials: int | None
+    log: Path | None
+    target: str
+    seed: int
+    cluster: str | None
+    device: str | None
+    as_json: bool
+
+
+def run(spec: Spec, request: Request) -> None:
+    if spec.names_model and request.trials is not None:
+        raise typer.BadParameter("a model is tuned for --seconds.", param_hint="--trials")
+    if request.seconds is None and request.trials is None:
+        usual = models.USUAL_SECONDS if spec.names_model else tuner.USUAL_SECONDS
+        request = dataclasses.replace(request, seconds=usual)
+    Budget(request.seconds, request.trials)  # refuses a wrong one before the slow work
+    if request.device is not None and request.cluster is None:
+        target = choice.Wish.of(request.target, request.device).name_here()
+        request = dataclasses.replace(request, target=target, device=None)
+    with explaining_bad_indices():
+        (_tune_model if spec.names_model else _tune_kernel)(spec, request)
+
+
+def _tune_kernel(spec: Spec, request: Request) -> None:
+    computation, log = declare(spec), request.log
+    subject, given = speeds.Subject.of(computation), feed_computation(computation, spec)
+    if spec.inputs:
+        given.confess()
+    meter = Meter(subject.work, request.seconds, request.trials)
+    with _machine(request) as (cluster, target), _searching(subject, target, meter, request):
+        result = autotune.tune(
+            tensors(computation.inputs),
+            tensors(computation.outputs),
+            trials=request.trials,
+            target=request.target,
+            example=list(given.arrays.values()) if spec.inputs else None,
+            **_options(request, cluster, meter),
+        )
+        timed: speeds.Speeds
+        if cluster:
+            final = meter.latest
+            timed = {"tuned": final.best_seconds, "untuned": final.default_seconds, "numpy": None}
+        else:
             meter.say("timing the winner")
-            timed = speeds.measure(spec, computation, result.schedule, target, _TIMING_SECONDS)
-    except KeyboardInterrupt:
-        terminal.say(f"Stopped. Finished trials are in {path}; run again to go on.", stderr=True)
-        raise
-    if as_json:
-        run_facts = {"trials": meter.trials, "elapsed": meter.elapsed, "log": str(path)}
+            timed = speeds.measure(
+                spec, computation, given, result.schedule, target, _TIMING_SECONDS
+            )
+    if request.as_json:
         schedule = {"trace": result.schedule.trace, "loops": str(result.schedule)}
-        terminal.print_json(speeds.as_data(computation, target, timed) | run_facts | schedule)
+        terminal.print_json(subject.as_data(target, timed) | _facts(meter, log) | schedule)
         return
-    terminal.say(f"\nThe best of {counted(meter.trials, 'schedule')} in {meter.elapsed:.0f} s:\n")
+    trials, elapsed = meter.latest.trials, meter.latest.elapsed
+    terminal.say(f"\nThe best of {counted(trials, 'schedule')} in {elapsed:.0f} s:\n")
     terminal.print_code(str(result.schedule), "python")
     terminal.say()
-    speeds.print_speeds(computation, timed)
-    option = f" --log {shlex.quote(str(log))}" if log else ""
-    reader = f"ts.build(..., log={str(log)!r})" if log else "ts.build"
-    terminal.say(f"\nRecorded in {path}, where {reader} finds it.")
-    terminal.say(f"  As a script:  tensorsched show {key_of(computation)[:8]}{option}", "dim")
-    terminal.say(f"  As charts:    tensorsched report{option}", "dim")
+    subject.print_speeds(timed)
+    _say_where(request, "ts.build", "it", {"As a script": ["show", key_of(computation)[:8]]})
 
 
-class _Meter:
-    """Progress on standard error: a bar on a terminal, elsewhere a line for each clear gain."""
-
-    def __init__(self, work: Work, seconds: float | None, trials: int | None) -> None:
-        self._work, self._budget = work, (seconds or math.inf, trials or math.inf)
-        self.trials, self.elapsed, self._reported = 0, 0.0, math.inf
-        console = terminal.console(stderr=True)
-        columns = SpinnerColumn("line"), BarColumn(20), TextColumn("{task.description}")
-        self._bar = Progress(
-            *columns,
-            console=console,
-            transient=True,
-            refresh_per_second=2,  # drawing takes a core from the kernel that is being timed
-            disable=not console.is_interactive,
+def _tune_model(spec: Spec, request: Request) -> None:
+    log, path = request.log, records.destination(request.log)
+    here = resolve_target(request.target)
+    tuner.refuse_simulator(here)
+    if not here.gpu and not here.runs_here:
+        raise Error(
+            f"this machine cannot run code for {here.name}, and tuning a model starts by running "
+            "it. Tune on a machine that can, or with --cluster leave --target out."
         )
-        self._task = self._bar.add_task("starting", total=1)
+    opened = Opened(spec, request.target, log if log is None or (path and path.exists()) else False)
+    opened.feed.confess()
+    subject = speeds.Subject.of_model(opened)
+    meter = Meter(subject.work, request.seconds, None)
+    with _machine(request) as (cluster, target):
+        if bool(target.gpu) != bool(here.gpu):
+            raise Error("a model's kernels depend on its target. For a GPU, add --target cuda.")
+        opened.model(*opened.arguments)  # compiles, with its own progress and outside the budget
+        with _searching(subject, target, meter, request):
+            options = _options(request, cluster, meter)
+            autotune.tune_model(opened.model, *opened.arguments, **options)
+            meter.say("timing the model")
+            # This machine's time would say nothing of the workers'.
+            timed = None if cluster else speeds.measure_model(opened, log, _TIMING_SECONDS)
+    if request.as_json:
+        terminal.print_json(speeds.model_data(subject, target, timed) | _facts(meter, log))
+        return
+    trials, elapsed = meter.latest.trials, meter.latest.elapsed
+    terminal.say(f"\nMeasured {counted(trials, 'schedule')} in {elapsed:.0f} s.")
+    if timed:
+        terminal.say()
+        speeds.print_model_speeds(subject, timed)
+    hints = {"Its speed": ["bench", *spec.model_words]} if cluster else {}
+    _say_where(
+        request, "ts.from_onnx", "them", hints | {"By kernel": ["profile", *spec.model_words]}
+    )
 
-    @contextlib.contextmanager
-    def showing(self) -> Iterator[Callable[[Any], None]]:
-        with contextlib.nullcontext() if self._bar.disable else self._bar:
-            yield self._update
 
-    def say(self, text: str) -> None:
-        self._bar.update(self._task, description=text, refresh=True)
+@contextlib.contextmanager
+def _machine(request: Request) -> Iterator[tuple[Cluster | None, Target]]:
+    """Where candidates are timed. On a cluster, the target means what it does there."""
+    if request.cluster is None:
+        yield None, resolve_target(request.target)
+        return
+    wish = choice.Wish.of(request.target, request.device)
+    with connect(request.cluster) as cluster:
+        patience = max(request.seconds or 0, SHORT_WAIT_SECONDS)
+        yield cluster, wish.target_on(choice.choose_kind(cluster, wish, patience))
 
-    def _update(self, progress: Any) -> None:
-        self.trials, self.elapsed = progress.trials, progress.elapsed
-        text = f"{self.elapsed:3.0f} s, {counted(self.trials, 'trial')}"
-        best = progress.best_seconds or math.inf
-        if math.isfinite(best):
-            text += f", best {duration(best)} = {rate(self._work.flops, self._work.bytes, best)}"
-        share = max(self.elapsed / self._budget[0], self.trials / self._budget[1])
-        self._bar.update(self._task, description=text, completed=min(share, 0.999))
-        if self._bar.disable and best < 0.98 * self._reported:
-            self._reported = best
-            terminal.say(text, stderr=True)
+
+@contextlib.contextmanager
+def _searching(
+    subject: speeds.Subject, target: Target, meter: Meter, request: Request
+) -> Iterator[None]:
+    if not request.as_json:
+        where = f", at {request.cluster}" if request.cluster else ""
+        terminal.say(f"Tuning {subject.heading(target)}{where}", "bold")
+    try:
+        with meter.showing():
+            yield
+    except KeyboardInterrupt:
+        path = records.destination(request.log)
+        terminal.say(f"Stopped. Finished trials are in {path}; run again to go on.", stderr=True)
+        raise
+
+
+def _options(request: Request, cluster: Cluster | None, meter: Meter) -> dict[str, Any]:
+    """What `tune` and `tune_model` both take."""
+    own = {name: getattr(request, name) for name in ("seconds", "log", "seed", "device")}
+    return own | {"cluster": cluster, "progress": meter.update}
+
+
+def _facts(meter: Meter, log: Path | None) -> dict[str, Any]:
+    run = {"trials": meter.latest.trials, "elapsed": meter.latest.elapsed}
+    return run | {"log": str(records.destination(log))}
+
+
+def _say_where(request: Request, reader: str, what: str, hints: dict[str, list[str]]) -> None:
+    log = request.log
+    reader += f"(..., log={str(log)!r})" if log else ""
+    place = " on a machine like the workers" if request.cluster else ""
+    terminal.say(f"\nRecorded in {records.destination(log)}, where {reader} finds {what}{place}.")
+    option = ["--log", str(log)] if log else []
+    target = ["--target", request.target] if request.target != "cpu" else []
+    lines = {label: [*words, *target] for label, words in hints.items()} | {"As charts": ["report"]}
+    for label, words in lines.items():
+        terminal.say(f"  {label + ':':13} tensorsched {shlex.join([*words, *option])}", "dim")

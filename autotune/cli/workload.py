@@ -3,12 +3,13 @@
 import ast
 import contextlib
 import inspect
+import os
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,46 @@ class Spec:
     settings: Sequence[str] = ()
     constants: Sequence[int] = ()
     dtype: str | None = None
+    inputs: Sequence[str] = ()
+    dims: Sequence[str] = ()
+    passes: Sequence[str] = ()
+    no_passes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, *given: Any) -> "Spec":
+        """From a value or None for each field. Words after a model or an export are inputs too."""
+        pairs = zip(fields(cls), given, strict=True)
+        spec = replace(cls(()), **{each.name: value for each, value in pairs if value})
+        if spec.names_model or spec.names_export:
+            return replace(spec, words=spec.words[:1], inputs=[*spec.words[1:], *spec.inputs])
+        return spec
+
+    @property
+    def names_model(self) -> bool:
+        return bool(self.words) and self.words[0].lower().endswith(".onnx")
+
+    @property
+    def names_export(self) -> bool:
+        """A folder may have an operator's name, which with no operands can mean nothing else."""
+        is_taken = self.names_model or (self.names_operator and (self.words[1:] or self.settings))
+        return (
+            bool(self.words) and not is_taken and os.path.isdir(os.path.expanduser(self.words[0]))
+        )
+
+    @property
+    def model_words(self) -> list[str]:
+        """What names the same model in another command."""
+        flags = {"--input": self.inputs, "--dim": self.dims}
+        flags |= {"--pass": self.passes, "--no-pass": self.no_passes}
+        return [*self.words, *(x for flag in flags for value in flags[flag] for x in (flag, value))]
+
+    def refuse_model_options(self) -> None:
+        if self.dims or self.passes or self.no_passes:
+            raise usage_error("--dim, --pass and --no-pass are for a model.onnx.")
+
+    def refuse_inputs(self) -> None:
+        if self.inputs:
+            raise usage_error("this command runs nothing, so it takes --input only for a model.")
 
     @property
     def names_operator(self) -> bool:
@@ -45,12 +86,32 @@ def usage_error(message: str) -> Exception:
     return typer.BadParameter(message, param_hint="WORKLOAD")
 
 
+@contextlib.contextmanager
+def explaining_bad_indices() -> Iterator[None]:
+    """Around calls of compiled code, which checks the indices that it reads from data."""
+    try:
+        yield
+    except IndexError as error:
+        raise ts.Error(f"{str(error).rstrip('.')}. Give valid indices with --input.") from None
+
+
+def shape_in(word: str) -> tuple[tuple[int, ...], str | None] | None:
+    """The sizes and the type in a word such as 8x64 or 8x64:int8."""
+    found = _SHAPE.fullmatch(word)
+    return found and (tuple(int(size) for size in re.findall(r"\d+", found[1])), found[2])
+
+
 def declare(spec: Spec) -> Computation:
+    spec.refuse_model_options()
     if spec.names_function:
         return _from_file(spec)
+    word = spec.words[0]
+    if spec.names_export:
+        raise usage_error(f"{word!r} is a folder. Only `tensorsched run` takes an export.")
     if not spec.names_operator:
+        nothing = "no operator" if os.path.exists(word) else "no operator, file or folder"
         raise usage_error(
-            f"{spec.words[0]!r} is no operator. Give file.py:function, or one of: "
+            f"{word!r} is {nothing}. Give model.onnx, file.py:function, or one of: "
             f"{', '.join(ops.__all__)}."
         )
     call = OperatorCall.of(spec)
@@ -113,11 +174,10 @@ class OperatorCall:
     def _convert(self, spec: Spec, parameter: inspect.Parameter, name: str, word: str) -> Any:
         if not _takes_tensor(parameter) or (parameter.default is None and _literal(word) is None):
             return word if parameter.annotation in (str, "str") else _literal(word)
-        found = _SHAPE.fullmatch(word)
-        if found is None:
+        if (found := shape_in(word)) is None:
             raise usage_error(f"{name} is {word!r}. Give a shape, such as 64, 8x64 or scalar.")
-        shape = [int(size) for size in re.findall(r"\d+", found[1])]
-        tensor = ts.placeholder(shape, found[2] or spec.dtype or "float32", name=name)
+        shape, dtype = found
+        tensor = ts.placeholder(shape, dtype or spec.dtype or "float32", name=name)
         self.tensor_count += 1
         if self.tensor_count - 1 in spec.constants:
             return ts.constant(example_of(tensor, self.tensor_count), name=name)

@@ -1,0 +1,98 @@
+"""An ONNX model as a command names it, with the inputs for one call."""
+
+import contextlib
+import functools
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+import tensorsched as ts
+from autotune.cli.feeding import Slot, feed, slot_of
+from autotune.cli.workload import Spec, usage_error
+from autotune.report.summary import printable
+from tensorsched import records
+from tensorsched.compute.definition import Computation
+from tensorsched.graph.passes import PASSES
+from tensorsched.target import resolve_target
+
+if TYPE_CHECKING:
+    from tensorsched.frontends.onnx.model import Model
+
+
+class Opened:
+    """`model` is traced for `arguments`, and compiled when it is first called."""
+
+    def __init__(self, spec: Spec, target: str, log: records.Log) -> None:
+        if spec.settings or spec.constants or spec.dtype:
+            raise usage_error("a model takes --dim and --input, not --set, --constant or --dtype.")
+        self.path, self.target = Path(spec.words[0]).expanduser(), resolve_target(target)
+        if not self.path.exists():
+            raise ts.Error(f"there is no file {str(self.path.absolute())!r}. Mend the path.")
+        records.log_paths(log)  # A mistyped log is refused before the slow work.
+        self._target_name, self._passes = target, _switches(spec)
+        self.model = self.with_log(log)
+        if sequences := [port.name for port in self.model.inputs if port.is_sequence]:
+            raise ts.Error(
+                f"the inputs {sequences} are sequences, which a file or a shape cannot give. "
+                "Call the model from Python, through ts.from_onnx."
+            )
+        slots = [Slot(p.name, p.dtype, p.shape, p.is_optional) for p in self.model.inputs]
+        self.feed = feed(slots, spec)
+        self.arguments = [self.feed.arrays.get(slot.name) for slot in slots]
+        with self._refusing_made_up_shapes():
+            self.graph = self.model.graph(*self.arguments)
+
+    def with_log(self, log: records.Log) -> "Model":
+        return ts.from_onnx(self.path, target=self._target_name, log=log, passes=self._passes)
+
+    @property
+    def title(self) -> str:
+        inputs = ", ".join(str(slot_of(*item)) for item in self.feed.arrays.items())
+        return printable(f"{self.path.name}({inputs})")
+
+    @functools.cached_property
+    def kernels(self) -> list[Computation]:
+        """Those of a call, in order."""
+        parts = self.graph._parts
+        return [kernel.declared({})[0] for part in parts for kernel in part.kernels_of_a_call]
+
+    def best_records(self, log: records.Log) -> list[records.Record | None]:
+        """For each of `kernels`."""
+        return [next(iter(records.find(each, self.target, log)), None) for each in self.kernels]
+
+    def named_outputs(self, result: Any) -> dict[str, Any]:
+        """A sequence's arrays are numbered, and an empty optional is left out."""
+        ports, named = self.model.outputs, dict[str, Any]()
+        for port, value in zip(ports, [result] if len(ports) == 1 else result, strict=True):
+            if isinstance(value, list):
+                named |= {f"{port.name}.{n}": each for n, each in enumerate(value)}
+            elif value is not None:
+                named[port.name] = value
+        return named
+
+    @contextlib.contextmanager
+    def _refusing_made_up_shapes(self) -> Iterator[None]:
+        """Tracing finds out which inputs decide shapes, and may then fail on their values."""
+        try:
+            yield
+        finally:
+            if deciding := [name for name in self.feed.made_up if name in self.model._fixed]:
+                flags = " ".join(f"--input {shlex.quote(name)}=FILE.npy" for name in deciding)
+                raise ts.Error(
+                    f"the values of {', '.join(map(repr, deciding))} decide what is compiled, so "
+                    f"they cannot be made up. Add {flags}."
+                )
+
+
+def _switches(spec: Spec) -> dict[str, bool]:
+    for flag, names in (("--pass", spec.passes), ("--no-pass", spec.no_passes)):
+        for name in names:
+            if name not in PASSES:
+                message = f"there is no pass {name!r}. Give one of: {', '.join(PASSES)}."
+                raise typer.BadParameter(message, param_hint=flag)
+            if name in spec.passes and name in spec.no_passes:
+                raise typer.BadParameter(f"{name} is after --no-pass too.", param_hint=flag)
+    return dict.fromkeys(spec.passes, True) | dict.fromkeys(spec.no_passes, False)
