@@ -298,3 +298,25 @@ def test_other_objects_are_refused(value):
 def test_importing_the_package_loads_no_graph_code():
     code = "import sys, tensorsched; sys.exit('tensorsched.graph' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_inverse_functions_are_within_a_few_units(dtype):
+    ufuncs = np.arcsin, np.arccos, np.arctan, np.arcsinh, np.arccosh, np.arctanh
+    info, near = np.finfo(dtype), np.geomspace(1e-15, 1, 500)
+    edges = [0, np.inf, np.nan, info.max, info.smallest_subnormal]
+    sizes = [edges, np.linspace(0, 3, 3000), np.geomspace(1e-30, 1e30, 999), 1 - near, 1 + near]
+    x = np.concatenate(sizes).astype(dtype)
+    x = np.concatenate([x, -x])
+    for ufunc, found in zip(ufuncs, ts.jit(lambda x: [f(x) for f in ufuncs])(x), strict=True):
+        with np.errstate(all="ignore"):
+            wanted = ufunc(x.astype("float64")).astype(dtype)
+        np.testing.assert_allclose(found, wanted, 4 * info.eps, info.smallest_subnormal)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
+def test_fmod_takes_the_sign_of_the_dividend(dtype):
+    a = np.array([-128, -7, -6, 0, 7, 127]).astype(dtype)
+    with np.errstate(all="ignore"):
+        wanted = np.fmod(a[:, None], a)
+    np.testing.assert_array_equal(ts.jit(lambda a: np.fmod(a[:, None], a))(a), wanted, strict=True)

@@ -88,8 +88,8 @@ class Files:
             raise ValueError(f"it has {length:,} bytes at offset {start:,}")
         if start + needed > len(data):
             raise Error(
-                f"the external data {location!r} is truncated: it has {len(data):,} bytes, and the tensor "
-                f"{tensor.name!r} ends at {start + needed:,}. Download or export it again."
+                f"the external data {location!r} is truncated: it has {len(data):,} bytes, and "
+                f"the tensor {tensor.name!r} ends at {start + needed:,}. Download it again."
             )
         if count <= SMALL:
             return np.frombuffer(data[start : start + needed], dtype)

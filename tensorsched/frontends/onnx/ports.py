@@ -59,7 +59,7 @@ def converted(value: Any, port: Port) -> Any:
 
 
 def refuse_misfits(ports: Mapping[str, Port], values: Mapping[str, Data]) -> None:
-    """Exporters reuse a name for sizes that differ, so a name binds nothing beyond its place."""
+    bound: dict[str, tuple[int, str]] = {}
     for name, value in values.items():
         port = ports[name]
         if value is None and port.is_optional:
@@ -75,6 +75,20 @@ def refuse_misfits(ports: Mapping[str, Port], values: Mapping[str, Data]) -> Non
                 )
             if port.shape is not None and not _fits(each.shape, port.shape):
                 raise ValueError(f"input {name!r} must have shape {port.shape}, got {each.shape}")
+            if not port.is_sequence:
+                _bind(port, each.shape, bound)
+
+
+def _bind(port: Port, shape: tuple[int, ...], bound: dict[str, tuple[int, str]]) -> None:
+    """A name stands for one size. Exporters write such as "?" and "-1" for any size."""
+    for name, size in zip(port.shape or (), shape, strict=False):
+        if isinstance(name, str) and name.isidentifier():
+            first, source = bound.setdefault(name, (size, port.name))
+            if size != first:
+                raise ValueError(
+                    f"the dimension {name!r} is {size} in input {port.name!r}, and {first} in "
+                    f"{source!r}. If the two may differ, give them different names in the model"
+                )
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -127,7 +128,9 @@ def _results(node: Node, scope: Scope) -> list[Data]:
 def _settled(result: Data, is_known: bool) -> Data:
     """An array if it is small and known, else a tensor."""
     if isinstance(result, Tensor):
-        return known(result, "a constant") if is_known and np.size(result) <= SMALL else result
+        return (
+            known(result, "a constant") if is_known and math.prod(result.shape) <= SMALL else result
+        )
     if result is None or isinstance(result, list):
         return result
     array = np.asarray(result)

@@ -1,8 +1,10 @@
 """Older opsets and combinations of attributes that ONNX's suite lacks, beside ONNX Runtime."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -193,7 +195,8 @@ def test_a_loop_that_data_ends(limit):
     proto = parsed("""g (float[100] x, float limit) => (float[100] y) {
         most = Constant<value = int64 {6}>()
         first = Constant<value = bool {1}>()
-        y = Loop(most, first, x) <body = b (int64 i, bool on, float[100] a) => (bool go, float[100] z) {
+        y = Loop(most, first, x) <
+        body = b (int64 i, bool on, float[100] a) => (bool go, float[100] z) {
             z = Add(a, a)
             top = ReduceMax<keepdims = 0>(z)
             go = Less(top, limit)
@@ -216,3 +219,23 @@ def test_a_scan_along_other_axes_and_backwards():
     }""")
     inputs = {"s": floats(2, 4), "x": X}
     assert_same(ts.from_onnx(proto)(**inputs), expected(proto, inputs))
+
+
+@pytest.mark.parametrize("name", ["squeezenet", "inception_v1"])
+def test_a_small_network_with_random_weights(name):
+    """As they ship, all weights are equal, and so are all results."""
+    proto = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    graph, rng = proto.graph, np.random.default_rng(0)
+    shapes = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    for node in [each for each in graph.node if each.op_type == "ConstantOfShape"]:
+        shape = shapes[node.input[0]]
+        weights = rng.random(shape, "float32") - 0.5 * (len(shape) > 1)
+        weights *= 3 / np.sqrt(np.prod(shape[1:])) if len(shape) > 1 else 1
+        graph.initializer.append(onnx.numpy_helper.from_array(weights, node.output[0]))
+        graph.node.remove(node)
+    proto.ir_version = 4  # from which an initializer need not be an input
+    model = ts.from_onnx(proto)
+    inputs = {port.name: floats(*port.shape) for port in model.inputs}
+    (wanted,) = expected(proto, inputs)
+    assert wanted.std() > 1e-5
+    np.testing.assert_allclose(model(**inputs), wanted, rtol=1e-3, atol=1e-9)

@@ -64,6 +64,7 @@ class Runner(onnx.backend.test.BackendTest):
 
 with warnings.catch_warnings(action="ignore"):
     _suite = Runner(Backend, __name__, TOLERANCES).tests
+_suite.__test__ = False  # Its tests run through the function below.
 NAMES = [
     x.removesuffix("_cpu") for x in dir(_suite) if x.startswith("test_") and x.endswith("_cpu")
 ]

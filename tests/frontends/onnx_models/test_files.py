@@ -77,7 +77,9 @@ def test_a_large_tensor_is_not_copied(tmp_path, place):
     np.testing.assert_array_equal(opened(np.array([5, -1])), table[[5, -1]])
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "float64"]
+)
 def test_elements_stored_as_numbers(dtype):
     values = np.array([-3, 0, 1, 100]).astype(dtype)
     code = helper.np_dtype_to_tensor_dtype(values.dtype)

@@ -1,12 +1,15 @@
 """Calling a model, what it is specialised on, and what it says when it cannot compile."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import autotune
 import tensorsched as ts
-from tensorsched.frontends.onnx import limits
+from tensorsched.frontends.onnx import limits, table
 from tests.frontends.onnx_models.helpers import Const, floats, parsed, single
 
 X = floats(2, 3, 4)
@@ -118,6 +121,12 @@ def test_calls_by_position_and_by_name():
 def test_a_bad_call(call, error, message):
     with pytest.raises(error, match=message):
         call(opened(PAIR), floats(5, 4), floats(4))
+
+
+def test_a_named_dimension_has_one_size():
+    model = opened("g (float[n] a, float[n] b) => (y) { y = Add(a, b) }")
+    with pytest.raises(ValueError, match="'n' is 1 in input 'b', and 4 in 'a'"):
+        model(floats(4), floats(1))
 
 
 def test_a_name_may_be_any_text():
@@ -243,7 +252,7 @@ def test_a_profile_names_the_nodes():
 
 def test_an_export_runs_the_same(tmp_path):
     model, a, b = opened(PAIR), floats(5, 4), floats(4)
-    model.graph(a, b).export(tmp_path)
+    model.export(tmp_path, a, b=b)
     np.testing.assert_array_equal(ts.load(tmp_path)(a, b)[0], a + b)
 
 
@@ -253,6 +262,14 @@ def test_the_model_does_not_follow_its_proto():
     proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.zeros(100, "f4"), "w"))
     proto.graph.node[0].CopyFrom(helper.make_node("Sub", ["x", "w"], ["y"]))
     np.testing.assert_array_equal(model(floats(100)), 2 * floats(100))
+
+
+@pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() != limits.NEWEST_OPSET, reason="the page is of another opset"
+)
+def test_the_table_of_operators_is_current():
+    page = Path(__file__).parents[3] / "docs" / "onnx-operators.md"
+    assert page.read_text(encoding="utf-8") == table.page()
 
 
 def test_the_missing_extra(monkeypatch):

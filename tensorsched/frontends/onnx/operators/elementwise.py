@@ -115,6 +115,14 @@ def sigmoid(x: Data) -> Data:
 
 @operator("Gelu")
 def gelu(x: Data, *, approximate: str = "none") -> Data:
+    def by_sigmoid(v: Value) -> Value:
+        """The same as with 1 + tanh, which would cancel in the negative tail."""
+        w = widened(v)
+        exponent = -math.sqrt(8 / math.pi) * w * (1 + 0.044715 * w * w)
+        return (w / (1 + ts.exp(exponent))).astype(v.dtype)
+
+    if approximate == "tanh":
+        return mapped("gelu", by_sigmoid, x)
     return ops.gelu(tensor(x), approximate=approximate)
 
 
@@ -205,9 +213,14 @@ def identity(x: Data) -> Data:
     return x
 
 
-@operator("Dropout", note="not while training")
+@operator("Dropout", since=10, note="not while training")
 def dropout(x: Data, ratio: Data = None, training: Data = None, *, seed: int = 0) -> Data:
     is_training = training is not None and number(training, "training_mode")
     if is_training and (ratio is None or number(ratio, "the ratio")):
         raise Unsupported("in training mode it draws random numbers")
     return x, np.full_like(tensor(x), True, bool)
+
+
+@operator("Dropout")
+def dropout_with_numbers_as_mask(x: Data, *, ratio: float = 0.5) -> Data:
+    return x, np.ones_like(tensor(x))

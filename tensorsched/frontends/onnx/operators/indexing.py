@@ -86,6 +86,7 @@ def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str)
         return broadcast_read(targets, replaced(i, axis, k)) == i[axis]
 
     if reduction == "none":
+        last: Data
         if inputs_behind(targets):
             refuse_too_many_pairs(math.prod(marks) * count)
             last = ts.compute(
@@ -96,7 +97,7 @@ def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str)
             order = np.arange(count).reshape(replaced([1] * x.ndim, axis, count))
             np.put_along_axis(table, known(targets, "the indices"), order, axis)
             last = tensor(np.delete(table, size, axis))
-        return np.where(np.less(last, 0), x, np.take_along_axis(updates, last, axis))
+        return np.where(last < 0, x, np.take_along_axis(updates, last, axis))
     refuse_too_many_pairs(x.size * count)
     reduce, combine, neutral = _REDUCTIONS[reduction]
     updates = (

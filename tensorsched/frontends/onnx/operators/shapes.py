@@ -184,8 +184,8 @@ def pad(
         return cropped(
             ops.pad(tensor(x), added, constant_values=np.asarray(value, dtype_of(x)).item())
         )
-    is_inside = ops.pad(full(x.shape, True), added)
-    return cropped(np.where(is_inside, ops.pad(tensor(x), added), scalar(value)))
+    is_inside, padded = (tensor(ops.pad(y, added)) for y in (full(x.shape, True), tensor(x)))
+    return cropped(np.where(is_inside, padded, scalar(value)))
 
 
 @operator("DepthToSpace")

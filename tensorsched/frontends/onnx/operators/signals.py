@@ -35,7 +35,7 @@ def dft(
 
     matrix = ts.compute((used, x.shape[-1], made, 2 - gives_reals), factor, name="dft.matrix")
     rows = np.moveaxis(cast(tensor(x), np.float64), along, -2)[..., :used, :]
-    return cast(np.moveaxis(np.tensordot(rows, matrix, 2), -2, along), dtype_of(x))
+    return cast(np.moveaxis(np.tensordot(rows, tensor(matrix), 2), -2, along), dtype_of(x))
 
 
 @operator("DFT", note=_DIRECT)

@@ -90,8 +90,8 @@ def conv_transpose(
         extra[n], spare = extra[n] + max(-spare, 0), max(spare, 0)
         before = spare // 2 if auto_pad == "SAME_UPPER" else spare - spare // 2
         found[n] = replace(found[n], before=before, after=spare - before)
-    options = _options(found) | {"groups": group, "output_padding": extra}
-    return ops.conv_transpose(tensor(x), tensor(w), tensor(b), **options)
+    operands = tensor(x), tensor(w), tensor(b)
+    return ops.conv_transpose(*operands, groups=group, output_padding=extra, **_options(found))
 
 
 def _rounded_up(slide: Slide) -> Slide:
@@ -144,7 +144,8 @@ def max_pool(
     chosen = _pooled(found, x.shape[:2], first_best, "max_pool.tap")
 
     def flat_index(*i: Value) -> Value:
-        index, tap = (i[0] * x.shape[1] + i[1]) * math.prod(sizes), chosen[i]
+        index: Value = (i[0] * x.shape[1] + i[1]) * math.prod(sizes)
+        tap = chosen[i]
         for place, s, step in reversed(list(zip(i[2:], found, steps, strict=True))):
             index += (place * s.stride + tap % s.kernel * s.dilation - s.before) * step
             tap //= s.kernel
@@ -158,8 +159,8 @@ def average_pool(x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **w
     x, given = tensor(x), slides(x, **window)
     options = _options(given)
     if set(options.pop("dilation")) == {1}:
-        flags = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-        return ops.avg_pool(x, [each.kernel for each in given], **options | flags)
+        options.update(ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad))
+        return ops.avg_pool(x, [each.kernel for each in given], **options)
     found = [_rounded_up(each) if ceil_mode else each for each in given]
     if count_include_pad and found != given:
         raise Unsupported(
