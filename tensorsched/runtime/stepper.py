@@ -37,6 +37,6 @@ def steps_of(
         addresses = [None if array is None else array.ctypes.data for array in arrays]
         entry = libraries[call.part].address(call.entry)
         pairs = zip(arrays, part.inputs, strict=False)
-        own = [viewed(array, parameter) for array, parameter in pairs if array is not None]
-        steps.append(Step(bound(part, entry, addresses, threads, keep=(libraries, held)), own))
+        views = [viewed(array, parameter) for array, parameter in pairs if array is not None]
+        steps.append(Step(bound(part, entry, addresses, threads, keep=(libraries, held)), views))
     return steps

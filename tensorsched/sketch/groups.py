@@ -91,11 +91,10 @@ def _fusing_pays(context: Context, group: Group) -> bool:
         (context.definition(n), ties[group.shared[-1]].axis) for n, ties in group.ties.items()
     ]
     again = sum(_bytes_read_again(*each) for each in stages)
-    reads = [r for stage, rows in stages for r in reads_in(stage.expressions) if rows not in r.vars]
-    weights = sum(r.buffer.bytes for r in reads if r.buffer in context.constant)
+    weights = sum(a.bytes for stage, _ in stages for a in stage.inputs if a in context.constant)
     pieces = math.prod(axis.extent for axis in group.shared)
     return (
-        again <= max(sum(array.bytes for array in made), 2 * context.target.l1_bytes)
+        max(again, weights) <= max(sum(array.bytes for array in made), 2 * context.target.l1_bytes)
         and weights <= context.target.l2_bytes // 2
         and not _is_better_whole(context, *stages[0])
         and pieces >= TILE_ROWS * context.target.threads

@@ -9,6 +9,7 @@ from tensorsched.graph.passes.attention import divide_late
 from tensorsched.graph.passes.batch_norm import fold_batch_norm
 from tensorsched.graph.passes.custom import UserPass, run_user_pass
 from tensorsched.graph.passes.folding import fold_constants
+from tensorsched.graph.passes.groups import split_groups
 from tensorsched.graph.passes.layout import choose_layouts
 from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
@@ -27,6 +28,7 @@ PASSES: dict[str, Pass] = {
     "batch_norm": fold_batch_norm,
     "attention": divide_late,
     "layout": choose_layouts,
+    "groups": split_groups,
     "mixed_precision": mix_precision,
     FUSION: merge_reductions,  # the rest of fusion is in how kernels are formed
 }

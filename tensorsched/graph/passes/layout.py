@@ -1,7 +1,8 @@
 """Stores convolutions' results with the channels last, where vectors run along them.
 
 The operators that follow keep that order for as long as they can tell which axis the channels
-are. Each leaves a transposed view in its old shape, which fusion folds into whatever reads it.
+are, and so do those that lead up to a convolution. Each leaves a transposed view in its old shape,
+which fusion folds into whatever reads it.
 """
 
 from collections.abc import Sequence
@@ -9,13 +10,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorsched.compute.definition import Array, Definition
-from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import changed, declared, factors_of
+from tensorsched.graph.ir import Editor, Graph
+from tensorsched.graph.structure import changed, declared, factors_of, is_elementwise
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.sketch.groups import is_contraction
 
 _T = TypeVar("_T")
+# With fewer, as in a photograph, putting them last would only cost a copy.
+_MANY_CHANNELS = 8
 
 
 def _last(items: Sequence[_T], position: int) -> tuple[_T, ...]:
@@ -32,12 +35,14 @@ def choose_layouts(graph: Graph) -> Graph:
             return Read(array, _last(node.indices, channel))
         return node
 
-    def rule(stage: Definition) -> Sequence[Array] | None:
+    def rule(stage: Definition, wanted: int | None) -> Sequence[Array] | None:
         reads = [read for read in reads_in(stage.expressions) if read.buffer in stored]
         channels = {var for read in reads for var in read.indices[stored[read.buffer][1]].vars}
         own = [axis for axis in stage.axes if axis in channels]
         if reads or _is_convolution(stage):
             own = own or _filter_axes(stage)
+        if wanted is not None and is_elementwise(stage):
+            own = [stage.axes[wanted]]
         stage = changed(stage, directly) if reads else stage
         if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan:
             return stage.outputs if reads else None
@@ -55,7 +60,29 @@ def choose_layouts(graph: Graph) -> Graph:
         stored[result] = array, channel
         return result
 
-    return graph.rewritten(rule)
+    editor, wanted = Editor(graph), _wanted_last(graph)
+    for old in graph.definitions:
+        if (arrays := rule(editor.current(old), wanted.get(old.outputs[0]))) is not None:
+            editor.replace(old, arrays)
+    return editor.finish()
+
+
+def _wanted_last(graph: Graph) -> dict[Buffer, int]:
+    """The channel axis of each convolution's image, and of what that is made of element-wise."""
+    wanted: dict[Buffer, int] = {}
+    for stage in reversed(graph.definitions):
+        factors = factors_of(stage) or ()
+        for image, weights in zip(factors, factors[::-1], strict=True):
+            found = [n for n, x in enumerate(image.indices) if x.vars and x.vars <= weights.vars]
+            is_image = _slides(image, stage) and len(found) == 1
+            if is_image and image.buffer.shape[found[0]] >= _MANY_CHANNELS:
+                wanted.setdefault(image.buffer, found[0])
+        if is_elementwise(stage) and stage.outputs[0] in wanted:
+            channel = stage.axes[wanted[stage.outputs[0]]]
+            for read in reads_in(stage.results):
+                if channel in read.indices and len(read.indices) == len(stage.axes):
+                    wanted.setdefault(read.buffer, read.indices.index(channel))
+    return {array: n for array, n in wanted.items() if array not in graph.known}
 
 
 def _slides(read: Read, stage: Definition) -> bool:
