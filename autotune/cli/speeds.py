@@ -150,8 +150,7 @@ def measure(
     """Seconds for a call with `out=`. Our kernels take turns, so that noise hits both alike."""
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
     kernels = [ts.build(inputs, outputs, target=target.name, log=False)]
-    # Where the untuned schedule won, two timings of it would differ by noise alone.
-    if tuned and tuned.trace != derive(outputs, target)[0].trace:
+    if tuned and not _is_untuned(computation, tuned.trace, target):
         kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
     arrays = given.arrays.values()
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
@@ -167,8 +166,11 @@ def measure(
 
 def measure_model(opened: Opened, log: Path | None, seconds: float) -> ModelSpeeds:
     """Seconds for a whole call from Python. `opened.model` takes its records from `log`."""
-    recorded = sum(record is not None for record in opened.best_records(log))
-    models = [opened.with_log(False), opened.model] if recorded else [opened.model]
+    found = opened.best_records(log)
+    recorded = sum(record is not None for record in found)
+    best = {r.key: (kernel, r.trace) for kernel, r in zip(opened.kernels, found, strict=True) if r}
+    differs = any(not _is_untuned(*each, opened.target) for each in best.values())
+    models = [opened.with_log(False), opened.model] if differs else [opened.model]
     calls = [functools.partial(model, *opened.arguments) for model in models]
     *_, result = [call() for call in calls]
     ours, threads = benchmark(calls, seconds), _threads(opened.target)
@@ -176,6 +178,11 @@ def measure_model(opened: Opened, log: Path | None, seconds: float) -> ModelSpee
     rival = onnxruntime_rival(opened.path, opened.feed.arrays, outputs, threads, seconds)
     tuned = ours[-1] if recorded else None
     return ModelSpeeds(tuned, ours[0], rival, len(opened.kernels), recorded)
+
+
+def _is_untuned(computation: Computation, trace: object, target: Target) -> bool:
+    """Where the untuned schedule won, two timings of it would differ by noise alone."""
+    return trace == derive(tensors(computation.outputs), target)[0].trace
 
 
 def _threads(target: Target) -> int:

@@ -56,5 +56,5 @@ def test_a_device_that_no_worker_has_is_refused(command, address):
 
 def test_a_missing_extra_gives_its_install_command(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "autotune.cluster.link", None)
-    ran = command("devices", "--cluster", "tcp://127.0.0.1:1")
+    ran = command("devices", "--cluster", "inproc://never-reached")
     assert ran.status == 1 and "tensorsched[cluster]" in ran.err
