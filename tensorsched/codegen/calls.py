@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tensorsched.codegen import arena
 from tensorsched.codegen.emit import Emitted
-from tensorsched.codegen.module import FAULT_INDEX_BITS, Call, Calls, Module, parameters_of
+from tensorsched.codegen.module import Call, Calls, Module, parameters_of
 from tensorsched.codegen.native import compile_as_written
 from tensorsched.ir.expr import Buffer
-from tensorsched.ir.stmt import Program
+from tensorsched.ir.stmt import FAULT_INDEX_BITS, Program
 from tensorsched.target import Target
 
 _OWN_SYMBOL = re.compile(r"@(?!llvm\.)(?=\w)")

@@ -32,8 +32,6 @@ from typing import NamedTuple
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.types import ELEMENT_TYPES
 
-FAULT_INDEX_BITS = 48
-
 
 @dataclass(frozen=True)
 class Parameter:
@@ -119,6 +117,10 @@ class Module:
     @property
     def entries(self) -> tuple[str, ...]:
         return ("ts_run", "ts_setup") if self.derived else ("ts_run",)
+
+    def scratch_bytes(self, threads: int) -> int:
+        """The size of a call's `%arena`."""
+        return self.arena_bytes + threads * self.thread_bytes
 
     @property
     def tensors(self) -> tuple[Parameter, ...]:

@@ -69,6 +69,10 @@ class Store:
     streaming: bool = False  # around the caches, where the hardware can
 
 
+# A fault has the offending index in this many low bits, and its own number above them.
+FAULT_INDEX_BITS = 48
+
+
 @dataclass(frozen=True, eq=False)
 class Report:
     """Make the call fail if the int64 `fault` is not zero. Execution goes on."""

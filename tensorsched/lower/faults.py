@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from tensorsched.errors import ComputeError
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, is_op
-from tensorsched.ir.stmt import NOTHING, Report, Stmt
+from tensorsched.ir.stmt import FAULT_INDEX_BITS, NOTHING, Report, Stmt
 from tensorsched.ir.types import INT64, UINT64
 from tensorsched.ir.walk import postorder, rewrite
 
-_INDEX_BITS = 48
 _NONE = Const(0, UINT64)
 
 
 def fault_word(happens: Expr, code: int, position: Expr) -> Expr:
     """The code in the top bits and the int64 `position`, saturated, in the others."""
-    if code >> (64 - _INDEX_BITS):
+    if code >> (64 - FAULT_INDEX_BITS):
         raise ComputeError("the computation has too many checked reads. Build it in several parts.")
-    limit = 1 << (_INDEX_BITS - 1)
+    limit = 1 << (FAULT_INDEX_BITS - 1)
     held = make.op("max", make.op("min", position, Const(limit - 1, INT64)), Const(-limit, INT64))
     low = make.op("and", make.cast(held, UINT64), Const(2 * limit - 1, UINT64))
-    return make.select(happens, make.op("or", low, Const(code << _INDEX_BITS, UINT64)), _NONE)
+    high = Const(code << FAULT_INDEX_BITS, UINT64)
+    return make.select(happens, make.op("or", low, high), _NONE)
 
 
 def either(words: Sequence[Expr]) -> Expr:

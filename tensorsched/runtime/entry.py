@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsched.codegen.module import FAULT_INDEX_BITS, Module, Parameter
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.codegen.native import compile_as_written
+from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.linker import LLVM_LOCK, Library
@@ -56,16 +57,10 @@ class _Native:
 
 
 def make_plan(
-    function: int,
-    inputs: Sequence[Parameter],
-    outputs: Sequence[Parameter],
-    *,
-    buffers: Sequence[int | None],
-    arena_bytes: int,
-    threads: int,
-    single: bool,
+    module: Module, function: int, buffers: Sequence[int | None], threads: int, *, single: bool
 ) -> Plan:
-    """Each call's inputs and outputs replace the first of `buffers`."""
+    """For one of `module`'s entries. Each call's arguments replace the first of `buffers`."""
+    inputs, outputs, arena_bytes = module.inputs, module.outputs, module.scratch_bytes(threads)
     layouts = [_layout(parameter) for parameter in (*inputs, *outputs)]
     if arena_bytes >= LARGE_ARENA:
         arena_bytes += -arena_bytes % HUGE_PAGE

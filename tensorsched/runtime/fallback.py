@@ -1,5 +1,6 @@
-"""The calls that the native entry passes on: their arguments are converted, or refused."""
+"""Callables on the native entry. The arguments that it passes on are converted, or refused."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.dlpack import as_bfloat16
-from tensorsched.runtime.entry import Array, Plan, bind, new_array, raise_fault
+from tensorsched.runtime.entry import Array, Plan, bind, make_plan, new_array, raise_fault
 
 
 class Fallback:
@@ -59,6 +60,16 @@ def callable_for(plan: Plan, module: Module, *, keep: object) -> Callable[..., A
     # Two entries, since one that its own fallback called would be a cycle and be freed late.
     direct = entry(fallback=refuse)
     return entry(fallback=Fallback(direct, module.inputs, module.outputs, bool(plan.single)))
+
+
+def bound(
+    module: Module, function: int, buffers: Sequence[int | None], threads: int, keep: object = None
+) -> Callable[[], object]:
+    """One of `module`'s entries, with all its buffers at these addresses."""
+    closed = dataclasses.replace(module, inputs=(), outputs=())
+    plan = make_plan(closed, function, buffers, threads, single=False)
+    fault = functools.partial(raise_fault, module.faults)
+    return bind(plan, fallback=refuse, raise_fault=fault, keep=keep)
 
 
 def refuse_names(others: Mapping[str, object]) -> None:

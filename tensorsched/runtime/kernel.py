@@ -88,7 +88,7 @@ def _loaded(
     single: bool,
     source: Callable[[str], str],
 ) -> Kernel:
-    signature = f"({describe(module.inputs)}) -> ({describe(module.outputs)}) for {target.name}"
+    signature = signature_of(module, target.name)
     if target.gpu and target.gpu.simulated:
         from tensorsched.runtime.simulator import SimulatedKernel
 
@@ -113,15 +113,8 @@ def _entry(
     if module.calls:
         imports = {f"part{n}.ts_run": each.address("ts_run") for n, each in enumerate(libraries)}
         libraries.append(Library(module.code, ["ts_run"], imports))
-    run = make_plan(
-        libraries[-1].address("ts_run"),
-        module.inputs,
-        module.outputs,
-        buffers=[None if array is None else array.ctypes.data for array in held],
-        arena_bytes=module.arena_bytes + threads * module.thread_bytes,
-        threads=threads,
-        single=single,
-    )
+    buffers = [None if array is None else array.ctypes.data for array in held]
+    run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
     return _checking(files_of(held), callable_for(run, module, keep=(libraries, held)))
 
 
@@ -144,5 +137,9 @@ def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoR
     )
 
 
-def describe(parameters: Sequence[Parameter]) -> str:
+def signature_of(module: Module, chip: str) -> str:
+    return f"({_listed(module.inputs)}) -> ({_listed(module.outputs)}) for {chip}"
+
+
+def _listed(parameters: Sequence[Parameter]) -> str:
     return ", ".join(f"{quote(each.name)}: {each.dtype}{list(each.shape)}" for each in parameters)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -49,9 +50,15 @@ def mapping_of(array: np.ndarray[Any, Any]) -> mmap.mmap | None:
     return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
 
 
-def files_of(arrays: list[Any]) -> list[MappedFile]:
+def files_of(arrays: Iterable[Any]) -> list[MappedFile]:
     found = {id(each): each for each in map(mapping_of, arrays) if isinstance(each, MappedFile)}
     return [*found.values()]
+
+
+def check_files(arrays: Iterable[Any]) -> None:
+    """Call it before `arrays` are read. A read of a file that was cut short ends the process."""
+    for file in files_of(arrays):
+        file.check()
 
 
 def hand_back(array: np.ndarray[Any, Any]) -> None:

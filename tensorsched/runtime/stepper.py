@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.runtime.entry import Array, new_array
+from tensorsched.runtime.fallback import bound
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.sources import HUGE_PAGE
-from tensorsched.runtime.weights import bound, prepared, viewed
+from tensorsched.runtime.weights import prepared, viewed
 
 
 class Step(NamedTuple):

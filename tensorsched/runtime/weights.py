@@ -1,20 +1,19 @@
 """Runs a module's setup, and keeps no more of its weights in memory than its calls read."""
 
 import contextlib
-import functools
 import mmap
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from tensorsched.codegen.module import Call, Module, Parameter
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.entry import Array, bind, make_plan, raise_fault
-from tensorsched.runtime.fallback import refuse
+from tensorsched.runtime.entry import Array
+from tensorsched.runtime.fallback import bound
 from tensorsched.runtime.linker import Library
-from tensorsched.runtime.mapped import MappedFile, files_of, hand_back, mapping_of
+from tensorsched.runtime.mapped import MappedFile, check_files, hand_back, mapping_of
 from tensorsched.runtime.sources import HUGE_PAGE
 
 _ALIGNMENT = 64
@@ -32,8 +31,7 @@ def prepared(
 ) -> list[Array | None]:
     """What `ts_run` needs in each slot. `libraries` has the code of its parts, or else its own."""
     tensors, first = module.tensors, len(module.inputs) + len(module.outputs)
-    for file in files_of(list(constants)):
-        file.check()
+    check_files(constants)
     given = dict(enumerate(map(_checked, module.constants, constants), first))
     end = first + len(module.constants) + len(module.derived)
     kept = set(range(first, end)) - {first + n for n in module.setup_only}
@@ -62,18 +60,6 @@ def prepared(
     for slot in kept & given.keys():
         arrays[slot] = store.own(given[slot], tensors[slot])
     return [arrays.get(slot) for slot in range(end)]
-
-
-def bound(
-    module: Module, function: int, buffers: Sequence[int | None], threads: int, keep: object = None
-) -> Callable[[], object]:
-    """One of `module`'s entries, with all its buffers at these addresses."""
-    scratch = module.arena_bytes + threads * module.thread_bytes
-    plan = make_plan(
-        function, (), (), buffers=buffers, arena_bytes=scratch, threads=threads, single=False
-    )
-    fault = functools.partial(raise_fault, module.faults)
-    return bind(plan, fallback=refuse, raise_fault=fault, keep=keep)
 
 
 def _checked(parameter: Parameter, array: Array) -> Array:
@@ -116,10 +102,7 @@ class _Store:
         twin = _held.get(_sample(array)) if array.nbytes >= _LARGE else None
         if twin is not None and _are_equal(twin, array):
             return twin
-        copy = self.new(parameter)
-        for source, target in zip(_chunks(array), _chunks(copy), strict=True):
-            target[:] = source
-            hand_back(source)
+        copy = _filled(self.new(parameter), array)
         if copy.nbytes >= _LARGE:
             _held[_sample(copy)] = copy
         return copy
@@ -155,9 +138,11 @@ def _is_aligned(array: Array) -> bool:
 
 
 def _aligned(array: Array, parameter: Parameter) -> Array:
-    if _is_aligned(array):
-        return array
-    copy = _new(parameter)
+    return array if _is_aligned(array) else _filled(_new(parameter), array)
+
+
+def _filled(copy: Array, array: Array) -> Array:
+    """A piece at a time, so that a mapped array is never all in memory beside its copy."""
     for source, target in zip(_chunks(array), _chunks(copy), strict=True):
         target[:] = source
         hand_back(source)

@@ -5,8 +5,9 @@ import functools
 import zlib
 from collections.abc import Iterable
 
-from tensorsched.codegen.module import FAULT_INDEX_BITS, Module
+from tensorsched.codegen.module import Module
 from tensorsched.codegen.native import compile_object
+from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime import sources
 from tensorsched.runtime.export import features, weights

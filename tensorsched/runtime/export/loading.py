@@ -76,18 +76,9 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
         )
     module, threads = saved.module, resolve_target("cpu").threads
     model = _Model(saved.name, code, path)
-    count = sum(map(len, (module.inputs, module.outputs, module.constants, module.derived)))
-    plan = make_plan(
-        model.entry,
-        module.inputs,
-        module.outputs,
-        buffers=model.handle[:count],
-        arena_bytes=module.arena_bytes + threads * module.thread_bytes,
-        threads=threads,
-        single=saved.single,
-    )
-    inputs, outputs = map(kernel.describe, (module.inputs, module.outputs))
-    signature = f"({inputs}) -> ({outputs}) for {saved.cpu}"
+    buffers = model.handle[: len(module.tensors)]
+    plan = make_plan(module, model.entry, buffers, threads, single=saved.single)
+    signature = kernel.signature_of(module, saved.cpu)
     return kernel.Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
 
 
