@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from tensorsched.graph.picture import picture
 from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
 from tensorsched.graph.uses import needing_work
+from tensorsched.ir.expr import Buffer
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
@@ -104,6 +106,7 @@ class Compiled:
         dump = dumper(traced)
         dump("traced.txt", traced.__str__)
         self._traced, self._options = traced, options
+        self._output_names: Sequence[str] = ()  # for an export, where a model has its own
         self._graph = optimized(
             traced, options.passes, lambda name, graph: dump(f"{_word(name)}.txt", graph.__str__)
         )
@@ -145,7 +148,12 @@ class Compiled:
         if others:
             raise Error("this graph runs on several devices. Export each device's part alone.")
         single = len(part.graph.outputs) == 1
-        export(folder, name, part.emitted(part.target), part.constants, part.target, single)
+        emitted = part.emitted(part.target)
+        if self._output_names:
+            pairs = zip(self._output_names, emitted.program.outputs, strict=True)
+            outputs = tuple(Buffer(given, each.shape, each.dtype) for given, each in pairs)
+            emitted = replace(emitted, program=replace(emitted.program, outputs=outputs))
+        export(folder, name, emitted, part.constants, part.target, single)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self._graph.definitions)} operators>"

@@ -172,5 +172,63 @@ def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path, normal):
     monkeypatch.setenv("TENSORSCHED_DUMP", str(tmp_path))
     ts.jit(lambda x: x * 1 + 2, passes={"my/own": lambda op: None}).graph(normal(4))
     texts = {path.name: path.read_text() for path in tmp_path.glob("*/*")}
-    assert len(texts) == 10 and "multiply" in texts["01-my_own.txt"]
+    assert len(texts) == 11 and "multiply" in texts["01-my_own.txt"]
     assert "multiply" not in texts["03-simplify.txt"]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("groups", "filters"), [(2, 10), (3, 5), (6, 1), (6, 2)])
+def test_grouped_convolutions(compiled, normal, layout, groups, filters):
+    last = layout == "NHWC"
+    image, weights = normal(2, 12, 7, 6), normal(groups * filters, 12 // groups, 3, 3)
+    if last:
+        image, weights = image.transpose(0, 2, 3, 1).copy(), weights.transpose(2, 3, 1, 0)
+
+    def layer(x):
+        return ts.ops.conv(x, ts.constant(weights), padding=1, groups=groups, layout=layout)
+
+    x = ts.placeholder(image.shape)
+    graph = compiled(layer, image, reference=ts.evaluate([x], layer(x)))
+    assert (f"{groups}, {filters}]" in graph.source("graph")) == (filters >= 4)
+
+
+def test_what_leads_up_to_a_convolution_has_its_channels_last(compiled, normal):
+    weights = normal(16, 1, 3, 3)
+
+    def depthwise(x):
+        return ts.ops.conv(x, ts.constant(weights), padding=1, groups=16)
+
+    x = ts.placeholder((1, 16, 5, 6))
+    reference = ts.evaluate([x], depthwise(x))
+    graph = compiled(
+        lambda x: depthwise(np.tanh(x.transpose(0, 3, 1, 2))),
+        normal(1, 5, 6, 16),
+        reference=lambda x: reference(np.tanh(x.transpose(0, 3, 1, 2))),
+    )
+    made = {each.name: each.shape for each in graph._graph.definitions}
+    assert (made["tanh"], made["conv.padded"]) == ((1, 5, 6, 16), (1, 7, 8, 16))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "is_used"),
+    [
+        ((11, 13), {"padding": 1}, True),
+        ((20, 14), {"stride": (2, 1), "padding": (1, 0)}, True),
+        ((120,), {"padding": 1}, True),
+        ((24, 24), {"stride": 2}, False),
+        ((16, 16), {"dilation": 2}, False),
+        ((7, 7), {"padding": 1}, False),
+    ],
+)
+def test_winograd_only_on_request_and_where_it_pays(compiled, normal, size, options, is_used):
+    image, bias = normal(1, 32, *size), normal(40)
+    weights = normal(40, 32, *[3] * len(size)) / 17
+
+    def layer(x):
+        return ts.ops.relu(ts.ops.conv(x, ts.constant(weights), ts.constant(bias), **options))
+
+    x = ts.placeholder(image.shape)
+    reference = ts.evaluate([x], layer(x))
+    graph = compiled(layer, image, reference=reference, passes={"winograd": True})
+    assert ("winograd" in graph.source("graph")) == is_used
+    assert "winograd" not in ts.jit(layer).graph(image).source("graph")

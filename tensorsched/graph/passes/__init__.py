@@ -15,6 +15,7 @@ from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.siblings import merge_reductions
 from tensorsched.graph.passes.simplify import simplify
+from tensorsched.graph.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 Switches = Mapping[str, bool | UserPass]
@@ -29,10 +30,11 @@ PASSES: dict[str, Pass] = {
     "attention": divide_late,
     "layout": choose_layouts,
     "groups": split_groups,
+    "winograd": use_winograd,
     "mixed_precision": mix_precision,
     FUSION: merge_reductions,  # the rest of fusion is in how kernels are formed
 }
-_ONLY_ON_REQUEST = {"mixed_precision"}
+_ONLY_ON_REQUEST = {"mixed_precision", "winograd"}
 
 
 def chosen(switches: Switches | None) -> dict[str, Pass]:

@@ -1,0 +1,124 @@
+"""Convolutions with half the multiplications, by Winograd's F(4, 3) along each row.
+
+Four results of a three-tap filter follow from six products, of its and the image's values as
+polynomials at 0, 1, -1, 2, -2 and infinity. Rounding errors then follow the largest of six
+neighbouring pixels, and an infinity or a NaN spoils all four results. So it runs only on request.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from tensorsched.compute.definition import Array, Definition
+from tensorsched.compute.elementwise import Values
+from tensorsched.graph.ir import Editor, Graph
+from tensorsched.graph.structure import array_of, can_fault, declared, factors_of
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import Const, Expr, Read, Var
+from tensorsched.ir.walk import substitute
+
+_RESULTS, _TAPS = 4, 3
+_POINTS = _RESULTS + _TAPS - 1
+# With fewer channels the transforms cost more than they save. With fewer pixels, reading twice the
+# weights does.
+_LEAST_CHANNELS, _LEAST_PIXELS = 32, 100
+
+
+def _values_at_points(terms: int) -> Values:
+    """Takes a polynomial's coefficients to its values. At infinity, that is the highest one."""
+    return np.vstack([np.vander([0, 1, -1, 2, -2], terms, increasing=True), np.eye(terms)[-1]])
+
+
+_OF_PIXELS = np.linalg.inv(_values_at_points(_POINTS)).T.round(15)
+_OF_TAPS, _OF_SUMS = _values_at_points(_TAPS), _values_at_points(_RESULTS).T
+
+
+def _mixed(matrix: Values, row: Expr, values: Sequence[Expr]) -> Expr:
+    dtype = values[0].dtype
+    table = Array("winograd", matrix.shape, dtype, data=np.ascontiguousarray(matrix, dtype.numpy))
+    factors = [Read(table, (row, index.as_index(n))) for n in range(len(values))]
+    return reduce(partial(make.op, "add"), map(partial(make.op, "mul"), factors, values))
+
+
+def use_winograd(graph: Graph) -> Graph:
+    editor = Editor(graph)
+    for old in graph.definitions:
+        stage, factors = editor.current(old), factors_of(old) or ()
+        known = [n for n, read in enumerate(factors) if read.buffer in graph.known]
+        if len(known) == 1 and (now := factors_of(stage)) and not can_fault(stage):
+            image, weights = now[1 - known[0]], now[known[0]]
+            if found := _row_and_tap(stage, image, weights):
+                editor.replace(old, _transformed(stage, image, weights, *found))
+    return editor.finish()
+
+
+def _row_and_tap(stage: Definition, image: Read, weights: Read) -> tuple[Var, Var] | None:
+    """For channels-last results: the axis along which three taps slide by one, and theirs."""
+    if len(stage.axes) < 2 or len(image.indices) < 2 or image.dtype.bytes < 4:
+        return None
+    *_, column, channel = stage.axes
+    tap = index.sub(image.indices[-2], column)
+    if not isinstance(tap, Var) or tap not in stage.reduce_axes or tap.extent != _TAPS:
+        return None
+    others = *image.indices[:-2], image.indices[-1]
+    is_plain = (
+        image.dtype.is_float
+        and all(x.vars.isdisjoint({column, channel, tap}) for x in others)
+        and [x for x in weights.indices if tap in x.vars] == [tap]
+        and len(stage.reduce_axes) > 1
+        and image.buffer.shape[-2] >= column.extent + _TAPS - 1
+        and weights.buffer.shape[weights.indices.index(tap)] == _TAPS
+        and channel in weights.vars
+        and weights.vars <= {channel, *stage.reduce_axes}
+    )
+    is_worth_it = (
+        min(channel.extent, image.buffer.shape[-1]) >= _LEAST_CHANNELS
+        and column.extent >= 2 * _RESULTS
+        and stage.outputs[0].size >= _LEAST_PIXELS * channel.extent
+    )
+    return (column, tap) if is_plain and is_worth_it else None
+
+
+def _transformed(
+    stage: Definition, image: Read, weights: Read, column: Var, tap: Var
+) -> Sequence[Array]:
+    assert stage.reduction is not None
+    dtype, source, filters = image.dtype, array_of(image), array_of(weights)
+    tile, point = Var("tile", -(-column.extent // _RESULTS)), Var("point", _POINTS)
+
+    def pixels(i: Sequence[Var]) -> Expr:
+        places = [index.add(index.mul(i[-3], _RESULTS), n) for n in range(_POINTS)]
+        reads = [Read(source, (*i[:-3], x, i[-1])) for x in places]
+        inside = [index.less(x, column.extent + _TAPS - 1) for x in places]
+        return _mixed(
+            _OF_PIXELS, i[-2], [*map(make.select, inside, reads, [Const(0, dtype)] * _POINTS)]
+        )
+
+    at = weights.indices.index(tap)
+
+    def taps(i: Sequence[Var]) -> Expr:
+        reads = [Read(filters, (*i[:at], index.as_index(n), *i[at + 1 :])) for n in range(_TAPS)]
+        return _mixed(_OF_TAPS, i[at], reads)
+
+    shape = (*source.shape[:-2], tile.extent, _POINTS, source.shape[-1])
+    left = declared(f"{stage.name}.tiles", shape, pixels)
+    shape = (*filters.shape[:at], _POINTS, *filters.shape[at + 1 :])
+    right = declared(f"{filters.name}.points", shape, taps)
+    term = make.op(
+        "mul",
+        Read(left, (*image.indices[:-2], tile, point, image.indices[-1])),
+        Read(right, substitute(weights.indices, {tap: point})),
+    )
+    over = tuple(axis for axis in stage.reduce_axes if axis is not tap)
+    reduction = replace(stage.reduction, axes=over, terms=(term,))
+    axes = (*stage.axes[:-2], tile, point, stage.axes[-1])
+    products = Definition(f"{stage.name}.points", axes, reduction.state, reduction=reduction)
+    (sums,) = products.with_new_outputs().outputs
+    *before, _, channel = stage.axes
+    home = (*before, index.floordiv(column, _RESULTS))
+    values = [Read(sums, (*home, index.as_index(n), channel)) for n in range(_POINTS)]
+    total = _mixed(_OF_SUMS, index.mod(column, _RESULTS), values)
+    results = substitute(stage.results, {reduction.state[0]: total})
+    return Definition(stage.name, stage.axes, results).with_new_outputs().outputs
