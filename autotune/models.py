@@ -68,6 +68,8 @@ def tune_model(
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:
+        step, latest, earlier = task.step, task.seconds, trials
+
         def share_left(report: Progress) -> float:
             # Alone, or on another machine, a kernel takes another time than in its model.
             return report.best_seconds / report.default_seconds if report.default_seconds else 1
@@ -79,7 +81,6 @@ def tune_model(
                 best = sum(each.seconds for each in tasks) - max(task.seconds - latest, 0)
                 progress(Progress(budget.elapsed, trials, best, untuned))
 
-        step, latest, earlier = task.step, task.seconds, trials
         tune(
             *tensors_of(step.computation),
             target=step.target.name,

@@ -39,7 +39,7 @@ class Step:
     run: Callable[[], object]
 
 
-def calls_of(model: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
+def calls_of(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
     if isinstance(model, Jitted):
         return [Call(model, *model._prepared(args, kwargs))]
     if not ("torch" in sys.modules and hasattr(model, "_torchdynamo_orig_callable")):

@@ -77,10 +77,10 @@ def _inlining_pays(context: Context, number: int) -> bool:
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
-    if extra <= _STORING / 8 or extra > _DOUBTFUL:
-        return extra <= _DOUBTFUL
     # As the end of a reduction it is stored at no cost.
-    is_epilogue = any(_has_epilogue(context, each) for each in context.sources(number))
+    is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.sources(number))
+    if extra > _DOUBTFUL or (extra <= _STORING / 8 and not is_epilogue):
+        return extra <= _DOUBTFUL
     is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
     pays = extra <= (_STORING_IN_STENCILS if is_stencil else _STORING) and not is_epilogue
     return context.knob(number, "inline", [False, True], pays)

@@ -60,6 +60,8 @@ class Context:
 
     def knob(self, number: int, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:
         """Named by the stage's number, which a computation of another shape shares."""
+        if self.definition(number).outputs[0] in self.constant:  # It takes no time of a call.
+            return default
         return self.knobs(f"{number}.{name}", options, default)
 
 
