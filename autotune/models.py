@@ -12,8 +12,9 @@ from autotune.cluster import Cluster, connect
 from autotune.profiler import Profile, profile, timed
 from autotune.rematch import rematch
 from autotune.search import Progress
-from autotune.steps import Step, calls_of, steps_of, tensors_of
+from autotune.steps import Step, calls_of, outlines_of, runs_here, steps_of, tensors_of
 from autotune.tuner import tune
+from autotune.work import work_of
 from tensorsched import records
 from tensorsched.errors import Error
 
@@ -58,13 +59,17 @@ def tune_model(
     """Tune the kernels that `model(*args, **kwargs)` runs, within `seconds` of wall time.
 
     The model takes its records from `log` from then on. Gives its profile with them, which is this
-    machine's even with a `cluster`. The times that `progress` gets are of the whole model.
+    machine's even with a `cluster`, and empty if this machine cannot run the model's target. The
+    times that `progress` gets are of the whole model.
     """
     budget = Budget(USUAL_SECONDS if seconds is None else seconds, None)
     if (path := records.destination(log)) is None:
         raise Error("a model finds its tuned kernels in a log. Give a path, or None for your own.")
     calls = calls_of(model, args, kwargs)
-    tasks, trials = _tasks(steps_of(calls)), 0
+    is_elsewhere = not runs_here(calls)
+    if is_elsewhere and cluster is None:
+        raise Error("this machine cannot run the model's target. Give cluster=, or tune there.")
+    tasks, trials = _tasks(outlines_of(calls) if is_elsewhere else steps_of(calls), is_elsewhere), 0
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:
@@ -103,19 +108,28 @@ def tune_model(
     finally:  # What was found before an interrupt counts too.
         for call in calls if path.exists() else ():
             call.jitted._take_records_from(log)
-    return profile(model, *args, **kwargs)
+    return Profile((), 0) if is_elsewhere else profile(model, *args, **kwargs)
 
 
-def _tasks(steps: Sequence[Step]) -> list[Task]:
+def _tasks(steps: Sequence[Step], is_elsewhere: bool) -> list[Task]:
     tasks: dict[Hashable, Task] = {}
-    for step, measured in zip(steps, timed(steps), strict=True):
+    times = (
+        [*map(_guessed, steps)] if is_elsewhere else [(k.seconds, k.roofline) for k in timed(steps)]
+    )
+    for step, (seconds, roofline) in zip(steps, times, strict=True):
         if step.target.gpu and step.target.gpu.simulated:
             continue
         task = tasks.setdefault((step.key, step.target), Task(step))
         task.uses += 1
-        task.seconds = task.untuned = task.seconds + measured.seconds
-        task.hope += measured.seconds * max(1 - (measured.roofline or 0), _LEAST_HOPE)
+        task.seconds = task.untuned = task.seconds + seconds
+        task.hope += seconds * max(1 - (roofline or 0), _LEAST_HOPE)
     return list(tasks.values())
+
+
+def _guessed(step: Step) -> tuple[float, float | None]:
+    """A time that only serves to share out the budget."""
+    work = work_of(step.computation)
+    return work.flops / 1e11 + work.bytes / 1e10, None
 
 
 def spend(budget: Budget, tasks: Sequence[Task], run: Callable[[Task, float], float]) -> None:

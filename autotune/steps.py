@@ -33,7 +33,7 @@ class Step:
     kernel: Kernel
     key: Hashable
     computation: Computation
-    arguments: list[Values]
+    arguments: list[Values] | None
     device: str
     target: Target
     run: Callable[[], object]
@@ -64,6 +64,20 @@ def steps_of(calls: Sequence[Call], traces: Mapping[Hashable, Trace] | None = No
             if part is not compiled._parts[-1]:
                 values |= zip(part.segment.writes, part.loaded()(*inputs), strict=True)
     return steps
+
+
+def runs_here(calls: Sequence[Call]) -> bool:
+    return all(part.target.runs_here for call in calls for part in call.compiled._parts)
+
+
+def outlines_of(calls: Sequence[Call]) -> list[Step]:
+    """Steps that cannot be run and have no arguments, for a chip that is elsewhere."""
+    return [
+        _step(part, kernel, kernel.declared({})[0], None, lambda: None)
+        for call in calls
+        for part in call.compiled._parts
+        for kernel in part.kernels_of_a_call
+    ]
 
 
 def _in_place(
@@ -102,7 +116,7 @@ def _step(
     part: Part,
     kernel: Kernel,
     computation: Computation,
-    arguments: list[Values],
+    arguments: list[Values] | None,
     run: Callable[[], object],
 ) -> Step:
     device = part.segment.device.spec.to_string()

@@ -97,10 +97,10 @@ def _tune_model(spec: Spec, request: Request) -> None:
     log, path = request.log, records.destination(request.log)
     here = resolve_target(request.target)
     tuner.refuse_simulator(here)
-    if not here.gpu and not here.runs_here:
+    if not here.gpu and not here.runs_here and request.cluster is None:
         raise Error(
             f"this machine cannot run code for {here.name}, and tuning a model starts by running "
-            "it. Tune on a machine that can, or with --cluster leave --target out."
+            "it. Tune on a machine that can, or on one in a --cluster."
         )
     opened = Opened(spec, request.target, log if log is None or (path and path.exists()) else False)
     opened.feed.confess()
@@ -108,8 +108,11 @@ def _tune_model(spec: Spec, request: Request) -> None:
     meter = Meter(subject.work, request.seconds, None)
     with _machine(request) as (cluster, target):
         if bool(target.gpu) != bool(here.gpu):
-            raise Error("a model's kernels depend on its target. For a GPU, add --target cuda.")
-        opened.model(*opened.arguments)  # compiles, with its own progress and outside the budget
+            raise Error(
+                "a model's kernels depend on its target. For a GPU, add --target cuda:sm_NN."
+            )
+        if here.runs_here:  # It compiles, with its own progress and outside the budget.
+            opened.model(*opened.arguments)
         with _searching(subject, target, meter, request):
             options = _options(request, cluster, meter)
             autotune.tune_model(opened.model, *opened.arguments, **options)

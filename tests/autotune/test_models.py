@@ -1,14 +1,18 @@
 """Profiling and tuning whole graphs."""
 
+import contextlib
 import json
+import platform
 
 import numpy as np
 import pytest
 
 import autotune
 import tensorsched as ts
+from autotune import models
 from autotune.budget import Budget
 from autotune.models import Task, spend
+from autotune.steps import calls_of, steps_of
 from tensorsched import records
 from tensorsched.graph import jobs
 
@@ -78,3 +82,24 @@ def test_bad_arguments():
         autotune.tune_model(ts.jit(layers), X, log=False)
     with pytest.raises(TypeError, match=r"under @ts\.jit, got function"):
         autotune.profile(layers, X)
+
+
+def test_finalists_meet_again_in_the_model(tmp_path):
+    model, log, reports = ts.jit(layers, log=False), tmp_path / "model.jsonl", []
+    autotune.tune_model(model, X, seconds=4, log=log, progress=reports.append)
+    (step, *_) = steps_of(calls_of(model, [X], {}))
+    best, *_ = found = records.find(step.computation, step.target, log)
+    rivals = [record for record in found if record.message == "in its model"]
+    assert best is rivals[0] and len({record.steps for record in rivals}) == len(rivals) > 1
+    assert reports[-1].best_seconds <= reports[-1].default_seconds
+
+
+def test_a_model_for_another_chip_is_tuned_only_on_a_cluster(tmp_path, monkeypatch):
+    other = "cpu:x86-64-v3" if platform.machine() == "aarch64" else "cpu:neoverse-n1"
+    model, log, asked = ts.jit(layers, target=other), tmp_path / "model.jsonl", []
+    with pytest.raises(ts.Error, match="Give cluster="):
+        autotune.tune_model(model, X, log=log)
+    monkeypatch.setattr(models, "connect", contextlib.nullcontext)
+    monkeypatch.setattr(models, "tune", lambda *_, **options: asked.append(options))
+    assert autotune.tune_model(model, X, log=log, cluster="fleet").kernels == ()
+    assert [(each["target"], each["cluster"]) for each in asked] == [(other, "fleet")]
