@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorsched.compute import Tensor
 from tensorsched.errors import Error
-from tensorsched.frontends.jit import Jitted, Signature
+from tensorsched.frontends.jit import Jitted, Signature, _Entry
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
@@ -121,6 +121,12 @@ class Model(Jitted):
             else:
                 arrays += found
                 return signature
+
+    def _new_entry(self, signature: Signature) -> _Entry:
+        entry = super()._new_entry(signature)
+        if len(self.outputs) == len(entry.compiled._graph.outputs):  # Sequences have several.
+            entry.compiled._output_names = [port.name for port in self.outputs]
+        return entry
 
     def _traced(self, /, *args: Any, **kwargs: Any) -> Any:
         self._files.refuse_changes()

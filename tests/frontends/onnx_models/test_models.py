@@ -253,6 +253,7 @@ def test_a_profile_names_the_nodes():
 def test_an_export_runs_the_same(tmp_path):
     model, a, b = opened(PAIR), floats(5, 4), floats(4)
     model.export(tmp_path, a, b=b)
+    assert f"-> ({model.outputs[0].name}: " in repr(ts.load(tmp_path))
     np.testing.assert_array_equal(ts.load(tmp_path)(a, b)[0], a + b)
 
 
