@@ -6,7 +6,7 @@ from functools import cache
 from tensorsched.codegen import shuffles
 from tensorsched.codegen.lanes import Access, access_of
 from tensorsched.codegen.text import Code, Val, literals, memory_type
-from tensorsched.codegen.unit import ZEROS, Unit
+from tensorsched.codegen.unit import ZERO_BYTES, ZEROS, Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read
@@ -77,7 +77,9 @@ class Memory:
         if access.offsets and access.varying is TRUE:
             live = [x for x, on in zip(access.offsets, access.active, strict=True) if on]
             ragged = access.is_contiguous and len(live) & (len(live) - 1)
-            near = max(live) - min(live) < shuffles.WIDEST_SPAN * lanes
+            span = max(live) - min(live) + 1
+            fits = access.everywhere is TRUE or span * size <= ZERO_BYTES
+            near = fits and span <= shuffles.WIDEST_SPAN * lanes
             if near and not (ragged and self._has_masked_moves(size, storing=False)):
                 pairs = zip(access.offsets, access.active, strict=True)
                 picks = [offset - min(live) if on else None for offset, on in pairs]

@@ -10,9 +10,9 @@ from tensorsched.ir.printer import quote
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.target import Target
 
-# What a load reads when its mask is false. As long as the widest span of the widest vector.
+# What a load reads when its mask is false. Only an instruction's operand can span more.
 ZEROS = Val("@zeros", "ptr")
-_ZERO_BYTES = 4096
+ZERO_BYTES = 4096
 
 
 class Unit:
@@ -47,7 +47,7 @@ class Unit:
 
     def __str__(self) -> str:
         data = [
-            f"{ZEROS.text} = private constant [{_ZERO_BYTES} x i8] zeroinitializer, align 64",
+            f"{ZEROS.text} = private constant [{ZERO_BYTES} x i8] zeroinitializer, align 64",
             f"@private_bytes = private constant i64 {self.private_bytes}",
             # Or LLVM would turn our loops into calls of memcpy.
             'attributes #0 = { noinline nounwind "no-builtins" }',

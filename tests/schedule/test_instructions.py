@@ -3,6 +3,8 @@
 import pytest
 
 import tensorsched as ts
+from tensorsched.build import emitted_for
+from tensorsched.compute.tensor import computation_of
 from tensorsched.schedule.instruction import runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.target import resolve_target
@@ -115,3 +117,23 @@ def test_a_bad_definition_is_explained():
         distance_instruction(name="sdot.int8.int8.4")
     with pytest.raises(ts.ComputeError, match=r"(?s)<8 x i32> %x1\) \{.*undefined value"):
         distance_instruction("ret <4 x i32> %sum")
+
+
+def test_a_wide_operand_that_is_masked_off_reads_no_further_than_the_zeros():
+    a, r = ts.placeholder((64, 16), "int8"), ts.reduce_axis(16)
+    total = ts.compute(64, lambda n: ts.sum(a[n, r].astype("int32"), r))
+    wide = ts.instruction([a], total, name="wide", llvm="ret <64 x i32> %total")
+    x = ts.placeholder((2, 64, 16), "int64")
+
+    def element(i, n):
+        # Too many conditions for each outcome to get code of its own.
+        guarded = sum(ts.where(i % m > m - 3, x[i % m - m + 2, n, r], m) for m in range(3, 9))
+        return ts.sum(guarded.astype("int8").astype("int32"), r)
+
+    y = ts.compute((99, 64), element)
+    s = ts.Schedule(y)
+    _, _, lanes, _ = s[y].tile(*s[y].loops[1:], 64, 16)
+    s[y].tensorize(lanes, wide)
+    text = emitted_for(computation_of([x], y), s, resolve_target("cpu")).llvm_ir
+    assert "@instruction" in text and "call <1024 x i64> @llvm.masked.load" in text
+    assert text.count("@zeros") == 1  # its definition, of half this operand's size
