@@ -77,6 +77,13 @@ def _on_elements(function: Callable[..., Any], *args: object) -> Any:
     tracing = traced_as.set(None)
     try:
         return function(*args)
+    except TypeError as error:
+        if "does not support ufuncs" not in str(error):  # NumPy's words, as `Value` asks
+            raise
+        raise ComputeError(
+            "NumPy's functions do not take an element of a tensor. Use Python's operators and the "
+            "functions of ts, as ts.exp for np.exp and ts.maximum for np.maximum."
+        ) from error
     finally:
         traced_as.reset(tracing)
 

@@ -63,7 +63,18 @@ class Value:
             "place of math's and NumPy's, .astype() to convert, and ts.constant to index a table."
         )
 
-    __index__ = __array__ = __float__
+    __index__ = __array__ = __trunc__ = __float__
+
+    def __round__(self, digits: object = None) -> NoReturn:
+        raise ComputeError(
+            f"{str(self)[:200]} is no number until the kernel runs. Use ts.rint for round()."
+        )
+
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Value, Value]:
+        return apply("floordiv", other, self), apply("mod", other, self)
 
     def __hash__(self) -> int:
         return id(self)

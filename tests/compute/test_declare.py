@@ -1,6 +1,7 @@
 """What is refused when it is declared: mistakes, and reads out of bounds."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -34,6 +35,12 @@ K = ts.reduce_axis(8)
         (lambda: ts.compute(5, lambda i: A[i] if i > 0 else 0), "ts.where"),
         (lambda: ts.compute(5, lambda i: max(A[i], 0)), "ts.maximum"),
         (lambda: ts.compute(5, lambda i: float(A[i])), "astype"),
+        (lambda: ts.compute(5, lambda i: round(A[i])), "ts.rint"),
+        (lambda: ts.compute(5, lambda i: round(A[i], 2)), "ts.rint"),
+        (lambda: ts.compute(5, lambda i: math.trunc(A[i])), "functions of ts"),
+        (lambda: ts.compute(5, lambda i: np.exp(A[i])), "ts.exp"),
+        (lambda: ts.scan(5, lambda most, i: np.maximum(most, A[i])), "ts.exp"),
+        (lambda: ts.compute(5, lambda i: ts.reducer(np.add, 0)(A[i] * K, K)), "ts.exp"),
         (lambda: ts.compute(5, lambda i: A[i] & 1), "not defined on float32"),
         (lambda: ts.compute(5, lambda i: i + 2**64), "64 bits"),
         (lambda: ts.evaluate([], ts.ops.relu(A)), "read A, not among the inputs"),
@@ -46,6 +53,12 @@ K = ts.reduce_axis(8)
 def test_mistakes_are_explained(declare, message):
     with pytest.raises(ts.ComputeError, match=message):
         declare()
+
+
+def test_divmod_is_floor_division_and_its_remainder():
+    parts = ts.compute(5, lambda i: (*divmod(i - 2, 3), *divmod(7, A[i])))
+    a = np.array([2, -3, 0.5, 9, 7], "float32")
+    assert_array_equal(ts.evaluate([A], parts)(a), [*divmod(np.arange(5) - 2, 3), *divmod(7, a)])
 
 
 def test_names_stay_text():
