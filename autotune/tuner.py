@@ -20,7 +20,7 @@ from autotune.measure.local import LocalMeasurer, workload_of
 from autotune.search import Progress, Search
 from autotune.space import Space
 from tensorsched import records, runtime
-from tensorsched.build import source_of
+from tensorsched.build import emitted_for, source_of
 from tensorsched.compute.arguments import input_arrays
 from tensorsched.compute.definition import Computation
 from tensorsched.compute.tensor import Tensor, computation_of
@@ -109,13 +109,14 @@ def tune(
     def schedule() -> Schedule:
         return Schedule(outputs, trace=json.loads(winner.trace))
 
-    # The very code that was checked and timed. Only its text takes another build.
+    # The very code that was checked and timed. Only its text and its export take another build.
     kernel = runtime.load(
         decode_module(winner.module),
-        [array.data for array in computation.constants if array.data is not None],
+        computation.constant_values,
         machine if cluster is None else _brought_here(machine),
         single=isinstance(outputs, Tensor),
         source=lambda kind: source_of(computation, schedule(), machine, False, kind),
+        emitted=lambda: emitted_for(computation, schedule(), machine),
     )
     return Result(kernel, schedule(), statistics.median(winner.times), study)
 
@@ -140,7 +141,7 @@ def _local_target(name: str, device: str | DeviceSpec | None) -> Target:
             f"cannot tune for {name}: tuning runs every candidate, and this machine cannot run "
             "that code. Tune on a machine that can, and bring its log here, or give cluster=."
         )
-    return target
+    return dataclasses.replace(target, threads=target.threads_here)
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ def build(
         key = module_key(computation, trace, chip, checked)
         return load(
             compiled() if settings.dump_dir() else cached_module(key, compiled),
-            [array.data for array in computation.constants if array.data is not None],
+            computation.constant_values,
             chip,
             single=isinstance(outputs, Tensor),
             source=lambda kind: source_of(computation, plan(), chip, checked, kind),

@@ -66,6 +66,11 @@ class Target:
         return dataclasses.replace(self, gpu=dataclasses.replace(self.gpu, simulated=False))
 
     @property
+    def threads_here(self) -> int:
+        """Those that a call uses on this machine. `threads` are what loops are divided for."""
+        return self.threads if self.name == "cpu" else min(self.threads, system.usable_cores())
+
+    @property
     def runs_here(self) -> bool:
         if self.gpu:
             return self.gpu.simulated or self.gpu.device is not None
@@ -133,7 +138,7 @@ _LINUX_ARM_NAMES = {
 
 
 def resolve_target(name: str) -> Target:
-    """The target that a user's string stands for, with the threads this process may use now."""
+    """The target that a user's string stands for, with the threads that are set now."""
     if isinstance(name, str) and name.startswith("cuda"):
         return _gpu_named(name)
     if name == "cpu":
@@ -147,7 +152,9 @@ def resolve_target(name: str) -> Target:
             "For a GPU, use cuda."
         )
     cores = system.usable_cores()
-    return dataclasses.replace(target, threads=min(cores, settings.num_threads() or cores))
+    threads = settings.num_threads() or cores
+    # A named chip may be another machine's, with more cores than this one.
+    return dataclasses.replace(target, threads=min(cores, threads) if name == "cpu" else threads)
 
 
 def _named(cpu: str) -> Target:

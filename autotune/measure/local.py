@@ -36,7 +36,7 @@ def workload_of(
     """What is to be measured, in a form that can be sent to another process or machine."""
     return {
         "computation": serial.to_json(computation),
-        "constants": [a.data.tobytes() for a in computation.constants if a.data is not None],
+        "constants": [array.tobytes() for array in computation.constant_values],
         "example": None if example is None else [array.tobytes() for array in example],
         "seed": seed,
     }

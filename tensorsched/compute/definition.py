@@ -151,3 +151,7 @@ class Computation:
         if missing:
             names = ", ".join(quote(array.name) for array in missing)
             raise ComputeError(f"the outputs read {names}, not among the inputs. Add to the list.")
+
+    @property
+    def constant_values(self) -> list[NDArray[Any]]:
+        return [array.data for array in self.constants if array.data is not None]

@@ -98,7 +98,7 @@ def _loaded(
 
         return GpuKernel(module, constants, target, single, source, signature)
     if target.runs_here:
-        call = _entry(module, constants, target.threads, single)
+        call = _entry(module, constants, target.threads_here, single)
     else:
         call = functools.partial(_refuse_target, target)
     return Kernel(call, source, signature)

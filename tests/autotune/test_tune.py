@@ -76,6 +76,8 @@ def test_the_winner_is_right_and_is_what_build_then_finds(log):
 
     values = np.random.default_rng(1).standard_normal((48, 40), "float32")
     np.testing.assert_allclose(result.kernel(values), values @ weights, atol=1e-4)
+    result.kernel.export(log.parent / "export")
+    np.testing.assert_array_equal(ts.load(log.parent / "export")(values), result.kernel(values))
     assert result.kernel.source("loops") == ts.build([a], c, log=log).source("loops")
     assert result.kernel.source("loops") == ts.build([a], c, schedule=result.schedule).source(
         "loops"

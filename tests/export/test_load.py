@@ -1,5 +1,6 @@
 """Writing an export's folder, and `ts.load`."""
 
+import errno
 import gc
 import json
 import os
@@ -11,13 +12,15 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
+from tensorsched import system
 from tensorsched.codegen import native
 from tensorsched.runtime.export import manifest, weights
 from tensorsched.runtime.mapped import MappedFile
 from tensorsched.target import resolve_target
 from tests.export import examples
-from tests.export.toolchain import BASELINE, OTHER
+from tests.export.toolchain import BASELINE, HOST, OTHER
 
+HERE = BASELINE[HOST]
 AT = np.array([4, -1, 0])
 MANIFEST = "kernel.tensorsched.json"
 
@@ -152,12 +155,38 @@ def test_a_folder_holds_several_and_an_export_replaces_only_its_own_files(tmp_pa
             ts.load(tmp_path, name=name)
 
 
-def test_a_linker_that_fails_costs_only_the_library(tmp_path, monkeypatch):
-    Path(tmp_path, "cc").symlink_to(shutil.which("false"))
+@pytest.mark.parametrize("script", ["#!/bin/sh\nexit 1", "#!/no/such/shell", "no program"])
+def test_a_linker_that_fails_costs_only_the_library(tmp_path, monkeypatch, script):
+    Path(tmp_path, "cc").write_text(script)
+    Path(tmp_path, "cc").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.warns(RuntimeWarning, match="has no libkernel.so"):
         examples.lookup("cpu").export(tmp_path)
     assert ts.load(tmp_path)(AT)[0].tolist() == [40, 40, 0]
+
+
+def test_an_export_that_fails_leaves_the_earlier_one_whole(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    examples.lookup("cpu").export(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    monkeypatch.setattr(manifest, "write", full)
+    with pytest.raises(ts.Error, match="No space left"):
+        examples.lookup("cuda-sim").export(tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_named_chips_loops_are_divided_for_threads_that_this_machine_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "usable_cores", lambda: 1)
+    monkeypatch.setenv("TENSORSCHED_NUM_THREADS", "64")
+    x = ts.placeholder((256, 256))
+    built = {name: ts.build([x], ts.ops.matmul(x, x), target=name) for name in ("cpu", HERE)}
+    assert ["parallel" in each.source("loops") for each in built.values()] == [False, True]
+    built[HERE].export(tmp_path)
+    ones, threads = np.ones(x.shape, "float32"), len(os.listdir("/proc/self/task"))
+    assert (built[HERE](ones) == 256).all() and (ts.load(tmp_path)(ones) == 256).all()
+    assert len(os.listdir("/proc/self/task")) <= threads
 
 
 def test_weights_whose_own_file_has_changed_are_not_exported(tmp_path):

@@ -103,13 +103,13 @@ def _link(folder: Path, name: str, arch: str) -> None:
         return
     library = f"lib{name}.so"
     command = [linker, "-shared", f"-Wl,-soname,{library}", "-o", library, f"{name}.o"]
-    done = subprocess.run(
-        [*command, "-lm", "-pthread"], cwd=folder, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
-        (folder / library).unlink(missing_ok=True)
-        warnings.warn(
-            f"the export has no {library}, since {linker} failed: {done.stderr.strip()}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    try:
+        subprocess.run([*command, "-lm", "-pthread"], cwd=folder, capture_output=True, check=True)
+        return
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.decode(errors="replace").strip()
+    except OSError as error:
+        reason = error.strerror
+    (folder / library).unlink(missing_ok=True)
+    message = f"the export has no {library}, since {linker} failed: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
