@@ -10,6 +10,7 @@ from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
 from tensorsched.runtime.cuda.device import Device
 from tensorsched.runtime.entry import Array, raise_fault
 from tensorsched.runtime.fallback import buffers_of
+from tensorsched.runtime.mapped import check_files
 
 _SHARED_BYTES_UNASKED = 48 << 10
 
@@ -22,6 +23,7 @@ class Program:
         self.device, self.module, self._plan = device, module, module.launches
         self.inputs, self.outputs = buffers_of(module.inputs), buffers_of(module.outputs)
         self._functions: dict[str, Any] = {}
+        check_files(constants)
         self._held = [upload(device, *x) for x in zip(module.constants, constants, strict=True)]
         self._held += [DeviceArray(device, each) for each in module.derived]
         if self._plan.run:
