@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tensorsched.compute import Tensor, Value, compute, erf, exp, maximum, tanh, where
+from tensorsched.compute import Tensor, Value, compute, erf, exp, maximum, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened
 
@@ -40,8 +40,8 @@ def gelu(x: Tensor, /, *, approximate: str = "none", name: str = "gelu") -> Tens
     checks.choice(approximate, ("none", "tanh"), "gelu's approximate")
 
     def formula(v: Value) -> Value:
-        if approximate == "tanh":
-            return 0.5 * v * (1 + tanh(math.sqrt(2 / math.pi) * v * (1 + 0.044715 * v * v)))
+        if approximate == "tanh":  # by a sigmoid, since 1 + tanh cancels in the negative tail
+            return v / (1 + exp(-math.sqrt(8 / math.pi) * v * (1 + 0.044715 * v * v)))
         return 0.5 * v * (1 + erf(v * math.sqrt(0.5)))
 
     return _mapped("gelu", x, formula, name)

@@ -37,6 +37,13 @@ def test_relu_keeps_an_integer_type(check):
     check([0, 0, 7], ops.relu, np.int8([-128, 0, 7]), dtype="int8")
 
 
+def test_the_estimate_of_gelu_keeps_its_digits_in_the_negative_tail():
+    x, values = ts.placeholder(3), np.array([-4.0, -6.0, -8.0])
+    found = ts.build([x], ops.gelu(x, approximate="tanh"))(values.astype("float32"))
+    wanted = values / (1 + np.exp(-((8 / np.pi) ** 0.5 * (values + 0.044715 * values**3))))
+    np.testing.assert_allclose(found, wanted, rtol=2e-5)
+
+
 def test_bad_arguments():
     with pytest.raises(ts.ComputeError, match="'none', 'tanh'"):
         ops.gelu(ts.placeholder(3), approximate=True)
