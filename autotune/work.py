@@ -1,13 +1,14 @@
 """How much work a computation is, whatever its schedule."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorsched.compute.definition import Computation, Definition
-from tensorsched.ir.expr import MATH_FUNCTIONS, Expr, Op
+from tensorsched.ir.expr import MATH_FUNCTIONS, Buffer, Expr, Op
 from tensorsched.ir.types import BOOL, INDEX
-from tensorsched.ir.walk import postorder
+from tensorsched.ir.walk import postorder, reads_in
 
 _ARITHMETIC = MATH_FUNCTIONS | {"add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "sqrt"}
 
@@ -34,8 +35,19 @@ def work_of(computation: Computation) -> Work:
         if not definition.inputs or not varying.isdisjoint(definition.inputs):
             varying.update(definition.outputs)
             flops += _stage_flops(definition)
-    read = sum(array.bytes for array in (*computation.inputs, *computation.constants))
-    return Work(flops, read, sum(array.bytes for array in computation.outputs))
+    return Work(flops, _bytes_read(computation), sum(array.bytes for array in computation.outputs))
+
+
+def _bytes_read(computation: Computation) -> int:
+    """Of a table or a slice's source, no more than the reads can touch."""
+    touched = Counter[Buffer]()
+    for definition in computation.definitions:
+        for read in reads_in(definition.expressions):
+            is_regular = all(var.dtype is INDEX for var in read.vars)
+            points = [var.extent for var in read.vars] if is_regular else definition.shape
+            touched[read.buffer] += math.prod(points) * read.dtype.bytes
+    given = *computation.inputs, *computation.constants
+    return sum(min(array.bytes, touched[array]) for array in given)
 
 
 def _stage_flops(definition: Definition) -> int:

@@ -10,7 +10,7 @@ def test_a_multiply_add_is_two_operations_and_indices_are_free():
     c = ts.compute((3, 7), lambda i, j: ts.sum(a[i, k + 1] * b[k, j], axis=k))
     work = work_of(computation_of([a, b], c))
     assert work.flops == 2 * 3 * 5 * 7
-    assert work.bytes == 4 * (18 + 35 + 21)
+    assert work.bytes == 4 * (15 + 35 + 21)
 
 
 def test_stages_of_constants_are_no_work():
@@ -18,3 +18,9 @@ def test_stages_of_constants_are_no_work():
     scaled = ts.compute(8, lambda i: ts.exp(w[i]) * 2)
     c = ts.compute(8, lambda i: ts.where(a[i] > 0, a[i] + scaled[i], 0))
     assert work_of(computation_of([a], c)).flops == 8
+
+
+def test_only_the_rows_that_a_lookup_can_touch_count():
+    table, at = ts.placeholder((1000, 8)), ts.placeholder(3, "int64")
+    rows = ts.compute((3, 8), lambda i, j: table[at[i], j])
+    assert work_of(computation_of([table, at], rows)).bytes_read == 3 * 8 * 4 + 3 * 8
