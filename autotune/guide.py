@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.cost_model import CostModel, KnobEncoder, Objective, near_best
 from autotune.features import Vector
 from autotune.history import Lesson
 from autotune.measure import Trace
-from autotune.model import CostModel, KnobEncoder, Objective, near_best
 from autotune.scoreboard import Scoreboard
 from autotune.space import Candidate, Point, Space, adjacent_options
 from tensorsched.sketch import Knob, Option

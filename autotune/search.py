@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from autotune.budget import Budget
+from autotune.cost_model import Objective, near_best
 from autotune.guide import Guide
 from autotune.history import History, recall
 from autotune.journal import Journal
 from autotune.measure import Measurer, Outcome, Trace
-from autotune.model import Objective, near_best
 from autotune.scoreboard import Entry, Scoreboard, standings
 from autotune.space import Candidate, Space, trace_text
 from autotune.stopping import Patience

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autotune.cost_model import CostModel, KnobEncoder, Objective, near_best
 from autotune.features import Vector
 from autotune.history import recall
-from autotune.model import CostModel, KnobEncoder, Objective, near_best
 from autotune.space import Space
 from tensorsched import records
 from tensorsched.compute import serial
