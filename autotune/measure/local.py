@@ -17,6 +17,7 @@ from autotune.measure.process import Failure, Supply, Worker
 from tensorsched.compute import serial
 from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.schedule.instruction_set import defined_by_users
 from tensorsched.target import Target, resolve_target
 
 # Timing takes its turn alone, so more builders than this would only wait for it.
@@ -39,6 +40,7 @@ def workload_of(
         "constants": [array.tobytes() for array in computation.constant_values],
         "example": None if example is None else [array.tobytes() for array in example],
         "seed": seed,
+        "instructions": defined_by_users(),
     }
 
 
@@ -62,8 +64,9 @@ class LocalMeasurer:
     ) -> None:
         self.slots = slots or builders_here()
         self._on_gpu = target.gpu is not None
-        self._task = {"computation": workload["computation"], "target": target.name}
-        self._workload, self._supply = {**workload, **self._task}, supply or Supply()
+        self._workload, self._supply = {**workload, "target": target.name}, supply or Supply()
+        self._task = {key: self._workload[key] for key in ("computation", "target")}
+        self._task["instructions"] = self._workload.pop("instructions")  # only builders need them
         self._run_limit = FIRST_LIMIT_SECONDS
         self._first_build: futures.Future[Outcome] | None = None
         self._pending: dict[Trace, futures.Future[Outcome]] = {}

@@ -29,6 +29,7 @@ from tensorsched.ir.expr import Buffer
 from tensorsched.runtime.cache import decode_module, encode_module
 from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.schedule import Schedule
+from tensorsched.schedule.instruction_set import define_again
 from tensorsched.target import resolve_target
 
 _PR_SET_PDEATHSIG = 1
@@ -153,9 +154,12 @@ class Server:
     _builder: Builder
     _timer: Timer
 
-    def build(self, computation: object, target: str, **arguments: Any) -> object:
-        if self._task != (computation, target):
-            self._builder, self._task = Builder(computation, target), (computation, target)
+    def build(
+        self, computation: object, target: str, instructions: list[Any], **arguments: Any
+    ) -> object:
+        if self._task != (task := (computation, target, instructions)):
+            define_again(instructions)
+            self._builder, self._task = Builder(computation, target), task
         return self._builder.build(**arguments)
 
     def prepare(self, **arguments: Any) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorsched.compute.definition import Array, Definition, Reduction, combine
+from tensorsched.compute.definition import Array, Computation, Definition, Reduction, combine
 from tensorsched.ir.expr import Buffer, Expr, Op, Read
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import DType
@@ -19,11 +19,15 @@ class Instruction:
     name: str
     lanes: int
     group: int
-    _operands: tuple[Array, ...]
+    _meaning: Computation
     _reduction: Reduction
     _llvm: str
     _features: frozenset[str]
     rows: int = 1  # of `lanes` totals each; a tensor core has several
+
+    @property
+    def _operands(self) -> tuple[Array, ...]:
+        return self._meaning.inputs
 
     def __repr__(self) -> str:
         return f"<Instruction {quote(self.name)}: {self.lanes} x {self.group} of {meaning(self)}>"

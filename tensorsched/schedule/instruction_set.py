@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from llvmlite import binding
 
-from tensorsched.compute import Tensor, compute, placeholder, reduce_axis, sum
+from tensorsched.compute import Tensor, compute, placeholder, reduce_axis, serial, sum
 from tensorsched.compute.tensor import checked_name, computation_of
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir.printer import quote
@@ -67,12 +68,23 @@ def _define(
             f"the shape (lanes, terms): powers of two, and at most {_WIDEST_OPERAND} bytes."
         )
     needs = frozenset([features] if isinstance(features, str) else features)
-    return Instruction(name, shape[0], shape[1], computation.inputs, reduction, llvm, needs)
+    return Instruction(name, shape[0], shape[1], computation, reduction, llvm, needs)
 
 
-def defined_by_users() -> list[str]:
-    """All that compiled code depends on beside an instruction's name."""
-    return [f"{each!r} {sorted(each._features)} {each._llvm}" for each in _defined.values()]
+def defined_by_users() -> list[list[Any]]:
+    """As JSON. It is all that compiled code depends on beside an instruction's name."""
+    return [
+        [serial.to_json(each._meaning), name, each._llvm, sorted(each._features)]
+        for name, each in _defined.items()
+    ]
+
+
+def define_again(definitions: Sequence[Sequence[Any]]) -> None:
+    """Takes what `defined_by_users` gave in another process."""
+    for data, name, llvm, features in definitions:
+        meaning = serial.outline(data)
+        inputs, (output,) = [*map(Tensor, meaning.inputs)], map(Tensor, meaning.outputs)
+        instruction(inputs, output, name=name, llvm=llvm, features=features)
 
 
 def instruction_named(name: object) -> Instruction:

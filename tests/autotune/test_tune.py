@@ -210,3 +210,24 @@ def test_a_target_that_cannot_run_here_is_refused():
     other = "cpu:neoverse-n1" if os.uname().machine == "x86_64" else "cpu:x86-64"
     with pytest.raises(ts.Error, match="Tune on a machine that can"):
         autotune.tune(*add_one(), target=other)
+
+
+def test_a_sketch_may_use_the_users_own_instruction(log):
+    pairs, r = ts.placeholder((4, 2), "int32"), ts.reduce_axis(2)
+    pick = "shufflevector <8 x i32> %x0, <8 x i32> poison, <4 x i32>"
+    llvm = f"""%even = {pick} <i32 0, i32 2, i32 4, i32 6>
+        %odd = {pick} <i32 1, i32 3, i32 5, i32 7>
+        %both = add <4 x i32> %even, %odd
+        %result = add <4 x i32> %total, %both
+        ret <4 x i32> %result"""
+    meaning = ts.compute(4, lambda n: ts.sum(pairs[n, r], r))
+    add_pairs = ts.instruction([pairs], meaning, name="add_pairs", llvm=llvm)
+    x, k = ts.placeholder((64, 30), "int32"), ts.reduce_axis(30)
+    sums = ts.compute(64, lambda i: ts.sum(x[i, k], k))
+
+    def sketch(s, knobs):
+        _, _, lanes, _ = s[sums].tile(*s[sums].loops, 4, 2)
+        s[sums].tensorize(lanes, add_pairs)
+
+    autotune.tune([x], sums, sketch=sketch, trials=2, log=log)
+    assert [each.status for each in trials_in(log) if "add_pairs" in each.steps] == ["ok"]
