@@ -84,7 +84,7 @@ def _in_place(
     part: Part, inputs: list[Values], traces: Mapping[Hashable, Trace] | None
 ) -> list[Step]:
     module = part.linked().module(traces) if traces else part.module
-    natives = stepper.steps_of(module, part.constants, inputs, part.target.threads)
+    natives = stepper.steps_of(module, part.constants, inputs, part.target.threads_here)
     steps, arguments = [], dict[Hashable, list[Values]]()
     for kernel, native in zip(part.kernels_of_a_call, natives, strict=True):
         computation, _ = kernel.declared({})

@@ -122,7 +122,7 @@ class Compiled:
     def arena_bytes(self) -> int:
         """The memory that a call needs beyond its arguments and results."""
         return max(
-            part.module.arena_bytes + part.target.threads * part.module.thread_bytes
+            part.module.arena_bytes + part.target.threads_here * part.module.thread_bytes
             for part in self._parts
         )
 

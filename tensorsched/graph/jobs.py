@@ -23,6 +23,7 @@ from tensorsched.compute import serial
 from tensorsched.compute.definition import Computation
 from tensorsched.runtime.cache import cached_module, decode_module, encode_module, stored_module
 from tensorsched.schedule import Schedule
+from tensorsched.schedule.instruction_set import define_again, defined_by_users
 from tensorsched.target import Target, resolve_target
 
 # A process takes about as long to start as this many kernels take to compile.
@@ -77,6 +78,8 @@ def compile_all(jobs: Sequence[Job], target: Target, log: records.Log) -> list[M
 
     count, own = len(waiting), {}
     helpers = min(system.usable_cores() - 1, count // _JOBS_A_PROCESS)
+    if not sys.executable or getattr(sys, "frozen", False):  # It would not be Python.
+        helpers = 0
     with _helping(helpers, waiting, target, ready), _progress(count) as show:
         for job, _ in _taken(waiting):
             show(count - len(waiting) - 1)
@@ -163,7 +166,7 @@ def _feed(
             return
         started.set()
         for job, trace in _taken(waiting):
-            request = serial.to_json(job.computation), job.overlapping, trace
+            request = serial.to_json(job.computation), job.overlapping, trace, defined_by_users()
             process.stdin.write(
                 json.dumps([*request, target.name, target.threads]).encode() + b"\n"
             )
@@ -180,9 +183,10 @@ def serve() -> None:
     answers.write(b"ready\n")
     answers.flush()
     for line in sys.stdin.buffer:
-        data, overlapping, trace, name, threads = json.loads(line)
+        data, overlapping, trace, instructions, name, threads = json.loads(line)
         key, body = "", b""
         with contextlib.suppress(Exception):
+            define_again(instructions)
             # The sender has proved the reads, and a schedule needs no constants' contents.
             job = Job(serial.outline(data), tuple(overlapping))
             target = dataclasses.replace(resolve_target(name), threads=threads)

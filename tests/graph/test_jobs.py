@@ -79,8 +79,8 @@ def test_a_helper_that_cannot_start_is_done_without(compile_with_a_helper, monke
     assert compile_with_a_helper() == 3
 
 
-def test_a_helper_does_not_know_a_users_instruction(compile_with_a_helper):
+def test_a_helper_is_told_of_a_users_instruction(compile_with_a_helper):
     a, r = ts.placeholder((2, 2), "int32"), ts.reduce_axis(2)
     total = ts.compute(2, lambda n: ts.sum(a[n, r], r))
     ts.instruction([a], total, name="idle", llvm="ret <2 x i32> %total")
-    assert compile_with_a_helper() == 3
+    assert compile_with_a_helper() == 0
