@@ -70,7 +70,10 @@ def schedule_tiles(tiling: Tiling, repetition: Repetition | None = None) -> None
         assert isinstance(panel.buffer, Array)
         far = copy if whole else Tensor(panel.buffer)
         is_far = work.is_root and far._array.bytes > work.target.l2_bytes * threads
-        if is_far and work.knob("fetch_panels", [False, True], whole):
+        copy_stage = work.context.schedule[copy]._number
+        # An operand that is worked out as it is packed is nowhere in memory.
+        is_stored = whole or panel.buffer in work.context.definition(copy_stage).inputs
+        if is_far and is_stored and work.knob("fetch_panels", [False, True], whole):
             work.stage.prefetch(far, block[1])
     if work.is_root:
         _attach_feeders(work, task, column_blocks.extent, size_of([*batches, *runs]))

@@ -165,3 +165,15 @@ def test_a_point_is_a_function_of_its_knobs():
     values = {knob.name: knob.value for knob in knobs}
     assert derive(product, chip(), lambda knob: values[knob.name])[0].trace == schedule.trace
     assert schedule.trace != derived(product)[0].trace
+
+
+def test_an_operand_that_is_worked_out_as_it_is_packed_is_not_prefetched():
+    a, b = ts.placeholder((64, 1024)), ts.placeholder((1024, 4096))
+    roots = ts.compute(b.shape, lambda i, j: ts.sqrt(b[i, j]))
+    target = dataclasses.replace(resolve_target("cpu:x86-64-v3"), threads=2)
+
+    def eager(knob):
+        return True if knob.name.endswith("fetch_panels") else knob.default
+
+    _, knobs = derive([ts.ops.matmul(a, roots)], target, eager)
+    assert not any(knob.name.endswith("fetch_panels") for knob in knobs)
