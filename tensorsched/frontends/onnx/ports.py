@@ -1,5 +1,6 @@
 """A model's inputs and outputs as it declares them, and the checks of a call against that."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -80,15 +81,19 @@ def refuse_misfits(ports: Mapping[str, Port], values: Mapping[str, Data]) -> Non
 
 
 def _bind(port: Port, shape: tuple[int, ...], bound: dict[str, tuple[int, str]]) -> None:
-    """A name stands for one size. Exporters write such as "?" and "-1" for any size."""
+    """A name stands for one size, but many models reuse one loosely, and other runtimes let them.
+
+    Exporters write such as "?" and "-1" for any size.
+    """
     for name, size in zip(port.shape or (), shape, strict=False):
         if isinstance(name, str) and name.isidentifier():
             first, source = bound.setdefault(name, (size, port.name))
             if size != first:
-                raise ValueError(
+                message = (
                     f"the dimension {name!r} is {size} in input {port.name!r}, and {first} in "
                     f"{source!r}. If the two may differ, give them different names in the model"
                 )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:

@@ -118,6 +118,8 @@ def _results(node: Node, scope: Scope) -> list[Data]:
     except ComputeError as error:
         error.args = (f"{node}: {error}",)
         raise
+    except MemoryError as error:
+        raise ComputeError(f"{node} needs more memory than there is: {error}") from error
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         given = ", ".join(map(_described, operands))
         raise ComputeError(f"{node} cannot take ({given}) with its attributes: {error}") from error

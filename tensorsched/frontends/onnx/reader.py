@@ -25,6 +25,10 @@ _PLAIN_ATTRIBUTES: dict[int, str] = {
     **{pb.AttributeProto.INT: "i", pb.AttributeProto.INTS: "ints"},
 }
 _NODES_SHOWN = 5
+_FROM_ONNX_RUNTIME = (
+    "\nONNX Runtime's tools write the com.microsoft operators. Take the model from before they "
+    "optimised it, and quantise it with quant_format=QDQ or op_types_to_quantize=['MatMul']."
+)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,12 @@ class Reader:
             for what, users in self.refusals.items()
         ]
         if lines:
+            is_runtimes = any(what.startswith("com.microsoft.") for what in self.refusals)
             raise Unsupported(
                 f"the model uses what tensorsched cannot compile:{''.join(lines)}\nExport it "
                 "without these, or cut them off with onnx.utils.extract_model."
+                + _FROM_ONNX_RUNTIME
+                * is_runtimes
             )
         return program
 

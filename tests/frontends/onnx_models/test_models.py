@@ -76,6 +76,9 @@ def test_one_error_lists_all_that_is_unsupported():
         ("y = Add(x, x)", 999, "opset 999 is newer than the installed onnx"),
         ("y = Mish(x)", 12, "Mish .not defined in opset 12"),
         ("y = Softmax<colour = 1>(x)", 13, "Softmax .*'colour'"),
+        ("y = Add(x, x, x)", 13, "Add .*too many"),
+        ("y = Neg(x, x)", 13, "Neg .*too many"),
+        ("y = com.microsoft.QLinearAdd(x)", 13, "quant_format=QDQ"),
         ("y = Concat(x)", 13, "Concat .*'axis'"),
         ("y = Cast<to = 17>(x)", 19, "Cast .the type float8e4m3fn"),
         ("y = Relu(z)", 13, "node 'y' reads 'z', which is no input"),
@@ -88,6 +91,12 @@ def test_one_error_lists_all_that_is_unsupported():
 def test_an_error_names_the_node(node, opset, message):
     with pytest.raises(ts.Error, match=message):
         opened(f"g (float[2, 3, 4] x) => (y) {{ {node} }}", opset, w=floats(3))(X)
+
+
+def test_a_table_that_memory_cannot_hold():
+    proto, inputs = single("Resize", 18, [X, None, None, Const([2, 3, 2**58])])
+    with pytest.raises(ts.Error, match="Resize node 'y0' needs more memory"):
+        ts.from_onnx(proto)(**inputs)
 
 
 def test_calls_by_position_and_by_name():
@@ -123,10 +132,11 @@ def test_a_bad_call(call, error, message):
         call(opened(PAIR), floats(5, 4), floats(4))
 
 
-def test_a_named_dimension_has_one_size():
-    model = opened("g (float[n] a, float[n] b) => (y) { y = Add(a, b) }")
-    with pytest.raises(ValueError, match="'n' is 1 in input 'b', and 4 in 'a'"):
-        model(floats(4), floats(1))
+def test_a_named_dimension_with_two_sizes_is_warned_of():
+    model = opened("g (float[n] a, float[n] b) => (y) { y = Concat<axis = 0>(a, b) }")
+    with pytest.warns(RuntimeWarning, match="'n' is 1 in input 'b', and 4 in 'a'"):
+        y = model(floats(4), floats(1))
+    np.testing.assert_array_equal(y, np.concatenate([floats(4), floats(1)]))
 
 
 def test_a_name_may_be_any_text():

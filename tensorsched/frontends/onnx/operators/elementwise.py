@@ -50,8 +50,13 @@ def _folded(ufunc: np.ufunc, *operands: Data) -> Data:
     return functools.reduce(ufunc, operands)
 
 
+def _exactly(ufunc: np.ufunc) -> Callable[..., Data]:
+    """A ufunc itself would take one more operand, and write its result there."""
+    return (lambda x, /: ufunc(x)) if ufunc.nin == 1 else (lambda a, b, /: ufunc(a, b))
+
+
 for _name, _ufunc in _UFUNCS.items():
-    operator(_name)(functools.partial(lambda ufunc, *operands: ufunc(*operands), _ufunc))
+    operator(_name)(_exactly(_ufunc))
 for _name, _ufunc in {"Sum": np.add, "Max": np.maximum, "Min": np.minimum}.items():
     operator(_name)(functools.partial(_folded, _ufunc))
 
@@ -115,14 +120,6 @@ def sigmoid(x: Data) -> Data:
 
 @operator("Gelu")
 def gelu(x: Data, *, approximate: str = "none") -> Data:
-    def by_sigmoid(v: Value) -> Value:
-        """The same as with 1 + tanh, which would cancel in the negative tail."""
-        w = widened(v)
-        exponent = -math.sqrt(8 / math.pi) * w * (1 + 0.044715 * w * w)
-        return (w / (1 + ts.exp(exponent))).astype(v.dtype)
-
-    if approximate == "tanh":
-        return mapped("gelu", by_sigmoid, x)
     return ops.gelu(tensor(x), approximate=approximate)
 
 
