@@ -8,17 +8,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from autotune.machine import multiply_add_peak
 from benchmarks.models.zoo import MODELS
 from benchmarks.process import ROOT, Worker
 
 REFERENCE = "onnxruntime"
-# "torch.compile" is ours too, through PyTorch and untuned.
-SYSTEMS = (REFERENCE, "torch", "inductor", "torch.compile", "untuned", "tuned")
+# The last four are ours, and all but "tuned" use no records.
+SYSTEMS = {
+    REFERENCE: "ONNX Runtime",
+    "torch": "PyTorch",
+    "inductor": "Inductor",
+    "untuned": "Untuned",
+    "tuned": "Tuned",
+    "torch.compile": "Through PyTorch",
+    "winograd": "Winograd",
+}
+TIMES = "\N{MULTIPLICATION SIGN}"
 WORKER = "benchmarks.models.worker"
 TOLERANCE = 1e-4
 
@@ -36,8 +47,15 @@ def answered(reply: dict[str, Any]) -> dict[str, Any]:
     return reply
 
 
-def race(path: Path, systems: list[str], rounds: int, tuning: dict[str, Any]) -> dict[str, Any]:
-    """Each system's rounds, and its largest error as a share of the reference's largest value."""
+class Race(NamedTuple):
+    """`errors` are the largest difference from the reference, over its largest value."""
+
+    rounds: dict[str, list[float]]
+    errors: dict[str, float]
+    least_seconds: float  # the model's arithmetic at the best peak between the rounds
+
+
+def race(path: Path, systems: list[str], rounds: int, tuning: dict[str, Any]) -> Race:
     with tempfile.TemporaryDirectory() as scratch:
         workers = {each: Worker(each, Path(scratch, each), module=WORKER) for each in systems}
         try:
@@ -50,14 +68,16 @@ def race(path: Path, systems: list[str], rounds: int, tuning: dict[str, Any]) ->
                 errors[system] = np.abs(np.load(answer) - reference).max() / np.abs(reference).max()
                 if not errors[system] <= TOLERANCE:
                     raise SystemExit(f"{system} is off by {errors[system]:.1e} on {path.stem}")
-            times = [
-                {system: answered(each.ask("time"))["seconds"] for system, each in workers.items()}
-                for _ in range(rounds)
-            ]
+            flops = answered(workers["untuned"].ask("flops", path=str(path)))["flops"]
+            times, peak = {system: list[float]() for system in systems}, 0.0
+            for _ in range(rounds):
+                peak = max(peak, multiply_add_peak("cpu"))
+                for system, worker in workers.items():
+                    times[system].append(answered(worker.ask("time"))["seconds"])
         finally:
             for worker in workers.values():
                 worker.close()
-    return {each: ([row[each] for row in times], errors[each]) for each in systems}
+    return Race(times, errors, flops / peak)
 
 
 def start(system: str, path: Path, cache: str) -> tuple[float, int]:
@@ -78,28 +98,36 @@ def print_starts(paths: list[Path]) -> None:
         print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
 
 
-def print_times(paths: list[Path], systems: list[str], rounds: int, tuning: dict[str, Any]) -> None:
-    print("Best round in ms (speed-up over ONNX Runtime; its median over the rounds), error")
-    print(f"| Model | {' | '.join(systems)} |\n|---|{'--:|' * len(systems)}")
-    speed_ups = {system: list[float]() for system in systems}
-    for path in paths:
-        results, cells = race(path, systems, rounds, tuning), []
-        theirs = np.array(results[REFERENCE][0])
-        for system, (times, error) in results.items():
-            speed_ups[system].append(best := theirs.min() / min(times))
-            usual = np.median(theirs / times)
-            cells.append(f"{min(times) * 1e3:.1f} ({best:.2f}; {usual:.2f}), {error:.0e}")
-        print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
-    means = [f"{statistics.geometric_mean(speed_ups[each]):.2f}" for each in systems]
-    print(f"| geometric mean | {' | '.join(means)} |")
+def print_times(races: dict[str, Race], systems: list[str]) -> None:
+    def table(title: str, cell: Callable[[Race, str], str]) -> None:
+        print(f"\n{title}\n\n| Model | {' | '.join(SYSTEMS[each] for each in systems)} |")
+        print(f"|---|{'--:|' * len(systems)}")
+        for name, result in races.items():
+            print(f"| {name} | {' | '.join(cell(result, each) for each in systems)} |")
+
+    def speed_up(result: Race, system: str) -> float:
+        return min(result.rounds[REFERENCE]) / min(result.rounds[system])
+
+    def usual(result: Race, system: str) -> float:
+        return float(np.median(np.divide(result.rounds[REFERENCE], result.rounds[system])))
+
+    table(
+        "The best round in ms, and its speed-up",
+        lambda r, s: f"{min(r.rounds[s]) * 1e3:.1f} ({speed_up(r, s):.2f}{TIMES})",
+    )
+    means = (statistics.geometric_mean(speed_up(r, s) for r in races.values()) for s in systems)
+    print(f"| Geometric mean | {' | '.join(f'{mean:.2f}{TIMES}' for mean in means)} |")
+    table("The median of the rounds' speed-ups", lambda r, s: f"{usual(r, s):.2f}")
+    table("Share of the peak", lambda r, s: f"{r.least_seconds / min(r.rounds[s]):.0%}")
+    table("Error", lambda r, s: f"{r.errors[s]:.0e}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*MODELS][:3], help=", ".join(MODELS))
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/tensorsched-models")
-    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=[*SYSTEMS])
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--tune", type=float, default=0, help="seconds for each model")
     parser.add_argument("--log", type=Path, help="where tuning writes, or records to use")
     parser.add_argument("--start", action="store_true", help="first answers and memory instead")
@@ -108,11 +136,14 @@ def main() -> None:
     if args.start:
         print_starts(paths)
         return
-    wanted = {REFERENCE, *args.systems} - (set() if args.tune or args.log else {"tuned"})
+    wanted = {REFERENCE, "untuned", *args.systems} - (set() if args.tune or args.log else {"tuned"})
     with tempfile.TemporaryDirectory() as scratch:
         log = args.log.resolve() if args.log else Path(scratch, "log.jsonl")
         systems = [each for each in SYSTEMS if each in wanted]
-        print_times(paths, systems, args.rounds, {"log": str(log), "tune": args.tune})
+        tuning = {"log": str(log), "tune": args.tune}
+        print_times(
+            {path.stem: race(path, systems, args.rounds, tuning) for path in paths}, systems
+        )
 
 
 main()

@@ -1,6 +1,5 @@
 """One system's process, which loads a model and times it."""
 
-import contextlib
 import json
 import os
 import statistics
@@ -27,10 +26,12 @@ def onnxruntime_call(path: Path, inputs: dict[str, np.ndarray]) -> Call:
     return lambda: session.run(None, inputs)[0]
 
 
-def our_call(path: Path, inputs: dict[str, np.ndarray], log: Any, tune: float = 0) -> Call:
+def our_call(
+    path: Path, inputs: dict[str, np.ndarray], log: Any = False, tune: float = 0, **options: Any
+) -> Call:
     import tensorsched as ts
 
-    model = ts.from_onnx(path, log=False if tune else log)
+    model = ts.from_onnx(path, log=False if tune else log, **options)
     if tune:
         import autotune
 
@@ -71,7 +72,9 @@ def call_for(system: str, path: Path, **options: Any) -> Call:
     if system == "onnxruntime":
         return onnxruntime_call(path, inputs)
     if system in ("untuned", "tuned"):
-        return our_call(path, inputs, **(options or {"log": False}))
+        return our_call(path, inputs, **options)
+    if system == "winograd":
+        return our_call(path, inputs, passes={"winograd": True})
     backends = {"torch": None, "inductor": "inductor", "torch.compile": "tensorsched"}
     return torch_call(path, inputs, backends[system])
 
@@ -84,6 +87,14 @@ class Server:
         self.call = call_for(self.system, Path(path), **options)
         np.save(answer, self.call())
         return {}
+
+    def flops(self, path: str) -> dict[str, Any]:
+        import autotune
+        import tensorsched as ts
+
+        with np.load(Path(path).with_suffix(".npz")) as inputs:
+            kernels = autotune.profile(ts.from_onnx(path, log=False), **inputs).kernels
+        return {"flops": sum(kernel.flops for kernel in kernels)}
 
     def time(self) -> dict[str, Any]:
         times = []
@@ -101,7 +112,7 @@ def first_answer(system: str, path: Path) -> None:
     answered = time.time()
     for _ in range(9):
         call()
-    with contextlib.closing(open("/proc/self/status")) as status:
+    with open("/proc/self/status") as status:
         (peak,) = (int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
     print(json.dumps({"answered": answered, "peak_bytes": peak}))
 
