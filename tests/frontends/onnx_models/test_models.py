@@ -51,6 +51,32 @@ def test_a_scatter_out_of_range(index):
         ts.from_onnx(model)(**inputs)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "k", "largest"),
+    [
+        ("float32", 9001, 100, 1),
+        ("float32", 1001, 120, 0),
+        ("float16", 300, 1, 0),
+        ("int8", 1001, 70, 1),
+        ("uint64", 1001, 3, 0),
+        ("float32", 300, 0, 1),
+    ],
+)
+def test_the_top_of_a_long_axis(dtype, size, k, largest):
+    """With many ties, and columns whose every element is as bad as the padding."""
+    is_float = dtype.startswith("float")
+    ends = (-np.inf, np.nan) if is_float else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    levels = np.array([ends[0], *range(1, 100), *[np.inf] * is_float, ends[1]], dtype)
+    order = np.random.default_rng(0).integers(len(levels), size=(size, 5))
+    order[:, 0], order[:-1, 1], order[:-2, 2] = 0, len(levels) - 1, 0
+    order[2:, 3] = len(levels) - 1
+    proto, _ = single("TopK", 18, [levels[order], Const([k])], 2, axis=0, largest=largest)
+    values, indices = ts.from_onnx(proto)(levels[order])
+    wanted = np.argsort(-order if largest else order, 0, kind="stable")[:k]
+    np.testing.assert_array_equal(indices, wanted, strict=True)
+    np.testing.assert_array_equal(values, np.take_along_axis(levels[order], wanted, 0))
+
+
 def test_one_error_lists_all_that_is_unsupported():
     with pytest.raises(ts.Error) as caught:
         opened("""g (float[9] x, string[1] words) => (y) {

@@ -27,7 +27,8 @@ from tensorsched.frontends.onnx.values import (
 )
 
 Reduce = Callable[[Data, tuple[int, ...], bool], Data]
-_MOST_ROUNDS = 64
+# A top-k narrows a row down to this many candidates, or to four for each result.
+_FEW = 128
 
 
 def _by(name: str) -> Reduce:
@@ -129,61 +130,63 @@ def log_cum_sum_exp(x: Data, *, axis: int = 0) -> Data:
     return cast(ts.scan(x.shape, step, axis=axis, init=-math.inf, name="logcumsumexp"), dtype_of(x))
 
 
-def _is_ahead(largest: bool, a: Sequence[Value], b: Sequence[Value]) -> Value:
+def _is_ahead(largest: bool, a: Sequence[Any], b: Sequence[Any]) -> Value:
     """Of two elements with their positions. A NaN is the greatest, and the first wins a tie."""
     high, low = (a[0], b[0]) if largest else (b[0], a[0])
     is_tied = (high == low) | (ts.isnan(high) & ts.isnan(low))
-    return (high > low) | (ts.isnan(high) & ~ts.isnan(low)) | (is_tied & (a[1] < b[1]))
+    is_above: Value = (high > low) | (ts.isnan(high) & ~ts.isnan(low))
+    is_first: Value = is_tied & (a[1] < b[1])
+    return is_above | is_first
 
 
-@operator("TopK", note=f"for k over {_MOST_ROUNDS}, in time that grows with the square of the axis")
+@operator("TopK", note="in time that grows with the square of k")
 def top_k(x: Data, k: Data, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Data:
     """The results are always sorted."""
     count, axis = number(k, "k"), normalize_axis_index(axis, x.ndim)
     if not 0 <= count <= x.shape[axis]:
         raise ComputeError(f"k is {count}, and the axis has {x.shape[axis]} elements")
-    in_rounds = 0 < count <= _MOST_ROUNDS and count * _MOST_ROUNDS <= x.shape[axis]
-    find = _top_in_rounds if in_rounds else _top_by_rank
-    indices = find(tensor(widened(x)), count, axis, bool(largest))
+    rows = np.moveaxis(tensor(widened(x)), axis, -1)
+    indices = np.moveaxis(_top(rows, count, bool(largest)), -1, axis)
     return np.take_along_axis(tensor(x), indices, axis), indices
 
 
-def _top_by_rank(x: Data, count: int, axis: int, largest: bool) -> Data:
-    refuse_too_many_pairs(x.size * x.shape[axis])
-    j = ts.reduce_axis(x.shape[axis], name="j")
+def _top(x: Data, count: int, largest: bool) -> Data:
+    """Positions in each row. The `count` best lie in the `count` groups with the best leaders."""
+    *lead, size = x.shape
+    width, dtype = max(_FEW // max(count, 1), 4), x._array.dtype
+    if size <= 2 * width * count or not count:
+        return _top_by_rank(x, lambda *i: i[-1], count, largest)
+    worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
+    padded = np.pad(x, [*[(0, 0)] * len(lead), (0, -size % width)], constant_values=worst)
+    best = ts.reducer(
+        lambda a, b: ts.where(_is_ahead(largest, (a, 0), (b, 0)), a, b), dtype.numpy.type(worst)
+    )
+    j, groups = ts.reduce_axis(width, name="j"), padded.shape[-1] // width
+    leaders = ts.compute(
+        (*lead, groups), lambda *i: best(padded[(*i[:-1], i[-1] * width + j)], j), name="top_k.best"
+    )
+    chosen = _top(leaders, count, largest)
+    places = ts.compute(
+        (*lead, count * width),
+        lambda *i: chosen[(*i[:-1], i[-1] // width)] * width + i[-1] % width,
+        name="top_k.places",
+    )
+    candidates = np.take_along_axis(padded, tensor(places), -1)
+    return _top_by_rank(candidates, lambda *i: places[i], count, largest)
+
+
+def _top_by_rank(x: Data, place: Callable[..., Value], count: int, largest: bool) -> Data:
+    """`place` gives the position that an element of `x` stands for."""
+    refuse_too_many_pairs(x.size * x.shape[-1])
+    j = ts.reduce_axis(x.shape[-1], name="j")
 
     def rank(*i: Value) -> Value:
-        is_ahead = _is_ahead(largest, (x[replaced(i, axis, j)], j), (x[i], i[axis]))
+        other = *i[:-1], j
+        is_ahead = _is_ahead(largest, (x[other], place(*other)), (x[i], place(*i)))
         return ts.sum(is_ahead, j, dtype="int32")
 
+    def ranked(*i: Value) -> Value:
+        return ts.sum(ts.where(ranks[(*i[:-1], j)] == i[-1], place(*i[:-1], j), 0), j)
+
     ranks = ts.compute(x.shape, rank, name="top_k.rank")
-    return ts.compute(
-        replaced(x.shape, axis, count),
-        lambda *i: ts.sum(ts.where(ranks[replaced(i, axis, j)] == i[axis], j, 0), j),
-        name="top_k",
-    )
-
-
-def _top_in_rounds(x: Data, count: int, axis: int, largest: bool) -> Data:
-    """Each round finds the best of the elements that come after the last round's."""
-    j, dtype = ts.reduce_axis(x.shape[axis], name="j"), x._array.dtype
-    worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
-    nothing = dtype.numpy.type(worst), np.int64(x.shape[axis])
-
-    def either(test: Value, a: Sequence[Any], b: Sequence[Any]) -> tuple[Value, ...]:
-        return tuple(ts.where(test, *pair) for pair in zip(a, b, strict=True))
-
-    best = ts.reducer(lambda a, b: either(_is_ahead(largest, a, b), a, b), nothing)
-    rounds: list[Any] = []
-
-    def following(*i: Value) -> Any:
-        own = x[replaced(i, axis, j)], j.astype("int64")
-        if not rounds:
-            return best(own, j)
-        return best(
-            either(_is_ahead(largest, [each[i] for each in rounds[-1]], own), own, nothing), j
-        )
-
-    for _ in range(count):
-        rounds.append(ts.compute(replaced(x.shape, axis, 1), following, name="top_k"))
-    return np.concatenate([positions for _, positions in rounds], axis)
+    return tensor(ts.compute((*x.shape[:-1], count), ranked, name="top_k"))
