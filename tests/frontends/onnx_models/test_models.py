@@ -237,6 +237,16 @@ def test_a_branch_on_data_compiles_once():
     assert traces(model) == 1
 
 
+def test_the_steps_of_a_recurrence_share_their_kernels():
+    def distinct_kernels(steps):
+        weights = Const(floats(1, 128, 8)), Const(floats(1, 128, 32))
+        proto, inputs = single("LSTM", 14, [floats(steps, 2, 8), *weights], hidden_size=32)
+        (part,) = ts.from_onnx(proto).graph(**inputs)._parts
+        return len({kernel.key(kernel.declared({})[0]) for kernel in part.kernels})
+
+    assert distinct_kernels(6) == distinct_kernels(12)
+
+
 def test_a_loop_that_never_ends():
     model = opened("""g (float x) => (y) {
         y = Loop("", "", x) <body = b (i, on, a) => (on, a) { }>

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import tensorsched as ts
 from tensorsched.frontends.onnx.operators import elementwise
 from tensorsched.frontends.onnx.operators.control import UNROLLED, refuse_too_many_trips
 from tensorsched.frontends.onnx.operators.registry import operator
@@ -49,6 +50,12 @@ class _Direction:
         return self.functions[n](x if self._clip is None else np.clip(x, -self._clip, self._clip))
 
 
+def _row(x: Data, step: int) -> Data:
+    """With the step as data, so that all steps share one kernel. A lone number would be code."""
+    place = tensor(np.array([step, step]))
+    return tensor(ts.compute(x.shape[1:], lambda *i: x[(place[0], *i)], name="step"))
+
+
 def _unrolled(
     cell: Callable[..., Sequence[Data]],
     usual_activations: list[str],
@@ -88,8 +95,9 @@ def _unrolled(
         is_back, (input_bias, own_bias) = bool(n) or direction == "reverse", np.split(b[n], 2)
         way = _Direction(n, r, own_bias, functions[n * len(usual_activations) :], clip)
         state, outputs = [tensor(each[n]) for each in initial], []
-        for step, projected in enumerate(turned(x, is_back) @ tensor(w[n]).T + input_bias):
-            new = cell(way, projected, *state)
+        projected = turned(x, is_back) @ tensor(w[n]).T + input_bias
+        for step in range(steps):
+            new = cell(way, _row(projected, step), *state)
             if lengths is None:
                 state, output = list(new), new[0]
             else:
