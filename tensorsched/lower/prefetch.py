@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tensorsched.ir import index
 from tensorsched.ir.expr import ZERO, Expr, Read, Var
 from tensorsched.ir.stmt import NOTHING, LoopKind, Prefetch, Stmt, loop
-from tensorsched.ir.walk import substitute
+from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.schedule.plan import Lookahead, Loop
 from tensorsched.schedule.regions import Geometry, cover
 
@@ -24,6 +24,10 @@ def prefetch_for(
     accesses = [access for each in inside for access in each.accesses([array], still)]
     if not accesses or not array.shape or not array.size:
         return ahead.loop, NOTHING
+    definitions = [each.plan.definition for each in inside]
+    reads = reads_in(expr for each in definitions for expr in each.expressions)
+    if any(x.reads for read in reads if read.buffer is array for x in read.indices):
+        return ahead.loop, NOTHING  # Where a gather goes next is not known.
     region = cover(accesses, array.shape)
     starts = list(substitute([x.start for x in region], _advanced(ahead, geometry)))
     sizes, strides = [part.extent for part in region], list(array.strides)

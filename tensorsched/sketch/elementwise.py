@@ -79,6 +79,7 @@ def _fetch_next_piece(work: Work, turns: Dim, rows: int) -> None:
         return
     for read in work.reads:
         is_far = read.buffer.bytes > work.target.l2_bytes and read.buffer not in work.local
+        is_far = is_far and not any(x.reads for x in read.indices)
         if is_far and stride(read, turns) == 1 and isinstance(read.buffer, Array):
             if work.knob("prefetch", [False, True], True):
                 work.stage.prefetch(Tensor(read.buffer), turns.axis, rows * turns.extent)

@@ -177,3 +177,12 @@ def test_an_operand_that_is_worked_out_as_it_is_packed_is_not_prefetched():
 
     _, knobs = derive([ts.ops.matmul(a, roots)], target, eager)
     assert not any(knob.name.endswith("fetch_panels") for knob in knobs)
+
+
+def test_a_gathered_table_is_never_prefetched():
+    table, rows = ts.placeholder((30_000, 384)), ts.placeholder(128, "int64")
+    looked_up = ts.compute((128, 384), lambda i, j: ts.tanh(table[rows[i], j]))
+    assert "prefetch" not in ts.lower([table, rows], ops.softmax(looked_up), log=False)
+    s = ts.Schedule(looked_up)
+    s[looked_up].prefetch(table, s[looked_up].axes[0], 1)
+    assert "prefetch" not in ts.lower([table, rows], looked_up, schedule=s)
