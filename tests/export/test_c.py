@@ -160,6 +160,6 @@ def test_the_manuals_program_prints_what_the_manual_says(tmp_path, monkeypatch):
         for kind in ("c", "sh", "text")
     )
     monkeypatch.chdir(tmp_path)
-    exec(python_blocks(page), {})
+    exec(python_blocks(page.read_text("utf-8")), {})
     (tmp_path / "main.c").write_text(source)
     assert output(tmp_path, "sh", "-ec", commands) == printed
