@@ -130,8 +130,12 @@ class Editor:
                     "A pass must keep each operator's shape and type."
                 )
             self.replacements[old] = new
-            if new.producer:
-                self._origins.setdefault(new.producer, self._origins[stage])
+        # Those behind the replacement too, since a later reader may go straight to one of them.
+        pending = list(arrays)
+        while pending:
+            if (made := pending.pop().producer) and made not in self._origins:
+                self._origins[made] = self._origins[stage]
+                pending += made.inputs
 
     def finish(self) -> Graph:
         graph = self._graph

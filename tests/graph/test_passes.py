@@ -232,3 +232,15 @@ def test_winograd_only_on_request_and_where_it_pays(compiled, normal, size, opti
     graph = compiled(layer, image, reference=reference, passes={"winograd": True})
     assert ("winograd" in graph.source("graph")) == is_used
     assert "winograd" not in ts.jit(layer).graph(image).source("graph")
+
+
+def test_convolutions_keep_their_lines_through_a_change_of_layout(normal):
+    weights = normal(16, 16, 3, 3)
+
+    def network(x):
+        x = ts.ops.conv(x, ts.constant(weights), name="first")
+        return ts.ops.conv(x, ts.constant(weights), name="second")
+
+    graph = ts.jit(network).graph(normal(1, 16, 8, 8))._graph
+    lines = {stage.name: origin.line for stage, origin in graph.origins.items()}
+    assert lines["first"] != lines["second"]
