@@ -15,9 +15,9 @@ from pathlib import Path
 from autotune.features import Vector
 from autotune.space import Candidate, Space, trace_text
 from tensorsched import records
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.records import Record, files
 from tensorsched.records.log import contents_of, load
 from tensorsched.sketch import Knob

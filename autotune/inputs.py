@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsched.compute.definition import Computation
 from tensorsched.ir.expr import Buffer, is_op
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Computation
 
 Values = NDArray[Any]
 

@@ -9,9 +9,9 @@ from typing import Any
 from autotune.measure import Outcome
 from autotune.space import Candidate
 from tensorsched import records
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.target import Target
 
 _MESSAGE_CHARACTERS = 500

@@ -14,7 +14,7 @@ from autotune.budget import Budget
 from autotune.space import trace_text
 from autotune.steps import Call, Step, one_round, steps_of
 from tensorsched import records
-from tensorsched.build import schedule_for
+from tensorsched.builder import schedule_for
 from tensorsched.records.record import now
 
 _MOST_RIVALS = 6

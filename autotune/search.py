@@ -16,8 +16,8 @@ from autotune.measure import Measurer, Outcome, Trace
 from autotune.scoreboard import Entry, Scoreboard, standings
 from autotune.space import Candidate, Space, trace_text
 from autotune.stopping import Patience
-from tensorsched.compute import serial
 from tensorsched.errors import Error
+from tensorsched.language import serial
 
 if TYPE_CHECKING:
     import optuna

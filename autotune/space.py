@@ -11,10 +11,10 @@ import numpy as np
 
 from autotune.features import Vector, features_of
 from autotune.measure import Trace
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.tensor import Tensor
 from tensorsched.errors import ScheduleError
-from tensorsched.lower import loop_nests
+from tensorsched.language.definition import Computation
+from tensorsched.language.tensor import Tensor
+from tensorsched.lowering import loop_nests
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Knob, Option, Sketch, derive
 from tensorsched.target import Target

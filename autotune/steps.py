@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autotune.inputs import Values
-from tensorsched.build import Trace, build
-from tensorsched.compute.definition import Array, Computation
-from tensorsched.compute.tensor import Tensor
+from tensorsched.builder import Trace, build
 from tensorsched.frontends.jit import Jitted
 from tensorsched.graph.compiled import Compiled, Part
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
+from tensorsched.language.definition import Array, Computation
+from tensorsched.language.tensor import Tensor
 from tensorsched.runtime import stepper
 from tensorsched.target import Target
 
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 class Step:
     """`arguments` are the values that reach this kernel, or an equal one before it."""
 
-    kernel: Kernel
+    kernel: FusedKernel
     key: Hashable
     computation: Computation
     arguments: list[Values] | None
@@ -114,7 +114,7 @@ def _apart(part: Part, inputs: list[Values]) -> list[Step]:
 
 def _step(
     part: Part,
-    kernel: Kernel,
+    kernel: FusedKernel,
     computation: Computation,
     arguments: list[Values] | None,
     run: Callable[[], object],

@@ -5,7 +5,7 @@ import statistics
 from autotune.budget import Budget
 from autotune.measure import Outcome
 from autotune.work import work_of
-from tensorsched.compute.definition import Computation
+from tensorsched.language.definition import Computation
 
 # Trials without a gain after which the search has stalled, if a share of the budget went on them.
 PATIENCE, PATIENT_SHARE = 64, 1 / 3

@@ -20,11 +20,11 @@ from autotune.measure.local import LocalMeasurer, workload_of
 from autotune.search import Progress, Search
 from autotune.space import Space
 from tensorsched import records, runtime
-from tensorsched.build import emitted_for, source_of
-from tensorsched.compute.arguments import input_arrays
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.tensor import Tensor, computation_of
+from tensorsched.builder import emitted_for, source_of
 from tensorsched.errors import Error
+from tensorsched.language.arguments import input_arrays
+from tensorsched.language.definition import Computation
+from tensorsched.language.tensor import Tensor, computation_of
 from tensorsched.runtime.cache import decode_module
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Sketch

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tensorsched.compute.definition import Computation, Definition
 from tensorsched.ir.expr import MATH_FUNCTIONS, Buffer, Expr, Op
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Computation, Definition
 
 _ARITHMETIC = MATH_FUNCTIONS | {"add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "sqrt"}
 

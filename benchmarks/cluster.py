@@ -23,8 +23,8 @@ from autotune.cluster import Cluster, agent, connect, wire
 from autotune.measure import Outcome
 from benchmarks.cases import CASES
 from benchmarks.loopback import Loopback
-from tensorsched.build import compile_module
-from tensorsched.compute.tensor import computation_of
+from tensorsched.builder import compile_module
+from tensorsched.language.tensor import computation_of
 from tensorsched.runtime.cache import encode_module
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import tensorsched as ts
 from tensorsched import ops, records
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.serial import to_json
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.definition import Computation
+from tensorsched.language.serial import to_json
+from tensorsched.language.tensor import computation_of
 from tensorsched.target import resolve_target
 
 RECORDS_PER_RUN = 200

@@ -19,7 +19,7 @@ from autotune.features import Vector
 from autotune.history import recall
 from autotune.space import Space
 from tensorsched import records
-from tensorsched.compute import serial
+from tensorsched.language import serial
 from tensorsched.target import resolve_target
 
 OBJECTIVES: dict[str, Objective] = {

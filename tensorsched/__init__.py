@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tensorsched import ops
-from tensorsched.build import build, lower
-from tensorsched.compute import (
+from tensorsched.builder import build, lower
+from tensorsched.errors import ComputeError, DeviceError, Error, ScheduleError
+from tensorsched.language import (
     Tensor,
     abs,
     argmax,
@@ -40,7 +41,6 @@ from tensorsched.compute import (
     trunc,
     where,
 )
-from tensorsched.errors import ComputeError, DeviceError, Error, ScheduleError
 from tensorsched.schedule import Schedule, instruction
 
 if TYPE_CHECKING:

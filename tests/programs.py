@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensorsched as ts
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.tensor import computation_of
 
 
 def matmul(n=6, dtype="float32", name="C", constant=False, scale=1.5):

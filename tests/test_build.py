@@ -8,8 +8,8 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import records
-from tensorsched.compute.serial import to_json
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.serial import to_json
+from tensorsched.language.tensor import computation_of
 from tensorsched.target import resolve_target
 
 VALUES = np.arange(35, dtype="float32")
@@ -19,7 +19,7 @@ VALUES = np.arange(35, dtype="float32")
 def compiler(tmp_path, monkeypatch):
     """Counts what is compiled, starting from an empty cache."""
     monkeypatch.setenv("TENSORSCHED_CACHE_DIR", str(tmp_path / "cache"))
-    module = sys.modules["tensorsched.build"]
+    module = sys.modules["tensorsched.builder"]
     with patch.object(module, "compile_module", wraps=module.compile_module) as spy:
         yield spy
 

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import tensorsched as ts
 from tensorsched import limits, records
-from tensorsched.compute import serial
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language import serial
+from tensorsched.language.tensor import computation_of
 from tensorsched.schedule.script import as_python
 
 A = ts.placeholder(11, name="A")

@@ -14,8 +14,8 @@ import tensorsched as ts
 from autotune.cli import arrays, terminal
 from autotune.cli.workload import Spec, example_of, shape_in
 from autotune.inputs import Values, aligned, example_inputs
-from tensorsched.compute.definition import Computation
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.definition import Computation
 
 Sizes = tuple[int | str | None, ...]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from autotune.cli.workload import Spec, declare, usage_error
 from tensorsched import records
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.records import Record
 from tensorsched.records.choose import by_merit
 from tensorsched.target import Target

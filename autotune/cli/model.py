@@ -14,8 +14,8 @@ from autotune.cli.feeding import Slot, feed, slot_of
 from autotune.cli.workload import Spec, usage_error
 from autotune.report.summary import printable
 from tensorsched import records
-from tensorsched.compute.definition import Computation
 from tensorsched.graph.passes import PASSES
+from tensorsched.language.definition import Computation
 from tensorsched.target import resolve_target
 
 if TYPE_CHECKING:

@@ -21,10 +21,10 @@ from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
 from autotune.steps import Step
-from tensorsched.compute.definition import Computation
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.placement import devices
+from tensorsched.language.definition import Computation
 from tensorsched.target import resolve_target
 
 _FIRST_VALUES = 4
@@ -164,7 +164,7 @@ def _step(built: _Built, target: str) -> Step:
     graph = Graph(computation.inputs, computation.outputs, {})
     results = tuple(map(aligned, built.kernel(*arguments)))
     return Step(
-        Kernel(graph, graph.definitions, graph.outputs),
+        FusedKernel(graph, graph.definitions, graph.outputs),
         None,
         computation,
         arguments,

@@ -23,8 +23,8 @@ from autotune.report.units import counted, duration, rate
 from autotune.timing import Call, OnDevice, benchmark
 from autotune.tuner import refuse_simulator
 from autotune.work import Work, work_of
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.serial import key_of
+from tensorsched.language.definition import Computation
+from tensorsched.language.serial import key_of
 from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.sketch import derive
 from tensorsched.target import Target, resolve_target

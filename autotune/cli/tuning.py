@@ -22,8 +22,8 @@ from autotune.cluster.measurer import SHORT_WAIT_SECONDS
 from autotune.report.script import tensors
 from autotune.report.units import counted
 from tensorsched import records
-from tensorsched.compute.serial import key_of
 from tensorsched.errors import Error
+from tensorsched.language.serial import key_of
 from tensorsched.target import Target, resolve_target
 
 _TIMING_SECONDS = 0.4

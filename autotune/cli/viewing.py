@@ -15,7 +15,7 @@ from autotune.report.page import page
 from autotune.report.script import schedule_of, script_of, tensors
 from autotune.report.summary import summarise, title
 from autotune.report.units import counted, duration
-from tensorsched.compute.serial import key_of, type_text
+from tensorsched.language.serial import key_of, type_text
 from tensorsched.target import resolve_target
 
 # The first is the default.

@@ -18,8 +18,8 @@ import typer
 import tensorsched as ts
 from autotune.inputs import example_inputs
 from tensorsched import ops
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.tensor import arrays_of, computation_of
+from tensorsched.language.definition import Computation
+from tensorsched.language.tensor import arrays_of, computation_of
 
 _SHAPE = re.compile(r"(scalar|[0-9]{1,20}(?:[x\u00d7,][0-9]{1,20})*)(?::(\w+))?", re.IGNORECASE)
 

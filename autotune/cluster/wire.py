@@ -6,7 +6,7 @@ import importlib.metadata
 from typing import Any
 
 from autotune.measure import Outcome
-from tensorsched.compute import serial
+from tensorsched.language import serial
 from tensorsched.target import Gpu, Target
 
 # Goes up with any change to the requests or their answers.

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.inputs import Values, aligned
-from tensorsched.compute.definition import Array, Computation
-from tensorsched.compute.evaluate import sample, values_at
 from tensorsched.ir.expr import Op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import postorder
+from tensorsched.language.definition import Array, Computation
+from tensorsched.language.reference import sample, values_at
 
 SAMPLED_ELEMENTS = 96
 SUSPECT_ELEMENTS = 32

@@ -14,9 +14,9 @@ from autotune.inputs import Values
 from autotune.measure import Outcome, Trace
 from autotune.measure.lock import MachineLock
 from autotune.measure.process import Failure, Supply, Worker
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.schedule.instruction_set import defined_by_users
 from tensorsched.target import Target, resolve_target
 

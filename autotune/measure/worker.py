@@ -21,11 +21,11 @@ from autotune.measure.check import Checker
 from autotune.measure.process import Failure
 from autotune.work import work_of
 from tensorsched import runtime
-from tensorsched.build import compile_module
-from tensorsched.compute import serial
-from tensorsched.compute.tensor import Tensor
+from tensorsched.builder import compile_module
 from tensorsched.errors import DeviceError, Error
 from tensorsched.ir.expr import Buffer
+from tensorsched.language import serial
+from tensorsched.language.tensor import Tensor
 from tensorsched.runtime.cache import decode_module, encode_module
 from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.schedule import Schedule

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.report.expressions import Writer, string
-from tensorsched.compute.definition import Array, Computation, Definition
-from tensorsched.compute.serial.guards import as_declared, refuse_unguarded_stages
 from tensorsched.ir.expr import Const, Expr, Monoid, Op, Reduce, Var
 from tensorsched.ir.walk import postorder
+from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.serial.guards import as_declared, refuse_unguarded_stages
 
 _RESERVED = {"ts", "np", "s", "kernel", "previous", "element", "start", "merge", "__debug__"}
 

@@ -7,7 +7,7 @@ from autotune.report.declarations import declarations
 from autotune.report.expressions import string
 from autotune.report.summary import printable
 from autotune.report.units import counted, duration
-from tensorsched.compute.definition import Array, Computation
+from tensorsched.language.definition import Array, Computation
 from tensorsched.records import Record
 from tensorsched.schedule.script import as_python
 

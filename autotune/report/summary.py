@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.work import Work, work_of
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.ir.printer import quote
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.records import Record
 from tensorsched.records.choose import by_merit
 

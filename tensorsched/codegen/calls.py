@@ -18,7 +18,7 @@ from tensorsched.target import Target
 _OWN_SYMBOL = re.compile(r"@(?!llvm\.)(?=\w)")
 
 
-class Step(NamedTuple):
+class PlannedCall(NamedTuple):
     """An entry of a part, and what it gets in each slot."""
 
     part: int
@@ -34,8 +34,8 @@ class Sequence:
     outputs: tuple[Buffer, ...]
     constants: tuple[Buffer, ...]
     parts: tuple[Module, ...]
-    setup: abc.Sequence[Step]
-    run: abc.Sequence[Step]
+    setup: abc.Sequence[PlannedCall]
+    run: abc.Sequence[PlannedCall]
     overwrites: abc.Mapping[Buffer, Buffer]
 
     @cached_property
@@ -87,14 +87,16 @@ def _slots(program: Program, others: abc.Sequence[Buffer] = ()) -> dict[Buffer, 
     return {buffer: n for n, buffer in enumerate(given)}
 
 
-def _placed(sequence: Sequence, steps: abc.Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+def _placed(sequence: Sequence, steps: abc.Sequence[PlannedCall]) -> tuple[dict[Buffer, int], int]:
     temporaries = set(sequence.program.temporaries)
     used = [[b for b in step.buffers if b and b in temporaries] for step in steps]
     return arena.place(used, sequence.overwrites)
 
 
 def _emitted(
-    sequence: Sequence, entries: abc.Mapping[str, abc.Sequence[Step]], parts: abc.Sequence[str]
+    sequence: Sequence,
+    entries: abc.Mapping[str, abc.Sequence[PlannedCall]],
+    parts: abc.Sequence[str],
 ) -> Emitted:
     """The arena holds the temporaries, and after them that of whichever part is running."""
     program, texts, arena_bytes, thread_bytes = sequence.program, [], 0, 0
@@ -113,7 +115,7 @@ def _emitted(
 
 def _function(
     name: str,
-    steps: abc.Sequence[Step],
+    steps: abc.Sequence[PlannedCall],
     parts: abc.Sequence[Module],
     slots: abc.Mapping[Buffer, int],
     offsets: abc.Mapping[Buffer, int],

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorsched.ir.types import BOOL, DType, Number
-from tensorsched.lower.formula import bits_of
+from tensorsched.lowering.formula import bits_of
 
 
 class Val(NamedTuple):

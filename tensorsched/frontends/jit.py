@@ -12,18 +12,18 @@ from typing import Any, overload
 import numpy as np
 
 from tensorsched import records
-from tensorsched.compute.tensor import traced_as
 from tensorsched.errors import Error
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
 from tensorsched.frontends.trees import Form, assembled, form_of, forms_of, static_form
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
 from tensorsched.graph.passes import Switches, chosen
+from tensorsched.language.tensor import traced_as
 
 # The forms of the positional arguments and then of the others, the names of those, and the device
 # that a scope around the call asks for.
 Signature = tuple[tuple[Form, ...], tuple[str, ...], DeviceSpec | None]
-Call = Callable[..., Any]
+Function = Callable[..., Any]
 # Past this many, a function's least recently used code is unloaded. It stays on disk.
 _MOST_SIGNATURES = 64
 
@@ -31,7 +31,7 @@ _MOST_SIGNATURES = 64
 class Jitted:
     """Called like the function that it wraps."""
 
-    def __init__(self, function: Call, static: Sequence[str], options: Options) -> None:
+    def __init__(self, function: Function, static: Sequence[str], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._names = _positional_names(function, static)
@@ -97,7 +97,7 @@ class _Entry:
         self._result, self._changed, self.compiled = traced.result, traced.changed, compiled
 
     @functools.cached_property
-    def call(self) -> Call:
+    def call(self) -> Function:
         run, result, changed = self.compiled._run, self._result, self._changed
         if result[0] is np.ndarray and not changed:
             return lambda *arrays: run(*arrays)[0]
@@ -127,7 +127,7 @@ def _refuse_shared(arrays: Sequence[Any], changed: int) -> None:
             )
 
 
-def _positional_names(function: Call, static: Sequence[str]) -> list[str]:
+def _positional_names(function: Function, static: Sequence[str]) -> list[str]:
     try:
         parameters = [*inspect.signature(function).parameters.values()]
     except ValueError:  # A built-in may not tell.
@@ -140,11 +140,11 @@ def _positional_names(function: Call, static: Sequence[str]) -> list[str]:
 
 
 @overload
-def jit(function: Call, /, **options: Any) -> Jitted: ...
+def jit(function: Function, /, **options: Any) -> Jitted: ...
 @overload
-def jit(**options: Any) -> Callable[[Call], Jitted]: ...
+def jit(**options: Any) -> Callable[[Function], Jitted]: ...
 def jit(  # type: ignore[misc]
-    function: Call | None = None,
+    function: Function | None = None,
     /,
     *,
     static: str | Sequence[str] = (),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tensorsched.compute.tensor import Tensor, traced_as
+from tensorsched.language.tensor import Tensor, traced_as
 
 # (a container's type, a dict's keys, the forms inside), (a kind of leaf, shape, dtype), or
 # (None, value, what tells it from equal values). Plain tuples, since each call builds them.

@@ -10,18 +10,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorsched import records
-from tensorsched.build import dumper, module_key
+from tensorsched.builder import dumper, module_key
 from tensorsched.codegen import native
 from tensorsched.codegen.emit import Emitted, emit
 from tensorsched.codegen.module import Module
-from tensorsched.compute.definition import Array
-from tensorsched.compute.elementwise import Values
 from tensorsched.errors import Error
 from tensorsched.graph import debug
 from tensorsched.graph.fusion import fused, unfused
 from tensorsched.graph.gpu_program import gpu_program
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.link import Linked
 from tensorsched.graph.passes import FUSION, Pass, optimized
 from tensorsched.graph.picture import picture
@@ -29,6 +27,8 @@ from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
 from tensorsched.graph.uses import needing_work
 from tensorsched.ir.expr import Buffer
+from tensorsched.language.definition import Array
+from tensorsched.language.elementwise import Values
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
@@ -55,15 +55,15 @@ class Part:
         self.target, self.log = resolve_target(segment.device.target), options.log
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[FusedKernel]:
         """With those that run when the graph is loaded, and reshapes that need no work."""
         if FUSION not in self._options.passes:
             return unfused(self.graph)
         return fused(self.graph, self.target)
 
     @property
-    def kernels_of_a_call(self) -> list[Kernel]:
-        return [each for each in needing_work(self.graph, self.kernels) if not each.is_early]
+    def kernels_of_a_call(self) -> list[FusedKernel]:
+        return [each for each in needing_work(self.graph, self.kernels) if not each.runs_at_load]
 
     def emitted(self, target: Target) -> Emitted:
         """All of it as one text."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorsched.compute.elementwise import Values
-from tensorsched.compute.stages import Grid, compute_stage
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import data_of
 from tensorsched.ir.printer import quote
+from tensorsched.language.elementwise import Values
+from tensorsched.language.stages import Grid, compute_stage
 
 
 def has_nan(values: Values) -> bool:

@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorsched.compute.definition import Array, Definition, definitions_of
-from tensorsched.compute.tensor import Tensor
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.structure import is_elementwise, is_in_step, reshaped_from
 from tensorsched.ir.expr import is_op
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Knobs, costs, derive
 from tensorsched.sketch.cpu import TINY
@@ -29,11 +29,11 @@ from tensorsched.target import Target
 _MOST_SIBLINGS = 6
 
 
-def unfused(graph: Graph) -> list[Kernel]:
-    return [Kernel(graph, [stage], stage.outputs) for stage in graph.definitions]
+def unfused(graph: Graph) -> list[FusedKernel]:
+    return [FusedKernel(graph, [stage], stage.outputs) for stage in graph.definitions]
 
 
-def fused(graph: Graph, target: Target) -> list[Kernel]:
+def fused(graph: Graph, target: Target) -> list[FusedKernel]:
     """In an order in which they can run."""
     parts = _Parts(graph, (_nests if target.gpu else _groups)(graph, target))
     for part in parts.in_order():
@@ -132,7 +132,7 @@ class _Parts:
     def readers(self, arrays: Iterable[Array]) -> Iterator[_Part]:
         return (self._owners[stage] for array in arrays for stage in self._readers[array])
 
-    def is_early(self, part: _Part) -> bool:
+    def runs_at_load(self, part: _Part) -> bool:
         return self.graph.known.issuperset(part.writes)
 
     def merge(self, into: _Part, other: _Part, position: int) -> None:
@@ -140,14 +140,14 @@ class _Parts:
         self._owners.update(dict.fromkeys(other.stages, into))
         other.stages = []
 
-    def kernel(self, part: _Part) -> Kernel:
+    def kernel(self, part: _Part) -> FusedKernel:
         """With the operators as they were declared, so that inlining stays open to the tuner."""
         outputs = [
             array
             for array in part.writes
             if array in self.outputs or any(each is not part for each in self.readers([array]))
         ]
-        return Kernel(self.graph, definitions_of(outputs, given=set(part.reads)), outputs)
+        return FusedKernel(self.graph, definitions_of(outputs, given=set(part.reads)), outputs)
 
 
 def _merge_siblings(parts: _Parts, part: _Part) -> None:
@@ -156,7 +156,7 @@ def _merge_siblings(parts: _Parts, part: _Part) -> None:
         return
     whole = [array for array in part.reads if array.shape == part.stages[0].shape]
     for other in dict.fromkeys([*parts.makers(whole), *parts.readers(whole)]):
-        if other.position >= part.position or parts.is_early(other) != parts.is_early(part):
+        if other.position >= part.position or parts.runs_at_load(other) != parts.runs_at_load(part):
             continue
         stages = other.stages + part.stages
         if not _is_map(stages) or not _is_small(stages):
@@ -198,5 +198,5 @@ def _join_consumer(parts: _Parts, part: _Part) -> None:
         len(part.stages) == 1 and _is_map(part.stages) and all(s.reduction for s in reading)
     )
     is_tiny = all(costs.points(stage) < TINY for stage in part.stages)
-    if (is_operand or is_tiny) and parts.is_early(part) == parts.is_early(consumer):
+    if (is_operand or is_tiny) and parts.runs_at_load(part) == parts.runs_at_load(consumer):
         parts.merge(consumer, part, consumer.position)

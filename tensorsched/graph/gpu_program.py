@@ -4,23 +4,23 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from tensorsched import records
-from tensorsched.build import first_that_fits
+from tensorsched.builder import first_that_fits
 from tensorsched.codegen.statements import free_buffers
-from tensorsched.compute.definition import Computation
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.uses import uses_of
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Expr, is_op
 from tensorsched.ir.stmt import Nest, Program
 from tensorsched.ir.walk import rewrite
-from tensorsched.lower import lower_program
+from tensorsched.language.definition import Computation
+from tensorsched.lowering import lower_program
 from tensorsched.schedule import Schedule
 from tensorsched.target import Target
 
 
 def gpu_program(
-    graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.Log
+    graph: Graph, kernels: Sequence[FusedKernel], target: Target, log: records.Log
 ) -> Program:
     given = {*graph.inputs, *graph.outputs, *graph.constants}
     faults: list[str] = []
@@ -40,7 +40,7 @@ def gpu_program(
             prepared[weights] = {each: _like(each) for each in program.derived}
             setup += [_bound(nest, actual | prepared[weights]) for nest in program.setup]
         nests = [_bound(nest, actual | prepared[weights]) for nest in program.nests]
-        (setup if use.is_early else calls).extend(nests)
+        (setup if use.runs_at_load else calls).extend(nests)
     early, late = (
         dict.fromkeys(b for nest in nests for b in nest.arguments.values() if b not in given)
         for nests in (setup, calls)

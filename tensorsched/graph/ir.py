@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorsched.compute.definition import Array, Computation, Definition
-from tensorsched.compute.tensor import Tensor, output_arrays
 from tensorsched.errors import ComputeError
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec
 from tensorsched.graph.structure import can_fault, redirected
 from tensorsched.ir.expr import Buffer, Expr, Read
 from tensorsched.ir.printer import format_buffer, format_exprs, quote
 from tensorsched.ir.walk import reads_in, rewrite
+from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.tensor import Tensor, output_arrays
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Graph(Computation):
         """What can be worked out before any call."""
         known, outputs = set(self.constants), set(self.outputs)
         for stage in self.definitions:
-            is_early = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
-            if is_early and not can_fault(stage):
+            runs_at_load = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
+            if runs_at_load and not can_fault(stage):
                 known.update(stage.outputs)
         return known
 

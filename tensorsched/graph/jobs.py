@@ -16,11 +16,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorsched import records, settings, system
-from tensorsched.build import Trace, emitted_for, first_that_fits, module_key, schedule_for
+from tensorsched.builder import Trace, emitted_for, first_that_fits, module_key, schedule_for
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.runtime.cache import cached_module, decode_module, encode_module, stored_module
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import define_again, defined_by_users

@@ -6,9 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Array, Computation, Definition
-from tensorsched.compute.elementwise import Values
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import (
     array_of,
@@ -20,10 +17,13 @@ from tensorsched.graph.structure import (
 )
 from tensorsched.ir.expr import Buffer, Read, Var
 from tensorsched.ir.walk import reads_in
+from tensorsched.language import serial
+from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.elementwise import Values
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class FusedKernel:
     """`operators` come producers first. One that is cheap may be repeated in several kernels."""
 
     graph: Graph
@@ -38,7 +38,7 @@ class Kernel:
         return [array for array in arrays if array.producer not in own]
 
     @property
-    def is_early(self) -> bool:
+    def runs_at_load(self) -> bool:
         """Whether it runs once, when the graph is loaded."""
         return self.graph.known.issuperset(self.outputs)
 

@@ -4,13 +4,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorsched import records
-from tensorsched.build import Trace
+from tensorsched.builder import Trace
 from tensorsched.codegen import calls as glue
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.uses import uses_of
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.types import ELEMENT_TYPES
@@ -19,7 +19,7 @@ from tensorsched.target import Target
 
 class Linked:
     def __init__(
-        self, graph: Graph, kernels: Sequence[Kernel], target: Target, log: records.Log
+        self, graph: Graph, kernels: Sequence[FusedKernel], target: Target, log: records.Log
     ) -> None:
         self._graph, self._target, self._log = graph, target, log
         self._uses = uses_of(graph, kernels)
@@ -47,8 +47,8 @@ class Linked:
     def sequence(self, parts: Sequence[Module]) -> glue.Sequence:
         numbers = {key: n for n, key in enumerate(self._jobs)}
         packed: dict[Hashable, list[Buffer]] = {}
-        setup: list[glue.Step] = []
-        run: list[glue.Step] = []
+        setup: list[glue.PlannedCall] = []
+        run: list[glue.PlannedCall] = []
         for use in self._uses:
             part = parts[number := numbers[use.key]]
             passed = [*use.inputs, *use.outputs]
@@ -60,10 +60,10 @@ class Linked:
                 ]
                 if part.derived:
                     buffers = [*[None] * len(passed), *use.constants, *packed[weights]]
-                    setup.append(glue.Step(number, "ts_setup", buffers))
+                    setup.append(glue.PlannedCall(number, "ts_setup", buffers))
             read = [None if n in part.setup_only else c for n, c in enumerate(use.constants)]
-            step = glue.Step(number, "ts_run", [*passed, *read, *packed[weights]])
-            (setup if use.is_early else run).append(step)
+            step = glue.PlannedCall(number, "ts_run", [*passed, *read, *packed[weights]])
+            (setup if use.runs_at_load else run).append(step)
         overwrites = {new: old for use in self._uses for new, old in use.overwrites.items()}
         graph = self._graph
         given = graph.inputs, graph.outputs, graph.constants

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-from tensorsched.compute.definition import Array
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.placement import Segment
 from tensorsched.ir.printer import format_buffer
+from tensorsched.language.definition import Array
 
 # In pixels.
 _LETTER, _LINE, _PADDING, _GAP, _TITLE = 7.3, 16, 8, 28, 48
@@ -31,7 +31,9 @@ class _Box:
         self.height = len(self.lines) * _LINE + _PADDING
 
 
-def picture(traced: Graph, final: Graph, steps: Sequence[tuple[Segment, Sequence[Kernel]]]) -> str:
+def picture(
+    traced: Graph, final: Graph, steps: Sequence[tuple[Segment, Sequence[FusedKernel]]]
+) -> str:
     before = _given(traced.inputs)
     for stage in traced.definitions:
         lines = [*map(format_buffer, stage.outputs), traced.origins[stage].line]
@@ -41,9 +43,11 @@ def picture(traced: Graph, final: Graph, steps: Sequence[tuple[Segment, Sequence
         after |= dict(zip(segment.graph.inputs, map(after.__getitem__, segment.reads), strict=True))
         where = [segment.device.spec.to_string()] if len(steps) > 1 else []
         for kernel in kernels:
-            heading = ["once, when loaded"] if kernel.is_early else where
+            heading = ["once, when loaded"] if kernel.runs_at_load else where
             results = [f"→ {format_buffer(array)}" for array in kernel.outputs]
-            colour = _EARLY if kernel.is_early else _FUSED if kernel.operators[1:] else _OPERATOR
+            colour = (
+                _EARLY if kernel.runs_at_load else _FUSED if kernel.operators[1:] else _OPERATOR
+            )
             box = _Box([*heading, *kernel.labels, *results], colour)
             _add(after, kernel.reads, kernel.outputs, box)
         after |= dict(

@@ -5,18 +5,18 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tensorsched import driver
-from tensorsched.compute.definition import Array, Definition, definitions_of
 from tensorsched.errors import DeviceError
 from tensorsched.graph.devices import DeviceSpec
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import redirected
 from tensorsched.ir.printer import format_buffer
+from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.target import resolve_target
 
 _log = logging.getLogger("tensorsched.placement")
 
 
-class Device(NamedTuple):
+class Placement(NamedTuple):
     spec: DeviceSpec
     target: str
 
@@ -24,39 +24,39 @@ class Device(NamedTuple):
 class Segment(NamedTuple):
     """Operators that run together. `reads` and `writes` are the whole graph's arrays."""
 
-    device: Device
+    device: Placement
     graph: Graph
     reads: list[Array]
     writes: list[Array]
 
 
-def _local(kind: str, number: int, target: str) -> Device:
-    return Device(DeviceSpec("localhost", 0, 0, kind, number), target)
+def _local(kind: str, number: int, target: str) -> Placement:
+    return Placement(DeviceSpec("localhost", 0, 0, kind, number), target)
 
 
-def _default(target: str) -> Device:
+def _default(target: str) -> Placement:
     gpu = resolve_target(target).gpu
     return _local("GPU", gpu.device or 0, target) if gpu else _local("CPU", 0, target)
 
 
-def devices(target: str) -> list[Device]:
+def devices(target: str) -> list[Placement]:
     """The target's own device first. A simulated or named GPU stands for all the real ones."""
     default, gpu = _default(target), resolve_target(target).gpu
     found = [default, _local("CPU", 0, "cpu")]
     if gpu is None or gpu.device is not None:
         try:
-            count = driver.cuda().Device.count()
+            count = driver.cuda().Placement.count()
         except DeviceError:
             count = 0
         found += [_local("GPU", n, f"cuda:{n}") for n in range(count)]
     return [default, *(each for each in found if each.spec != default.spec)]
 
 
-def _fits(device: Device, wanted: DeviceSpec) -> bool:
+def _fits(device: Placement, wanted: DeviceSpec) -> bool:
     return device.spec.make_merged_spec(wanted) == device.spec
 
 
-def _device_for(graph: Graph, stage: Definition, target: str, soft: bool) -> Device:
+def _device_for(graph: Graph, stage: Definition, target: str, soft: bool) -> Placement:
     wanted, default = graph.origins[stage].device, _default(target)
     # Only a request for another GPU may start CUDA.
     for device in default, _local("CPU", 0, "cpu"):
@@ -73,12 +73,12 @@ def _device_for(graph: Graph, stage: Definition, target: str, soft: bool) -> Dev
     return found
 
 
-def _placed(graph: Graph, target: str, soft: bool) -> dict[Definition, Device]:
+def _placed(graph: Graph, target: str, soft: bool) -> dict[Definition, Placement]:
     """An operator that asks for nothing goes to the target's device. But one that works on
     constants alone goes where it is needed, so that it can still run before any call."""
-    by_request: dict[DeviceSpec, Device] = {}
-    places: dict[Definition, Device] = {}
-    needed: dict[Definition | None, Device] = {}
+    by_request: dict[DeviceSpec, Placement] = {}
+    places: dict[Definition, Placement] = {}
+    needed: dict[Definition | None, Placement] = {}
     for stage in reversed(graph.definitions):
         wanted = graph.origins[stage].device
         if wanted not in by_request:
@@ -97,7 +97,7 @@ def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
         return [Segment(used.pop(), graph, list(graph.inputs), list(graph.outputs))]
     # How many changes of device lie between an operator and the end.
     changes: defaultdict[Definition, int] = defaultdict(int)
-    homes: dict[Definition, tuple[int, Device]] = {}
+    homes: dict[Definition, tuple[int, Placement]] = {}
     crossing = dict.fromkeys(graph.outputs)
     for stage in reversed(graph.definitions):
         homes[stage] = changes[stage], places[stage]
@@ -112,7 +112,7 @@ def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
                 and homes[array.producer] != homes[stage]
             ):
                 crossing[array] = None
-    written: defaultdict[tuple[int, Device], list[Array]] = defaultdict(list)
+    written: defaultdict[tuple[int, Placement], list[Array]] = defaultdict(list)
     for array in crossing:
         assert array.producer is not None
         written[homes[array.producer]].append(array)
@@ -123,10 +123,10 @@ def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
 
 def _segment(
     graph: Graph,
-    device: Device,
+    device: Placement,
     writes: list[Array],
     given: set[Array],
-    places: dict[Definition, Device],
+    places: dict[Definition, Placement],
 ) -> Segment:
     outside = given - set(writes)
     stages = definitions_of(writes, given=outside)

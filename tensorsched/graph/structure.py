@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.elementwise import Values
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.types import DType
 from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.elementwise import Values
 
 
 def changed(stage: Definition, rule: Callable[[Expr], Expr]) -> Definition:

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from tensorsched.compute.definition import Computation
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernels import Kernel
+from tensorsched.graph.kernels import FusedKernel
 from tensorsched.ir.expr import Buffer
+from tensorsched.language.definition import Computation
 
 
 class Use(NamedTuple):
@@ -18,10 +18,10 @@ class Use(NamedTuple):
     outputs: list[Buffer]
     constants: list[Buffer]
     overwrites: dict[Buffer, Buffer]  # outputs that may take the memory of an input
-    is_early: bool
+    runs_at_load: bool
 
 
-def uses_of(graph: Graph, kernels: Sequence[Kernel]) -> list[Use]:
+def uses_of(graph: Graph, kernels: Sequence[FusedKernel]) -> list[Use]:
     """One for each kernel that needs work, in order."""
     homes, running = _shared_memory(graph, kernels), needing_work(graph, kernels)
     last_reader = {homes.get(array, array): kernel for kernel in running for array in kernel.reads}
@@ -44,11 +44,13 @@ def uses_of(graph: Graph, kernels: Sequence[Kernel]) -> list[Use]:
         actual = [homes.get(array, array) for array in arrays]
         first, last = len(computation.inputs), len(arrays) - len(computation.outputs)
         passed = actual[:first], actual[last:], actual[first:last]
-        uses.append(Use(kernel.key(computation), computation, *passed, overwrites, kernel.is_early))
+        uses.append(
+            Use(kernel.key(computation), computation, *passed, overwrites, kernel.runs_at_load)
+        )
     return uses
 
 
-def _shared_memory(graph: Graph, kernels: Sequence[Kernel]) -> dict[Buffer, Buffer]:
+def _shared_memory(graph: Graph, kernels: Sequence[FusedKernel]) -> dict[Buffer, Buffer]:
     """Arrays that are another's bytes in a new shape, and so need no memory and no copy."""
     homes: dict[Buffer, Buffer] = {}
     outputs = set(graph.outputs)
@@ -65,7 +67,7 @@ def _shared_memory(graph: Graph, kernels: Sequence[Kernel]) -> dict[Buffer, Buff
     return homes
 
 
-def needing_work(graph: Graph, kernels: Sequence[Kernel]) -> list[Kernel]:
+def needing_work(graph: Graph, kernels: Sequence[FusedKernel]) -> list[FusedKernel]:
     """All but the reshapes that share their source's memory."""
     homes = _shared_memory(graph, kernels)
 

@@ -8,7 +8,7 @@ Operators of `Op`, with NumPy's meaning and operands of one type unless said:
     and or xor not shl shr                                bitwise; logical on bool
     eq ne lt le                                           give bool
     sqrt floor ceil trunc rint copysign
-    exp expm1 log log1p tanh erf sin cos                  expanded by `lower.math`
+    exp expm1 log log1p tanh erf sin cos                  expanded by `lowering.math`
     quot rem             C's truncating division and remainder; any value where C has none
     least greatest       min and max of floats that are known not to be NaN
     muladd(a, b, c)      a * b + c, with one rounding or two

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tensorsched.compute import Tensor, Value, compute, erf, exp, maximum, where
+from tensorsched.language import Tensor, Value, compute, erf, exp, maximum, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened
 

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tensorsched.compute import Tensor
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor
 
 
 def tensors(function: str, **given: object) -> None:

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorsched.compute import Tensor, Value
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value
 from tensorsched.ops import checks
 from tensorsched.ops.elements import (
     Index,

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tensorsched.compute import Tensor, Value, where
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, result_type, running_over, stage, sum_of_products
 from tensorsched.ops.movement import inside

@@ -5,8 +5,8 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tensorsched.compute import Tensor, Value, compute, maximum, reduce_axis, reductions
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value, compute, maximum, reduce_axis, reductions
 
 Index = Value | int
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute import Tensor, Value, compute, maximum, minimum, where
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value, compute, maximum, minimum, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 

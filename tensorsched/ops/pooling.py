@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tensorsched.compute import Tensor, Value, maximum, minimum
+from tensorsched.language import Tensor, Value, maximum, minimum
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, greatest, running_over, stage, total, widened
 from tensorsched.ops.windows import (

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tensorsched.compute import Tensor, Value, compute, exp, log, maximum, sqrt, where
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value, compute, exp, log, maximum, sqrt, where
 from tensorsched.ops import checks
 from tensorsched.ops.contractions import Labelled, batch_labels, contract, matmul
 from tensorsched.ops.elements import (

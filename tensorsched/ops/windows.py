@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from tensorsched.compute import Tensor
 from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 from tensorsched.ops.movement import Widths, pad

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from tensorsched.compute import serial
-from tensorsched.compute.definition import Computation
 from tensorsched.errors import Error
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.records.log import LogWarning, load
 from tensorsched.records.places import Log, log_paths
 from tensorsched.records.record import Record, isa_of

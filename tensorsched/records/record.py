@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from tensorsched import limits
-from tensorsched.compute import serial
 from tensorsched.errors import Error
+from tensorsched.language import serial
 from tensorsched.target import Target
 
 VERSION = 1

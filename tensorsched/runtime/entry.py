@@ -20,7 +20,7 @@ from tensorsched.runtime.linker import LLVM_LOCK, Library
 from tensorsched.runtime.sources import HUGE_PAGE, LARGE_ARENA, entry_source, pool_source
 from tensorsched.target import resolve_target
 
-Array = NDArray[Any]
+HostArray = NDArray[Any]
 
 
 class _Layout(ctypes.Structure):
@@ -52,7 +52,7 @@ class Plan(ctypes.Structure):
 @dataclasses.dataclass(frozen=True)
 class _Native:
     bind: Callable[[tuple[object, ...]], Callable[..., Any]]
-    new_array: Callable[[_Layout], Array]
+    new_array: Callable[[_Layout], HostArray]
     parallel_for: int
 
 
@@ -96,7 +96,7 @@ def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
     raise IndexError(f"index {index} {faults[number - 1]}")
 
 
-def new_array(parameter: Parameter) -> Array:
+def new_array(parameter: Parameter) -> HostArray:
     """An unfilled array that is aligned to 64 bytes, and on huge pages if it is large."""
     return _native().new_array(_layout(parameter))
 

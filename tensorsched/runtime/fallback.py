@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorsched.codegen.module import Module, Parameter
-from tensorsched.compute.arguments import input_arrays, output_targets
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.arguments import input_arrays, output_targets
 from tensorsched.runtime.dlpack import as_bfloat16
-from tensorsched.runtime.entry import Array, Plan, bind, make_plan, new_array, raise_fault
+from tensorsched.runtime.entry import HostArray, Plan, bind, make_plan, new_array, raise_fault
 
 
 class Fallback:
@@ -88,7 +88,7 @@ def buffers_of(parameters: Sequence[Parameter]) -> list[Buffer]:
     return [Buffer(each.name, each.shape, ELEMENT_TYPES[each.dtype]) for each in parameters]
 
 
-def check_apart(outputs: Sequence[Buffer], targets: Sequence[Array]) -> None:
+def check_apart(outputs: Sequence[Buffer], targets: Sequence[HostArray]) -> None:
     """Refuses what no temporary can put right: two results that must share one place."""
     named = [(quote(each.name), target) for each, target in zip(outputs, targets, strict=True)]
     for name, target in named:
@@ -100,6 +100,6 @@ def check_apart(outputs: Sequence[Buffer], targets: Sequence[Array]) -> None:
             raise ValueError(f"out ({name}) and out ({other_name}) must not overlap, but they do")
 
 
-def _is_plain(array: Array) -> bool:
+def _is_plain(array: HostArray) -> bool:
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype.isnative

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
-from tensorsched.runtime.entry import Array, make_plan
+from tensorsched.runtime.entry import HostArray, make_plan
 from tensorsched.runtime.fallback import callable_for
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.mapped import MappedFile, files_of
@@ -47,7 +47,7 @@ class Kernel:
 
 def load(
     module: Module,
-    constants: Sequence[Array],
+    constants: Sequence[HostArray],
     target: Target,
     *,
     single: bool,
@@ -66,7 +66,7 @@ def load(
 
 def _export(
     emitted: "Callable[[], Emitted]",
-    constants: Sequence[Array],
+    constants: Sequence[HostArray],
     target: Target,
     single: bool,
     folder: str | os.PathLike[str],
@@ -83,7 +83,7 @@ def _refuse_export(folder: object, name: str) -> NoReturn:
 
 def _loaded(
     module: Module,
-    constants: Sequence[Array],
+    constants: Sequence[HostArray],
     target: Target,
     single: bool,
     source: Callable[[str], str],
@@ -105,7 +105,7 @@ def _loaded(
 
 
 def _entry(
-    module: Module, constants: Sequence[Array], threads: int, single: bool
+    module: Module, constants: Sequence[HostArray], threads: int, single: bool
 ) -> Callable[..., Any]:
     parts = module.calls.parts if module.calls else (module,)
     libraries = [Library(each.code, each.entries) for each in parts]

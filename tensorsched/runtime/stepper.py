@@ -4,23 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorsched.codegen.module import Module, Parameter
-from tensorsched.runtime.entry import Array, new_array
+from tensorsched.runtime.entry import HostArray, new_array
 from tensorsched.runtime.fallback import bound
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.sources import HUGE_PAGE
 from tensorsched.runtime.weights import prepared, viewed
 
 
-class Step(NamedTuple):
+class BoundCall(NamedTuple):
     """`inputs` hold the kernel's arguments only when its turn has come."""
 
     run: Callable[[], object]
-    inputs: list[Array]
+    inputs: list[HostArray]
 
 
 def steps_of(
-    module: Module, constants: Sequence[Array], inputs: Sequence[Array], threads: int
-) -> list[Step]:
+    module: Module, constants: Sequence[HostArray], inputs: Sequence[HostArray], threads: int
+) -> list[BoundCall]:
     """One for each of `module.calls.run`, to be run in order."""
     calls = module.calls
     assert calls is not None
@@ -39,5 +39,7 @@ def steps_of(
         entry = libraries[call.part].address(call.entry)
         pairs = zip(arrays, part.inputs, strict=False)
         views = [viewed(array, parameter) for array, parameter in pairs if array is not None]
-        steps.append(Step(bound(part, entry, addresses, threads, keep=(libraries, held)), views))
+        steps.append(
+            BoundCall(bound(part, entry, addresses, threads, keep=(libraries, held)), views)
+        )
     return steps

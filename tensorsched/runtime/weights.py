@@ -10,7 +10,7 @@ import numpy as np
 from tensorsched.codegen.module import Call, Module, Parameter
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.fallback import bound
 from tensorsched.runtime.linker import Library
 from tensorsched.runtime.mapped import MappedFile, check_files, hand_back, mapping_of
@@ -23,12 +23,12 @@ _STAYS_IN_ITS_FILE = 1 << 23
 _SAMPLES, _CHUNK_BYTES = 256, 1 << 20
 
 # What loaded modules hold, by a sample of its bytes: a model's shapes share their packed weights.
-_held: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[Hashable, HostArray] = weakref.WeakValueDictionary()
 
 
 def prepared(
-    module: Module, constants: Sequence[Array], libraries: Sequence[Library], threads: int
-) -> list[Array | None]:
+    module: Module, constants: Sequence[HostArray], libraries: Sequence[Library], threads: int
+) -> list[HostArray | None]:
     """What `ts_run` needs in each slot. `libraries` has the code of its parts, or else its own."""
     tensors, first = module.tensors, len(module.inputs) + len(module.outputs)
     check_files(constants)
@@ -39,7 +39,7 @@ def prepared(
     parts, steps = (module.calls.parts, module.calls.setup) if module.calls else ([module], whole)
     store = _Store(sum(tensors[slot].bytes + _ALIGNMENT for slot in kept))
     last_use = {slot: n for n, step in enumerate(steps) for slot in step.slots}
-    arrays: dict[int, Array] = {}
+    arrays: dict[int, HostArray] = {}
     for n, step in enumerate(steps):
         fresh = [slot for slot in dict.fromkeys(step.slots) if slot >= 0 and slot not in arrays]
         for slot in fresh:
@@ -62,7 +62,7 @@ def prepared(
     return [arrays.get(slot) for slot in range(end)]
 
 
-def _checked(parameter: Parameter, array: Array) -> Array:
+def _checked(parameter: Parameter, array: HostArray) -> HostArray:
     if (array.shape, array.dtype) != (parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy):
         wanted = f"{quote(parameter.name)}: {parameter.dtype}{list(parameter.shape)}"
         raise ValueError(f"a constant must be {wanted}, got {array.dtype}{list(array.shape)}")
@@ -75,12 +75,12 @@ class _Store:
     def __init__(self, size: int) -> None:
         self._memory, self._used = _bytes(size, huge=True), 0
 
-    def new(self, parameter: Parameter) -> Array:
+    def new(self, parameter: Parameter) -> HostArray:
         start = self._used + -self._used % _ALIGNMENT
         self._used = start + parameter.bytes
         return viewed(self._memory[start : self._used], parameter)
 
-    def shared(self, array: Array) -> Array:
+    def shared(self, array: HostArray) -> HostArray:
         """An equal array that is held already, or else this one."""
         if array.nbytes < _LARGE:
             return array
@@ -91,7 +91,7 @@ class _Store:
             self._used -= array.nbytes
         return twin
 
-    def own(self, array: Array, parameter: Parameter) -> Array:
+    def own(self, array: HostArray, parameter: Parameter) -> HostArray:
         """A constant that calls read. A big one stays in its file, where a table of which calls
         look up a few rows takes no memory. Every chip that we know reads it at any alignment."""
         mapping = mapping_of(array)
@@ -108,7 +108,7 @@ class _Store:
         return copy
 
 
-def _bytes(size: int, *, huge: bool) -> Array:
+def _bytes(size: int, *, huge: bool) -> HostArray:
     """Aligned memory that, if large, goes back to the system as soon as it is dropped."""
     if size < _LARGE:
         memory, alignment = np.empty(size + _ALIGNMENT, np.uint8), _ALIGNMENT
@@ -125,23 +125,23 @@ def _bytes(size: int, *, huge: bool) -> Array:
     return memory[-memory.ctypes.data % alignment :][:size]
 
 
-def viewed(memory: Array, parameter: Parameter) -> Array:
+def viewed(memory: HostArray, parameter: Parameter) -> HostArray:
     return np.ndarray(parameter.shape, ELEMENT_TYPES[parameter.dtype].numpy, memory)
 
 
-def _new(parameter: Parameter) -> Array:
+def _new(parameter: Parameter) -> HostArray:
     return viewed(_bytes(parameter.bytes, huge=parameter.bytes >= HUGE_PAGE), parameter)
 
 
-def _is_aligned(array: Array) -> bool:
+def _is_aligned(array: HostArray) -> bool:
     return array.ctypes.data % _ALIGNMENT == 0
 
 
-def _aligned(array: Array, parameter: Parameter) -> Array:
+def _aligned(array: HostArray, parameter: Parameter) -> HostArray:
     return array if _is_aligned(array) else _filled(_new(parameter), array)
 
 
-def _filled(copy: Array, array: Array) -> Array:
+def _filled(copy: HostArray, array: HostArray) -> HostArray:
     """A piece at a time, so that a mapped array is never all in memory beside its copy."""
     for source, target in zip(_chunks(array), _chunks(copy), strict=True):
         target[:] = source
@@ -149,23 +149,23 @@ def _filled(copy: Array, array: Array) -> Array:
     return copy
 
 
-def _flat(array: Array) -> Array:
+def _flat(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
 
 
-def _chunks(array: Array) -> list[Array]:
+def _chunks(array: HostArray) -> list[HostArray]:
     flat = _flat(array)
     return [flat[start : start + _CHUNK_BYTES] for start in range(0, flat.size, _CHUNK_BYTES)]
 
 
-def _sample(array: Array) -> Hashable:
+def _sample(array: HostArray) -> Hashable:
     """From a few places only, since a look at a mapped file brings in the pages around it."""
     flat = _flat(array)
     starts = 0, (flat.size - _SAMPLES) // 2, flat.size - _SAMPLES
     return flat.size, *(flat[start : start + _SAMPLES].tobytes() for start in starts)
 
 
-def _are_equal(held: Array, new: Array) -> bool:
+def _are_equal(held: HostArray, new: HostArray) -> bool:
     for old, chunk in zip(_chunks(held), _chunks(new), strict=True):
         is_same = np.array_equal(old, chunk)
         hand_back(chunk)

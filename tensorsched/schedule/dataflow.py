@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array, Definition, Reduction
-from tensorsched.compute.tensor import checked_shape
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Span
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Read, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in, replace_nodes, rewrite, substitute
+from tensorsched.language.definition import Array, Definition, Reduction
+from tensorsched.language.tensor import checked_shape
 from tensorsched.schedule.layout import Digit, check_digits, source_indices
 from tensorsched.schedule.legality import refusal
 from tensorsched.schedule.plan import Loop, Plan, Split

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from itertools import dropwhile
 
-from tensorsched.compute.definition import Definition, combine
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, quote
 from tensorsched.ir.stmt import Shared
+from tensorsched.language.definition import Definition, combine
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State

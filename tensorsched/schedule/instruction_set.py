@@ -7,12 +7,12 @@ from typing import Any
 
 from llvmlite import binding
 
-from tensorsched.compute import Tensor, compute, placeholder, reduce_axis, serial, sum
-from tensorsched.compute.tensor import checked_name, computation_of
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in
-from tensorsched.schedule.instruction import Instruction, llvm_function
+from tensorsched.language import Tensor, compute, placeholder, reduce_axis, serial, sum
+from tensorsched.language.tensor import checked_name, computation_of
+from tensorsched.schedule.custom_instruction import Instruction, llvm_function
 
 _DEEPEST_TERM = 16
 _WIDEST_OPERAND = 1024  # bytes

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array
-from tensorsched.compute.value import Value, as_value
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import INDEX
+from tensorsched.language.definition import Array
+from tensorsched.language.value import Value, as_value
 
 _MEND = (
     "Each new index must be an old one, perhaps divided or taken modulo by a number, and together "

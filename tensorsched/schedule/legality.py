@@ -8,8 +8,8 @@ from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in
+from tensorsched.schedule.custom_instruction import meaning, operands_in
 from tensorsched.schedule.display import point_at
-from tensorsched.schedule.instruction import meaning, operands_in
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import extents_of, infer
 from tensorsched.schedule.state import State

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from tensorsched.compute.definition import Array
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import LoopKind
+from tensorsched.language.definition import Array
+from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.display import element_of
-from tensorsched.schedule.instruction import Instruction
 from tensorsched.schedule.legality import refusal
 from tensorsched.schedule.plan import Fuse, Lookahead, Loop, Plan
 from tensorsched.schedule.regions import extents_of

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorsched.compute.definition import Array, Definition, Reduction
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import ZERO, Const, Expr, Monoid, Read, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import reads_in, replace_nodes, substitute
+from tensorsched.language.definition import Array, Definition, Reduction
 from tensorsched.schedule.dataflow import new_stage, without_reduction
 from tensorsched.schedule.state import State
 

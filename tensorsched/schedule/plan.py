@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorsched.compute.definition import Array, Definition
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
-from tensorsched.schedule.instruction import Instruction
+from tensorsched.language.definition import Array, Definition
+from tensorsched.schedule.custom_instruction import Instruction
 
 
 @dataclass(frozen=True, eq=False)

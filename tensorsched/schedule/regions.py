@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from tensorsched.compute.definition import Array
 from tensorsched.ir import index
 from tensorsched.ir.bounds import Span, span
 from tensorsched.ir.expr import ZERO, Expr, Var
 from tensorsched.ir.walk import reads_in, substitute
+from tensorsched.language.definition import Array
 from tensorsched.schedule.plan import Fuse, Loop, Plan
 from tensorsched.schedule.state import State
 

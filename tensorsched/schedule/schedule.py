@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorsched.compute.definition import Computation
-from tensorsched.compute.tensor import Tensor, arrays_of, output_arrays
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
+from tensorsched.language.definition import Computation
+from tensorsched.language.tensor import Tensor, arrays_of, output_arrays
 from tensorsched.schedule.display import format_schedule
 from tensorsched.schedule.layout import digits_of
 from tensorsched.schedule.stage import Axis, Stage, known_array

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorsched.compute.definition import Array
+from tensorsched.language.definition import Array
 from tensorsched.schedule.layout import Digit
 from tensorsched.schedule.plan import Loop
 from tensorsched.schedule.schedule import Schedule

@@ -6,11 +6,11 @@ import operator
 from contextlib import suppress
 from typing import Any, SupportsIndex
 
-from tensorsched.compute.definition import Array
-from tensorsched.compute.tensor import Tensor
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
-from tensorsched.schedule.instruction import Instruction
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
+from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import extents_of
 from tensorsched.schedule.state import State

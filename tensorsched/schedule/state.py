@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array, Definition, definitions_of
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Expr, Read, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import rewrite
+from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.schedule.plan import Loop, Plan, plain_plan
 
 

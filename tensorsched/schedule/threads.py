@@ -8,7 +8,7 @@ from tensorsched.errors import ScheduleError
 from tensorsched.ir.expr import ZERO, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from tensorsched.schedule.instruction import operands_in
+from tensorsched.schedule.custom_instruction import operands_in
 from tensorsched.schedule.plan import Fuse, Loop, Plan
 
 WARP = 32

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
+from tensorsched.language.definition import Array
 from tensorsched.schedule import dataflow, gpu, loops, online
-from tensorsched.schedule.instruction import Instruction
+from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.schedule.layout import Digit
 from tensorsched.schedule.legality import verify

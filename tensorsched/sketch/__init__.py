@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorsched.compute.tensor import Tensor
+from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Schedule
 from tensorsched.sketch.cpu import cpu_rules
 from tensorsched.sketch.knobs import Knob, Knobs, Option, asked

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from tensorsched.compute.definition import Definition
 from tensorsched.ir.expr import MATH_FUNCTIONS, Expr, Op, is_op
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Definition
 
 PER_CYCLE = 2
 LATENCY = 4  # cycles from one multiply-add to the next on the same total

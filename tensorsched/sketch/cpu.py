@@ -3,7 +3,7 @@
 import math
 
 from tensorsched.ir.expr import Buffer
-from tensorsched.lower.vectors import lanes_for
+from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch import costs
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import TILE_ROWS, Group, find_group, is_contraction

@@ -1,11 +1,11 @@
 """Stages with no reduction: maps, stencils, transposes and scans."""
 
 from tensorsched.codegen.shuffles import BLOCK_BYTES
-from tensorsched.compute.definition import Array
-from tensorsched.compute.tensor import Tensor
 from tensorsched.ir import index
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import substitute
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
 from tensorsched.sketch import costs
 from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
 

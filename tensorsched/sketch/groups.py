@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorsched.compute.definition import Definition
 from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
+from tensorsched.language.definition import Definition
 from tensorsched.sketch import costs
 from tensorsched.sketch.splitting import MOST_TERMS
 from tensorsched.sketch.work import Context

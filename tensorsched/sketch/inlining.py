@@ -3,9 +3,9 @@
 import math
 from collections.abc import Container
 
-from tensorsched.compute.definition import Definition
 from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Definition
 from tensorsched.sketch import costs
 from tensorsched.sketch.work import Context
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array
-from tensorsched.compute.tensor import Tensor
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import reads_in
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Axis, Stage
 from tensorsched.sketch import costs
 from tensorsched.sketch.elementwise import schedule_elementwise

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import postorder, reads_in
-from tensorsched.schedule.instruction import Instruction, operands_in, runs_on
+from tensorsched.schedule.custom_instruction import Instruction, operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.sketch import costs
 from tensorsched.sketch.work import Dim, Work, moves, size_of, stride

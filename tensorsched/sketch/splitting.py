@@ -3,7 +3,7 @@
 import math
 
 from tensorsched import limits
-from tensorsched.lower.vectors import lanes_for
+from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch import costs
 from tensorsched.sketch.work import Context
 

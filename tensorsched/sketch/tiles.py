@@ -10,10 +10,10 @@ for each task:                        a batch, a block of columns and a run of r
 
 from dataclasses import dataclass
 
-from tensorsched.compute.definition import Array
-from tensorsched.compute.tensor import Tensor
 from tensorsched.ir.expr import Read, Var
-from tensorsched.lower.vectors import lanes_for
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
+from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
 from tensorsched.sketch import costs
 from tensorsched.sketch.blocking import choose_blocks

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from tensorsched.compute.definition import Definition
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, reads_in, substitute
-from tensorsched.lower.vectors import lanes_for
+from tensorsched.language.definition import Definition
+from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis, Schedule, Stage
 from tensorsched.schedule.regions import extents_of
 from tensorsched.sketch import costs

@@ -5,8 +5,8 @@ import pytest
 
 import tensorsched as ts
 from autotune.features import NAMES, features_of, figures_of
-from tensorsched.compute.tensor import computation_of
-from tensorsched.lower import loop_nests
+from tensorsched.language.tensor import computation_of
+from tensorsched.lowering import loop_nests
 from tensorsched.schedule import Schedule
 from tensorsched.target import resolve_target
 from tests.programs import PROGRAMS

@@ -3,8 +3,8 @@ import pytest
 
 import tensorsched as ts
 from autotune.inputs import example_inputs
-from tensorsched.compute.tensor import computation_of
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.tensor import computation_of
 
 
 @pytest.mark.parametrize("dtype", ELEMENT_TYPES)

@@ -2,7 +2,7 @@ import numpy as np
 
 import tensorsched as ts
 from autotune.work import work_of
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.tensor import computation_of
 
 
 def test_a_multiply_add_is_two_operations_and_indices_are_free():

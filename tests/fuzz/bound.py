@@ -5,8 +5,8 @@ from functools import partial
 
 from tensorsched import ScheduleError, limits
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from tensorsched.lower.gpu.kernel import Kernel, fit_to_gpu
-from tensorsched.schedule.instruction import operands_in
+from tensorsched.lowering.gpu.kernel import Kernel, fit_to_gpu
+from tensorsched.schedule.custom_instruction import operands_in
 from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.online import find_softmax
 from tensorsched.schedule.regions import infer

@@ -133,7 +133,7 @@ def _build(tensors, outputs, optimized, **options):
         return native.compile_as_written(unfolded, target)
 
     with (
-        patch.object(sys.modules["tensorsched.build"], "cached_module", lambda key, make: make()),
+        patch.object(sys.modules["tensorsched.builder"], "cached_module", lambda key, make: make()),
         patch.object(emit, "compile_object", compile_object),
     ):
         return ts.build(tensors, outputs, **options), found

@@ -5,8 +5,8 @@ import math
 import tensorsched as ts
 from tensorsched.ir.expr import MATH_FUNCTIONS, is_op
 from tensorsched.ir.walk import postorder
-from tensorsched.lower.vectors import lanes_for
-from tensorsched.schedule.instruction import operands_in, runs_on
+from tensorsched.lowering.vectors import lanes_for
+from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.schedule.regions import infer
 from tests.fuzz.check import PAIRS

@@ -16,7 +16,7 @@ import tensorsched as ts
 from benchmarks.families.base import mismatch
 from tensorsched import driver
 from tensorsched.records.log import load
-from tensorsched.runtime.cuda.device import device
+from tensorsched.runtime.cuda.context import context_of
 from tests.gpu.examples import SMALL
 from tests.gpu.stand_in import DRIVER, MEMORY_BYTES
 
@@ -34,7 +34,7 @@ class Foreign:
     """Another library's array, made with pycuda alone."""
 
     def __init__(self, array, *, gpu=0, shift=0, **interface):
-        self._gpu, self._like = device(gpu), array
+        self._gpu, self._like = context_of(gpu), array
         with self._gpu.current():
             memory = driver.cuda().mem_alloc(array.nbytes + shift)
             self._gpu.keep(memory, self)
@@ -80,7 +80,7 @@ def test_device_arrays_are_used_in_place_and_results_stay_there():
     assert copies == {name: n for name, n in DRIVER.calls.items() if "Memcpy" in name}
     np.testing.assert_array_equal(out.get(), X[::-1] + 1)
     np.testing.assert_array_equal(twice.get(), X + 2)
-    assert twice.__cuda_array_interface__["stream"] == device(0).stream.handle
+    assert twice.__cuda_array_interface__["stream"] == context_of(0).stream.handle
 
 
 def test_unaligned_and_overlapping_device_arrays_are_right():
@@ -134,7 +134,7 @@ def test_threads_share_a_kernel():
 
 @counts_calls
 def test_a_foreign_stream_is_waited_for_and_then_waits():
-    kernel, ours, theirs = reversing(), device(0).stream.handle, 2  # a thread's default stream
+    kernel, ours, theirs = reversing(), context_of(0).stream.handle, 2  # a thread's default stream
     DRIVER.events.clear()
     kernel(Foreign(X, stream=theirs))
     assert DRIVER.events == [("wait", ours, theirs), ("launch", ours), ("wait", theirs, ours)]
@@ -158,7 +158,7 @@ def test_each_gpu_runs_its_own_kernels():
 
 @counts_calls
 def test_memory_is_pooled_and_given_back_when_short():
-    kernel, gpu = reversing(), device(0)
+    kernel, gpu = reversing(), context_of(0)
     kernel(X)
     allocations = DRIVER.calls["cuMemAlloc"]
     for _ in range(10):

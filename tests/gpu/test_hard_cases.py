@@ -8,8 +8,8 @@ import pytest
 import autotune
 import tensorsched as ts
 from tensorsched.codegen.emit import emit
-from tensorsched.compute.tensor import computation_of
-from tensorsched.lower import lower_program
+from tensorsched.language.tensor import computation_of
+from tensorsched.lowering import lower_program
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 

@@ -10,12 +10,12 @@ import tensorsched as ts
 from tensorsched import runtime
 from tensorsched.codegen.emit import emit
 from tensorsched.codegen.gpu.simulated import for_the_host
-from tensorsched.compute.tensor import computation_of
 from tensorsched.ir import index
 from tensorsched.ir.expr import Read
 from tensorsched.ir.stmt import NOTHING, Barrier, For, Store, map_children, statements_in, when
 from tensorsched.ir.walk import rewrite
-from tensorsched.lower import lower_program
+from tensorsched.language.tensor import computation_of
+from tensorsched.lowering import lower_program
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 from tests.gpu.examples import SMALL

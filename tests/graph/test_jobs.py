@@ -6,8 +6,8 @@ import time
 import pytest
 
 import tensorsched as ts
-from tensorsched.compute.tensor import computation_of
 from tensorsched.graph import jobs
+from tensorsched.language.tensor import computation_of
 from tensorsched.schedule import instruction_set
 from tensorsched.target import resolve_target
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from tensorsched.compute.definition import Definition
 from tensorsched.graph.ir import Graph, verify
 from tensorsched.ir.expr import Read, Var
+from tensorsched.language.definition import Definition
 
 
 def operators(function, *args, **passes):

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from tensorsched.compute.interpret import interpret
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Facts, Span, span
 from tensorsched.ir.expr import FALSE, TRUE, Var
 from tensorsched.ir.printer import format_exprs
 from tensorsched.ir.walk import substitute
+from tensorsched.language.interpret import interpret
 
 VARS = (Var("a", 7), Var("b", 4), Var("c", 12), Var("d", 1))
 SHAPE = tuple(var.extent for var in VARS)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.tensor import computation_of
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
 

@@ -4,8 +4,8 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import records
-from tensorsched.compute.serial import to_json
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.serial import to_json
+from tensorsched.language.tensor import computation_of
 from tensorsched.target import resolve_target
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import records, settings
-from tensorsched.compute.serial import to_json
+from tensorsched.language.serial import to_json
 from tensorsched.records import places
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import limits, records
-from tensorsched.compute.serial import family_of, key_of
+from tensorsched.language.serial import family_of, key_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 

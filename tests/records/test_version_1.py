@@ -6,8 +6,8 @@ import numpy as np
 
 import tensorsched as ts
 from tensorsched import records
-from tensorsched.compute import serial
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language import serial
+from tensorsched.language.tensor import computation_of
 from tensorsched.records.record import to_line
 
 SAMPLE = Path(__file__).with_name("version_1.jsonl")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from tensorsched.compute.tensor import borrowed_constant
+from tensorsched.language.tensor import borrowed_constant
 from tensorsched.runtime import kernel, load, weights
 from tensorsched.runtime.mapped import MappedFile, mapping_of
 

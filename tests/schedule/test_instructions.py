@@ -3,9 +3,9 @@
 import pytest
 
 import tensorsched as ts
-from tensorsched.build import emitted_for
-from tensorsched.compute.tensor import computation_of
-from tensorsched.schedule.instruction import runs_on
+from tensorsched.builder import emitted_for
+from tensorsched.language.tensor import computation_of
+from tensorsched.schedule.custom_instruction import runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.target import resolve_target
 from tests.schedule.examples import assert_nest, assert_right, scheduled

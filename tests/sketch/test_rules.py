@@ -9,8 +9,8 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import ops
-from tensorsched.compute.tensor import computation_of
-from tensorsched.lower import loop_nests
+from tensorsched.language.tensor import computation_of
+from tensorsched.lowering import loop_nests
 from tensorsched.sketch import derive, inlining
 from tensorsched.target import resolve_target
 

@@ -28,7 +28,7 @@ from tensorsched.ir.stmt import (
     statements_in,
 )
 from tensorsched.ir.walk import reads_in
-from tensorsched.lower.gpu.kernel import ALIGNMENT, own_buffers, room_for
+from tensorsched.lowering.gpu.kernel import ALIGNMENT, own_buffers, room_for
 from tensorsched.target import Target
 
 _SHARED_MEMORY = Val("@shared", SHARED)

@@ -9,7 +9,7 @@ from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Read, is_op
 from tensorsched.ir.stmt import Staged
 from tensorsched.ir.types import BOOL
-from tensorsched.lower.gpu.kernel import ALIGNMENT
+from tensorsched.lowering.gpu.kernel import ALIGNMENT
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _SPACES = {GLOBAL: "global", SHARED: "shared", "ptr": "local"}

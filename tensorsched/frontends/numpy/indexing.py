@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute import Tensor, Value, compute
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, variable
 from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
+from tensorsched.language import Tensor, Value, compute
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from tensorsched.compute import Value
-from tensorsched.compute import functions as f
 from tensorsched.ir import make
+from tensorsched.language import Value
+from tensorsched.language import functions as f
 
 
 def copysign(x: Value, sign: Value) -> Value:

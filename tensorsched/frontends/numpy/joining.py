@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensorsched import ops
-from tensorsched.compute import Tensor, Value, compute, where
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.indexing import get_item
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.numpy.views import reshape, viewed
+from tensorsched.language import Tensor, Value, compute, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorsched import ops
-from tensorsched.compute import Tensor, Value, compute, reductions, scan
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
+from tensorsched.language import Tensor, Value, compute, reductions, scan
 from tensorsched.ops.elements import Index, running_over, widened
 
 _Reduce = Callable[[Value, list[Value]], Value]

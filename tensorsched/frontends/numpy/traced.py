@@ -10,8 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorsched.compute.tensor import Tensor, traced_as
-from tensorsched.compute.value import Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import indexing, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
@@ -19,6 +17,8 @@ from tensorsched.frontends.numpy.reductions import matmul
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, is_weak, variable
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.tensor import Tensor, traced_as
+from tensorsched.language.value import Value
 
 # What a ufunc's `reduce` and `accumulate` are.
 _FOLDS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {

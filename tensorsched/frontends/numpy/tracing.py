@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsched.compute.tensor import placeholder, traced_as
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.traced import Traced
 from tensorsched.frontends.numpy.variables import Notes, Variable, notes, users_line, variable
 from tensorsched.frontends.trees import Form, Leaf, built, form_of
 from tensorsched.graph.ir import Graph
+from tensorsched.language.tensor import placeholder, traced_as
 
 
 class Trace(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute import Tensor, Value, compute
-from tensorsched.compute import functions as f
-from tensorsched.compute.promotion import element_type
-from tensorsched.compute.value import apply, as_value, convert
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.inverses import FORMULAS, copysign
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, is_weak, variable
+from tensorsched.language import Tensor, Value, compute
+from tensorsched.language import functions as f
+from tensorsched.language.promotion import element_type
+from tensorsched.language.value import apply, as_value, convert
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read, widened
 

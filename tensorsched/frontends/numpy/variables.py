@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.tensor import Tensor, constant
 from tensorsched.errors import ComputeError
 from tensorsched.graph.devices import requested
 from tensorsched.graph.ir import Origin
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.tensor import Tensor, constant
 
 _LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("tensorsched", "numpy")

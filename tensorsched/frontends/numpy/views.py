@@ -11,9 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
 
 from tensorsched import ops
-from tensorsched.compute import Tensor, Value, compute, where
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import Variable, View, variable
+from tensorsched.language import Tensor, Value, compute, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 

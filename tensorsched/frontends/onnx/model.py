@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute import Tensor
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import Jitted, Signature, _Entry
 from tensorsched.frontends.numpy.variables import fresh, variable
@@ -22,6 +21,7 @@ from tensorsched.frontends.onnx.reader import Reader
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded
 from tensorsched.frontends.trees import form_of
 from tensorsched.graph.compiled import Options
+from tensorsched.language import Tensor
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute import Tensor
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, known
 from tensorsched.ir.printer import quote
+from tensorsched.language import Tensor
 
 Scope = ChainMap[str, Data]
 _nodes_run: ContextVar[int] = ContextVar("nodes_run", default=0)
@@ -40,14 +40,14 @@ class Node:
 
     @property
     def has_body(self) -> bool:
-        return any(isinstance(value, Program) for value in self.attributes.values())
+        return any(isinstance(value, NodeGraph) for value in self.attributes.values())
 
     def __str__(self) -> str:
         return self.operator if self.is_standard else f"{self.operator} node {self.name!r}"
 
 
 @dataclass(frozen=True)
-class Program:
+class NodeGraph:
     """A graph, a subgraph or the body of a function. It gives a tuple of its outputs."""
 
     inputs: Sequence[str]
@@ -80,7 +80,7 @@ class Program:
 class Body:
     """A subgraph, which also sees the values around its node."""
 
-    program: Program
+    program: NodeGraph
     scope: Scope
 
     def __call__(self, *values: Data) -> tuple[Data, ...]:
@@ -101,7 +101,7 @@ def _results(node: Node, scope: Scope) -> list[Data]:
     _nodes_run.set(_nodes_run.get() + 1)
     operands = [_read(scope, name) for name in node.inputs]
     attributes = {
-        name: Body(value, scope) if isinstance(value, Program) else value
+        name: Body(value, scope) if isinstance(value, NodeGraph) else value
         for name, value in node.attributes.items()
     }
     gathered = notes.get()

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.compute.tensor import borrowed_constant
 from tensorsched.errors import Error
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.operators import DATA_DEPENDENT, REFUSED, Translation, translation
-from tensorsched.frontends.onnx.program import Node, Program
+from tensorsched.frontends.onnx.program import Node, NodeGraph
 from tensorsched.frontends.onnx.values import SMALL, Data, Known, Unsupported, numpy_type
+from tensorsched.language.tensor import borrowed_constant
 
 _TYPE_ATTRIBUTES = "to", "dtype", "output_dtype", "output_datatype"
 _PLAIN_ATTRIBUTES: dict[int, str] = {
@@ -62,7 +62,7 @@ class Reader:
         # For each thing that is not supported, where it is used.
         self.refusals: defaultdict[str, list[str]] = defaultdict(list)
 
-    def program(self, model: pb.ModelProto) -> Program:
+    def program(self, model: pb.ModelProto) -> NodeGraph:
         program = self._graph(model.graph, _Place(_opsets(model.opset_import)))
         lines = [
             f"\n  {what}: {', '.join(users[:_NODES_SHOWN])}"
@@ -79,7 +79,7 @@ class Reader:
             )
         return program
 
-    def _graph(self, graph: pb.GraphProto, place: _Place) -> Program:
+    def _graph(self, graph: pb.GraphProto, place: _Place) -> NodeGraph:
         constants: dict[str, Data] = {}
         tensors: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
         for name, each in tensors + [(x.values.name, x) for x in graph.sparse_initializer]:
@@ -98,7 +98,7 @@ class Reader:
         outputs: Sequence[str],
         constants: dict[str, Data],
         place: _Place,
-    ) -> Program:
+    ) -> NodeGraph:
         if place.depth > limits.NESTING:
             raise Error(
                 f"subgraphs and functions are nested more than {limits.NESTING} deep, which is "
@@ -126,7 +126,7 @@ class Reader:
                 self.refusals[f"{operator} ({error})"].append(f"node {name!r}")
             varying.update(dict.fromkeys(filter(None, proto.output), varies))
         _refuse_unknown(outputs, varying, "the list of outputs")
-        return Program(tuple(inputs), outputs, constants, _with_log_sum_exp(nodes))
+        return NodeGraph(tuple(inputs), outputs, constants, _with_log_sum_exp(nodes))
 
     def _node(self, proto: pb.NodeProto, name: str, place: _Place) -> Node:
         inside = replace(place, prefix=f"{name}/", depth=place.depth + 1)
@@ -140,7 +140,7 @@ class Reader:
             numpy_type(code)
         if found and not found.is_partial:
             return node(found.function, found.arguments(inputs, outputs, attributes))
-        if any(isinstance(each, Program) for each in attributes.values()):
+        if any(isinstance(each, NodeGraph) for each in attributes.values()):
             raise Unsupported("no translation")
         # Bytes, since a message would keep its whole model alive.
         expanded = partial(_expanded, proto.SerializeToString(), self._files, place.opsets)
@@ -151,7 +151,7 @@ class Reader:
 
     def _function(
         self, body: pb.FunctionProto, call: pb.NodeProto, defaults: Iterable[Any], place: _Place
-    ) -> Program:
+    ) -> NodeGraph:
         given = dict(zip(body.input, call.input, strict=False))
         inputs = {name: place.varying.get(given.get(name, ""), False) for name in body.input}
         opsets = {**place.opsets, **_opsets(body.opset_import)}

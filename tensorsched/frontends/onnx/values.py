@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsched.compute import Tensor, evaluate
-from tensorsched.compute.definition import Array, definitions_of
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language import Tensor, evaluate
+from tensorsched.language.definition import Array, definitions_of
 
 Known = NDArray[Any]
 # A known array or a traced tensor. NumPy's annotations do not allow for the latter.

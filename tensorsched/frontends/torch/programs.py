@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch.fx import GraphModule
 
-from tensorsched.compute.tensor import borrowed_constant
 from tensorsched.frontends.jit import Jitted, jit
 from tensorsched.frontends.numpy.variables import fresh
 from tensorsched.frontends.torch.interpret import interpret
 from tensorsched.frontends.torch.nodes import WEIGHT, example_of
 from tensorsched.frontends.torch.tensors import Order, as_array, inverse, is_dense, order_of
 from tensorsched.frontends.torch.weights import Weights
+from tensorsched.language.tensor import borrowed_constant
 
 # A weight that has changed this often, each time within so many calls, becomes an argument.
 _MOST_CHANGES = 2

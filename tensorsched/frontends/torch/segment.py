@@ -14,11 +14,11 @@ from tensorsched.frontends.torch.nodes import example_of
 from tensorsched.frontends.torch.programs import Programs
 from tensorsched.frontends.torch.tensors import as_tensor, inverse, order_of
 
-Call = tuple[Jitted, tuple[Any, ...]]
+JittedCall = tuple[Jitted, tuple[Any, ...]]
 # Partitions a graph again, leaving these operators to PyTorch for these reasons.
 Detour = Callable[[GraphModule, Mapping[Any, str]], Callable[..., Any]]
 
-_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+_calls: ContextVar[list[JittedCall] | None] = ContextVar("calls", default=None)
 
 
 class Segment:
@@ -53,9 +53,11 @@ def _sizes(values: Sequence[Any]) -> Hashable:
     return tuple(getattr(value, "shape", value) for value in values)
 
 
-def calls_of(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
+def calls_of(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[JittedCall]:
     """Calls a compiled model once, and gives each jitted function that ran, with its arguments."""
-    calls: list[Call] = []
+    calls: list[JittedCall] = []
     token = _calls.set(calls)
     try:
         with torch.no_grad():

@@ -5,6 +5,7 @@ from functools import partial
 
 from tensorsched.errors import ComputeError, Error
 from tensorsched.graph.ir import Graph, verify
+from tensorsched.graph.passes.algebra import simplify
 from tensorsched.graph.passes.attention import divide_late
 from tensorsched.graph.passes.batch_norm import fold_batch_norm
 from tensorsched.graph.passes.custom import UserPass, run_user_pass
@@ -14,7 +15,6 @@ from tensorsched.graph.passes.layout import choose_layouts
 from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.siblings import merge_reductions
-from tensorsched.graph.passes.simplify import simplify
 from tensorsched.graph.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]

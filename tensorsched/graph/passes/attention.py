@@ -5,12 +5,12 @@ That is fewer divisions, and it is the form that a GPU's rules can compute in on
 
 from dataclasses import replace
 
-from tensorsched.compute.definition import Definition
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import array_of, as_defined, factors_of, is_sum
 from tensorsched.ir import make
 from tensorsched.ir.expr import Expr, Read, is_op
 from tensorsched.ir.walk import reads_in, substitute
+from tensorsched.language.definition import Definition
 
 
 def divide_late(graph: Graph) -> Graph:

@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.elementwise import Values
-from tensorsched.compute.interpret import interpret
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import (
     array_of,
@@ -23,6 +20,9 @@ from tensorsched.graph.structure import (
 from tensorsched.ir import make
 from tensorsched.ir.expr import Expr, Op, Read, is_op
 from tensorsched.ir.walk import postorder
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.elementwise import Values
+from tensorsched.language.interpret import interpret
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.tensor import Tensor, arrays_of, placeholder
 from tensorsched.errors import ComputeError
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import meaning_of, redirected
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.tensor import Tensor, arrays_of, placeholder
 
 
 class Operator:

@@ -5,11 +5,11 @@ Large ones stay operators, which run natively once, when the graph is loaded.
 
 from collections.abc import Sequence
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.stages import Grid, compute_stage
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import array_of, can_fault, changed, data_of
 from tensorsched.ir.expr import Const, Expr, Read
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.stages import Grid, compute_stage
 from tensorsched.sketch import costs
 
 _MOST_POINTS = 2**16

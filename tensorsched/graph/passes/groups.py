@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array, Definition
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import array_of, can_fault, declared, factors_of
 from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.language.definition import Array, Definition
 
 # Smaller groups do not fill a vector, and are better off with the lanes running across them.
 _SMALLEST = 4

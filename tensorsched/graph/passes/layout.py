@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorsched.compute.definition import Array, Definition
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import changed, declared, factors_of, is_elementwise
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.walk import reads_in
+from tensorsched.language.definition import Array, Definition
 from tensorsched.sketch.groups import is_contraction
 
 _T = TypeVar("_T")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from tensorsched.compute.definition import Array, Definition
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import array_of, changed, declared, factors_of
 from tensorsched.ir import make
 from tensorsched.ir.expr import Expr, Read
 from tensorsched.ir.types import BFLOAT16, FLOAT32
+from tensorsched.language.definition import Array, Definition
 from tensorsched.sketch.groups import is_contraction
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tensorsched.compute.definition import Definition
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import meaning_of
+from tensorsched.language.definition import Definition
 
 
 def share_subexpressions(graph: Graph) -> Graph:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from tensorsched.compute.definition import Array, Definition, Reduction, combine
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import in_standard_variables, is_elementwise
 from tensorsched.ir.expr import Expr, Monoid, Var
 from tensorsched.ir.walk import reads_in, substitute
+from tensorsched.language.definition import Array, Definition, Reduction, combine
 from tensorsched.sketch.groups import is_contraction
 
 # More totals than this would crowd each other out of the registers.

@@ -11,13 +11,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tensorsched.compute.definition import Array, Definition
-from tensorsched.compute.elementwise import Values
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import array_of, can_fault, declared, factors_of
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr, Read, Var
 from tensorsched.ir.walk import substitute
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.elementwise import Values
 
 _RESULTS, _TAPS = 4, 3
 _POINTS = _RESULTS + _TAPS - 1

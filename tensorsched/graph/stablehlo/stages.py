@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensorsched.compute.definition import Definition, Reduction, Scan
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.stablehlo.text import Name, Type, Writer, integers, parameters
 from tensorsched.graph.stablehlo.values import Value, Values, in_their_terms, shape_of
 from tensorsched.graph.structure import is_sum
 from tensorsched.ir.expr import Buffer, Var, is_op
+from tensorsched.language.definition import Definition, Reduction, Scan
 
 Arrays = Mapping[Buffer, Name]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorsched.compute.elementwise import Values
 from tensorsched.ir.types import BFLOAT16, BOOL, INDEX, INT64, DType, Number
+from tensorsched.language.elementwise import Values
 
 _PREFIXES = {"bool": "i", "int": "i", "uint": "ui", "float": "f"}
 

@@ -8,7 +8,7 @@ from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64
 from tensorsched.ir.walk import postorder, rewrite
-from tensorsched.lower.arithmetic import expand_arithmetic
+from tensorsched.lowering.arithmetic import expand_arithmetic
 from tensorsched.target import resolve_target
 
 # Those that are named otherwise there.

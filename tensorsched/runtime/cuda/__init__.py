@@ -7,10 +7,10 @@ from typing import Any
 from tensorsched.codegen.module import Module
 from tensorsched.errors import DeviceError
 from tensorsched.runtime.cuda.arrays import DeviceArray
-from tensorsched.runtime.cuda.call import Call
-from tensorsched.runtime.cuda.device import device
-from tensorsched.runtime.cuda.program import Program
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.cuda.call import DeviceCall
+from tensorsched.runtime.cuda.context import context_of
+from tensorsched.runtime.cuda.program import DeviceModule
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.fallback import refuse_names
 from tensorsched.runtime.kernel import Kernel
 from tensorsched.target import Target, resolve_target
@@ -22,7 +22,7 @@ class GpuKernel(Kernel):
     def __init__(
         self,
         module: Module,
-        constants: Sequence[Array],
+        constants: Sequence[HostArray],
         target: Target,
         single: bool,
         source: Callable[[str], str],
@@ -40,16 +40,16 @@ class _Caller:
     """A kernel for a named chip needs no GPU until its first call."""
 
     def __init__(
-        self, module: Module, constants: Sequence[Array], target: Target, single: bool
+        self, module: Module, constants: Sequence[HostArray], target: Target, single: bool
     ) -> None:
         self._module, self._constants = module, constants
         self._target, self._single = target, single
-        self._loaded: Program | None = None
+        self._loaded: DeviceModule | None = None
         self._loading = threading.Lock()
         if target.runs_here:
             self._program()
 
-    def _program(self) -> Program:
+    def _program(self) -> DeviceModule:
         with self._loading:
             if self._loaded is None:
                 built = self._target.gpu
@@ -60,23 +60,23 @@ class _Caller:
                         f"this kernel is built for {self._target.name}, and the GPU is "
                         f'sm_{here.capability}. Build it with target="cuda".'
                     )
-                opened = device(here.device)
+                opened = context_of(here.device)
                 with opened.current():
-                    self._loaded = Program(opened, self._module, self._constants)
+                    self._loaded = DeviceModule(opened, self._module, self._constants)
             return self._loaded
 
     def __call__(self, /, *given: object, out: Any = None, **others: object) -> Any:
         refuse_names(others)
         program = self._program()
         with program.device.current():
-            results = Call(program, given).run(out)
+            results = DeviceCall(program, given).run(out)
         return results[0] if self._single else tuple(results)
 
     def timer(self, given: Sequence[object]) -> Callable[[int], float]:
         program = self._program()
         gpu = program.device
         with gpu.current():
-            call = Call(program, given)
+            call = DeviceCall(program, given)
             results = [DeviceArray(gpu, each) for each in self._module.outputs]
 
         def seconds(calls: int) -> float:

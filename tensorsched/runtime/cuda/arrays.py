@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorsched.codegen.module import Parameter
 from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.cuda.device import Device
-from tensorsched.runtime.entry import Array, new_array
+from tensorsched.runtime.cuda.context import GpuContext
+from tensorsched.runtime.entry import HostArray, new_array
 
 
 class DeviceArray:
@@ -16,7 +16,7 @@ class DeviceArray:
 
     __slots__ = ("_device", "_memory", "_parameter")
 
-    def __init__(self, device: Device, parameter: Parameter) -> None:
+    def __init__(self, device: GpuContext, parameter: Parameter) -> None:
         self._device, self._parameter = device, parameter
         self._memory = device.allocate(parameter.bytes)
 
@@ -43,7 +43,7 @@ class DeviceArray:
             "stream": self._device.stream.handle,
         }
 
-    def get(self) -> Array:
+    def get(self) -> HostArray:
         """A copy in this machine's memory."""
         result = new_array(self._parameter)
         with self._device.current():
@@ -55,7 +55,7 @@ class DeviceArray:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on GPU {self._device.number}>"
 
 
-def upload(device: Device, parameter: Parameter, array: Array) -> DeviceArray:
+def upload(device: GpuContext, parameter: Parameter, array: HostArray) -> DeviceArray:
     made = DeviceArray(device, parameter)
     if parameter.bytes:
         plain = np.ascontiguousarray(array, made.dtype)
@@ -63,12 +63,12 @@ def upload(device: Device, parameter: Parameter, array: Array) -> DeviceArray:
     return made
 
 
-def download(device: Device, array: Array, address: int) -> None:
+def download(device: GpuContext, array: HostArray, address: int) -> None:
     if array.size:
         device.cuda.memcpy_dtoh_async(_bytes_of(array), address, device.stream)
 
 
-def _bytes_of(array: Array) -> Array:
+def _bytes_of(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
 
 
@@ -85,7 +85,7 @@ class Borrowed(NamedTuple):
 
 
 def borrow(
-    device: Device, parameter: Parameter, value: Any, label: str, writing: bool = False
+    device: GpuContext, parameter: Parameter, value: Any, label: str, writing: bool = False
 ) -> Borrowed | None:
     """None if `value` is not on a GPU."""
     interface = getattr(value, "__cuda_array_interface__", None)

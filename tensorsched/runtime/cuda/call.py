@@ -7,21 +7,26 @@ from typing import Any
 import numpy as np
 
 from tensorsched.codegen.module import Parameter
-from tensorsched.compute.arguments import checked_array, input_labels, listed_outputs, output_target
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.printer import quote
-from tensorsched.lower.gpu.kernel import ALIGNMENT
+from tensorsched.language.arguments import (
+    checked_array,
+    input_labels,
+    listed_outputs,
+    output_target,
+)
+from tensorsched.lowering.gpu.kernel import ALIGNMENT
 from tensorsched.runtime.cuda.arrays import Borrowed, DeviceArray, borrow, upload
-from tensorsched.runtime.cuda.program import Program
+from tensorsched.runtime.cuda.program import DeviceModule
 from tensorsched.runtime.dlpack import as_bfloat16
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.fallback import check_apart
 
 
-class Call:
+class DeviceCall:
     """An argument that the kernels cannot use in place is copied to where they can."""
 
-    def __init__(self, program: Program, given: Sequence[object]) -> None:
+    def __init__(self, program: DeviceModule, given: Sequence[object]) -> None:
         self._program, self._device = program, program.device
         self._borrowed: list[Borrowed] = []
         self._kept: list[object] = [given]  # what `addresses` point into
@@ -61,7 +66,7 @@ class Call:
         gpu, parameters, read = self._device, self._program.module.outputs, list(self._borrowed)
         outputs = self._program.outputs
         targets = [None] * len(outputs) if out is None else listed_outputs(outputs, out)
-        places: list[Borrowed | Array | None] = []
+        places: list[Borrowed | HostArray | None] = []
         for parameter, buffer, target in zip(parameters, outputs, targets, strict=True):
             theirs = self._borrow(parameter, target, f"out ({quote(buffer.name)})", writing=True)
             is_placed = theirs or target is None
@@ -94,7 +99,7 @@ def _is_direct(place: Borrowed, read: Sequence[Borrowed]) -> bool:
     return place.address % ALIGNMENT == 0 and not any(each.overlaps(place) for each in read)
 
 
-def _check_apart(outputs: Sequence[Buffer], places: Sequence[Borrowed | Array | None]) -> None:
+def _check_apart(outputs: Sequence[Buffer], places: Sequence[Borrowed | HostArray | None]) -> None:
     named = list(zip(outputs, places, strict=True))
     here = [(output, place) for output, place in named if isinstance(place, np.ndarray)]
     check_apart([output for output, _ in here], [place for _, place in here])

@@ -7,18 +7,18 @@ import numpy as np
 
 from tensorsched.codegen.module import Launch, Module
 from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
-from tensorsched.runtime.cuda.device import Device
-from tensorsched.runtime.entry import Array, raise_fault
+from tensorsched.runtime.cuda.context import GpuContext
+from tensorsched.runtime.entry import HostArray, raise_fault
 from tensorsched.runtime.fallback import buffers_of
 from tensorsched.runtime.mapped import check_files
 
 _SHARED_BYTES_UNASKED = 48 << 10
 
 
-class Program:
+class DeviceModule:
     """Make it and use it while the device is current."""
 
-    def __init__(self, device: Device, module: Module, constants: Sequence[Array]) -> None:
+    def __init__(self, device: GpuContext, module: Module, constants: Sequence[HostArray]) -> None:
         assert module.launches is not None
         self.device, self.module, self._plan = device, module, module.launches
         self.inputs, self.outputs = buffers_of(module.inputs), buffers_of(module.outputs)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tensorsched import system
 from tensorsched.errors import Error
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.export import manifest, weights
 from tensorsched.runtime.export.code import object_code
 from tensorsched.runtime.export.header import check_name, header_text
@@ -26,7 +26,7 @@ def export(
     folder: str | os.PathLike[str],
     name: str,
     emitted: "Emitted",
-    constants: Sequence[Array],
+    constants: Sequence[HostArray],
     target: Target,
     single: bool,
 ) -> None:
@@ -62,7 +62,7 @@ def _write(
     folder: Path,
     name: str,
     emitted: "Emitted",
-    constants: Sequence[Array],
+    constants: Sequence[HostArray],
     target: Target,
     single: bool,
 ) -> None:

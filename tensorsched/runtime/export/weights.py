@@ -13,7 +13,7 @@ import numpy as np
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.types import ELEMENT_TYPES
-from tensorsched.runtime.entry import Array
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.mapped import check_files, hand_back
 
 # A mark, the version, and of all that follows: its CRC-32, its length and its SHA-256.
@@ -34,16 +34,16 @@ class Layout(NamedTuple):
     held_bytes: int  # the kept constants and the derived buffers
 
     def file_offset(self, constant: int) -> int:
-        is_early, offset = self.places[constant]
-        return HEADER_BYTES + offset + is_early * self.kept_bytes
+        runs_at_load, offset = self.places[constant]
+        return HEADER_BYTES + offset + runs_at_load * self.kept_bytes
 
 
 def layout_of(module: Module) -> Layout:
     places, ends = [], {False: 0, True: 0}
 
-    def add(parameter: Parameter, is_early: bool) -> None:
-        places.append((is_early, ends[is_early]))
-        ends[is_early] += parameter.bytes + -parameter.bytes % _ALIGNMENT
+    def add(parameter: Parameter, runs_at_load: bool) -> None:
+        places.append((runs_at_load, ends[runs_at_load]))
+        ends[runs_at_load] += parameter.bytes + -parameter.bytes % _ALIGNMENT
 
     early = set(module.setup_only)
     for n, constant in enumerate(module.constants):
@@ -54,7 +54,7 @@ def layout_of(module: Module) -> Layout:
     return Layout(places, kept_bytes, ends[True], ends[False])
 
 
-def write(path: Path, layout: Layout, constants: Sequence[Array]) -> bytes:
+def write(path: Path, layout: Layout, constants: Sequence[HostArray]) -> bytes:
     """Gives the header."""
     check_files(constants)
     crc, digest = 0, hashlib.sha256()
@@ -77,7 +77,7 @@ def crc_in(header: bytes) -> int:
     return int(_HEADER.unpack(header)[2])
 
 
-def read(path: Path, header: bytes, placed: Iterable[tuple[Parameter, int]]) -> list[Array]:
+def read(path: Path, header: bytes, placed: Iterable[tuple[Parameter, int]]) -> list[HostArray]:
     """Each parameter from its offset, in the file that starts with `header`."""
     *_, length, digest = _HEADER.unpack(header)
     with open(path, "rb") as file:

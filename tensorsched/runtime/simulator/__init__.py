@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.codegen.module import Launch, Module, Parameter
-from tensorsched.runtime.entry import Array, new_array, raise_fault
+from tensorsched.runtime.entry import HostArray, new_array, raise_fault
 from tensorsched.runtime.fallback import Fallback
 from tensorsched.runtime.kernel import Kernel
 from tensorsched.runtime.mapped import check_files
@@ -20,7 +20,7 @@ class SimulatedKernel(Kernel):
     def __init__(
         self,
         module: Module,
-        constants: Sequence[Array],
+        constants: Sequence[HostArray],
         single: bool,
         source: Callable[[str], str],
         signature: str,
@@ -38,7 +38,7 @@ class SimulatedKernel(Kernel):
 class _Runner:
     """Arguments are copied in and out, as they are for a real GPU."""
 
-    def __init__(self, module: Module, constants: Sequence[Array], single: bool) -> None:
+    def __init__(self, module: Module, constants: Sequence[HostArray], single: bool) -> None:
         assert module.launches is not None
         self._module, self._plan, self._single = module, module.launches, single
         self._simulator = Simulator(module)
@@ -49,7 +49,7 @@ class _Runner:
     def caller(self, traffic: list[Traffic] | None) -> Callable[..., Any]:
         module = self._module
 
-        def call(*arrays: Array, out: Any = None) -> Any:
+        def call(*arrays: HostArray, out: Any = None) -> Any:
             inputs = [*map(_copy, module.inputs, arrays)]
             results = [*map(new_array, module.outputs)]
             self._run(self._plan.run, [each.ctypes.data for each in inputs + results], traffic)
@@ -77,7 +77,7 @@ class _Runner:
             raise_fault(self._module.faults, int(fault[0]))
 
 
-def _copy(parameter: Parameter, array: Array) -> Array:
+def _copy(parameter: Parameter, array: HostArray) -> HostArray:
     copy = new_array(parameter)
     np.copyto(copy, array)
     return copy

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorsched.errors import ScheduleError
-from tensorsched.lower.program import nest_for
-from tensorsched.lower.unroll import refuse_huge_unrolling
+from tensorsched.lowering.program import nest_for
+from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_rows_together
 from tensorsched.sketch.gpu.products import is_staged_operand, schedule_product
 from tensorsched.sketch.gpu.spreading import schedule_plainly, schedule_transpose, split_reduction

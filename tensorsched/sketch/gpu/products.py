@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tensorsched import limits
 from tensorsched.ir.expr import Read, is_op
 from tensorsched.ir.walk import postorder
-from tensorsched.lower.gpu.kernel import ALIGNMENT
+from tensorsched.lowering.gpu.kernel import ALIGNMENT
 from tensorsched.schedule import Instruction
-from tensorsched.schedule.instruction import operands_in, runs_on
+from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.threads import WARP
 from tensorsched.sketch import costs

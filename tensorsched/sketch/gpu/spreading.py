@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from tensorsched import limits
-from tensorsched.compute.definition import Array
-from tensorsched.compute.tensor import Tensor
 from tensorsched.ir.expr import Read
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Axis
 from tensorsched.schedule.threads import WARP
 from tensorsched.sketch import costs

@@ -3,8 +3,8 @@ import pytest
 import tensorsched as ts
 from autotune.cli.workload import Spec, declare
 from tensorsched import ops
-from tensorsched.compute.serial import key_of
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.serial import key_of
+from tensorsched.language.tensor import computation_of
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import tensorsched as ts
 from autotune.cluster import Cluster, measurer, wire
 from autotune.measure import Outcome
 from tensorsched import records
-from tensorsched.build import compile_module
-from tensorsched.compute.tensor import computation_of
+from tensorsched.builder import compile_module
+from tensorsched.language.tensor import computation_of
 from tensorsched.runtime.cache import encode_module
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target

@@ -4,7 +4,7 @@ import pytest
 import tensorsched as ts
 from autotune.inputs import example_inputs
 from autotune.measure.check import Checker
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.tensor import computation_of
 
 
 def checker_for(inputs, outputs, arrays=None):

@@ -5,8 +5,8 @@ import pytest
 import tensorsched as ts
 from autotune.report.declarations import declarations
 from tensorsched import ops
-from tensorsched.compute.serial import from_json, key_of, to_json
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.serial import from_json, key_of, to_json
+from tensorsched.language.tensor import computation_of
 from tests.programs import PROGRAMS, matmul
 
 

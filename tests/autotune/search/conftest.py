@@ -15,7 +15,7 @@ from autotune.journal import Journal
 from autotune.measure import Outcome
 from autotune.space import Space
 from tensorsched import records
-from tensorsched.compute.tensor import computation_of
+from tensorsched.language.tensor import computation_of
 from tensorsched.target import resolve_target
 
 SIZES = (2, 4, 8, 16, 32, 64, 128)

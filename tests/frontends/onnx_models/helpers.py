@@ -5,7 +5,7 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import tensorsched as ts
-from tensorsched.compute.tensor import Tensor
+from tensorsched.language.tensor import Tensor
 
 
 def parsed(graph, opset=18, functions="", **weights):

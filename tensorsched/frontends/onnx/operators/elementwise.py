@@ -9,7 +9,6 @@ import numpy as np
 
 import tensorsched as ts
 from tensorsched import ops
-from tensorsched.compute import Value
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
@@ -25,6 +24,7 @@ from tensorsched.frontends.onnx.values import (
 )
 from tensorsched.ir import make
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language import Value
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened
 

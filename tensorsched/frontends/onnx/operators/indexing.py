@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import tensorsched as ts
-from tensorsched.compute import Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.indexing import take
 from tensorsched.frontends.onnx.operators.registry import operator, refuse_too_many_pairs
@@ -26,6 +25,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
 

@@ -9,7 +9,6 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import tensorsched as ts
 from tensorsched import ops
-from tensorsched.compute import Value
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.onnx.operators.reductions import shifted_log_sum_exp
 from tensorsched.frontends.onnx.operators.registry import operator
@@ -25,6 +24,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 
 
 def _hardmax(x: Data, *, dim: int) -> Data:

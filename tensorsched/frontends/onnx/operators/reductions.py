@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import tensorsched as ts
-from tensorsched.compute import Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.reductions import reduced
 from tensorsched.frontends.numpy.ufuncs import logaddexp
@@ -25,6 +24,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 
 Reduce = Callable[[Data, tuple[int, ...], bool], Data]
 # A top-k narrows a row down to this many candidates, or to four for each result.

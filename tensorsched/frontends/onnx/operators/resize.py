@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import tensorsched as ts
-from tensorsched.compute import Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
@@ -24,6 +23,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 from tensorsched.ops import checks
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import tensorsched as ts
-from tensorsched.compute import Value
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.operators.resize import tap_weights
 from tensorsched.frontends.onnx.operators.windows import slides
@@ -21,6 +20,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 from tensorsched.ops import checks
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}

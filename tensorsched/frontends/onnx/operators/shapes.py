@@ -9,7 +9,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import tensorsched as ts
 from tensorsched import ops
-from tensorsched.compute import Tensor, Value
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full
 from tensorsched.frontends.onnx.operators.registry import operator
@@ -26,6 +25,7 @@ from tensorsched.frontends.onnx.values import (
     scalar,
     tensor,
 )
+from tensorsched.language import Tensor, Value
 from tensorsched.ops import checks
 
 

@@ -7,9 +7,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorsched as ts
-from tensorsched.compute import Value
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import Data, cast, dtype_of, number, numpy_type, tensor
+from tensorsched.language import Value
 
 _DIRECT = "a product with a matrix in float64, not a fast transform"
 

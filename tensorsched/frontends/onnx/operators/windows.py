@@ -9,7 +9,6 @@ import numpy as np
 
 import tensorsched as ts
 from tensorsched import ops
-from tensorsched.compute import Value
 from tensorsched.frontends.onnx.operators.reductions import greatest, total
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
@@ -21,6 +20,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.language import Value
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
 from tensorsched.ops.windows import Layout, Slide, slides_of, with_padding

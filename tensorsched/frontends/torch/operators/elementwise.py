@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from tensorsched import ops
-from tensorsched.compute import Tensor, compute, erf, where
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full, mapped
 from tensorsched.frontends.torch.operators.table import Lowering, cast, lowers
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
+from tensorsched.language import Tensor, compute, erf, where
 from tensorsched.ops.elements import working_type
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorsched import ops
-from tensorsched.compute import compute, where
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers
+from tensorsched.language import compute, where
 
 
 @lowers("view.default _unsafe_view")

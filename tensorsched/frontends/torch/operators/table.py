@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tensorsched.compute import Tensor
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language import Tensor
 
 Lowering = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)

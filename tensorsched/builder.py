@@ -1,0 +1,200 @@
+"""From a computation to a callable: choose a schedule, lower, emit, load.
+
+The rules and the emitter are imported when first needed, since a cached kernel needs neither.
+"""
+
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from tensorsched import records, settings
+from tensorsched.codegen import native
+from tensorsched.codegen.module import Module
+from tensorsched.errors import Error, ScheduleError
+from tensorsched.ir.printer import format_program
+from tensorsched.ir.stmt import Program
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
+from tensorsched.language.tensor import Tensor, computation_of
+from tensorsched.lowering import loop_nests, lower_program
+from tensorsched.runtime import Kernel, load
+from tensorsched.runtime.cache import cached_module
+from tensorsched.schedule import Schedule
+from tensorsched.schedule.instruction_set import defined_by_users
+from tensorsched.schedule.schedule import state_for
+from tensorsched.target import Target, resolve_target
+
+if TYPE_CHECKING:
+    from tensorsched.codegen.emit import Emitted
+
+Tensors = Tensor | Sequence[Tensor]
+Trace = Sequence[Sequence[object]]
+_Result = TypeVar("_Result")
+_RECORDS_TRIED = 3
+
+
+def build(
+    inputs: Tensors,
+    outputs: Tensors,
+    *,
+    target: str = "cpu",
+    schedule: Schedule | None = None,
+    log: records.Log = None,
+    checked: bool = False,
+) -> Kernel:
+    """Compile a computation: with `schedule`, else the best record, else the derived default.
+
+    `log` names the only file to take records from, or is False for none. A `checked` kernel is
+    slow, and reports any access outside a buffer as an IndexError.
+    """
+    computation, chip = computation_of(inputs, outputs), resolve_target(target)
+    if checked and chip.gpu and not chip.gpu.simulated:
+        raise Error('a GPU has no checked build. Use target="cuda-sim", which checks every access.')
+
+    def kernel_for(trace: Trace | None, plan: Callable[[], Schedule]) -> Kernel:
+        def compiled() -> Module:
+            return compile_module(computation, plan(), chip, checked)
+
+        key = module_key(computation, trace, chip, checked)
+        return load(
+            compiled() if settings.dump_dir() else cached_module(key, compiled),
+            computation.constant_values,
+            chip,
+            single=isinstance(outputs, Tensor),
+            source=lambda kind: source_of(computation, plan(), chip, checked, kind),
+            emitted=lambda: emitted_for(computation, plan(), chip, checked),
+        )
+
+    if schedule is not None:
+        state_for(computation, schedule)
+        steps = schedule.trace
+        # The user may go on changing the schedule, and the source is made when it is asked for.
+        return kernel_for(
+            steps,
+            lambda: schedule if schedule.trace == steps else schedule_for(computation, steps, chip),
+        )
+    return first_that_fits(computation, chip, log, kernel_for)
+
+
+def lower(
+    inputs: Tensors,
+    outputs: Tensors,
+    *,
+    target: str = "cpu",
+    schedule: Schedule | None = None,
+    log: records.Log = None,
+) -> str:
+    """The loops that `build` would compile, as text."""
+    computation, chip = computation_of(inputs, outputs), resolve_target(target)
+
+    def loops(trace: Trace | None, plan: Callable[[], Schedule]) -> str:
+        return source_of(computation, plan(), chip, False, "loops")
+
+    if schedule is not None:
+        return loops(None, lambda: schedule)
+    return first_that_fits(computation, chip, log, loops)
+
+
+def first_that_fits(
+    computation: Computation,
+    target: Target,
+    log: records.Log,
+    use: Callable[[Trace | None, Callable[[], Schedule]], _Result],
+) -> _Result:
+    """`use` gets a trace, or None for the default, and a way to make its schedule."""
+    for record in records.find(computation, target, log)[:_RECORDS_TRIED]:
+        try:
+            return use(record.trace, partial(schedule_for, computation, record.trace, target))
+        except ScheduleError as error:
+            message = f"a tuning record was left out, since {error}"
+            warnings.warn(message, records.LogWarning, stacklevel=3)
+    return use(None, partial(schedule_for, computation, None, target))
+
+
+def schedule_for(computation: Computation, trace: Trace | None, target: Target) -> Schedule:
+    """`trace` replayed, or with None what the rules derive."""
+    outputs = [*map(Tensor, computation.outputs)]
+    if trace is not None:
+        return Schedule(outputs, trace=trace)
+    from tensorsched.sketch import derive
+
+    return derive(outputs, target)[0]
+
+
+def module_key(computation: Computation, trace: Trace | None, target: Target, checked: bool) -> str:
+    """All that decides a module. Names are in its messages."""
+    made = [array for each in computation.definitions for array in each.outputs]
+    names = [array.name for array in (*computation.inputs, *computation.constants, *made)]
+    if target != target.unsimulated:  # its code is for this machine
+        names.append(resolve_target("cpu").feature_flags)
+    parts = serial.key_of(computation), names, trace, repr(target), checked, defined_by_users()
+    return json.dumps(parts)
+
+
+def compile_module(
+    computation: Computation, schedule: Schedule, target: Target, checked: bool = False
+) -> Module:
+    """Lower and compile, with no cache."""
+    return emitted_for(computation, schedule, target, checked).compiled(target)
+
+
+def emitted_for(
+    computation: Computation,
+    schedule: Schedule,
+    target: Target,
+    checked: bool = False,
+    overlapping: Sequence[int] = (),
+) -> "Emitted":
+    from tensorsched.codegen.emit import emit
+
+    dump = dumper(computation)
+
+    def observe(name: str, program: Program) -> None:
+        dump(f"{name}.txt", lambda: format_program(program))
+
+    dump("schedule.txt", lambda: str(schedule))
+    program = lower_program(computation, schedule, target, checked, observe)
+    emitted = emit(program, target, overlapping)
+    dump("emitted.ll", lambda: emitted.llvm_ir)
+    if target == target.unsimulated:
+        dump("optimized.ll", lambda: native.optimized_llvm(emitted.llvm_ir, target))
+        dump("assembly.s", lambda: native.assembly(emitted.llvm_ir, target))
+    return emitted
+
+
+def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]:
+    root, steps = settings.dump_dir(), itertools.count()
+    if root is None:
+        return lambda name, text: None
+    word = re.sub(r"\W", "_", computation.outputs[0].name, flags=re.ASCII)[:40]
+    folder = root / f"{word}-{serial.key_of(computation)[:8]}"
+
+    def dump(name: str, text: Callable[[], str]) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{next(steps):02}-{name}").write_text(text() + "\n", "utf-8", "replace")
+        except OSError as error:
+            raise Error(
+                f"cannot write to {str(folder)!r}: {error.strerror}. "
+                "Set TENSORSCHED_DUMP to a writable folder, or unset it."
+            ) from None
+
+    return dump
+
+
+def source_of(
+    computation: Computation, schedule: Schedule, target: Target, checked: bool, kind: str
+) -> str:
+    from tensorsched.codegen.emit import emit
+
+    if kind == "loops":
+        return format_program(loop_nests(computation, schedule, target))
+    if kind not in ("llvm", "asm", code := "ptx" if target.gpu else "asm"):
+        raise ValueError(f'a kernel has no source {kind!r}. Ask for "loops", "llvm" or "{code}".')
+    target = target.unsimulated
+    llvm_ir = emit(lower_program(computation, schedule, target, checked), target).llvm_ir
+    return (native.optimized_llvm if kind == "llvm" else native.assembly)(llvm_ir, target)

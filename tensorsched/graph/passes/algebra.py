@@ -1,0 +1,53 @@
+"""Arithmetic with the same result for every value, NaN, infinities and signed zeros included."""
+
+import math
+from collections.abc import Sequence
+
+from tensorsched.graph.ir import Graph
+from tensorsched.graph.structure import as_defined, can_fault, changed, reshaped_from
+from tensorsched.ir import make
+from tensorsched.ir.expr import Const, Expr, Op, is_op
+from tensorsched.ir.types import INDEX
+from tensorsched.language.definition import Array, Definition
+
+
+def simplify(graph: Graph) -> Graph:
+    return graph.rewritten(_simplified)
+
+
+def _simplified(stage: Definition) -> Sequence[Array] | None:
+    simpler = stage if can_fault(stage) else changed(stage, _simpler)
+    source = reshaped_from(simpler)
+    if source is not None and source.shape == stage.shape:
+        return [source]
+    return None if simpler is stage else simpler.outputs
+
+
+def _simpler(node: Expr) -> Expr:
+    if not isinstance(node, Op) or node.dtype is INDEX:
+        return node
+    if node.name in ("neg", "not") and is_op(inner := as_defined(node.args[0]), node.name):
+        return inner.args[0]
+    if len(node.args) != 2 or node.name in make.COMPARISONS:
+        return node
+    left, right = node.args
+    if node.name in ("min", "max") and left is right:
+        return left
+    if node.name in ("add", "mul") and isinstance(left, Const):
+        left, right = right, left
+    return (_with_literal(node.name, left, right) if isinstance(right, Const) else None) or node
+
+
+def _with_literal(name: str, x: Expr, literal: Const) -> Expr | None:
+    value, dtype = literal.value, literal.dtype
+    if value == 1 and name in ("mul", "div", "pow"):
+        return x
+    # Only -0.0 leaves both zeros as they are when it is added.
+    if name in ("add", "sub") and literal is Const(-0.0 if name == "add" else 0.0, dtype):
+        return x
+    if name == "mul" and value == 0 and dtype.is_integer:
+        return literal
+    if name == "div" and abs(math.frexp(value)[0]) == 0.5:
+        inverse = Const(1 / value, dtype)
+        return make.op("mul", x, inverse) if inverse.value * value == 1 else None
+    return None

@@ -1,0 +1,80 @@
+"""The arrays that a computation is called with, checked against its declaration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.printer import quote
+from tensorsched.language.elementwise import Values
+
+
+def input_arrays(inputs: Sequence[Buffer], given: Sequence[object]) -> list[Values]:
+    """Views of the arguments where possible, with whatever strides they have."""
+    return list(map(checked_array, inputs, given, input_labels(inputs, given)))
+
+
+def input_labels(inputs: Sequence[Buffer], given: Sequence[object]) -> list[str]:
+    """What errors call each argument, once there are as many as there should be."""
+    if len(given) != len(inputs):
+        names = ", ".join(quote(each.name) for each in inputs)
+        raise TypeError(f"expected {len(inputs)} arguments ({names}), got {len(given)}")
+    return [f"argument {n} ({quote(each.name)})" for n, each in enumerate(inputs, 1)]
+
+
+def output_targets(outputs: Sequence[Buffer], out: object) -> list[Values]:
+    """Views of what `out=` names."""
+    return list(map(output_target, outputs, listed_outputs(outputs, out)))
+
+
+def listed_outputs(outputs: Sequence[Buffer], out: object) -> Sequence[Any]:
+    given = out if isinstance(out, tuple | list) else [out]
+    if len(given) != len(outputs):
+        raise TypeError(f"out must have {len(outputs)} arrays, one an output, got {len(given)}")
+    return given
+
+
+def output_target(output: Buffer, value: object) -> Values:
+    label = f"out ({quote(output.name)})"
+    if isinstance(value, int | float | np.generic):
+        raise TypeError(f"{label} must be an array, got {type(value).__name__}")
+    target = checked_array(output, value, label)
+    if not target.flags.writeable:
+        raise ValueError(f"{label} must be writeable, got a read-only array")
+    return target
+
+
+def checked_array(buffer: Buffer, value: Any, label: str) -> Values:
+    if type(value) in (bool, int, float) and not buffer.shape:
+        return _number(buffer, value, label)
+    array = _view(value, label)
+    if not np.can_cast(array.dtype, buffer.dtype.numpy, "equiv"):  # Either byte order will do.
+        raise TypeError(f"{label} must be {buffer.dtype}, got {array.dtype}")
+    if array.shape != buffer.shape:
+        raise ValueError(f"{label} must have shape {buffer.shape}, got {array.shape}")
+    return array
+
+
+def _view(value: Any, label: str) -> Values:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    try:
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise TypeError(
+            f"{label} must be an array in this machine's memory, got {type(value).__name__}"
+        ) from error
+
+
+def _number(buffer: Buffer, value: bool | int | float, label: str) -> Values:
+    dtype = buffer.dtype
+    if not (dtype.is_float or type(value) is bool or (dtype.is_integer and type(value) is int)):
+        raise TypeError(f"{label} must be {dtype}, got the {type(value).__name__} {value}")
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(float(value) if dtype.is_float else value, dtype.numpy)
+    except OverflowError:
+        raise ValueError(f"{label} must be {dtype}, got an integer that does not fit") from None

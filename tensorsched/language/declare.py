@@ -1,0 +1,190 @@
+"""`compute` and `scan`: from a user's Python function to the definitions of stages."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from tensorsched.errors import ComputeError
+from tensorsched.ir.expr import Expr, Read, Reduce, Var
+from tensorsched.ir.printer import quote
+from tensorsched.ir.types import INDEX
+from tensorsched.ir.walk import postorder, replace_nodes, rewrite, substitute
+from tensorsched.language.definition import Definition, Reduction, Scan
+from tensorsched.language.reductions import conform
+from tensorsched.language.safety import refuse_unguarded_reads
+from tensorsched.language.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
+from tensorsched.language.value import Operand, Value, as_value, stored
+
+
+@overload
+def compute(shape: Shape, body: Callable[..., Operand], *, name: str = ...) -> Tensor: ...
+@overload
+def compute(
+    shape: Shape, body: Callable[..., Sequence[Operand]], *, name: str = ...
+) -> tuple[Tensor, ...]: ...
+def compute(shape: Shape, body: Callable[..., Any], *, name: str = "compute") -> Any:
+    """The tensor whose element at `i, j, ...` is `body(i, j, ...)`; several if that is a tuple."""
+    axes = _axes(checked_shape(shape, checked_name(name)), body, name, skipped=0)
+    result = _on_elements(body, *map(Value, axes))
+    results = _stored(result, name)
+    _check(name, axes, results, ())
+    return _handles(_with_reductions(name, axes, results), result)
+
+
+def scan(
+    shape: Shape, step: Callable[..., Any], *, axis: int = 0, init: Any = 0, name: str = "scan"
+) -> Any:
+    """A recurrence: the element at `i, j, ...` is `step(previous, i, j, ...)`.
+
+    `previous` is the element one step back along `axis`, and at the start `init`: a number, or a
+    function of the indices along the other axes. With a tuple there, the state and the result
+    are tuples. A plain Python number takes on the type that `step` gives.
+    """
+    axes = _axes(checked_shape(shape, checked_name(name)), step, name, skipped=1)
+    if not isinstance(axis, int) or not -len(axes) <= axis < len(axes):
+        raise ComputeError(f"{quote(name)} has {len(axes)} dimensions, so no axis {axis!r}.")
+    axis %= len(axes)
+    indices = [Value(each) for each in axes]
+    across = *indices[:axis], *indices[axis + 1 :]
+    start = _on_elements(init, *across) if callable(init) else init
+    several = isinstance(start, tuple | list)
+    first = [as_value(each) for each in (start if several else [start])]
+
+    def advance(state: Sequence[Value]) -> Any:
+        return _on_elements(step, tuple(state) if several else state[0], *indices)
+
+    # Types flow from one component to another in each step, so they settle within this many.
+    probe = first
+    for _ in first:
+        stepped = advance(probe)
+        probe = [as_value(e) for e in (stepped if isinstance(stepped, tuple | list) else [stepped])]
+        if len(probe) != len(first):
+            raise ComputeError(
+                f"the step of {quote(name)} gives {len(probe)} values, and init has {len(first)}. "
+                "Give init one for each."
+            )
+    dtypes = [stored(value).dtype for value in probe]
+    state = tuple(Var("previous", dtype=dtype) for dtype in dtypes)
+    initial = conform(first, dtypes, f"the init of {quote(name)}")
+    results = conform(advance([Value(var) for var in state]), dtypes, f"the step of {quote(name)}")
+    _check(name, axes, (*initial, *results), state)
+    definition = Definition(name, axes, results, scan=Scan(axis, initial, state))
+    return _handles(definition.map_expressions(lambda exprs: _hoisted(name, exprs)), start)
+
+
+def _on_elements(function: Callable[..., Any], *args: object) -> Any:
+    """Call a user's function, in which indexing gives an element even of a traced tensor."""
+    tracing = traced_as.set(None)
+    try:
+        return function(*args)
+    except TypeError as error:
+        if "does not support ufuncs" not in str(error):  # NumPy's words, as `Value` asks
+            raise
+        raise ComputeError(
+            "NumPy's functions do not take an element of a tensor. Use Python's operators and the "
+            "functions of ts, as ts.exp for np.exp and ts.maximum for np.maximum."
+        ) from error
+    finally:
+        traced_as.reset(tracing)
+
+
+def _axes(shape: Sequence[int], body: object, name: str, skipped: int) -> tuple[Var, ...]:
+    """The axes, named after the function's parameters."""
+    if not callable(body):
+        raise ComputeError(
+            f"{quote(name)} needs a function of its indices, such as lambda i: A[i]."
+        )
+    signature = inspect.signature(body)
+    try:
+        bound = signature.bind(*range(-skipped, len(shape))).arguments
+    except TypeError:
+        raise ComputeError(
+            f"{quote(name)} has {len(shape)} dimensions, but its function takes {signature}. "
+            f"Give it {'the previous value and ' * skipped}one parameter for each, or *i."
+        ) from None
+    names: dict[int, str] = {}
+    for parameter, given in bound.items():
+        if isinstance(given, tuple):
+            names.update({position: f"{parameter}{position}" for position in given})
+        else:
+            names[given] = parameter
+    return tuple(Var(names[position], extent) for position, extent in enumerate(shape))
+
+
+def _stored(result: Any, name: str) -> tuple[Expr, ...]:
+    given = result if isinstance(result, tuple | list) else [result]
+    if not given or any(each is None for each in given):
+        raise ComputeError(f"the function of {quote(name)} returns nothing. Return the element.")
+    return tuple(stored(as_value(each)) for each in given)
+
+
+def _handles(definition: Definition, like: object) -> Tensor | tuple[Tensor, ...]:
+    tensors = tuple(map(Tensor, definition.with_new_outputs().outputs))
+    return tensors if isinstance(like, tuple | list) else tensors[0]
+
+
+def _check(name: str, axes: Sequence[Var], exprs: Sequence[Expr], state: Sequence[Var]) -> None:
+    known = {*axes, *state}
+    for var in sorted({var for expr in exprs for var in expr.vars} - known, key=_age):
+        raise ComputeError(
+            f"{quote(name)} uses {quote(var.name)}, which is not one of its indices and which no "
+            "reduction around it runs over. Add it to that reduction's axis=."
+        )
+    if all(axis.extent for axis in axes):
+        refuse_unguarded_reads(name, exprs)
+
+
+def _age(var: Var) -> int:
+    return var.serial
+
+
+def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) -> Definition:
+    """Keep a lone reduction in this stage, unless that would repeat it; the rest become stages."""
+    above = postorder(results, lambda node: node.reads and not isinstance(node, Reduce))
+    parts = (*results, *(arg for node in above for arg in node.args))
+    outermost = dict.fromkeys(part for part in parts if isinstance(part, Reduce))
+    kept = next(iter(outermost), None)
+    if kept is None or len({(each.monoid, each.axes, each.args) for each in outermost}) > 1:
+        return Definition(name, axes, _hoisted(name, results))
+    alone = all(result.vars <= kept.vars for result in results) and not any(
+        isinstance(node, Read) for node in above
+    )
+    if not alone and any(axis.extent > 1 and axis not in kept.vars for axis in axes):
+        return Definition(name, axes, _hoisted(name, results))
+    reduction = _reduction(kept, _hoisted(name, kept.args), {})
+    totals: dict[Expr, Expr] = {each: reduction.state[each.component] for each in outermost}
+    return Definition(name, axes, replace_nodes(results, totals), reduction=reduction)
+
+
+def _reduction(node: Reduce, terms: Sequence[Expr], renamed: dict[Var, Expr]) -> Reduction:
+    """With axes of its own, since users may reduce over one axis in many stages."""
+    axes = tuple(Var(axis.name, axis.extent) for axis in node.axes)
+    state = tuple(Var("total", dtype=var.dtype) for var in node.monoid.left)
+    terms = substitute(terms, {**renamed, **dict(zip(node.axes, axes, strict=True))})
+    return Reduction(node.monoid, axes, terms, state)
+
+
+def _hoisted(name: str, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """`exprs` with each reduction replaced by a read of a new stage that computes it."""
+    stages: dict[object, Definition] = {}
+
+    def hoist(node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        free = tuple(sorted(node.vars, key=_age))
+        if any(var.dtype is not INDEX for var in free):
+            raise ComputeError(
+                f"the step of {quote(name)} reduces over its previous value, which is one "
+                "element. Move the previous value out of the reduction."
+            )
+        key = (node.monoid, node.axes, node.args)
+        if key not in stages:
+            label = f"{name}.reduce{len(stages) or ''}"
+            checked_shape([var.extent for var in free], label)
+            axes = tuple(Var(var.name, var.extent) for var in free)
+            reduction = _reduction(node, node.args, dict(zip(free, axes, strict=True)))
+            stage = Definition(label, axes, reduction.state, reduction=reduction)
+            stages[key] = stage.with_new_outputs()
+        return Read(stages[key].outputs[node.component], free)
+
+    return rewrite(exprs, hoist, lambda node: node.reads)

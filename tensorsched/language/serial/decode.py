@@ -1,0 +1,152 @@
+"""JSON data as a computation. The data may come from anywhere, so all of it is verified."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError
+from tensorsched.ir.expr import Expr, Monoid, Var, is_op
+from tensorsched.ir.printer import quote
+from tensorsched.ir.types import DType
+from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.language.definition import Array, Computation, Definition, Reduction, Scan
+from tensorsched.language.serial.encode import VERSION, Json, variables
+from tensorsched.language.serial.guards import refuse_unguarded_stages
+from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, require
+from tensorsched.language.tensor import checked_name, checked_shape
+
+_TYPE = re.compile(r"(\w+)\[((?:\d{1,20},)*\d{1,20})?\]", re.ASCII)
+# A prime, so that the rows of a stand-in differ whatever their length.
+_PATTERN_LENGTH = 4099
+
+
+def from_json(data: object) -> Computation:
+    """The computation, with the same stand-in contents for its constants every time."""
+    computation = outline(data)
+    refuse_unguarded_stages(computation)
+    _fill_constants(computation)
+    return computation
+
+
+def outline(data: object) -> Computation:
+    """Enough to hash or print, but not to run: no read is proved inside its tensor."""
+    try:
+        return _computation(expect(data, dict, "it"))
+    except ComputeError as error:
+        raise ComputeError(f"this is not a valid computation: {error}") from None
+
+
+def _listed(data: Json, field: str) -> list[Any]:
+    return expect(data.get(field), list, f'"{field}"')
+
+
+def _pairs(data: Json, field: str) -> list[tuple[str, Any]]:
+    rows = _listed(data, field)
+    require(all(type(row) is list and len(row) == 2 for row in rows), f'"{field}" must hold pairs.')
+    return [(checked_name(name), value) for name, value in rows]
+
+
+def _type(text: object, name: str) -> tuple[tuple[int, ...], DType]:
+    found = _TYPE.fullmatch(expect(text, str, "a tensor's type"))
+    if found is None:
+        raise ComputeError(f"{text!r:.60} is not a type such as float32[2,3].")
+    sizes = [int(size) for size in found[2].split(",")] if found[2] else []
+    return checked_shape(sizes, name), dtype_named(found[1])
+
+
+def _computation(data: Json) -> Computation:
+    version = expect(data.get("version"), int, '"version"')
+    require(version == VERSION, f"it is not in format {VERSION}. Upgrade tensorsched to read it.")
+    inputs = [Array(name, *_type(text, name)) for name, text in _pairs(data, "inputs")]
+    arrays = inputs + [_constant(name, text) for name, text in _pairs(data, "constants")]
+    stages = _listed(data, "stages")
+    require(len(stages) <= limits.STAGES, f"it has more than {limits.STAGES:,} stages.")
+    for stage in stages:
+        name = checked_name(expect(stage, dict, "a stage").get("name"))
+        try:
+            arrays += _stage(name, stage, arrays).outputs
+        except ComputeError as error:
+            raise ComputeError(f"stage {quote(name)}: {error}") from None
+    outputs = [pick(arrays, number, "an output") for number in _listed(data, "outputs")]
+    distinct = 0 < len(outputs) == len({array for array in outputs if array.producer})
+    require(distinct, "its outputs must be one or more distinct, computed tensors.")
+    return Computation(inputs, outputs)
+
+
+def _constant(name: str, text: object) -> Array:
+    shape, dtype = _type(text, name)
+    try:
+        data = np.zeros(shape, dtype.numpy)  # takes no memory until it is filled
+    except MemoryError:
+        raise ComputeError(f"constant {quote(name)} does not fit in memory.") from None
+    return Array(name, shape, dtype, data=data)
+
+
+def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
+    types = [_type(text, name) for text in _listed(data, "types")]
+    require(len({shape for shape, _ in types}) == 1, "it needs outputs, all of one shape.")
+    names, shape = _listed(data, "axes"), types[0][0]
+    require(len(names) == len(shape), "it needs one axis for each dimension.")
+    axes = tuple(map(Var, map(checked_name, names), shape))
+    carried = [dtype_named(each) for each in expect(data.get("state", []), list, '"state"')]
+    kinds = data.keys() & {"reduce", "scan"}
+    require(len(kinds) == bool(carried), "a state goes with one reduction or one scan.")
+    state = tuple(Var("total" if "reduce" in kinds else "previous", dtype=t) for t in carried)
+    named = variables(i=axes, s=state)
+    reduction = scan = None
+    if "reduce" in kinds:
+        reduce = expect(data["reduce"], dict, '"reduce"')
+        over = _reduce_axes(reduce)
+        left, right = (tuple(Var(side, dtype=dtype) for dtype in carried) for side in "ab")
+        named |= variables(k=over, a=left, b=right)
+    table = NodeTable(data.get("nodes"), named, arrays)
+
+    def roots(part: Json, role: str, dtypes: list[DType], scope: Iterable[Var]) -> tuple[Expr, ...]:
+        exprs, allowed = table.resolve(_listed(part, role)), set(scope)
+        require([expr.dtype for expr in exprs] == dtypes, f'"{role}" has the wrong types.')
+        require(all(e.vars <= allowed for e in exprs), f'"{role}" uses a variable not its own.')
+        return exprs
+
+    if "reduce" in kinds:
+        combined = roots(reduce, "combine", carried, (*left, *right))
+        identity = roots(reduce, "identity", carried, ())
+        require(not any(e.reads for e in (*combined, *identity)), "its reducer reads a tensor.")
+        terms = roots(reduce, "terms", carried, (*axes, *over))
+        reduction = Reduction(Monoid(left, right, combined, identity), over, terms, state)
+    elif "scan" in kinds:
+        along = pick(axes, expect(data["scan"], dict, '"scan"').get("axis"), "the scan's axis")
+        require([dtype for _, dtype in types] == carried, "a scan's state is its outputs.")
+        initial = roots(data["scan"], "initial", carried, set(axes) - {along})
+        scan = Scan(axes.index(along), initial, state)
+    results = roots(data, "results", [dtype for _, dtype in types], (*axes, *state))
+    return Definition(name, axes, results, reduction=reduction, scan=scan).with_new_outputs()
+
+
+def _reduce_axes(reduce: Json) -> tuple[Var, ...]:
+    pairs = _pairs(reduce, "axes")
+    checked_shape([expect(extent, int, "an extent") for _, extent in pairs], "the reduction")
+    return tuple(Var(name, extent) for name, extent in pairs)
+
+
+def _fill_constants(computation: Computation) -> None:
+    """Small positive numbers, which suit roots and divisors; zeros where they serve as indices."""
+    nodes = postorder(expr for stage in computation.definitions for expr in stage.expressions)
+    positions = [node.args[1] for node in nodes if is_op(node, "checked")]
+    indexing = {read.buffer for read in reads_in(positions)}
+    for stage in reversed(computation.definitions):
+        if not indexing.isdisjoint(stage.outputs):
+            indexing.update(stage.inputs)
+    for number, array in enumerate(computation.constants):
+        assert array.data is not None
+        if array not in indexing:
+            steps = np.arange(_PATTERN_LENGTH) + 97 * number
+            pattern = (steps * steps * 1237 + steps * 2633) % _PATTERN_LENGTH / _PATTERN_LENGTH
+            values = pattern + 0.125 if array.dtype.is_float else np.floor(pattern * 4)
+            flat = array.data.reshape(-1)
+            rows, rest = divmod(flat.size, _PATTERN_LENGTH)
+            flat[: flat.size - rest].reshape(rows, _PATTERN_LENGTH)[:] = values
+            flat[flat.size - rest :] = values[:rest]
+        array.data.flags.writeable = False

@@ -1,0 +1,93 @@
+"""A computation as plain JSON data. docs/records.md describes the format."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
+from tensorsched.ir.walk import postorder
+from tensorsched.language.definition import Computation, Definition
+
+VERSION = 1
+
+Json = dict[str, Any]
+# A node of the stage's table by its position, or a variable by its role and position.
+Reference = int | str
+
+
+def type_text(array: Buffer) -> str:
+    return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+
+
+def variables(**roles: Sequence[Var]) -> dict[str, Var]:
+    """A stage's variables by the names that its nodes know them by: i0, i1, k0 and so on."""
+    return {f"{role}{n}": var for role, group in roles.items() for n, var in enumerate(group)}
+
+
+def to_json(computation: Computation) -> Json:
+    """Everything but the contents of constants."""
+    computed = [array for stage in computation.definitions for array in stage.outputs]
+    arrays = (*computation.inputs, *computation.constants, *computed)
+    numbers: dict[Buffer, int] = {array: n for n, array in enumerate(arrays)}
+    return {
+        "version": VERSION,
+        "inputs": [[array.name, type_text(array)] for array in computation.inputs],
+        "constants": [[array.name, type_text(array)] for array in computation.constants],
+        "stages": [_stage(stage, numbers) for stage in computation.definitions],
+        "outputs": [numbers[array] for array in computation.outputs],
+    }
+
+
+def _stage(stage: Definition, numbers: Mapping[Buffer, int]) -> Json:
+    reduction, scan = stage.reduction, stage.scan
+    state = reduction.state if reduction else scan.state if scan else ()
+    roots, named = stage.expressions, variables(i=stage.axes, s=state)
+    if reduction:
+        monoid = reduction.monoid
+        roots += (*monoid.combined, *monoid.identity)
+        named |= variables(k=reduction.axes, a=monoid.left, b=monoid.right)
+    references: dict[Expr, Reference] = {var: name for name, var in named.items()}
+    nodes: list[list[Any]] = []
+    order = postorder(roots)
+    used = {*roots, *(arg for node in order for arg in _operands(node))}  # all but reads' masks
+    for node in order:
+        if node in used and not isinstance(node, Var):
+            references[node] = len(nodes)
+            nodes.append(_node(node, [references[arg] for arg in _operands(node)], numbers))
+
+    def refer(exprs: Sequence[Expr]) -> list[Reference]:
+        return [references[expr] for expr in exprs]
+
+    data: Json = {
+        "name": stage.name,
+        "types": [type_text(array) for array in stage.outputs],
+        "axes": [axis.name for axis in stage.axes],
+    }
+    if state:
+        data["state"] = [var.dtype.name for var in state]
+    if reduction:
+        data["reduce"] = {
+            "axes": [[axis.name, axis.extent] for axis in reduction.axes],
+            "terms": refer(reduction.terms),
+            "combine": refer(reduction.monoid.combined),
+            "identity": refer(reduction.monoid.identity),
+        }
+    if scan:
+        data["scan"] = {"axis": scan.axis, "initial": refer(scan.initial)}
+    return data | {"nodes": nodes, "results": refer(stage.results)}
+
+
+def _operands(node: Expr) -> tuple[Expr, ...]:
+    return node.indices if isinstance(node, Read) else node.args
+
+
+def _node(node: Expr, operands: list[Reference], numbers: Mapping[Buffer, int]) -> list[Any]:
+    if isinstance(node, Const):
+        value = node.value if math.isfinite(node.value) else str(node.value)
+        return ["const", node.dtype.name, value]
+    if isinstance(node, Linear):
+        return ["linear", [*node.coefficients, node.offset], *operands]
+    if isinstance(node, Read):
+        return ["read", numbers[node.buffer], *operands]
+    assert isinstance(node, Op)
+    return ["cast", node.dtype.name, *operands] if node.name == "cast" else [node.name, *operands]

@@ -1,0 +1,167 @@
+"""A stage's table of nodes as expressions, admitting only what a declaration can make."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import MATH_FUNCTIONS, Const, Expr, Read, Var, is_op
+from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64, UINT64, DType
+from tensorsched.language.definition import Array
+
+# Declared index arithmetic stays under a quarter of this, and a comparison subtracts two such.
+_INDEX_RANGE = 2**58
+
+_INTEGER = ("int", "uint")
+_NUMBER = (*_INTEGER, "float")
+# Each operator's number of operands, and the kinds of type that they may share.
+_SIGNATURES: dict[str, tuple[int, tuple[str, ...]]] = {
+    **dict.fromkeys([*MATH_FUNCTIONS, "sqrt", "floor", "ceil", "trunc", "rint"], (1, ("float",))),
+    **dict.fromkeys(["add", "sub", "pow"], (2, _NUMBER)),
+    **dict.fromkeys(["mul", "min", "max", "floordiv", "mod"], (2, (*_NUMBER, "index"))),
+    **dict.fromkeys(["neg", "abs"], (1, _NUMBER)),
+    **dict.fromkeys(["and", "or", "xor"], (2, (*_INTEGER, "bool"))),
+    **dict.fromkeys(["shl", "shr"], (2, _INTEGER)),
+    **dict.fromkeys(make.COMPARISONS, (2, (*_NUMBER, "bool"))),
+    "div": (2, ("float",)),
+    "not": (1, (*_INTEGER, "bool")),
+    "nonneg": (1, ("index",)),
+}
+_OPERATORS = {*_SIGNATURES, "select", "clamp", "checked"}
+
+_T = TypeVar("_T")
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise ComputeError(otherwise)
+
+
+def expect(value: object, kind: type[_T], what: str) -> _T:
+    """`value`, which must be of exactly this JSON type: true is no integer here."""
+    if not isinstance(value, kind) or type(value) is not kind:
+        raise ComputeError(f"{what} is {type(value).__name__}, not {kind.__name__}.")
+    return value
+
+
+def pick(items: Sequence[_T], position: object, what: str) -> _T:
+    number = expect(position, int, what)
+    require(0 <= number < len(items), f"{what} does not exist at that point.")
+    return items[number]
+
+
+def dtype_named(name: object) -> DType:
+    require(expect(name, str, "a type") in ELEMENT_TYPES, f"there is no type {name!r:.40}.")
+    return ELEMENT_TYPES[str(name)]
+
+
+class NodeTable:
+    def __init__(self, rows: object, named: Mapping[str, Var], arrays: Sequence[Array]) -> None:
+        self._named, self._arrays = named, arrays
+        self._nodes: list[Expr] = []
+        for row in expect(rows, list, "the table of nodes"):
+            try:
+                node = self._node(*expect(row, list, "a node") or [None])
+                # Storing a value may add a cast to an expression that is at the limit.
+                require(node.depth <= limits.EXPRESSION_DEPTH + 1, "it is nested too deeply.")
+            except ComputeError as error:
+                raise ComputeError(f"node {len(self._nodes)}: {error}") from None
+            self._nodes.append(node)
+
+    def resolve(self, references: object) -> tuple[Expr, ...]:
+        return tuple(map(self._operand, expect(references, list, "a list of operands")))
+
+    def _operand(self, reference: object) -> Expr:
+        if not isinstance(reference, str):
+            return pick(self._nodes, reference, "an operand")
+        require(reference in self._named, f"there is no variable {reference!r:.40}.")
+        return self._named[reference]
+
+    def _node(self, kind: object, *rest: Any) -> Expr:
+        if kind == "const":
+            require(len(rest) == 2, "a literal has a type and a value.")
+            return _literal(*rest)
+        if kind in ("read", "linear", "cast"):
+            require(rest, f"{kind} lacks its attribute.")
+            args = self.resolve(list(rest[1:]))
+            if kind == "read":
+                return _read(pick(self._arrays, rest[0], "the tensor"), args)
+            if kind == "linear":
+                return _linear(expect(rest[0], list, "the list of factors"), args)
+            require(len(args) == 1, "a cast has one operand.")
+            return make.cast(args[0], dtype_named(rest[0]))
+        name = expect(kind, str, "the operator")
+        require(name in _OPERATORS, f"there is no operator {name!r:.40}.")
+        args = self.resolve(list(rest))
+        require(_accepts(name, args), f"there is no operator {name!r} on such operands.")
+        node = make.op(name, *args)
+        return node if name == "select" else _in_range(node)
+
+
+def _literal(type_name: object, value: Any) -> Expr:
+    if type_name == INDEX.name:
+        number = expect(value, int, "an index")
+        require(INT64.lowest <= number <= UINT64.highest, "an index does not fit in 64 bits.")
+        return Const(number, INDEX)
+    dtype = dtype_named(type_name)
+    if dtype is BOOL:
+        return Const(expect(value, bool, "the literal"), BOOL)
+    if dtype.is_integer:
+        fits = dtype.lowest <= expect(value, int, "the literal") <= dtype.highest
+        require(fits, f"the literal does not fit in {dtype}.")
+        return Const(value, dtype)
+    # Other programs write a whole float as an integer.
+    if value in ("nan", "inf", "-inf") or (type(value) is int and value.bit_length() < 1024):
+        value = float(value)
+    return Const(expect(value, float, "the literal"), dtype)
+
+
+def _in_range(expr: Expr) -> Expr:
+    require(max(-expr.lo, expr.hi) < _INDEX_RANGE, "index arithmetic may overflow.")
+    return expr
+
+
+def _linear(factors: list[Any], args: Sequence[Expr]) -> Expr:
+    require(len(factors) == len(args) + 1, "a sum has one factor for each term, then an offset.")
+    require(all(arg.dtype is INDEX for arg in args), "a term of a sum is not an index.")
+    *weights, offset = (expect(factor, int, "a factor") for factor in factors)
+    return _in_range(index.weighted_sum(zip(map(_in_range, args), weights, strict=True), offset))
+
+
+def _read(array: Array, indices: tuple[Expr, ...]) -> Expr:
+    require(len(indices) == len(array.shape), "a read needs one index for each dimension.")
+    for position, extent in zip(indices, array.shape, strict=True):
+        require(position.dtype is INDEX, "a read's index is not an index.")
+        # The proof of bounds leaves these out, because a declaration clamps them.
+        if position.reads or any(var.dtype is not INDEX for var in position.vars):
+            require(position.lo >= 0 and position.hi < extent, "an index from data is not clamped.")
+    return Read(array, indices)
+
+
+def _is_count(expr: Expr, least: int) -> bool:
+    return isinstance(expr, Const) and expr.dtype is INDEX and least <= expr.lo < _INDEX_RANGE
+
+
+def _accepts(name: str, args: Sequence[Expr]) -> bool:
+    if name == "select":
+        return len(args) == 3 and args[0].dtype is BOOL and args[1].dtype is args[2].dtype
+    if name == "clamp":
+        return len(args) == 2 and args[0].dtype is INT64 and _is_count(args[1], 0)
+    if name == "checked":
+        return len(args) == 4 and _is_check(*args)
+    count, kinds = _SIGNATURES[name]
+    if len(args) != count or any(arg.dtype is not args[0].dtype for arg in args):
+        return False
+    if args[0].dtype is not INDEX:
+        return args[0].dtype.kind in kinds
+    divides = name in ("floordiv", "mod")
+    return "index" in kinds and all(map(_in_range, args)) and (not divides or _is_count(args[1], 1))
+
+
+def _is_check(element: Expr, data: Expr, size: Expr, axis: Expr) -> bool:
+    for _ in range(limits.RANK):
+        element = element.args[0] if is_op(element, "checked") else element
+    if not (isinstance(element, Read) and _is_count(size, 0) and _is_count(axis, 0)):
+        return False
+    return data.dtype is INT64 and element.buffer.shape[axis.lo : axis.lo + 1] == (size.lo,)

@@ -1,0 +1,169 @@
+"""The handle that users hold for a tensor, and the two kinds that are not computed."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn, SupportsIndex
+
+import numpy as np
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import Const, Expr, Read, Var
+from tensorsched.ir.printer import format_buffer, quote
+from tensorsched.ir.types import INDEX, INT64, UINT64
+from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.promotion import element_type
+from tensorsched.language.value import Operand, Value, as_value
+
+Shape = SupportsIndex | Iterable[SupportsIndex]
+
+# While a front end traces a function, new handles are of its subclass. Not so within an element.
+traced_as: ContextVar[type[Tensor] | None] = ContextVar("traced_as", default=None)
+
+
+class Tensor:
+    """A placeholder, a constant or a computed tensor. `A[i, j]` is one element of it."""
+
+    __slots__ = ("_array",)
+
+    def __new__(cls, *_: object) -> Tensor:
+        return object.__new__(traced_as.get() or cls)
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    @property
+    def name(self) -> str:
+        return self._array.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self._array.dtype.name
+
+    def __repr__(self) -> str:
+        return f"<Tensor {format_buffer(self._array)}>"
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"tensor {quote(self.name)} is one tensor, not a sequence of them")
+
+    def __getitem__(self, key: Operand | Sequence[Operand]) -> Value:
+        given = tuple(key) if isinstance(key, tuple | list) else (key,)
+        name = quote(self.name)
+        if len(given) != self.ndim or any(isinstance(each, slice) for each in given):
+            raise ComputeError(
+                f"{name} has shape {self.shape}, and is read with {len(given)} indices or with a "
+                "slice. Give one integer expression for each dimension."
+            )
+        positions: list[Expr] = []
+        checks: list[tuple[Expr, ...]] = []
+        for axis, (each, extent) in enumerate(zip(given, self.shape, strict=True)):
+            expr = as_value(int(each) if isinstance(each, np.integer) else each)._expr
+            if not expr.dtype.is_integer:
+                raise ComputeError(
+                    f"index {axis} of {name} is {expr.dtype}, not an integer. "
+                    'Divide with //, or convert with .astype("int64").'
+                )
+            if expr.dtype is not INDEX:
+                if expr.dtype is UINT64:  # so that a huge index cannot pass for a negative one
+                    expr = make.op("min", expr, Const(INT64.highest, UINT64))
+                data, size = make.cast(expr, INT64), index.as_index(extent)
+                checks.append((data, size, index.as_index(axis)))
+                expr = make.op("clamp", data, size)
+            positions.append(expr)
+        element: Expr = Read(self._array, tuple(positions))
+        for check in checks:
+            element = make.op("checked", element, *check)
+        return Value(element)
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ComputeError(f"a name must be a string that is not empty, got {name!r}.")
+    return name
+
+
+def checked_shape(shape: Any, name: str) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        sizes = (-1,)
+    if any(size < 0 for size in sizes):
+        raise ComputeError(
+            f"{quote(name)} cannot have the size {shape!r}. Sizes are whole numbers from 0."
+        )
+    if len(sizes) > limits.RANK or math.prod(filter(None, sizes)) > limits.TENSOR_ELEMENTS:
+        raise ComputeError(
+            f"{quote(name)} is too large: the limits are {limits.RANK} dimensions and "
+            f"{limits.TENSOR_ELEMENTS:,} elements. Work on it in parts."
+        )
+    return sizes
+
+
+def placeholder(shape: Shape, dtype: object = "float32", *, name: str = "input") -> Tensor:
+    """An argument of the kernel. One of shape () also takes a Python number."""
+    return Tensor(Array(checked_name(name), checked_shape(shape, name), element_type(dtype)))
+
+
+def constant(array: object, *, name: str = "constant") -> Tensor:
+    """A tensor known at build time: a snapshot of `array`, which may change afterwards."""
+    try:
+        data = np.asarray(array)
+    except (TypeError, ValueError) as error:
+        raise ComputeError(f"constant {quote(name)} must be a numeric array: {error}") from None
+    dtype = element_type(data.dtype)
+    data = np.array(data, dtype.numpy, order="C")
+    data.flags.writeable = False
+    return Tensor(Array(checked_name(name), checked_shape(data.shape, name), dtype, data=data))
+
+
+def borrowed_constant(array: np.ndarray[Any, Any], *, name: str = "constant") -> Tensor:
+    """A constant that is not copied. The front end that lends `array` sees to it staying as it is.
+
+    If it is a view of a read-only `mmap`, its pages are handed back once they have been packed.
+    """
+    dtype = element_type(array.dtype)
+    data = np.asarray(array, dtype.numpy, order="C")
+    return Tensor(Array(checked_name(name), checked_shape(data.shape, name), dtype, data=data))
+
+
+def arrays_of(tensors: object, role: str) -> list[Array]:
+    """The tensors behind an argument that takes one or a list."""
+    listed: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    for each in listed:
+        if not isinstance(each, Tensor):
+            raise ComputeError(
+                f"{role} must be tensors, got {type(each).__name__}. "
+                "Declare them with ts.placeholder and ts.compute."
+            )
+    return [each._array for each in listed]
+
+
+def output_arrays(outputs: object) -> list[Array]:
+    """Each output has memory of its own, so one that is given or repeated becomes a copy."""
+    arrays: dict[Array, None] = {}
+    for array in arrays_of(outputs, "outputs"):
+        if array.producer is None or array in arrays:
+            axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(array.shape))
+            copy = Definition(f"{array.name}.copy", axes, (Read(array, axes),))
+            (array,) = copy.with_new_outputs().outputs
+        arrays[array] = None
+    if not arrays:
+        raise ComputeError("there are no outputs. Give at least one tensor to compute.")
+    return list(arrays)
+
+
+def computation_of(inputs: object, outputs: object) -> Computation:
+    return Computation(arrays_of(inputs, "inputs"), output_arrays(outputs))

@@ -1,0 +1,92 @@
+"""The checked build: every access is tested against its buffer, and fresh memory is poisoned."""
+
+from dataclasses import replace
+
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import FALSE, ZERO, Buffer, Const, Expr, Op, Read, Var
+from tensorsched.ir.stmt import (
+    Accumulator,
+    Block,
+    For,
+    Nest,
+    Program,
+    Report,
+    Stmt,
+    Store,
+    block,
+    expressions,
+    loop,
+    map_children,
+    remake,
+    statements_in,
+)
+from tensorsched.ir.types import INT64
+from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.lowering.faults import either, fault_word, report
+from tensorsched.schedule.state import out_of_range
+
+
+def add_checks(program: Program) -> Program:
+    codes = {message: code for code, message in enumerate(program.faults, 1)}
+
+    def check(stmt: Stmt, lane: Var | None = None) -> Stmt:
+        if isinstance(stmt, Store | Report):
+            return _check_accesses(stmt, lane, codes)
+        if isinstance(stmt, Block):
+            fresh = [_poison(each) for each in stmt.buffers if not isinstance(each, Accumulator)]
+            return block([*fresh, *(check(part, lane) for part in stmt.body)], stmt.buffers)
+        lane = stmt.var if isinstance(stmt, For) and stmt.kind == "vectorized" else lane
+        return map_children(stmt, lambda part: check(part, lane))
+
+    def with_poison(nest: Nest) -> Nest:
+        stores = [part for part in statements_in(nest.body) if isinstance(part, Store)]
+        written = dict.fromkeys(place.buffer for store in stores for place in store.places)
+        fresh = [_poison(buffer) for buffer in written if buffer in shared]
+        return Nest(nest.name, block([*fresh, check(nest.body)]))
+
+    shared = {*program.outputs, *program.derived, *program.temporaries}
+    setup, nests = (tuple(map(with_poison, each)) for each in (program.setup, program.nests))
+    return replace(program, setup=setup, nests=nests, faults=tuple(codes))
+
+
+def _check_accesses(stmt: Stmt, lane: Var | None, codes: dict[str, int]) -> Stmt:
+    words: list[Expr] = []
+
+    def guarded(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        buffer, mask = node.buffer, node.mask
+        for axis, (position, size) in enumerate(zip(node.indices, buffer.shape, strict=True)):
+            inside = make.within([position], [size])
+            escapes = make.op("and", node.mask, make.op("not", inside))
+            if escapes is not FALSE:
+                code = codes.setdefault(out_of_range(buffer.name, axis, size), len(codes) + 1)
+                words.append(fault_word(escapes, code, make.cast(position, INT64)))
+                mask = make.op("and", mask, inside)
+        return Read(buffer, node.indices, mask)
+
+    safe = remake(stmt, rewrite(expressions(stmt), guarded, lambda node: node.reads), ())
+    word = either(words)
+    for node in postorder(expressions(stmt)):
+        if lane and isinstance(node, Op) and node.name.startswith("@"):
+            word = _by_lane(word, node.args[1], lane)
+    return block([report(word), safe])
+
+
+def _by_lane(word: Expr, wide: Expr, lane: Var) -> Expr:
+    """`wide` counts the lanes of an instruction's operands: a group for each of the loop's."""
+    assert isinstance(wide, Var)
+    group = wide.extent // lane.extent
+    places = (index.add(index.mul(lane, group), n) for n in range(group))
+    return either([substitute([word], {wide: place})[0] for place in places])
+
+
+def _poison(buffer: Buffer) -> Stmt:
+    """So that an element that is read before it is written shows in the result."""
+    value = Const(float("nan") if buffer.dtype.is_float else 0x5A5A5A5A5A5A5A5A, buffer.dtype)
+    flat = Var("poisoned", buffer.size)
+    pairs = zip(buffer.strides, buffer.shape, strict=True)
+    indices = tuple(index.mod(index.floordiv(flat, max(a, 1)), max(n, 1)) for a, n in pairs)
+    return loop(
+        flat, ZERO, index.as_index(buffer.size), "serial", Store((Read(buffer, indices),), (value,))
+    )

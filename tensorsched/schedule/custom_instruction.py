@@ -1,0 +1,82 @@
+"""A machine instruction, known by what it computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorsched.ir.expr import Buffer, Expr, Op, Read
+from tensorsched.ir.printer import quote
+from tensorsched.ir.types import DType
+from tensorsched.language.definition import Array, Computation, Definition, Reduction, combine
+from tensorsched.target import Target
+
+_COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Instruction:
+    """Reduces `group` terms into each of `lanes` totals. `ts.instruction` makes one."""
+
+    name: str
+    lanes: int
+    group: int
+    _meaning: Computation
+    _reduction: Reduction
+    _llvm: str
+    _features: frozenset[str]
+    rows: int = 1  # of `lanes` totals each; a tensor core has several
+
+    @property
+    def _operands(self) -> tuple[Array, ...]:
+        return self._meaning.inputs
+
+    def __repr__(self) -> str:
+        return f"<Instruction {quote(self.name)}: {self.lanes} x {self.group} of {meaning(self)}>"
+
+
+def meaning(instruction: Instruction) -> str:
+    types = ", ".join(f"{quote(array.name)}: {array.dtype}" for array in instruction._operands)
+    return f"{instruction._reduction.terms[0]} with {types}"
+
+
+def runs_on(instruction: Instruction, target: Target) -> bool:
+    return instruction._features <= target.features
+
+
+def llvm_function(instruction: Instruction, symbol: str) -> str:
+    """The definition of `symbol`, which takes the totals and then the operands."""
+
+    def vector(count: int, dtype: DType) -> str:
+        scalar = {"float32": "float", "float64": "double"}.get(dtype.name, f"i{dtype.bits}")
+        return f"<{count} x {scalar}>"
+
+    total = vector(instruction.lanes, instruction._reduction.state[0].dtype)
+    operands = [f", {vector(x.size, x.dtype)} %x{n}" for n, x in enumerate(instruction._operands)]
+    head = f"define internal {total} {symbol}({total} %total{''.join(operands)})"
+    return f"{head} {{\n{instruction._llvm}\n}}"
+
+
+def operands_in(definition: Definition, instruction: Instruction) -> tuple[Expr, ...] | None:
+    """The parts of a stage's term that the instruction's operands stand for, if it fits."""
+    ours, theirs = instruction._reduction, definition.reduction
+    if theirs is None or [var.dtype for var in theirs.state] != [ours.state[0].dtype]:
+        return None
+    if combine(theirs.monoid, ours.monoid.left, ours.monoid.right) != ours.monoid.combined:
+        return None
+    found = next(_bindings(ours.terms[0], theirs.terms[0], {}), None)
+    return None if found is None else tuple(found[array] for array in instruction._operands)
+
+
+def _bindings(pattern: Expr, expr: Expr, bound: dict[Buffer, Expr]) -> Iterator[dict[Buffer, Expr]]:
+    if pattern.dtype is not expr.dtype:
+        return
+    if isinstance(pattern, Read):
+        if bound.get(pattern.buffer, expr) is expr:
+            yield {**bound, pattern.buffer: expr}
+    elif isinstance(pattern, Op) and isinstance(expr, Op) and pattern.name == expr.name:
+        for args in (expr.args, expr.args[::-1])[: 1 + (expr.name in _COMMUTATIVE)]:
+            options = [bound]
+            for part, arg in zip(pattern.args, args, strict=True):
+                options = [more for each in options for more in _bindings(part, arg, each)]
+            yield from options
+    elif pattern is expr:
+        yield bound
