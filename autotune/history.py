@@ -9,12 +9,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from autotune.features import Vector
 from autotune.space import Candidate, Space, trace_text
 from tensorsched import records
+from tensorsched.caching import cached_property
 from tensorsched.errors import Error
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation

@@ -5,12 +5,12 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from autotune.features import Vector, features_of
 from autotune.measure import Trace
+from tensorsched.caching import cached_property
 from tensorsched.errors import ScheduleError
 from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import Tensor

@@ -1,7 +1,6 @@
 """An ONNX model as a command names it, with the inputs for one call."""
 
 import contextlib
-import functools
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from autotune.cli.feeding import Slot, feed, slot_of
 from autotune.cli.workload import Spec, usage_error
 from autotune.report.summary import printable
 from tensorsched import records
+from tensorsched.caching import cached_property
 from tensorsched.graph.passes import PASSES
 from tensorsched.language.definition import Computation
 from tensorsched.target import resolve_target
@@ -53,7 +53,7 @@ class Opened:
         inputs = ", ".join(str(slot_of(*item)) for item in self.feed.arrays.items())
         return printable(f"{self.path.name}({inputs})")
 
-    @functools.cached_property
+    @cached_property
     def kernels(self) -> list[Computation]:
         """Those of a call, in order."""
         parts = self.graph._parts

@@ -22,6 +22,7 @@ from autotune.measure.process import Failure
 from autotune.work import work_of
 from tensorsched import runtime
 from tensorsched.builder import compile_module
+from tensorsched.caching import cached_property
 from tensorsched.errors import DeviceError, Error
 from tensorsched.ir.expr import Buffer
 from tensorsched.language import serial
@@ -119,7 +120,7 @@ class Timer:
         self._peak = max(self._peak, machine.multiply_add_peak(self._target.name))
         return {"flops": self._peak, "bytes": self._bandwidth}
 
-    @functools.cached_property
+    @cached_property
     def _bandwidth(self) -> float:
         work = work_of(self._computation)
         scale = min(LARGEST_PROBE_BYTES / max(work.bytes, 1), 1)

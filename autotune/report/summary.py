@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from autotune.work import Work, work_of
+from tensorsched.caching import cached_property
 from tensorsched.ir.printer import quote
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation

@@ -4,9 +4,9 @@ import itertools
 import re
 from collections import abc
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from tensorsched.caching import cached_property
 from tensorsched.codegen import arena
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Call, Calls, Module, parameters_of

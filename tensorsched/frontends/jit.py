@@ -12,6 +12,7 @@ from typing import Any, overload
 import numpy as np
 
 from tensorsched import records
+from tensorsched.caching import cached_property
 from tensorsched.errors import Error
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
 from tensorsched.frontends.trees import Form, assembled, form_of, forms_of, static_form
@@ -96,7 +97,7 @@ class _Entry:
     def __init__(self, traced: Trace, compiled: Compiled) -> None:
         self._result, self._changed, self.compiled = traced.result, traced.changed, compiled
 
-    @functools.cached_property
+    @cached_property
     def call(self) -> Function:
         run, result, changed = self.compiled._run, self._result, self._changed
         if result[0] is np.ndarray and not changed:

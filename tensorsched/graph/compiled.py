@@ -6,11 +6,11 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorsched import records
 from tensorsched.builder import dumper, module_key
+from tensorsched.caching import cached_property
 from tensorsched.codegen import native
 from tensorsched.codegen.emit import Emitted, emit
 from tensorsched.codegen.module import Module

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec
 from tensorsched.graph.structure import can_fault, redirected

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from tensorsched.caching import cached_property
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import (
     array_of,

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
 
+from tensorsched.caching import cached_property
 from tensorsched.ir import index
 from tensorsched.ir.expr import FALSE, TRUE, Expr, Linear, Op, Var, is_op
 from tensorsched.ir.make import conjuncts

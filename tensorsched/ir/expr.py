@@ -35,9 +35,9 @@ import math
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self, TypeVar
 
+from tensorsched.caching import cached_property
 from tensorsched.ir.types import BOOL, INDEX, DType, Number
 
 MATH_FUNCTIONS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"})

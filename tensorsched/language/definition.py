@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from tensorsched import limits
+from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
 from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
 from tensorsched.ir.printer import quote

@@ -1,8 +1,8 @@
 """A root stage, and all that is attached to it, as loops."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
+from tensorsched.caching import cached_property
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, is_op
 from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, loop, when

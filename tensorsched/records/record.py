@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from tensorsched import limits
+from tensorsched.caching import cached_property
 from tensorsched.errors import Error
 from tensorsched.language import serial
 from tensorsched.target import Target
@@ -84,12 +85,12 @@ class Record:
         """The median time of a call; infinite if there is none."""
         return statistics.median(self.times) if self.times else math.inf
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> str:
         """The trace in a form that can be hashed."""
         return _text(self.trace)
 
-    @functools.cached_property
+    @cached_property
     def _workload(self) -> _Workload:
         return _workload_of(_text(self.computation).encode())
 

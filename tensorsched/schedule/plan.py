@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from tensorsched.caching import cached_property
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array, Definition
 from tensorsched.schedule.custom_instruction import Instruction

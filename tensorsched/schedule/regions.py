@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
+from tensorsched.caching import cached_property
 from tensorsched.ir import index
 from tensorsched.ir.bounds import Span, span
 from tensorsched.ir.expr import ZERO, Expr, Var

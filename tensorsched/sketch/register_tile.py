@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
 
+from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.schedule.custom_instruction import Instruction, operands_in, runs_on

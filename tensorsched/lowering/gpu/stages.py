@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tensorsched.caching import cached_property
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, ZERO, Expr, Read
 from tensorsched.ir.stmt import NOTHING, Barrier, Stmt, Store, block, map_expressions, when

@@ -4,9 +4,9 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
+from tensorsched.caching import cached_property
 from tensorsched.frontends.onnx.limits import NEWEST_OPSET, PAIRS
 from tensorsched.frontends.onnx.values import Unsupported
 
