@@ -45,7 +45,7 @@ def devices(target: str) -> list[Placement]:
     found = [default, _local("CPU", 0, "cpu")]
     if gpu is None or gpu.device is not None:
         try:
-            count = driver.cuda().Placement.count()
+            count = driver.cuda().Device.count()
         except DeviceError:
             count = 0
         found += [_local("GPU", n, f"cuda:{n}") for n in range(count)]
