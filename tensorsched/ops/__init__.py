@@ -4,8 +4,9 @@ from tensorsched.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
 from tensorsched.ops.contractions import einsum, matmul
 from tensorsched.ops.convolutions import conv, conv_transpose
 from tensorsched.ops.movement import pad, reshape, transpose
+from tensorsched.ops.normalization import layer_norm
 from tensorsched.ops.pooling import avg_pool, max_pool
-from tensorsched.ops.rows import attention, layer_norm, log_softmax, softmax
+from tensorsched.ops.rows import attention, log_softmax, softmax
 
 __all__ = [
     "attention",

@@ -1,4 +1,4 @@
-"""Operators that scale each row by statistics of that row."""
+"""Reductions along rows, and the operators that stand on a softmax."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.language import Tensor, Value, compute, exp, log, maximum, sqrt, where
+from tensorsched.language import Tensor, Value, compute, exp, log, maximum, where
 from tensorsched.ops import checks
 from tensorsched.ops.contractions import Labelled, batch_labels, contract, matmul
 from tensorsched.ops.elements import (
@@ -23,28 +23,40 @@ from tensorsched.ops.elements import (
 Indices = Sequence[Index]
 
 
-class _Rows:
-    """A shape seen as rows, each of which runs over the axes from `start` up to `stop`."""
+class Rows:
+    """A shape seen as rows, each of which runs over `axes`."""
 
-    def __init__(self, shape: tuple[int, ...], start: int, stop: int) -> None:
-        self._shape, self._start, self._stop = shape, start, stop
+    def __init__(self, shape: Sequence[int], axes: Iterable[int]) -> None:
+        self._sizes = {axis: shape[axis] for axis in sorted(axes)}
+        # The shape of a statistic of the rows, and the number of elements in each.
+        self.shape = tuple(size for axis, size in enumerate(shape) if axis not in self._sizes)
+        self.length = math.prod(self._sizes.values())
 
     def of(self, indices: Indices) -> Indices:
         """The row that holds an element."""
-        return (*indices[: self._start], *indices[self._stop :])
+        return tuple(index for axis, index in enumerate(indices) if axis not in self._sizes)
+
+    def running(self) -> Indices:
+        """New indices for a reduction along a row."""
+        labelled = {f"k{n or ''}": size for n, size in enumerate(self._sizes.values())}
+        return tuple(running_over(labelled).values())
+
+    def element(self, row: Indices, along: Indices) -> Indices:
+        """The indices of a row's element."""
+        indices = list(row)
+        for axis, index in zip(self._sizes, along, strict=True):
+            indices.insert(axis, index)
+        return tuple(indices)
 
     def reduced(
         self,
         reduce: Callable[[Value, Iterable[Index]], Value],
-        element: Callable[[Indices], Value],
+        term: Callable[[Indices], Value],
         name: str,
     ) -> Tensor:
-        start, sizes = self._start, self._shape[self._start : self._stop]
-        along = running_over({f"k{n or ''}": size for n, size in enumerate(sizes)}).values()
+        along = self.running()
         return compute(
-            self._shape[:start] + self._shape[self._stop :],
-            lambda *i: reduce(element((*i[:start], *along, *i[start:])), along),
-            name=name,
+            self.shape, lambda *i: reduce(term(self.element(i, along)), along), name=name
         )
 
 
@@ -53,7 +65,7 @@ def _mapped(x: Tensor, function: Callable[[Value], Value], name: str) -> Tensor:
 
 
 def _exponentials(
-    x: Tensor, rows: _Rows, name: str, floor: float | None = None
+    x: Tensor, rows: Rows, name: str, floor: float | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's maximum, held above `floor`; exp of the elements less that; and its row sums."""
     peak = rows.reduced(greatest, lambda i: widened(x[i]), f"{name}.max")
@@ -63,10 +75,10 @@ def _exponentials(
     return peak, powers, rows.reduced(total, lambda i: powers[i], f"{name}.sum")
 
 
-def _along(function: str, x: Tensor, dim: int) -> _Rows:
+def _along(function: str, x: Tensor, dim: int) -> Rows:
     checks.floats(function, input=x)
     axis = checks.axis(dim, x, f"{function}'s dim")
-    return _Rows(x.shape, axis, axis + 1)
+    return Rows(x.shape, [axis])
 
 
 def softmax(x: Tensor, /, *, dim: int = -1, name: str = "softmax") -> Tensor:
@@ -85,45 +97,6 @@ def log_softmax(x: Tensor, /, *, dim: int = -1, name: str = "log_softmax") -> Te
 
     def element(*i: Value) -> Value:
         return (widened(x[i]) - peak[rows.of(i)] - logs[rows.of(i)]).astype(x.dtype)
-
-    return compute(x.shape, element, name=name)
-
-
-def layer_norm(
-    x: Tensor,
-    /,
-    normalized_shape: int | Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    eps: float = 1e-5,
-    name: str = "layer_norm",
-) -> Tensor:
-    """Zero mean and unit variance over the last axes, then times `weight` plus `bias`."""
-    checks.floats("layer_norm", input=x)
-    what = "layer_norm's normalized_shape"
-    shape = tuple(checks.integer(size, what) for size in checks.listed(normalized_shape))
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ComputeError(f"{what} {shape} must be the end of the input's shape {x.shape}.")
-    checks.optional("layer_norm", shape, weight=weight, bias=bias)
-    eps = checks.real(eps, "layer_norm's eps")
-    rows = _Rows(x.shape, x.ndim - len(shape), x.ndim)
-
-    def average(value: Value, along: Iterable[Index]) -> Value:
-        return total(value, along) / math.prod(shape)
-
-    def centred(i: Indices) -> Value:
-        return widened(x[i]) - mean[rows.of(i)]
-
-    mean = rows.reduced(average, lambda i: widened(x[i]), f"{name}.mean")
-    variance = rows.reduced(average, lambda i: centred(i) * centred(i), f"{name}.variance")
-    scale = _mapped(variance, lambda v: 1 / sqrt(v + eps), f"{name}.scale")
-
-    def element(*i: Value) -> Value:
-        y = centred(i) * scale[rows.of(i)]
-        y = y if weight is None else y * weight[i[-len(shape) :]]
-        y = y if bias is None else y + bias[i[-len(shape) :]]
-        return y.astype(x.dtype)
 
     return compute(x.shape, element, name=name)
 
@@ -166,7 +139,7 @@ def attention(
     scores = compute(shape, score, name=f"{name}.scores")
     may_see_none = attn_mask is not None or not shape[-1]
     floor = float(np.finfo(work).min) if may_see_none else None
-    _, weights, sums = _exponentials(scores, _Rows(shape, count + 1, count + 2), name, floor)
+    _, weights, sums = _exponentials(scores, Rows(shape, [count + 1]), name, floor)
     reciprocal = _mapped(
         sums, lambda v: where(v == 0, 0, 1 / v) if may_see_none else 1 / v, f"{name}.reciprocal"
     )

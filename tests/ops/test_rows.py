@@ -3,6 +3,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import ops
+from tensorsched.ops.normalization import moments
 
 
 def numpy_softmax(x, axis=-1):
@@ -42,6 +43,41 @@ def test_layer_norm_survives_a_large_mean(check):
     check([-1, 1] * 4, ops.layer_norm, np.float32([9999, 10001] * 4), 8, eps=0)
 
 
+def hard_rows(length, dtype):
+    """A large mean with little spread, an outlier at either end, and a single step."""
+    noise = np.random.default_rng(0).standard_normal((5, length))
+    noise[0] += 1000 if dtype == "float16" else 1e6
+    noise[1, 0] = noise[2, -1] = 6e4
+    noise[3] = 10000 + np.arange(length) % 2 * (8 if dtype == "float16" else 1)
+    noise[4] *= 300
+    return noise.astype(dtype)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize(("length", "dtype"), [(2, "float32"), (384, "float32"), (77, "float16")])
+def test_layer_norm_of_hard_rows(length, dtype, target):
+    x = ts.placeholder((5, length), dtype)
+    kernel = ts.build([x], ops.layer_norm(x, length, eps=1e-12), target=target)
+    values = [3.3, -200.7, 1e-3, 0, 6e4 if dtype == "float16" else 1.1e30]
+    assert not kernel(np.repeat(np.array(values, dtype)[:, None], length, 1)).any()
+    rows = hard_rows(length, dtype)
+    wide = rows.astype("float64")
+    right = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True)
+    tolerance = 8 * np.finfo(dtype).eps if dtype == "float32" else np.finfo(dtype).eps
+    np.testing.assert_allclose(kernel(rows), right, rtol=tolerance, atol=tolerance)
+
+
+def test_moments_over_axes_that_lie_apart(normal):
+    a = normal(30, 4, 50) + np.float32(1e5)
+    a[0, 1, 0], a[:, 2], a[0, 3, 0] = np.inf, 3.3, 1e30
+    x = ts.placeholder(a.shape)
+    found = moments(x, (0, 2), name="x")
+    mean, variance = ts.build([x], [found.mean(), found.variance(correction=1)])(a)
+    np.testing.assert_allclose(mean, a.mean((0, 2), "float64"), rtol=1e-5)
+    right = [a[:, 0].var(dtype="float64", ddof=1), np.nan, 0, np.inf]
+    np.testing.assert_allclose(variance, right, rtol=1e-6)
+
+
 def test_attention(check, normal):
     q, k, v = normal(2, 3, 5, 4), normal(3, 7, 4), normal(2, 1, 7, 6)
     check(numpy_softmax(q @ k.mT / 2) @ v, ops.attention, q, k, v)
@@ -63,7 +99,12 @@ def test_each_stage_takes_one_step(stages):
         return [name.removeprefix("y.") for name in stages(*args, name="y", **options)]
 
     assert steps(ops.softmax, (4, 8)) == ["max", "exp", "sum", "reciprocal", "y"]
-    assert steps(ops.layer_norm, (4, 8), normalized_shape=8) == ["mean", "variance", "scale", "y"]
+    assert steps(ops.layer_norm, (4, 8), normalized_shape=8) == [
+        "estimate",
+        "deviations",
+        "factors",
+        "y",
+    ]
     attention = "products scores max exp weighted sum reciprocal y"
     assert steps(ops.attention, *[(4, 8)] * 3) == attention.split()
 
