@@ -50,7 +50,7 @@ def lower_program(
         "unroll": on_statements(unroll),
         **({"simplify": on_statements(simplify)} if target.gpu else {}),
         **({"checks": add_checks} if checked and not target.gpu else {}),
-        "fma": on_expressions(fuse_multiply_adds),
+        "fma": on_statements(fuse_multiply_adds),
         "narrow_floats": on_expressions(widen_narrow_floats),
         "arithmetic": on_expressions(expand_arithmetic),
         "math": on_expressions(expand_math),
