@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tensorsched import ops
 from tensorsched.builder import build, lower
 from tensorsched.errors import ComputeError, DeviceError, Error, ScheduleError
+from tensorsched.forks import IMPORT_LOCK as _IMPORT_LOCK
 from tensorsched.language import (
     Tensor,
     abs,
@@ -61,7 +62,9 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module 'tensorsched' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"tensorsched.{_LATER[name]}"), name)
+        with _IMPORT_LOCK:
+            module = importlib.import_module(f"tensorsched.{_LATER[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return __all__

@@ -15,6 +15,7 @@ from tensorsched import records, settings
 from tensorsched.codegen import native
 from tensorsched.codegen.module import Module
 from tensorsched.errors import Error, ScheduleError
+from tensorsched.forks import IMPORT_LOCK
 from tensorsched.ir.printer import format_program
 from tensorsched.ir.stmt import Program
 from tensorsched.language import serial
@@ -120,7 +121,8 @@ def schedule_for(computation: Computation, trace: Trace | None, target: Target) 
     outputs = [*map(Tensor, computation.outputs)]
     if trace is not None:
         return Schedule(outputs, trace=trace)
-    from tensorsched.sketch import derive
+    with IMPORT_LOCK:
+        from tensorsched.sketch import derive
 
     return derive(outputs, target)[0]
 
@@ -149,7 +151,8 @@ def emitted_for(
     checked: bool = False,
     overlapping: Sequence[int] = (),
 ) -> "Emitted":
-    from tensorsched.codegen.emit import emit
+    with IMPORT_LOCK:
+        from tensorsched.codegen.emit import emit
 
     dump = dumper(computation)
 
@@ -189,7 +192,8 @@ def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]
 def source_of(
     computation: Computation, schedule: Schedule, target: Target, checked: bool, kind: str
 ) -> str:
-    from tensorsched.codegen.emit import emit
+    with IMPORT_LOCK:
+        from tensorsched.codegen.emit import emit
 
     if kind == "loops":
         return format_program(loop_nests(computation, schedule, target))

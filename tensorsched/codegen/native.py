@@ -1,83 +1,178 @@
-"""LLVM IR text to machine code. The text names no triple and no data layout."""
+"""LLVM IR text to machine code. The text names no triple and no data layout.
+
+llvmlite holds one lock during each of its calls, so one thread's compilation would stall all
+others, even those that only load cached code. LLVM itself is thread-safe between contexts and
+target machines. Each compilation has its own, and so makes its long calls without that lock.
+"""
 
 import contextlib
-import functools
+import os
+import subprocess
+import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from ctypes import c_char_p, string_at
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from tensorsched.processes import python_command
 from tensorsched.target import Target
 
-_Job = tuple[llvm.ModuleRef, llvm.TargetMachine]
+
+class _Settings(NamedTuple):
+    """All that decides a target machine. At `level` 0 nothing is optimised."""
+
+    triple: str
+    cpu: str
+    feature_flags: str
+    level: int
+
+
+# A machine caches its subtarget, which is slow to build, so idle ones are kept for reuse.
+_idle_machines: defaultdict[_Settings, list[llvm.TargetMachine]] = defaultdict(list)
+_calls_under_way: set[object] = set()
+# Whether this process was forked while another thread was inside LLVM. That thread may have held
+# one of LLVM's own locks, so the child leaves compiling to a fresh process.
+_was_interrupted = False
 
 
 def compile_object(llvm_ir: str, target: Target) -> bytes:
     """A position-independent ELF object."""
-    with _optimized(llvm_ir, target) as (module, machine):
-        return bytes(machine.emit_object(module))
+    return _translated(llvm_ir, "object", _settings(target, level=2))
 
 
 def compile_as_written(llvm_ir: str, target: Target) -> bytes:
     """The same with no optimisation, in a tenth of the time."""
-    with _parsed(llvm_ir, target, level=0) as (module, machine):
-        return bytes(machine.emit_object(module))
+    return _translated(llvm_ir, "object", _settings(target, level=0))
 
 
 def optimized_llvm(llvm_ir: str, target: Target) -> str:
     """The IR as the instruction selector gets it."""
-    with _optimized(llvm_ir, target) as (module, _):
-        return str(module)
+    return _translated(llvm_ir, "llvm", _settings(target, level=2)).decode()
 
 
 def assembly(llvm_ir: str, target: Target) -> str:
     """The assembly of what `compile_object` gives."""
-    with _optimized(llvm_ir, target) as (module, machine):
-        return str(machine.emit_assembly(module))
+    return _translated(llvm_ir, "assembly", _settings(target, level=2)).decode()
 
 
 def problem_in(llvm_ir: str, target: Target) -> str | None:
     """Why LLVM refuses this text, if it does."""
     try:
-        with _parsed(llvm_ir, target, level=0):
-            return None
+        _translated(llvm_ir, "llvm", _settings(target, level=0))
     except RuntimeError as error:
         return str(error).strip()
+    return None
 
 
-@contextlib.contextmanager
-def _parsed(llvm_ir: str, target: Target, *, level: int) -> Iterator[_Job]:
-    machine, header = _machine(target.triple, target.cpu, target.feature_flags, level)
+def _settings(target: Target, *, level: int) -> _Settings:
+    return _Settings(target.triple, target.cpu, target.feature_flags, level)
+
+
+def _translated(llvm_ir: str, output: str, settings: _Settings) -> bytes:
+    if _was_interrupted:
+        command = python_command(__name__, "translate_input", output, *settings)
+        done = subprocess.run(command, input=llvm_ir.encode(), capture_output=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace"))
+        return done.stdout
     # Types and constants live as long as their context, so each module gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(header + llvm_ir, context) as module:
-        module.verify()
-        yield module, machine
+    with (
+        _machine(settings) as machine,
+        llvm.create_context() as context,
+        _parsed(llvm_ir, machine, context) as module,
+    ):
+        if settings.level:
+            _optimize(module, machine)
+        return str(module).encode() if output == "llvm" else _emitted(module, machine, output)
+
+
+def translate_input(output: str, *settings: Any) -> None:
+    """The fresh process: IR comes on standard input, and the result goes to standard output."""
+    try:
+        result = _translated(sys.stdin.buffer.read().decode(), output, _Settings(*settings))
+    except RuntimeError as error:
+        sys.exit(str(error))
+    sys.stdout.buffer.write(result)
 
 
 @contextlib.contextmanager
-def _optimized(llvm_ir: str, target: Target) -> Iterator[_Job]:
-    with _parsed(llvm_ir, target, level=2) as (module, machine):
-        with llvm.create_pipeline_tuning_options(speed_level=2) as options:
-            # Vectorising and unrolling are the schedule's decisions.
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_interleaving = options.loop_unrolling = False
-            with llvm.create_pass_builder(machine, options) as builder:
-                passes = builder.getModulePassManager()
-                passes.run(module, builder)
-                # `close` resolves to a base class's empty method, and would leak the pipeline.
-                NewPassManager._dispose(passes)
-                passes.detach()
-        yield module, machine
+def _machine(settings: _Settings) -> Iterator[llvm.TargetMachine]:
+    idle = _idle_machines[settings]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple(settings.triple).create_target_machine(
+            settings.cpu, settings.feature_flags, settings.level, reloc="pic", codemodel="small"
+        )
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
 
 
-@functools.cache
-def _machine(
-    triple: str, cpu: str, feature_flags: str, level: int
-) -> tuple[llvm.TargetMachine, str]:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=feature_flags, opt=level, reloc="pic", codemodel="small"
-    )
+def _parsed(llvm_ir: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
     # The parser needs the layout for default alignments. No newline, to keep line numbers.
-    return machine, f'target datalayout = "{machine.target_data}" target triple = "{triple}" '
+    header = f'target datalayout = "{machine.target_data}" target triple = "{machine.triple}" '
+    with ffi.OutputString() as problem:
+        pointer = _unlocked(
+            "ParseAssembly", context, c_char_p((header + llvm_ir).encode()), problem
+        )
+        if problem:
+            raise RuntimeError(f"LLVM IR parsing error\n{problem}")
+    module = llvm.ModuleRef(pointer, context)
+    with ffi.OutputString() as problem:
+        if _unlocked("VerifyModule", module, problem):
+            module.close()
+            raise RuntimeError(str(problem))
+    return module
+
+
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    with llvm.create_pipeline_tuning_options(speed_level=2) as options:
+        # Vectorising and unrolling are the schedule's decisions.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_interleaving = options.loop_unrolling = False
+        with llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            _unlocked("RunNewModulePassManager", passes, module, builder)
+            # `close` resolves to a base class's empty method, and would leak the pipeline.
+            NewPassManager._dispose(passes)
+            passes.detach()
+
+
+def _emitted(module: llvm.ModuleRef, machine: llvm.TargetMachine, output: str) -> bytes:
+    with ffi.OutputString() as problem:
+        buffer = _unlocked(
+            "TargetMachineEmitToMemory", machine, module, output == "object", problem
+        )
+        if not buffer:
+            raise RuntimeError(str(problem))
+    try:
+        return string_at(
+            ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        )
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def _unlocked(name: str, *arguments: object) -> Any:
+    """Calls one of llvmlite's C functions without its lock."""
+    _calls_under_way.add(call := object())
+    try:
+        return getattr(ffi.lib, f"LLVMPY_{name}")._cfn(*arguments)
+    finally:
+        _calls_under_way.discard(call)
+
+
+def _after_fork() -> None:
+    global _was_interrupted
+    _was_interrupted = bool(_calls_under_way)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """Compiles a graph's distinct kernels, on every core when there are enough of them.
 
-One lock guards all of llvmlite, so that takes processes. They only save time: whatever one fails
-to deliver is compiled here, and so its errors are raised here too.
+Scheduling and lowering hold the GIL, so that takes processes. They only save time: whatever one
+fails to deliver is compiled here, and so its errors are raised here too.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
+from tensorsched.processes import python_command
 from tensorsched.runtime.cache import cached_module, decode_module, encode_module, stored_module
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import define_again, defined_by_users
@@ -29,11 +30,6 @@ from tensorsched.target import Target, resolve_target
 # A process takes about as long to start as this many kernels take to compile.
 _JOBS_A_PROCESS = 6
 _QUIET_SECONDS = 1.0
-# A fresh interpreter, which never imports the user's script.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from tensorsched.graph.jobs import serve; serve()"
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,13 +113,7 @@ def _helping(
     count: int, waiting: deque[tuple[Job, Trace | None]], target: Target, ready: dict[str, Module]
 ) -> Iterator[None]:
     """Meanwhile, `count` processes take from `waiting` and add to `ready`."""
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        _BOOTSTRAP,
-        json.dumps([*map(os.path.abspath, sys.path)]),
-    ]
+    command = python_command(__name__, "serve")
     helpers: list[tuple[subprocess.Popen[bytes], threading.Event, threading.Thread]] = []
     try:
         for _ in range(count):

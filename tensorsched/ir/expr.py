@@ -32,10 +32,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.types import BOOL, INDEX, DType, Number
@@ -43,6 +45,7 @@ from tensorsched.ir.types import BOOL, INDEX, DType, Number
 MATH_FUNCTIONS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"})
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 
@@ -104,6 +107,21 @@ def new_node(cls: type[_Node], dtype: DType, args: tuple[Expr, ...]) -> _Node:
     return node
 
 
+def _intern(key: Hashable, node: _Node) -> _Node:
+    """Publishes a finished node, unless another thread has published an equal one meanwhile."""
+    with _interning:
+        return cast(_Node, _interned.setdefault(key, node))
+
+
+def _reset_lock() -> None:
+    """In a forked child, where the thread that may have held the lock no longer exists."""
+    global _interning
+    _interning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
 class Const(Expr):
     __slots__ = ("value",)
     value: Number
@@ -115,10 +133,11 @@ class Const(Expr):
         key = (dtype, value.hex() if isinstance(value, float) else value)
         node = _interned.get(key)
         if not isinstance(node, Const):
-            node = _interned[key] = new_node(cls, dtype, ())
+            node = new_node(cls, dtype, ())
             node.value = value
             if dtype is INDEX:
                 node.lo = node.hi = int(value)
+            node = _intern(key, node)
         return node
 
 
@@ -147,13 +166,14 @@ class Linear(Expr):
         key = (offset, atoms, coefficients)
         node = _interned.get(key)
         if not isinstance(node, Linear):
-            node = _interned[key] = new_node(cls, INDEX, atoms)
+            node = new_node(cls, INDEX, atoms)
             node.coefficients, node.offset = coefficients, offset
             lo = hi = offset
             for atom, factor in zip(atoms, coefficients, strict=True):
                 lo += factor * (atom.lo if factor > 0 else atom.hi)
                 hi += factor * (atom.hi if factor > 0 else atom.lo)
             node.lo, node.hi = lo, hi
+            node = _intern(key, node)
         return node
 
 
@@ -167,9 +187,10 @@ class Op(Expr):
         key = (name, dtype, args)
         node = _interned.get(key)
         if not isinstance(node, Op):
-            node = _interned[key] = new_node(cls, dtype, args)
+            node = new_node(cls, dtype, args)
             node.name = name
             node.lo, node.hi = bounds
+            node = _intern(key, node)
         return node
 
 
@@ -184,8 +205,9 @@ class Read(Expr):
         key = (buffer, args)
         node = _interned.get(key)
         if not isinstance(node, Read):
-            node = _interned[key] = new_node(cls, buffer.dtype, args)
+            node = new_node(cls, buffer.dtype, args)
             node.buffer, node.reads = buffer, True
+            node = _intern(key, node)
         return node
 
     @property
@@ -221,10 +243,11 @@ class Reduce(Expr):
         key = (monoid, axes, terms, component)
         node = _interned.get(key)
         if not isinstance(node, Reduce):
-            node = _interned[key] = new_node(cls, monoid.left[component].dtype, terms)
+            node = new_node(cls, monoid.left[component].dtype, terms)
             node.monoid, node.axes, node.component = monoid, axes, component
             node.vars = node.vars.difference(axes)
             node.reads = True  # it may become a stage of its own, and so a read
+            node = _intern(key, node)
         return node
 
 

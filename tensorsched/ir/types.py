@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorsched.caching import cached_property
+from tensorsched.forks import IMPORT_LOCK
+
 Number = bool | int | float
 
 
@@ -29,10 +32,11 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BFLOAT16:
-            import ml_dtypes
+            with IMPORT_LOCK:
+                import ml_dtypes
 
             registered: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return registered

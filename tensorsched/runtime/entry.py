@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.codegen.native import compile_as_written
+from tensorsched.forks import LLVM_LOCK
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
-from tensorsched.runtime.linker import LLVM_LOCK, Library
+from tensorsched.runtime.linker import Library
 from tensorsched.runtime.sources import HUGE_PAGE, LARGE_ARENA, entry_source, pool_source
 from tensorsched.target import resolve_target
 

@@ -1,21 +1,11 @@
 """Links object code into this process."""
 
-import os
 import weakref
 from collections.abc import Iterable, Mapping
 
 import llvmlite.binding as llvm
-from llvmlite.binding import ffi
 
 from tensorsched.errors import Error
-
-# One lock guards all of llvmlite. A child forked while another thread held it could never build.
-LLVM_LOCK = ffi.lib._lock._lock
-os.register_at_fork(
-    before=LLVM_LOCK.acquire,
-    after_in_parent=LLVM_LOCK.release,
-    after_in_child=LLVM_LOCK.release,
-)
 
 
 class Library:

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import tensorsched as ts
+from tensorsched import processes
 from tensorsched.graph import jobs
 from tensorsched.language.tensor import computation_of
 from tensorsched.schedule import instruction_set
@@ -70,7 +71,7 @@ def test_a_helper_gives_the_very_modules_that_this_process_would(compile_with_a_
 def test_what_a_helper_fails_to_deliver_is_compiled_here(
     compile_with_a_helper, monkeypatch, program
 ):
-    monkeypatch.setattr(jobs, "_BOOTSTRAP", program)
+    monkeypatch.setattr(processes, "_BOOTSTRAP", program)
     assert compile_with_a_helper() == 3
 
 
