@@ -75,6 +75,9 @@ class StageLoops:
     @cached_property
     def wanted(self) -> Expr:
         """Whether the loops stand at an element that is to be computed."""
+        return self._wanted()
+
+    def _wanted(self) -> Expr:
         inside = self.in_region
         is_new = self.storage.is_new if self.storage else TRUE
         return make.all_of([inside, make.within(self.indices, self.definition.shape), is_new])
@@ -82,12 +85,19 @@ class StageLoops:
     @cached_property
     def counted(self) -> Expr:
         """Whether the loops stand at a term of the reduction."""
+        return self._counted()
+
+    def _counted(self) -> Expr:
         if not all(axis.extent for axis in self.definition.reduce_axes):
             return FALSE
         return self._no_overshoot([each for each in self._split_loops if each.is_reduction])
 
     @cached_property
     def places(self) -> tuple[Read, ...]:
+        """Where the current element of each output is stored."""
+        return self._places()
+
+    def _places(self) -> tuple[Read, ...]:
         outputs, storage, mask = self.definition.outputs, self.storage, self.wanted
         if storage and storage.is_new is TRUE and not self.exact:
             # Nobody uses what lands in a private buffer's spare room, so whole vectors may.

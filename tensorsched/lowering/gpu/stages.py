@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from tensorsched.caching import cached_property
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, ZERO, Expr, Read
 from tensorsched.ir.stmt import NOTHING, Barrier, Stmt, Store, block, map_expressions, when
@@ -37,23 +36,20 @@ class ThreadLoops(StageLoops):
         self.place_in_team = index.mod(kernel.thread, self.team_size)
         self.leads = index.less(self.place_in_team, 1)
 
-    @cached_property
-    def wanted(self) -> Expr:
+    def _wanted(self) -> Expr:
         """A shared stage fills its buffer even past the tensor's end, so all of it may be read."""
         if self.is_private:
-            return super().wanted
+            return super()._wanted()
         is_busy = index.less(self.kernel.thread, count_threads(self.plan, self.geometry.extents))
-        return make.op("and", self.in_region if self.plan.is_shared else super().wanted, is_busy)
+        return make.op("and", self.in_region if self.plan.is_shared else super()._wanted(), is_busy)
 
-    @cached_property
-    def counted(self) -> Expr:
+    def _counted(self) -> Expr:
         size = self.geometry.extents[self.team] if self.team else 1
-        return make.op("and", super().counted, index.less(self.place_in_team, size))
+        return make.op("and", super()._counted(), index.less(self.place_in_team, size))
 
-    @cached_property
-    def places(self) -> tuple[Read, ...]:
+    def _places(self) -> tuple[Read, ...]:
         if self.is_private:
-            return super().places
+            return super()._places()
         mask = make.op("and", self.wanted, self.leads)
         return tuple(self.kernel.element(a, self.indices, mask) for a in self.definition.outputs)
 
