@@ -19,13 +19,13 @@ from tensorsched.graph import debug
 from tensorsched.graph.fusion import fused, unfused
 from tensorsched.graph.gpu_program import gpu_program
 from tensorsched.graph.ir import Graph
+from tensorsched.graph.kernel_calls import without_free_reshapes
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.link import Linked
 from tensorsched.graph.passes import FUSION, Pass, optimized
 from tensorsched.graph.picture import picture
 from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
-from tensorsched.graph.uses import needing_work
 from tensorsched.ir.expr import Buffer
 from tensorsched.language.definition import Array
 from tensorsched.language.elementwise import Values
@@ -63,7 +63,11 @@ class Part:
 
     @property
     def kernels_of_a_call(self) -> list[FusedKernel]:
-        return [each for each in needing_work(self.graph, self.kernels) if not each.runs_at_load]
+        return [
+            each
+            for each in without_free_reshapes(self.graph, self.kernels)
+            if not each.runs_at_load
+        ]
 
     def emitted(self, target: Target) -> Emitted:
         """All of it as one text."""

@@ -16,7 +16,7 @@ def has_nan(values: Values) -> bool:
 
 
 def source_of_nan(graph: Graph, arguments: Sequence[Values]) -> str:
-    """Follows a NaN back from the outputs, so one that was masked on the way is not blamed."""
+    """Follow a NaN back from the outputs, so that one that was masked on the way is not blamed."""
     memory = data_of(graph.constants)
     memory.update(zip(graph.inputs, arguments, strict=True))
     for stage in graph.definitions:
@@ -26,9 +26,9 @@ def source_of_nan(graph: Graph, arguments: Sequence[Values]) -> str:
     culprit = None
     for stage in reversed(graph.definitions):
         if not suspects.isdisjoint(stage.outputs):
-            spoilt = [array for array in stage.inputs if has_nan(memory[array])]
-            suspects.update(spoilt)
-            culprit = culprit if spoilt else stage
+            with_nan = [array for array in stage.inputs if has_nan(memory[array])]
+            suspects.update(with_nan)
+            culprit = culprit if with_nan else stage
     for array in (*graph.inputs, *graph.constants):
         if array in suspects:
             return f"it is already in {quote(array.name)}"

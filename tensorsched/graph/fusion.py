@@ -1,7 +1,16 @@
-"""Cuts a graph into kernels.
+"""Fusion: cuts a graph into kernels, so that few intermediate arrays go through memory.
 
-The scheduling rules decide: what they would inline, or run piece by piece inside a consumer, is
-one kernel. This adds only what a single computation has no need of, which is sibling outputs.
+The scheduling rules make most of the decision. Whatever they would inline, or run piece by piece
+inside a consumer, becomes one kernel. Two steps then merge those clusters further: element-wise
+siblings that read the same array become one kernel with several outputs, and a tiny producer or a
+reduction's element-wise operand joins its only consumer.
+
+    np.maximum(x @ w + 1, 0) @ w       2 kernels: (matmul, add, maximum) and (matmul)
+    x + 1, x * 2                       1 kernel: (add, multiply)
+
+Siblings stay apart if their shapes differ, if there are too many, or if another kernel must run
+between them. Work that runs at load time is never merged with work that runs in every call.
+`sketch/inlining.py` and `sketch/groups.py` say where the rules themselves give up.
 """
 
 from __future__ import annotations
@@ -19,14 +28,14 @@ from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Knobs, costs, derive
+from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction
-from tensorsched.sketch.inlining import MOST_NODES, inline_stages
-from tensorsched.sketch.work import Context
+from tensorsched.sketch.inlining import MAX_NODES, inline_stages
 from tensorsched.target import Target
 
-# Each output is a stream of stores, and the hardware follows only so many.
-_MOST_SIBLINGS = 6
+# Each output is a stream of stores, and a core can follow only a few. This limit is set by hand.
+_MAX_SIBLINGS = 6
 
 
 def unfused(graph: Graph) -> list[FusedKernel]:
@@ -34,39 +43,43 @@ def unfused(graph: Graph) -> list[FusedKernel]:
 
 
 def fused(graph: Graph, target: Target) -> list[FusedKernel]:
-    """In an order in which they can run."""
-    parts = _Parts(graph, (_nests if target.gpu else _groups)(graph, target))
-    for part in parts.in_order():
-        _merge_siblings(parts, part)
-    for part in reversed(parts.in_order()):
-        _join_consumer(parts, part)
-    return [parts.kernel(part) for part in parts.in_order()]
+    """The graph's kernels, in an order in which they can run."""
+    clusters = _Clusters(graph, (_gpu_groups if target.gpu else _cpu_groups)(graph, target))
+    for cluster in clusters.in_order():
+        _merge_siblings(clusters, cluster)
+    for cluster in reversed(clusters.in_order()):
+        _join_consumer(clusters, cluster)
+    return [clusters.kernel(cluster) for cluster in clusters.in_order()]
 
 
-def _groups(graph: Graph, target: Target) -> list[list[Definition]]:
-    """The stages that are left after inlining, by the nest that they run in.
+def _cpu_groups(graph: Graph, target: Target) -> list[list[Definition]]:
+    """The stages that are left after inlining, grouped by the loop nest that they will run in.
 
-    This takes only the rules' first steps, since equal kernels need the others just once.
+    Only inlining and grouping are run here. The other rules run later, once for each distinct
+    kernel.
     """
     context = Context(Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target)
-    ends = {source for stage in graph.definitions if (source := _product_reshaped(graph, stage))}
-    inline_stages(context, {context.state.producers[array] for array in ends})
+    reshaped_products = {
+        source for stage in graph.definitions if (source := _reshaped_product(graph, stage))
+    }
+    inline_stages(context, {context.state.producers[array] for array in reshaped_products})
     rank = {number: n for n, number in enumerate(context.state.stages())}
     groups = []
     for anchor in reversed(rank):
         if anchor not in context.scheduled:
             stage = context.definition(anchor)
-            is_alone = costs.points(stage) < TINY or reshaped_from(stage) in ends
-            members = [anchor] if is_alone else list(find_group(context, anchor, rank).ties)
+            is_alone = costs.points(stage) < TINY or reshaped_from(stage) in reshaped_products
+            members = [anchor] if is_alone else list(find_group(context, anchor, rank).axes)
             context.scheduled.update(members)
             groups.append([context.definition(number) for number in reversed(members)])
     return groups[::-1]
 
 
-def _product_reshaped(graph: Graph, stage: Definition) -> Array | None:
-    """A product's finished result, if `stage` only joins axes of it, as of attention's heads.
+def _reshaped_product(graph: Graph, stage: Definition) -> Array | None:
+    """If `stage` only merges axes of a contraction's result, after its epilogue, that result.
 
-    Stored as it is, it keeps the axes along which the product is cut, and the reshape is free.
+    Attention merges its heads in this way. If the result is stored before the reshape, the
+    contraction keeps the axes along which it is cut into pieces, and the reshape is a free alias.
     """
     result = source = reshaped_from(stage)
     if not any(is_op(x, "floordiv", "mod") for r in reads_in(stage.results) for x in r.indices):
@@ -78,8 +91,8 @@ def _product_reshaped(graph: Graph, stage: Definition) -> Array | None:
     return None
 
 
-def _nests(graph: Graph, target: Target) -> list[list[Definition]]:
-    """The same from a whole schedule: a GPU's rules know what fits only once they have tried."""
+def _gpu_groups(graph: Graph, target: Target) -> list[list[Definition]]:
+    """As `_cpu_groups`, but from a whole schedule, since the GPU's rules must try what fits."""
     state = derive([*map(Tensor, graph.outputs)], target)[0]._state
     anchors: dict[int, int] = {}
     groups: dict[int, list[Definition]] = {}
@@ -95,8 +108,8 @@ def _nests(graph: Graph, target: Target) -> list[list[Definition]]:
 
 
 @dataclass(eq=False)
-class _Part:
-    """A kernel in the making. Its stages still read and write the graph's arrays."""
+class _Cluster:
+    """Stages that will become one kernel. `position` is its place in the order of execution."""
 
     stages: list[Definition]
     position: int
@@ -111,66 +124,77 @@ class _Part:
         return list(dict.fromkeys(a for stage in self.stages for a in stage.inputs if a not in own))
 
 
-class _Parts:
+class _Clusters:
+    """All of a graph's clusters, and which of them write and read each array."""
+
     def __init__(self, graph: Graph, groups: Sequence[list[Definition]]) -> None:
         self.graph, self.outputs = graph, set(graph.outputs)
         self._owners = {
-            stage: part for part in map(_Part, groups, range(len(groups))) for stage in part.stages
+            stage: cluster
+            for cluster in map(_Cluster, groups, range(len(groups)))
+            for stage in cluster.stages
         }
-        self._makers = {array: stage for stage in self._owners for array in stage.outputs}
+        self._producers = {array: stage for stage in self._owners for array in stage.outputs}
         self._readers: defaultdict[Array, list[Definition]] = defaultdict(list)
         for stage in self._owners:
             for array in stage.inputs:
                 self._readers[array].append(stage)
 
-    def in_order(self) -> list[_Part]:
-        return sorted(dict.fromkeys(self._owners.values()), key=lambda part: part.position)
+    def in_order(self) -> list[_Cluster]:
+        return sorted(dict.fromkeys(self._owners.values()), key=lambda cluster: cluster.position)
 
-    def makers(self, arrays: Iterable[Array]) -> Iterator[_Part]:
-        return (self._owners[self._makers[array]] for array in arrays if array in self._makers)
+    def producers(self, arrays: Iterable[Array]) -> Iterator[_Cluster]:
+        return (
+            self._owners[self._producers[array]] for array in arrays if array in self._producers
+        )
 
-    def readers(self, arrays: Iterable[Array]) -> Iterator[_Part]:
+    def readers(self, arrays: Iterable[Array]) -> Iterator[_Cluster]:
         return (self._owners[stage] for array in arrays for stage in self._readers[array])
 
-    def runs_at_load(self, part: _Part) -> bool:
-        return self.graph.known.issuperset(part.writes)
+    def runs_at_load(self, cluster: _Cluster) -> bool:
+        return self.graph.known.issuperset(cluster.writes)
 
-    def merge(self, into: _Part, other: _Part, position: int) -> None:
+    def merge(self, into: _Cluster, other: _Cluster, position: int) -> None:
         into.stages, into.position = other.stages + into.stages, position
         self._owners.update(dict.fromkeys(other.stages, into))
         other.stages = []
 
-    def kernel(self, part: _Part) -> FusedKernel:
-        """With the operators as they were declared, so that inlining stays open to the tuner."""
+    def kernel(self, cluster: _Cluster) -> FusedKernel:
+        """The kernel has the operators from before inlining, so the tuner may decide otherwise."""
         outputs = [
             array
-            for array in part.writes
-            if array in self.outputs or any(each is not part for each in self.readers([array]))
+            for array in cluster.writes
+            if array in self.outputs or any(each is not cluster for each in self.readers([array]))
         ]
-        return FusedKernel(self.graph, definitions_of(outputs, given=set(part.reads)), outputs)
+        return FusedKernel(self.graph, definitions_of(outputs, given=set(cluster.reads)), outputs)
 
 
-def _merge_siblings(parts: _Parts, part: _Part) -> None:
-    """Element-wise parts of one shape that go over the same array make one pass of it."""
-    if not _is_map(part.stages):
+def _merge_siblings(clusters: _Clusters, cluster: _Cluster) -> None:
+    """Merge element-wise clusters of one shape that share an array, so that it is read once."""
+    if not _is_map(cluster.stages):
         return
-    whole = [array for array in part.reads if array.shape == part.stages[0].shape]
-    for other in dict.fromkeys([*parts.makers(whole), *parts.readers(whole)]):
-        if other.position >= part.position or parts.runs_at_load(other) != parts.runs_at_load(part):
+    same_shape = [array for array in cluster.reads if array.shape == cluster.stages[0].shape]
+    for other in dict.fromkeys([*clusters.producers(same_shape), *clusters.readers(same_shape)]):
+        if other.position >= cluster.position or clusters.runs_at_load(
+            other
+        ) != clusters.runs_at_load(cluster):
             continue
-        stages = other.stages + part.stages
+        stages = other.stages + cluster.stages
         if not _is_map(stages) or not _is_small(stages):
             continue
-        # One of the two must be free to move to the other.
-        waiting = [each for each in parts.readers(other.writes) if each not in (part, other)]
-        if all(each.position > part.position for each in waiting):
-            parts.merge(part, other, part.position)
-        elif all(each.position <= other.position for each in parts.makers(part.reads)):
-            parts.merge(part, other, other.position)
+        # The merged cluster runs at the later position if no reader of `other` lies between
+        # them, or at the earlier one if no producer of `cluster` does.
+        later_readers = [
+            each for each in clusters.readers(other.writes) if each not in (cluster, other)
+        ]
+        if all(each.position > cluster.position for each in later_readers):
+            clusters.merge(cluster, other, cluster.position)
+        elif all(each.position <= other.position for each in clusters.producers(cluster.reads)):
+            clusters.merge(cluster, other, other.position)
 
 
 def _is_map(stages: Sequence[Definition]) -> bool:
-    """Whether each place of the stages' one shape can be worked out alone."""
+    """Whether the stages have one shape, and read each other only at the element they write."""
     own = {array for stage in stages for array in stage.outputs}
     return bool(stages) and all(
         is_elementwise(stage)
@@ -183,20 +207,26 @@ def _is_map(stages: Sequence[Definition]) -> bool:
 
 def _is_small(stages: Sequence[Definition]) -> bool:
     results = [result for stage in stages for result in stage.results]
-    return len(results) <= _MOST_SIBLINGS and len(postorder(results)) <= MOST_NODES
+    return len(results) <= _MAX_SIBLINGS and len(postorder(results)) <= MAX_NODES
 
 
-def _join_consumer(parts: _Parts, part: _Part) -> None:
-    """A few scalars go with their one consumer, and so does the operand of a reduction, which
-    the rules may work out as they pack it or tile by tile."""
-    consumers = [each for each in dict.fromkeys(parts.readers(part.writes)) if each is not part]
-    if len(consumers) != 1 or not parts.outputs.isdisjoint(part.writes):
+def _join_consumer(clusters: _Clusters, cluster: _Cluster) -> None:
+    """Merge a cluster into its only consumer, if it is tiny or is the operand of a reduction.
+
+    The rules can then compute such an operand as they pack it, or a task's part at a time.
+    """
+    consumers = [
+        each for each in dict.fromkeys(clusters.readers(cluster.writes)) if each is not cluster
+    ]
+    if len(consumers) != 1 or not clusters.outputs.isdisjoint(cluster.writes):
         return
-    (consumer,), written = consumers, set(part.writes)
+    (consumer,), written = consumers, set(cluster.writes)
     reading = [stage for stage in consumer.stages if not written.isdisjoint(stage.inputs)]
     is_operand = (
-        len(part.stages) == 1 and _is_map(part.stages) and all(s.reduction for s in reading)
+        len(cluster.stages) == 1 and _is_map(cluster.stages) and all(s.reduction for s in reading)
     )
-    is_tiny = all(costs.points(stage) < TINY for stage in part.stages)
-    if (is_operand or is_tiny) and parts.runs_at_load(part) == parts.runs_at_load(consumer):
-        parts.merge(consumer, part, consumer.position)
+    is_tiny = all(costs.points(stage) < TINY for stage in cluster.stages)
+    if (is_operand or is_tiny) and clusters.runs_at_load(cluster) == clusters.runs_at_load(
+        consumer
+    ):
+        clusters.merge(consumer, cluster, consumer.position)

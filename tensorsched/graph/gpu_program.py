@@ -1,4 +1,4 @@
-"""For a GPU: lowers each distinct kernel once, and joins all of them in one program."""
+"""Links a graph for a GPU: lowers each distinct kernel once, and joins them in one program."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from tensorsched import records
 from tensorsched.builder import first_that_fits
 from tensorsched.codegen.statements import free_buffers
 from tensorsched.graph.ir import Graph
+from tensorsched.graph.kernel_calls import kernel_calls
 from tensorsched.graph.kernels import FusedKernel
-from tensorsched.graph.uses import uses_of
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Expr, is_op
 from tensorsched.ir.stmt import Nest, Program
@@ -25,55 +25,55 @@ def gpu_program(
     given = {*graph.inputs, *graph.outputs, *graph.constants}
     faults: list[str] = []
     programs: dict[Hashable, Program] = {}
-    prepared: dict[Hashable, dict[Buffer, Buffer]] = {}
+    packed: dict[Hashable, dict[Buffer, Buffer]] = {}
     setup: list[Nest] = []
-    calls: list[Nest] = []
-    for use in uses_of(graph, kernels):
-        if use.key not in programs:
-            programs[use.key] = _lowered(use.computation, target, log, faults)
-        program = programs[use.key]
+    run: list[Nest] = []
+    for call in kernel_calls(graph, kernels):
+        if call.key not in programs:
+            programs[call.key] = _lowered(call.computation, target, log, faults)
+        program = programs[call.key]
         own = (*program.inputs, *program.outputs, *program.constants)
-        actual = dict(zip(own, (*use.inputs, *use.outputs, *use.constants), strict=True))
-        actual |= {each: _like(each) for each in program.temporaries}
-        # Weights that several kernels use alike, as an unrolled recurrence's, are packed once.
-        if (weights := (use.key, *use.constants)) not in prepared:
-            prepared[weights] = {each: _like(each) for each in program.derived}
-            setup += [_bound(nest, actual | prepared[weights]) for nest in program.setup]
-        nests = [_bound(nest, actual | prepared[weights]) for nest in program.nests]
-        (setup if use.runs_at_load else calls).extend(nests)
-    early, late = (
+        actual = dict(zip(own, (*call.inputs, *call.outputs, *call.constants), strict=True))
+        actual |= {each: _fresh_copy(each) for each in program.temporaries}
+        # Equal kernels with the same weights, as in an unrolled loop, share one packed copy.
+        if (weights := (call.key, *call.constants)) not in packed:
+            packed[weights] = {each: _fresh_copy(each) for each in program.derived}
+            setup += [_with_buffers(nest, actual | packed[weights]) for nest in program.setup]
+        nests = [_with_buffers(nest, actual | packed[weights]) for nest in program.nests]
+        (setup if call.runs_at_load else run).extend(nests)
+    in_setup, in_calls = (
         dict.fromkeys(b for nest in nests for b in nest.arguments.values() if b not in given)
-        for nests in (setup, calls)
+        for nests in (setup, run)
     )
     return Program(
         inputs=graph.inputs,
         outputs=graph.outputs,
         constants=graph.constants,
-        derived=tuple(buffer for buffer in early if buffer in late),
-        temporaries=tuple(b for b in early | late if (b in early) != (b in late)),
+        derived=tuple(buffer for buffer in in_setup if buffer in in_calls),
+        temporaries=tuple(b for b in in_setup | in_calls if (b in in_setup) != (b in in_calls)),
         setup=tuple(setup),
-        nests=tuple(calls),
+        nests=tuple(run),
         faults=tuple(faults),
     )
 
 
-def _like(buffer: Buffer) -> Buffer:
+def _fresh_copy(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.shape, buffer.dtype)
 
 
-def _bound(nest: Nest, actual: dict[Buffer, Buffer]) -> Nest:
+def _with_buffers(nest: Nest, actual: dict[Buffer, Buffer]) -> Nest:
     return replace(nest, arguments={b: actual[b] for b in nest.arguments})
 
 
 def _lowered(
     computation: Computation, target: Target, log: records.Log, faults: list[str]
 ) -> Program:
-    """Each nest lists its own buffers as `arguments`. The kernel's faults are added to `faults`."""
+    """Lower one kernel, with each nest's buffers as its `arguments`, and extend `faults`."""
     program = first_that_fits(
         computation,
         target,
         log,
-        lambda _, plan: lower_program(computation, _faults_from(plan(), len(faults)), target),
+        lambda _, plan: lower_program(computation, _renumber_faults(plan(), len(faults)), target),
     )
     faults += program.faults
     setup, nests = (
@@ -83,8 +83,8 @@ def _lowered(
     return replace(program, setup=setup, nests=nests)
 
 
-def _faults_from(schedule: Schedule, taken: int) -> Schedule:
-    """Fault codes count through the whole module, in which `taken` are in use already."""
+def _renumber_faults(schedule: Schedule, taken: int) -> Schedule:
+    """Fault codes are unique in a module, so number these after the `taken` ones in use."""
 
     def renumbered(node: Expr) -> Expr:
         if not is_op(node, "checked"):

@@ -25,12 +25,15 @@ class Origin:
     device: DeviceSpec = ANYWHERE
 
 
-# Gives what is to stand for an operator's outputs, or None to keep it.
+# A rewrite rule gives the arrays that replace an operator's outputs, or None to keep them.
 Rule = Callable[[Definition], Sequence[Array] | None]
 
 
 class Graph(Computation):
-    """An operator that `origins` leaves out has the origin of one that reads it."""
+    """A computation with an origin for each operator.
+
+    An operator that is missing from `origins` inherits the origin of one that reads it.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class Graph(Computation):
 
     @cached_property
     def known(self) -> set[Array]:
-        """What can be worked out before any call."""
+        """The constants, and the arrays that can be computed from them when the graph is loaded."""
         known, outputs = set(self.constants), set(self.outputs)
         for stage in self.definitions:
             runs_at_load = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
@@ -65,7 +68,7 @@ class Graph(Computation):
         return f"{quote(stage.name)} ({line})" if line else quote(stage.name)
 
     def rewritten(self, rule: Rule) -> Graph:
-        """`rule` sees each operator once, producers first, reading what has replaced them."""
+        """Apply `rule` to each operator, producers first, with its inputs already replaced."""
         editor = Editor(self)
         for stage in self.definitions:
             if (arrays := rule(editor.current(stage))) is not None:
@@ -116,7 +119,7 @@ class Editor:
         self.replacements: dict[Array, Array] = {}
 
     def current(self, stage: Definition) -> Definition:
-        """`stage`, reading what has replaced its inputs."""
+        """`stage`, changed to read the replacements of its inputs."""
         updated = redirected(stage, self.replacements)
         if updated is not stage:
             self.replace(stage, updated.outputs)
@@ -130,7 +133,8 @@ class Editor:
                     "A pass must keep each operator's shape and type."
                 )
             self.replacements[old] = new
-        # Those behind the replacement too, since a later reader may go straight to one of them.
+        # Every new operator that the replacement depends on gets the origin too, because a later
+        # rewrite may bypass the replacement and read one of them directly.
         pending = list(arrays)
         while pending:
             if (made := pending.pop().producer) and made not in self._origins:
@@ -146,7 +150,7 @@ class Editor:
 
 
 def verify(graph: Graph) -> None:
-    """What every pass must keep true, beyond what making a `Graph` checks."""
+    """Check the invariants that every pass must keep, beyond those that `Graph` checks itself."""
     for stage in graph.definitions:
         recurrence = stage.reduction or stage.scan
         own = {*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ())}

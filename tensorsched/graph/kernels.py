@@ -24,7 +24,7 @@ from tensorsched.language.elementwise import Values
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
-    """`operators` come producers first. One that is cheap may be repeated in several kernels."""
+    """`operators` has producers first. A cheap one may be repeated in several kernels."""
 
     graph: Graph
     operators: Sequence[Definition]
@@ -32,7 +32,7 @@ class FusedKernel:
 
     @cached_property
     def reads(self) -> list[Array]:
-        """What comes from outside, in the order of first use."""
+        """The arrays that come from outside the kernel, in the order of their first use."""
         own = set(self.operators)
         arrays = dict.fromkeys(array for stage in self.operators for array in stage.inputs)
         return [array for array in arrays if array.producer not in own]
@@ -44,7 +44,7 @@ class FusedKernel:
 
     @cached_property
     def reshapes(self) -> Array | None:
-        """The array whose very bytes are the output, if there is one."""
+        """If the kernel only reshapes an array, that array."""
         sources = [reshaped_from(stage) for stage in self.operators]
         return sources[0] if all(sources) and len(self.outputs) == 1 else None
 
@@ -53,9 +53,10 @@ class FusedKernel:
         return tuple(map(self.graph.label, self.operators))
 
     def declared(self, values: Mapping[Array, Values]) -> tuple[Computation, list[Array]]:
-        """The kernel alone, and the graph's array for each of its inputs, constants and outputs.
+        """The kernel as a computation of its own, and the graph's arrays for its arguments.
 
-        Constants that `values` lacks hold zeros, which does not matter to a schedule.
+        Those are in the order of its inputs, constants and outputs. A constant that is not in
+        `values` is filled with zeros, which makes no difference to a schedule.
         """
         own: dict[Array, Array] = {}
         for array in self.reads:
@@ -67,26 +68,31 @@ class FusedKernel:
             if copy is not stage:
                 own.update(zip(stage.outputs, copy.outputs, strict=True))
         inputs = [array for array in self.reads if own[array].data is None]
-        outputs = _written_together([own.get(array, array) for array in self.outputs])
+        outputs = _as_one_stage([own.get(array, array) for array in self.outputs])
         computation = Computation([own[array] for array in inputs], outputs)
-        theirs = {mine: array for array, mine in own.items()}
+        original = {copy: array for array, copy in own.items()}
         return computation, [
             *inputs,
-            *map(theirs.__getitem__, computation.constants),
+            *map(original.__getitem__, computation.constants),
             *self.outputs,
         ]
 
     def key(self, computation: Computation) -> Hashable:
-        """Equal for kernels that can share their code. Names are in the messages of faults."""
+        """A key that is equal for kernels that can share their code.
+
+        Names count only where an index can be out of range, because the error's message has them.
+        """
         gathers = [stage for stage in self.operators if can_fault(stage)]
         return serial.key_of(computation), *(a.name for stage in gathers for a in stage.inputs)
 
-    def overwrites(self, dying: Sequence[Array]) -> dict[Buffer, Buffer]:
-        """Outputs that may take the memory of a `dying` input, of which each needs only the
-        element that it replaces."""
+    def overwrites(self, dead_after: Sequence[Array]) -> dict[Buffer, Buffer]:
+        """For each output that can be written in place, the input whose memory it takes.
+
+        `dead_after` has the inputs that no later kernel reads.
+        """
         if not all(is_elementwise(each) and not can_fault(each) for each in self.operators):
             return {}
-        free = [array for array in dying if self._stays_in_step(array)]
+        free = [array for array in dead_after if self._is_read_in_place(array)]
         found: dict[Buffer, Buffer] = {}
         for output in self.outputs:
             if fitting := [array for array in free if array.bytes == output.bytes]:
@@ -94,7 +100,8 @@ class FusedKernel:
                 free.remove(fitting[0])
         return found
 
-    def _stays_in_step(self, source: Array) -> bool:
+    def _is_read_in_place(self, source: Array) -> bool:
+        """Whether each element of the outputs depends only on the same element of `source`."""
         reached = {source}
         for stage in self.operators:
             for read in reads_in(stage.results):
@@ -105,8 +112,8 @@ class FusedKernel:
         return source.size == self.outputs[0].size
 
 
-def _written_together(arrays: Sequence[Array]) -> Sequence[Array]:
-    """Siblings of one shape, as the outputs of one stage into which they can be inlined."""
+def _as_one_stage(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Make sibling outputs the results of one new stage, into which they can be inlined."""
     if len({array.producer for array in arrays}) == 1:
         return arrays
     axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(arrays[0].shape))

@@ -14,7 +14,7 @@ from tensorsched.language.definition import Array
 # In pixels.
 _LETTER, _LINE, _PADDING, _GAP, _TITLE = 7.3, 16, 8, 28, 48
 _MOST_LETTERS = 60
-_GIVEN, _OPERATOR, _FUSED, _EARLY = "#f1f3f5", "#ffffff", "#d0ebff", "#fff3bf"
+_GIVEN, _OPERATOR, _FUSED, _AT_LOAD = "#f1f3f5", "#ffffff", "#d0ebff", "#fff3bf"
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ def picture(
             heading = ["once, when loaded"] if kernel.runs_at_load else where
             results = [f"→ {format_buffer(array)}" for array in kernel.outputs]
             colour = (
-                _EARLY if kernel.runs_at_load else _FUSED if kernel.operators[1:] else _OPERATOR
+                _AT_LOAD if kernel.runs_at_load else _FUSED if kernel.operators[1:] else _OPERATOR
             )
             box = _Box([*heading, *kernel.labels, *results], colour)
             _add(after, kernel.reads, kernel.outputs, box)
@@ -54,8 +54,8 @@ def picture(
             zip(segment.writes, map(after.__getitem__, segment.graph.outputs), strict=True)
         )
     shapes, left, bottom = list[str](), float(_GAP), 0.0
-    for title, makers in (("As traced", before), ("Kernels, after the passes", after)):
-        boxes = list(dict.fromkeys(makers.values()))
+    for title, producers in (("As traced", before), ("Kernels, after the passes", after)):
+        boxes = list(dict.fromkeys(producers.values()))
         width, height = _lay_out(boxes, left)
         shapes += [f'<text x="{left:.0f}" y="28" font-weight="bold">{title}</text>', *_drawn(boxes)]
         left, bottom = left + max(width, len(title) * _LETTER) + 3 * _GAP, max(bottom, height)
@@ -69,15 +69,15 @@ def _given(arrays: Iterable[Array]) -> dict[Array, _Box]:
 
 
 def _add(
-    makers: dict[Array, _Box], reads: Sequence[Array], writes: Sequence[Array], box: _Box
+    producers: dict[Array, _Box], reads: Sequence[Array], writes: Sequence[Array], box: _Box
 ) -> None:
-    makers |= _given(array for array in reads if array not in makers)
-    box.sources = list(dict.fromkeys(makers[array] for array in reads))
-    makers |= dict.fromkeys(writes, box)
+    producers |= _given(array for array in reads if array not in producers)
+    box.sources = list(dict.fromkeys(producers[array] for array in reads))
+    producers |= dict.fromkeys(writes, box)
 
 
 def _rows(boxes: Sequence[_Box]) -> Mapping[int, list[_Box]]:
-    """Each box stands just above the first that reads it."""
+    """The boxes by their height above the last row. Each is just above its first reader."""
     heights: defaultdict[_Box, int] = defaultdict(int)
     rows: defaultdict[int, list[_Box]] = defaultdict(list)
     for box in reversed(boxes):
@@ -88,7 +88,7 @@ def _rows(boxes: Sequence[_Box]) -> Mapping[int, list[_Box]]:
 
 
 def _lay_out(boxes: Sequence[_Box], left: float) -> tuple[float, float]:
-    """Gives the width, and where the bottom is."""
+    """Set each box's position, and give the width and the bottom edge of the whole."""
     rows = [row for _, row in sorted(_rows(boxes).items(), reverse=True)]
     spans = [sum(box.width + _GAP for box in row) - _GAP for row in rows]
     top = float(_TITLE)

@@ -17,6 +17,8 @@ _log = logging.getLogger("tensorsched.placement")
 
 
 class Placement(NamedTuple):
+    """A device's full name, and the target that compiles for it."""
+
     spec: DeviceSpec
     target: str
 
@@ -40,7 +42,7 @@ def _default(target: str) -> Placement:
 
 
 def devices(target: str) -> list[Placement]:
-    """The target's own device first. A simulated or named GPU stands for all the real ones."""
+    """This machine's devices, the target's first. A simulated or named GPU hides the real ones."""
     default, gpu = _default(target), resolve_target(target).gpu
     found = [default, _local("CPU", 0, "cpu")]
     if gpu is None or gpu.device is not None:
@@ -74,33 +76,42 @@ def _device_for(graph: Graph, stage: Definition, target: str, soft: bool) -> Pla
 
 
 def _placed(graph: Graph, target: str, soft: bool) -> dict[Definition, Placement]:
-    """An operator that asks for nothing goes to the target's device. But one that works on
-    constants alone goes where it is needed, so that it can still run before any call."""
+    """Give each operator the device that it asks for, or else the target's.
+
+    An operator that reads only constants goes to the device of its reader, so that it can still run
+    at load time.
+    """
     by_request: dict[DeviceSpec, Placement] = {}
     places: dict[Definition, Placement] = {}
-    needed: dict[Definition | None, Placement] = {}
+    reader_device: dict[Definition | None, Placement] = {}
     for stage in reversed(graph.definitions):
         wanted = graph.origins[stage].device
         if wanted not in by_request:
             by_request[wanted] = _device_for(graph, stage, target, soft)
-        places[stage] = needed[stage] if stage.outputs[0] in graph.known else by_request[wanted]
-        needed.update((array.producer, places[stage]) for array in stage.inputs)
+        places[stage] = (
+            reader_device[stage] if stage.outputs[0] in graph.known else by_request[wanted]
+        )
+        reader_device.update((array.producer, places[stage]) for array in stage.inputs)
     for stage in graph.definitions if _log.isEnabledFor(logging.INFO) else ():
         _log.info("%s: %s", graph.label(stage), places[stage].spec.to_string())
     return places
 
 
 def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
-    """In an order in which they can run. Operators are put off as long as can be."""
+    """Cut the graph into segments, in an order in which they can run.
+
+    Each operator runs as late as it can. Operators share a segment if they are on the same device,
+    with the same number of device changes between them and the outputs.
+    """
     places = _placed(graph, target, soft)
     if len(used := set(places.values())) == 1:
         return [Segment(used.pop(), graph, list(graph.inputs), list(graph.outputs))]
     # How many changes of device lie between an operator and the end.
     changes: defaultdict[Definition, int] = defaultdict(int)
-    homes: dict[Definition, tuple[int, Placement]] = {}
+    segment_of: dict[Definition, tuple[int, Placement]] = {}
     crossing = dict.fromkeys(graph.outputs)
     for stage in reversed(graph.definitions):
-        homes[stage] = changes[stage], places[stage]
+        segment_of[stage] = changes[stage], places[stage]
         for source in filter(None, (array.producer for array in stage.inputs)):
             later = changes[stage] + (places[source] != places[stage])
             changes[source] = max(changes[source], later)
@@ -109,16 +120,16 @@ def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
             if (
                 array.producer
                 and array not in graph.known
-                and homes[array.producer] != homes[stage]
+                and segment_of[array.producer] != segment_of[stage]
             ):
                 crossing[array] = None
     written: defaultdict[tuple[int, Placement], list[Array]] = defaultdict(list)
     for array in crossing:
         assert array.producer is not None
-        written[homes[array.producer]].append(array)
-    order = sorted(written, key=lambda home: -home[0])
+        written[segment_of[array.producer]].append(array)
+    order = sorted(written, key=lambda key: -key[0])
     given = {*graph.inputs, *crossing}
-    return [_segment(graph, home[1], written[home], given, places) for home in order]
+    return [_segment(graph, key[1], written[key], given, places) for key in order]
 
 
 def _segment(

@@ -12,7 +12,7 @@ from tensorsched.language.elementwise import Values
 
 
 def changed(stage: Definition, rule: Callable[[Expr], Expr]) -> Definition:
-    """`stage` itself, or a new operator if `rule` changes any node of it."""
+    """Apply `rule` to every node of `stage`. Gives `stage` itself if nothing changes."""
     exprs = rewrite(stage.expressions, rule)
     if exprs == stage.expressions:
         return stage
@@ -32,7 +32,7 @@ def redirected(stage: Definition, arrays: Mapping[Array, Array]) -> Definition:
 
 
 def declared(name: str, shape: Sequence[int], element: Callable[[tuple[Var, ...]], Expr]) -> Array:
-    """A new element-wise operator's output."""
+    """Declare an element-wise operator, and give its output."""
     axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(shape))
     return Definition(name, axes, (element(axes),)).with_new_outputs().outputs[0]
 
@@ -57,7 +57,7 @@ def can_fault(stage: Definition) -> bool:
 
 
 def as_defined(node: Expr) -> Expr:
-    """A read of an element-wise operator as that operator's own expression."""
+    """If `node` reads an element-wise operator, that operator's expression there, else `node`."""
     if isinstance(node, Read):
         source = array_of(node).producer
         if source and is_elementwise(source) and not can_fault(source):
@@ -67,14 +67,14 @@ def as_defined(node: Expr) -> Expr:
 
 
 def is_in_step(read: Read, stage: Definition) -> bool:
-    """Whether `read` is of the very place in its array that `stage` writes in its own."""
+    """Whether `read` is at the same flat offset in its array as the element `stage` writes."""
     own = stage.outputs[0]
     place = index.flatten(read.indices, read.buffer.strides)
     return read.buffer.size == own.size and place is index.flatten(stage.axes, own.strides)
 
 
 def reshaped_from(stage: Definition) -> Array | None:
-    """The array whose bytes `stage` only copies, if it does."""
+    """If `stage` only copies an array's elements in their order in memory, that array."""
     first, *others = stage.results
     is_copy = isinstance(first, Read) and not others and is_elementwise(stage)
     return (
@@ -107,14 +107,14 @@ def _standard(position: int, extent: int, dtype: DType) -> Var:
 
 
 def in_standard_variables(stage: Definition, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Expressions of `stage` in a form that is the same object wherever the meaning is."""
+    """Rename the variables of `stage` by their positions, so that operators can be compared."""
     recurrence = stage.reduction or stage.scan
     own = (*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ()))
     return substitute(exprs, {v: _standard(n, v.extent, v.dtype) for n, v in enumerate(own)})
 
 
 def meaning_of(stage: Definition) -> Hashable:
-    """Equal for operators that compute the same from the same arrays."""
+    """A key that is equal for operators that compute the same thing from the same arrays."""
     over = tuple(axis.extent for axis in stage.reduce_axes)
     how = stage.reduction.monoid if stage.reduction else stage.scan and stage.scan.axis
     return stage.shape, over, how, in_standard_variables(stage, stage.expressions)

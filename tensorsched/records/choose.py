@@ -18,15 +18,16 @@ from tensorsched.target import Target
 Standing = Literal["own", "other threads", "foreign", "too few threads", "other instructions"]
 
 _USABLE: list[Standing] = ["own", "other threads", "foreign"]
-# A few tensors' types rule out nearly every line of another computation, unparsed.
-_MOST_NEEDLES = 4
+# A line is parsed only if it has the text of this many of the computation's array types. That
+# skips nearly all the records of other computations cheaply.
+_MAX_FILTERS = 4
 
 
 def standing(record: Record, target: Target) -> Standing:
-    """How a record's machine relates to `target`. Only the first three standings are used."""
+    """How a record's machine relates to `target`. A record is usable if that is in `_USABLE`."""
     if record.isa != isa_of(target):
         return "other instructions"
-    # It may leave half the cores idle, which the untuned schedule would not.
+    # Such a schedule may leave half the cores idle, which the untuned one would not.
     if record.threads * 2 <= target.threads:
         return "too few threads"
     if record.chip != target.chip:
@@ -41,21 +42,28 @@ def by_merit(records: Iterable[Record]) -> list[Record]:
     timed = [record for record in records if record.status == "ok" and record.times]
     if wrong:
         timed = [record for record in timed if (record.key, record.steps) not in wrong]
-    old = _replayed_finals(timed)
-    return sorted(timed, key=lambda r: (not r.final, r.final and _final(r) in old, r.seconds))
+    superseded = _superseded_finals(timed)
+    return sorted(
+        timed, key=lambda r: (not r.final, r.final and _final(r) in superseded, r.seconds)
+    )
 
 
 def _final(record: Record) -> tuple[object, ...]:
+    """A key for the final, the last comparison of a tuning run, that a record belongs to."""
     return record.key, record.chip, record.isa, record.threads, record.run
 
 
-def _replayed_finals(records: list[Record]) -> set[object]:
-    """Finals whose winner was in a later one. That comparison counts, even from a slower day."""
+def _superseded_finals(records: list[Record]) -> set[object]:
+    """The finals whose winner was timed again in a later final.
+
+    Only times from one final can be compared, so the later result counts even if the machine was
+    slower on that day.
+    """
     finals: dict[tuple[object, ...], list[Record]] = {}
     for record in sorted((r for r in records if r.final and r.run), key=lambda r: r.date):
         finals.setdefault(_final(record), []).append(record)
-    last = {(final[:-1], r.steps): final for final, field in finals.items() for r in field}
-    winners = {final: min(field, key=lambda r: r.seconds) for final, field in finals.items()}
+    last = {(final[:-1], r.steps): final for final, entrants in finals.items() for r in entrants}
+    winners = {final: min(entrants, key=lambda r: r.seconds) for final, entrants in finals.items()}
     return {final for final, best in winners.items() if last[final[:-1], best.steps] != final}
 
 
@@ -72,11 +80,11 @@ def ranked(records: Iterable[Record], target: Target) -> list[Record]:
 def find(computation: Computation, target: Target, log: Log = None) -> list[Record]:
     """The usable records of `computation`, best first."""
     arrays = (*computation.outputs, *computation.constants, *computation.inputs)
-    needles = tuple(dict.fromkeys(serial.type_text(array).encode() for array in arrays))
+    filters = tuple(dict.fromkeys(serial.type_text(array).encode() for array in arrays))
     candidates: list[Record] = []
     for path in log_paths(log):
         try:
-            candidates += _candidates(path, stamp_of(path), needles[:_MOST_NEEDLES])
+            candidates += _candidates(path, stamp_of(path), filters[:_MAX_FILTERS])
         except Error as error:
             if log is not None:
                 raise
@@ -88,14 +96,14 @@ def find(computation: Computation, target: Target, log: Log = None) -> list[Reco
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does."""
+    """A value that changes whenever the file does."""
     try:
         found = os.stat(path)
     except OSError:
-        return ()  # opening it will say why
+        return ()  # The error is reported when the file is opened.
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
 
 
 @functools.lru_cache(maxsize=64)
-def _candidates(path: Path, stamp: tuple[int, ...], needles: tuple[bytes, ...]) -> list[Record]:
-    return load(path, needles).records
+def _candidates(path: Path, stamp: tuple[int, ...], filters: tuple[bytes, ...]) -> list[Record]:
+    return load(path, filters).records

@@ -42,7 +42,9 @@ def opened(path: Path, purpose: Literal["read", "extend", "replace"]) -> Iterato
                         yield file
                         return
                 finally:
-                    with contextlib.suppress(OSError):  # a forked child would keep it otherwise
+                    with contextlib.suppress(
+                        OSError
+                    ):  # A forked child would otherwise keep the lock.
                         fcntl.flock(file, fcntl.LOCK_UN)
     except OSError as error:
         verb, kept = ("read", "") if purpose == "read" else ("write", " Its records are intact.")
@@ -59,8 +61,11 @@ def _refuse_other_forms(path: Path, file: IO[bytes]) -> None:
 
 
 def lines_of(file: IO[bytes], containing: Sequence[bytes] = ()) -> Iterator[bytes]:
-    """Lines without their ends, blank ones too. One over the limit comes cut short, but over it."""
-    rest = bytearray()  # which grows in place, so that a long line takes linear time
+    """The file's lines, blank ones included, without their line ends.
+
+    A line that is too long is truncated, but stays over the limit so that the caller can tell.
+    """
+    rest = bytearray()  # It grows in place, so that a long line takes linear time.
     while block := file.read(_BLOCK_BYTES):
         end = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1
         if not end:
@@ -81,7 +86,7 @@ def _split(text: bytes, containing: Sequence[bytes]) -> list[bytes]:
 
 
 def trimmed(line: bytes) -> bytes:
-    """Without byte-order marks, and the zeros that a file system may leave after a power cut."""
+    """Strip byte-order marks, and the zeros that a file system may leave after a power cut."""
     return line.strip(_PADDING)
 
 

@@ -33,7 +33,7 @@ class Contents:
 
     @property
     def is_log(self) -> bool:
-        """Nothing but damage is more likely another kind of file."""
+        """False if every line is damaged, since the file is then probably not a log at all."""
         return bool(self.entries) or not self.damaged
 
     def take(self, line: bytes, place: str) -> None:
@@ -50,7 +50,7 @@ class Contents:
                 self._note(place, each)
 
     def _add(self, line: bytes) -> str:
-        """Why the line is no record, or nothing if it is one."""
+        """Add a line's record. If the line is damaged, give the reason instead."""
         try:
             self.entries.append((line, from_line(line)))
         except NewerVersion:
@@ -107,7 +107,7 @@ def append(path: PathLike, records: Iterable[Record]) -> None:
         try:
             lines.append(to_line(record))
         except Error as error:
-            refusals.append(error)  # one bad record must not cost the others
+            refusals.append(error)  # The other records are still written.
     with files.opened(Path(path), "extend") as file:
         files.extend(file, lines)
     if refusals:

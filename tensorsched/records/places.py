@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def shipped_logs() -> list[Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """The logs that come with the package: inside it in a wheel, and beside it in a checkout."""
     inside, checkout = _PACKAGE / "tuning_logs", _PACKAGE.parent
     in_checkout = not inside.is_dir() and (checkout / "pyproject.toml").is_file()
     return sorted((checkout / "tuning_logs" if in_checkout else inside).glob("*.jsonl"))

@@ -151,7 +151,7 @@ _REQUIRED = frozenset({"status", "chip", "target", "isa", "threads", "trace"})
 def to_line(record: Record) -> bytes:
     """The record's line, without its end. One that would not load again is refused."""
     fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    # A field that says nothing is left out.
+    # Optional fields that are empty are left out.
     said = {name: value for name, value in fields.items() if value or name in _REQUIRED}
     try:
         line = _text({"record": VERSION, **said}).encode()
@@ -179,7 +179,7 @@ def from_line(line: bytes) -> Record:
 
 
 def _parse(line: bytes) -> tuple[dict[str, Any], _Workload]:
-    # As we write it the computation comes last, and one that was seen before is not parsed again.
+    # The computation is written last, so one that was seen before need not be parsed again.
     head, _, tail = line.rpartition(_LAST_FIELD)
     if head.startswith(b"%s%d," % (LINE_START, VERSION)) and tail.endswith(b"}"):
         with contextlib.suppress(json.JSONDecodeError):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from tensorsched.language.tensor import Tensor
 from tensorsched.schedule import Schedule
+from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import cpu_rules
 from tensorsched.sketch.knobs import Knob, Knobs, Option, asked
-from tensorsched.sketch.work import Context
 from tensorsched.target import Target
 
 __all__ = ["Knob", "Knobs", "Option", "Sketch", "derive"]

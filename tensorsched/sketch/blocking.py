@@ -1,23 +1,59 @@
-"""How much of a tiled reduction is done at a time, for the caches and for the threads."""
+"""Cache blocking: how much of a tiled reduction is done at a time, and by which thread.
+
+A register tile reads a panel of each operand. The goal is for the panels of the vector operand to
+stay in the L2 cache while many rows use them, and for the threads to get equal shares. For a
+matmul with 512 rows, 512 columns and 2048 terms, on 4 threads with a 256 KiB L2 cache:
+
+    for i in range(512):               for jo in parallel(16):      # width: 32 columns
+      for j in range(512):               for ko in range(2):        # depth: 1024 terms
+        for k in range(2048):              pack B's 1024 x 32 block, which is 128 KiB
+          C[i, j] += A[i, k] * B[k, j]     for io in range(86):     # height: all the rows
+                                             two register tiles of 6 x 16
+
+The depth follows from the L1 cache. The width and the height minimise an estimate of the time of
+the busiest thread. There is no separate level of blocks for the L3 cache, and the terms are not
+blocked when they are few or form a sliding window.
+"""
 
 from dataclasses import dataclass
 
 from tensorsched import limits
 from tensorsched.sketch import costs
 from tensorsched.sketch.register_tile import Tile, Tiling
-from tensorsched.sketch.work import moves, size_of
+from tensorsched.sketch.stage_loops import size_of, varies_with
 
-# Rows of a matrix to follow at once. Reuse makes up for more.
-_STREAMS = 4
-# Cycles for each vector that is packed, for each that comes from the last cache, and for a task.
-_PACKING, _FETCHING, _TASK = 4.0, 1.5, 200.0
-# Cycles lost at the start of each run in memory, before the hardware fetches ahead.
-_NEW_RUN = 60.0
+# All of these are hand-set estimates, and none was fitted to measurements. They only choose the
+# defaults, and the tuner measures the sizes around those.
+# Cycles for each vector that is packed, that comes from beyond L2, and that is still in L2.
+_PACK_CYCLES, _FETCH_CYCLES, _CACHED_CYCLES = 4.0, 1.5, 0.05
+# Cycles to hand a task to a thread.
+_TASK_CYCLES = 200.0
+# Cycles lost at the start of each contiguous run of memory, before the hardware prefetches it.
+_NEW_RUN_CYCLES = 60.0
+# Cycles to initialise and store one vector of totals, and to start on one row of a task.
+_TOTAL_CYCLES, _ROW_CYCLES = 4, 20
+# The part of a task that the slowest thread runs late by. It favours small tasks, with which the
+# other threads can make up for a slow one.
+_IMBALANCE = 0.1
+# How many rows of a matrix the hardware prefetcher follows well at once. When several rows of
+# the result reuse them, up to `_MAX_STREAM_REUSE` times as many pay.
+_STREAMS, _MAX_STREAM_REUSE = 4, 4
+# Streaming pays only if a row of the matrix spans more tiles than this.
+_STREAMED_TILES = 4
+# About this many rows of the scalar operand must fit in the L1 cache for one block of terms.
+_ROWS_IN_L1 = 8
+# A reduction with no more terms than this is not blocked.
+_FEW_TERMS = 32
+_MIN_DEPTH = 4
+# Terms that exceed the depth by no more than this factor stay in one block.
+_DEPTH_SLACK = 1.5
+# The halo of a padded image is counted as at most this many rows.
+_MAX_HALO_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """`depth` terms of `width` columns stay in the second cache while `height` rows pass by."""
+    """`depth` terms of `width` columns stay in the L2 cache while `height` rows use them."""
 
     depth: int
     width: int
@@ -25,65 +61,98 @@ class Blocks:
 
 
 def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks: bool) -> Blocks:
-    """`packs` if the panels are read from a copy, and `repacks` if each task makes its own."""
-    work, target = tiling.work, tiling.work.target
-    terms, height = size_of(work.terms), size_of(tiling.rows)
-    size = max((read.dtype.bytes for read in work.reads), default=4)
-    step = tile.vectors * tiling.lanes
-    tiles = costs.ceil_div(tiling.columns.extent, step)
-
-    vectors = [r for r in work.reads if moves(r, tiling.columns) and r.buffer not in work.local]
-    is_far = any(read.buffer.bytes > target.l2_bytes for read in vectors)
-    # Read in place from afar, a matrix comes fastest a few whole rows at a time.
-    streams = is_far and not packs and tiles > 4 and len(work.terms) == 1
-    # Each pass goes over all the totals again, so passes are as long as the first cache allows.
-    depth = target.l1_bytes // (8 * size)
-    depth = _STREAMS * min(height, 4) if streams else 1 << (depth.bit_length() - 1)
-    least = max(costs.ceil_div(terms, limits.TERMS_IN_A_TOTAL), 4)
-    if terms > 32 and not tiling.window:
-        most = min(terms, limits.TERMS_IN_A_TOTAL)
-        depth = min(max(terms if terms <= 1.5 * depth else depth, least), most)
-        depth = work.knob("depth", costs.around(depth, min(least, most), most, reach=2), depth)
-    else:
-        depth = min(terms, limits.TERMS_IN_A_TOTAL)
-
-    # Weights come from memory, and the next block of them is fetched while this one is in use.
-    is_streamed = is_far and packs and any(r.buffer in work.context.constant for r in vectors)
-    fitting = max(target.l2_bytes // (4 if is_streamed else 2) // (depth * step * size), 1)
-    batches = size_of(work.dims) // (height * tiling.columns.extent)
+    """`packs` says that the panels are read from a copy, and `repacks` that each task makes it."""
+    loops, target = tiling.loops, tiling.loops.target
+    terms, height = size_of(loops.reducing), size_of(tiling.rows)
+    element_bytes = max((read.dtype.bytes for read in loops.reads), default=4)
+    tile_width = tile.vectors * tiling.lanes
+    column_tiles = costs.ceil_div(tiling.columns.extent, tile_width)
     row_tiles = costs.ceil_div(height, tile.rows)
-    each_tile = terms * tiling.step_cycles(tile.rows, tile.vectors) + 4 * tile.rows * tile.vectors
+    batches = size_of(loops.spatial) // (height * tiling.columns.extent)
 
-    # A task that pads its own part of an image does a whole window's height of it, at least.
-    images = sum(array.size for n in work.feeders() for array in work.context.definition(n).outputs)
-    lines = batches * size_of(tiling.rows[:-1])
-    window = work.terms[0].extent if len(work.terms) > 1 else 0
-    margin = images / lines * min(window, 8) / tiling.lanes * _PACKING
+    vector_reads = [
+        read
+        for read in loops.reads
+        if varies_with(read, tiling.columns) and read.buffer not in loops.local
+    ]
+    exceeds_l2 = any(read.buffer.bytes > target.l2_bytes for read in vector_reads)
+    streams_rows = (
+        exceeds_l2 and not packs and column_tiles > _STREAMED_TILES and len(loops.reducing) == 1
+    )
+    depth = _choose_depth(tiling, element_bytes, streams_rows)
+
+    # A block may fill half of L2. Large weights get a quarter, because their next block is
+    # prefetched while this one is in use.
+    has_weights = any(read.buffer in loops.context.constant for read in vector_reads)
+    room = target.l2_bytes // (4 if exceeds_l2 and packs and has_weights else 2)
+    max_block_tiles = max(room // (depth * tile_width * element_bytes), 1)
+    tile_cycles = terms * tiling.step_cycles(tile.rows, tile.vectors)
+    tile_cycles += _TOTAL_CYCLES * tile.rows * tile.vectors
+    halo_cycles = _halo_cycles(tiling, batches)
 
     def cycles(wide: int, tall: int) -> float:
-        tasks = batches * costs.ceil_div(tiles, wide) * costs.ceil_div(row_tiles, tall)
-        stays = wide * step * terms * size <= target.l2_bytes // 2  # from one task to the next
-        panel = (
-            wide * tile.vectors * terms * (_PACKING if repacks else 0.05 if stays else _FETCHING)
-        )
-        panel += terms * _NEW_RUN * (is_far and (repacks or not packs))
-        rows = tall * tile.rows * (terms / tiling.lanes * _FETCHING + 20)
-        task = wide * tall * each_tile + panel + rows + margin + _TASK
-        # Small tasks let a thread make up for a slower one.
-        return task * (costs.ceil_div(tasks, threads) + 0.1 * (threads > 1))
+        """The time of the busiest thread, if a task is `wide` by `tall` tiles."""
+        tasks = batches * costs.ceil_div(column_tiles, wide) * costs.ceil_div(row_tiles, tall)
+        if repacks:
+            vector_cycles = _PACK_CYCLES
+        elif wide * tile_width * terms * element_bytes <= target.l2_bytes // 2:
+            vector_cycles = _CACHED_CYCLES  # The panels stay in L2 from one task to the next.
+        else:
+            vector_cycles = _FETCH_CYCLES
+        panels = wide * tile.vectors * terms * vector_cycles
+        if exceeds_l2 and (repacks or not packs):
+            panels += terms * _NEW_RUN_CYCLES
+        rows = tall * tile.rows * (terms / tiling.lanes * _FETCH_CYCLES + _ROW_CYCLES)
+        task = wide * tall * tile_cycles + panels + rows + halo_cycles + _TASK_CYCLES
+        return task * (costs.ceil_div(tasks, threads) + _IMBALANCE * (threads > 1))
 
-    def cuts(count: int, most: int) -> list[int]:
-        parts = {*range(1, 9), *(threads * n for n in (1, 2, 3, 4, 6, 8, 16, 32, 64))}
-        parts |= {costs.ceil_div(count, most) + n for n in range(min(threads, 8))}
-        sizes = {costs.ceil_div(count, n) for n in parts} | {min(count, n) for n in (1, 2, 4, 8)}
-        return sorted((n for n in sizes if n <= most), reverse=True)
-
-    talls = cuts(row_tiles, row_tiles) if work.is_root else [row_tiles]
-    best = min(cuts(tiles, fitting), key=lambda wide: min(cycles(wide, tall) for tall in talls))
-    options = {costs.even_part(tiles, n) for n in costs.around(best, 1, tiles)}
-    wide = work.knob("block_tiles", options, best)
-    tall = min(talls, key=lambda tall: cycles(wide, tall))
-    if work.is_root:
+    widths = _block_sizes(column_tiles, max_block_tiles, threads)
+    heights = _block_sizes(row_tiles, row_tiles, threads) if loops.is_root else [row_tiles]
+    best = min(widths, key=lambda wide: min(cycles(wide, tall) for tall in heights))
+    options = {costs.even_part(column_tiles, n) for n in costs.around(best, 1, column_tiles)}
+    wide = loops.knob("block_tiles", options, best)
+    tall = min(heights, key=lambda tall: cycles(wide, tall))
+    if loops.is_root:
         options = {costs.even_part(row_tiles, n) for n in costs.around(tall, 1, row_tiles, reach=2)}
-        tall = work.knob("task_tiles", options, tall)
-    return Blocks(depth, wide * step, tall * tile.rows)
+        tall = loops.knob("task_tiles", options, tall)
+    return Blocks(depth, wide * tile_width, tall * tile.rows)
+
+
+def _choose_depth(tiling: Tiling, element_bytes: int, streams_rows: bool) -> int:
+    """How many terms are in a block."""
+    loops = tiling.loops
+    terms = size_of(loops.reducing)
+    most = min(terms, limits.TERMS_IN_A_TOTAL)
+    if terms <= _FEW_TERMS or tiling.window:
+        return most
+    if streams_rows:
+        # A large matrix that is not packed comes from memory fastest a few whole rows at a time.
+        depth = _STREAMS * min(size_of(tiling.rows), _MAX_STREAM_REUSE)
+    else:
+        # Each block loads and stores all the totals again, so blocks are as deep as L1 allows.
+        depth = costs.floor_power_of_two(loops.target.l1_bytes // (_ROWS_IN_L1 * element_bytes))
+    # The blocks' totals are summed in turn, so accuracy limits the number of blocks too.
+    least = max(costs.ceil_div(terms, limits.TERMS_IN_A_TOTAL), _MIN_DEPTH)
+    depth = min(max(terms if terms <= _DEPTH_SLACK * depth else depth, least), most)
+    return loops.knob("depth", costs.around(depth, min(least, most), most, reach=2), depth)
+
+
+def _halo_cycles(tiling: Tiling, batches: int) -> float:
+    """A task that pads its own part of an image pads a window's height of it, however small."""
+    loops = tiling.loops
+    images = [loops.context.definition(number) for number in loops.private_producers()]
+    elements = sum(array.size for image in images for array in image.outputs)
+    image_rows = batches * size_of(tiling.rows[:-1])
+    window = loops.reducing[0].extent if len(loops.reducing) > 1 else 0
+    return elements / image_rows * min(window, _MAX_HALO_ROWS) / tiling.lanes * _PACK_CYCLES
+
+
+def _block_sizes(tiles: int, most: int, threads: int) -> list[int]:
+    """The sizes worth estimating for a block of at most `most` of the `tiles`, largest first.
+
+    They make few blocks, or a multiple of the threads, or nearly full blocks, or tiny ones.
+    """
+    counts = {*range(1, 9), *(threads * n for n in (1, 2, 3, 4, 6, 8, 16, 32, 64))}
+    counts |= {costs.ceil_div(tiles, most) + n for n in range(min(threads, 8))}
+    sizes = {costs.ceil_div(tiles, n) for n in counts} | {min(tiles, n) for n in (1, 2, 4, 8)}
+    return sorted((n for n in sizes if n <= most), reverse=True)

@@ -1,4 +1,8 @@
-"""Rough costs on a core that does two vector operations and two loads in a cycle."""
+"""Rough costs of expressions and stages, and the arithmetic of sizes that the rules share.
+
+The costs are for a generic core. They, and the constants in the rules' own modules, are estimates
+that were set by hand. They choose only the defaults, and the tuner measures the alternatives.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,14 +12,21 @@ from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
 
+# The core starts two vector operations and two loads in each cycle, as most recent ones can.
 PER_CYCLE = 2
-LATENCY = 4  # cycles from one multiply-add to the next on the same total
+# The cycles from one multiply-add to the next on the same total.
+LATENCY = 4
 CACHE_LINE = 64
+# How many simple operations a slow one counts as.
 _OPERATIONS = {**dict.fromkeys(MATH_FUNCTIONS, 16), "div": 6, "sqrt": 8, "floordiv": 16, "mod": 16}
+_STORE_CYCLES = 2
 
 
 def arithmetic(exprs: Iterable[Expr]) -> int:
-    """Vector operations, without loads. Tests of indices are free away from the edges."""
+    """Count the vector operations, without the loads.
+
+    Tests of indices are free, because loop partitioning removes them everywhere but at the edges.
+    """
     nodes = postorder(exprs, lambda node: node.dtype is not INDEX)
     return sum(
         _OPERATIONS.get(node.name, 1)
@@ -25,6 +36,7 @@ def arithmetic(exprs: Iterable[Expr]) -> int:
 
 
 def is_guard(node: Expr) -> bool:
+    """Whether a node selects by a test of indices, as padding does."""
     return is_op(node, "select") and _tests_indices(node.args[0])
 
 
@@ -35,7 +47,7 @@ def _tests_indices(node: Expr) -> bool:
 
 
 def operations_per_term(definition: Definition) -> int:
-    """Of a reduction, its combining step included."""
+    """The operations for one term of a reduction, including the one that combines it."""
     assert definition.reduction is not None
     terms, combined = definition.reduction.terms, definition.reduction.monoid.combined
     fused = is_op(terms[0], "mul") and is_op(combined[0], "add") and terms[0].dtype.is_float
@@ -43,19 +55,20 @@ def operations_per_term(definition: Definition) -> int:
 
 
 def operations_per_point(definition: Definition) -> int:
-    """For one term of a reduction, or else one element, with its loads."""
+    """The operations and loads for one term of a reduction, or else for one element."""
     if definition.reduction:
         return operations_per_term(definition) + len(reads_in(definition.reduction.terms))
     return arithmetic(definition.results) + len(reads_in(definition.results))
 
 
 def points(definition: Definition) -> int:
+    """How many times the stage's innermost statement runs."""
     return math.prod(axis.extent for axis in (*definition.axes, *definition.reduce_axes))
 
 
 def cycles(definition: Definition, lanes: int) -> float:
-    """For the whole stage, on one core."""
-    stores = math.prod(definition.shape) * 2
+    """The cycles for the whole stage on one core, if it is fully vectorized."""
+    stores = math.prod(definition.shape) * _STORE_CYCLES
     return (points(definition) * operations_per_point(definition) / PER_CYCLE + stores) / lanes
 
 
@@ -63,14 +76,23 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def even_part(extent: int, most: int, granule: int = 1) -> int:
-    """A multiple of `granule` that cuts `extent` into as few parts as `most` does, but alike."""
-    granules = ceil_div(extent, granule)
-    parts = ceil_div(granules, max(most // granule, 1))
-    return ceil_div(granules, parts) * granule
+def floor_power_of_two(number: float) -> int:
+    """The largest power of two that is at most `number`, but at least 1."""
+    return 1 << max(int(number).bit_length() - 1, 0)
+
+
+def even_part(extent: int, most: int, multiple: int = 1) -> int:
+    """A block size of at most about `most` that cuts `extent` into nearly equal blocks.
+
+    It makes no more blocks than needed, and is a multiple of `multiple`. For example, an extent of
+    100 with blocks of at most 64 gives 50, and not 64 with a remainder of 36.
+    """
+    units = ceil_div(extent, multiple)
+    parts = ceil_div(units, max(most // multiple, 1))
+    return ceil_div(units, parts) * multiple
 
 
 def around(default: int, lowest: int, highest: int, reach: int = 3) -> list[int]:
-    """`default`, halved and doubled up to `reach` times, within the bounds."""
+    """A knob's options: `default`, halved and doubled up to `reach` times, within the bounds."""
     sizes = (int(default * 2.0**n) for n in range(-reach, reach + 1))
     return sorted({min(max(size, lowest), highest) for size in sizes})

@@ -1,21 +1,36 @@
-"""The rules for a processor, in the order in which they apply."""
+"""The rules for a CPU, in the order in which they apply.
+
+Inlining comes first. The remaining stages are then scheduled from the outputs back to the inputs,
+so that a consumer can take its producers into its own loops before they are scheduled alone.
+"""
 
 import math
 
 from tensorsched.ir.expr import Buffer
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch import costs
+from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
-from tensorsched.sketch.groups import TILE_ROWS, Group, find_group, is_contraction
+from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_stages
 from tensorsched.sketch.register_tile import Tiling
-from tensorsched.sketch.rows import row_cycles, schedule_rows
+from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
 from tensorsched.sketch.splitting import split_reduction
-from tensorsched.sketch.tiles import Repetition, schedule_tiles
-from tensorsched.sketch.work import Context, Work, size_of
+from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
+from tensorsched.sketch.tiled_reductions import EnclosingLoop, schedule_tiles
 
-# A stage this small runs as plain loops, which compile faster.
+# A stage with fewer iterations than this keeps its plain loops, which compile faster.
 TINY = 4
+
+# These are hand-set estimates.
+# The tuner may try any choice of the vector loop whose estimate is within this factor of the best.
+_LANES_TOLERANCE = 1.3
+# A piece is at least this many times as long as its halo, since the halo is computed twice.
+_PIECE_PER_HALO = 8
+# A piece that is cut in whole vectors or whole tiles holds at least this many of them.
+_MIN_UNITS_PER_PIECE = 4
+# In a group with contractions, each thread gets this many tasks, to balance the load.
+_TASKS_PER_THREAD = 4
 
 
 def cpu_rules(context: Context) -> None:
@@ -30,86 +45,102 @@ def cpu_rules(context: Context) -> None:
         if costs.points(definition) < TINY:
             context.scheduled.add(number)
             continue
+        # A stage of partial results has no rank, and so is not split again.
         may_split = definition.reduction is not None and number in rank
         if may_split and (partial := split_reduction(context, number)) is not None:
             pending.append(partial)
-            _schedule_stage(Work(context, number))
+            _schedule_stage(StageLoops(context, number))
             continue
         group = find_group(context, number, rank)
         if group.members:
-            _schedule_group(Work(context, number), group)
+            _schedule_group(StageLoops(context, number), group)
         else:
-            _schedule_stage(Work(context, number))
+            _schedule_stage(StageLoops(context, number))
 
 
-def _schedule_stage(work: Work, repetition: Repetition | None = None) -> None:
-    """Choose which loop the lanes run along, and with that the rule."""
-    if not work.terms:
-        schedule_elementwise(work)
+def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -> None:
+    """Choose which loop to vectorize, which in turn decides the rule that schedules the stage."""
+    if not loops.reducing:
+        schedule_elementwise(loops)
         return
-    if work.is_root:
-        work.split_at_periods()
-    tilings = {f"axis {n}": Tiling(work, dim) for n, dim in enumerate(work.dims)}
-    ways = {name: tiling.cycles for name, tiling in reversed(tilings.items())}
-    ways["terms"] = row_cycles(work)
-    best = min(ways, key=ways.__getitem__)
-    way = work.knob("lanes", [name for name in ways if ways[name] <= 1.3 * ways[best]], best)
-    if way in tilings:
-        schedule_tiles(tilings[way], repetition)
+    if loops.is_root:
+        loops.split_divided_indices()
+    tilings = {f"axis {n}": Tiling(loops, dim) for n, dim in enumerate(loops.spatial)}
+    cycles = {name: tiling.cycles for name, tiling in reversed(tilings.items())}
+    cycles["terms"] = row_cycles(loops)
+    best = min(cycles, key=cycles.__getitem__)
+    options = [name for name in cycles if cycles[name] <= _LANES_TOLERANCE * cycles[best]]
+    chosen = loops.knob("lanes", options, best)
+    if chosen in tilings:
+        schedule_tiles(tilings[chosen], enclosing)
     else:
-        schedule_rows(work)
+        schedule_rows(loops)
 
 
-def _schedule_group(anchor: Work, group: Group) -> None:
+def _schedule_group(anchor: StageLoops, group: Group) -> None:
     """Cut the anchor into pieces that fit a cache, and run every member once for each piece."""
     context, target = anchor.context, anchor.target
-    definitions = [context.definition(number) for number in group.ties]
+    definitions = [context.definition(number) for number in group.axes]
     local: set[Buffer] = {array for each in definitions[1:] for array in each.outputs}
-    products = any(map(is_contraction, definitions))
-    threads = anchor.threads(sum(costs.cycles(d, lanes_for(d, target)) for d in definitions))
-    shared = [dim for axis in group.shared for dim in anchor.dims if dim.vars[0] is axis]
-    count = size_of(shared)
+    has_contraction = any(map(is_contraction, definitions))
+    cycles = sum(costs.cycles(each, lanes_for(each, target)) for each in definitions)
+    threads = anchor.choose_threads(cycles)
+    shared = [dim for axis in group.shared for dim in anchor.spatial if dim.vars[0] is axis]
 
-    granule = TILE_ROWS if products else 1
-    if shared[-1] is anchor.dims[-1]:
-        granule = max(anchor.lanes, costs.CACHE_LINE // anchor.definition.outputs[0].dtype.bytes)
-    stored = sum(array.bytes for array in local) + anchor.definition.outputs[0].bytes
-    room = target.l2_bytes // 4 if products else target.l1_bytes // 2
-    size = max(room * count // stored, 4 * granule if granule > 1 else 1)
-    for n, dim in enumerate(shared):  # what pieces have in common is worked out twice
-        halo = max(ties[dim.vars[0]].halo for ties in group.ties.values())
-        size = max(size, 8 * halo * size_of(shared[n + 1 :]))
-    size = max(min(size, count // threads) // granule, 1)
-    size = granule * anchor.knob(
-        "piece", costs.around(size, 1, costs.ceil_div(count, granule)), size
-    )
-
-    pieces, inside = anchor.carve(shared, size, granule)
-    if not pieces:
-        pieces, inside[0] = [(cut := anchor.split(inside[0], inside[0].extent))[0]], cut[1]
-    stepped, task, steps = pieces[-1], None, 1
-    if products:  # a task takes several pieces, for which it packs the other operands once
-        wanted = costs.ceil_div(4 * threads if threads > 1 else 1, size_of(pieces[:-1]))
-        steps = costs.ceil_div(stepped.extent, wanted)
-        pieces[-1], turns = anchor.split(stepped, steps)
-        task = anchor.share(pieces, threads)
-        piece = anchor.share([turns], 1)
+    size, unit = _piece_size(anchor, group, shared, local, has_contraction, threads)
+    pieces, inside = anchor.strip_mine(shared, size, unit)
+    if not pieces:  # The members need a loop to attach to, even if it runs only once.
+        once, inside[0] = anchor.split(inside[0], inside[0].extent)
+        pieces = [once]
+    last_cut, task, pieces_per_task = pieces[-1], None, 1
+    if has_contraction:
+        # A task takes several pieces, so that it packs the operands that they share only once.
+        all_tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        tasks = costs.ceil_div(all_tasks, size_of(pieces[:-1]))
+        pieces_per_task = costs.ceil_div(last_cut.extent, tasks)
+        pieces[-1], within_task = anchor.split(last_cut, pieces_per_task)
+        task = anchor.place_tasks(pieces, threads)
+        piece = anchor.place_tasks([within_task], 1)
     else:
-        piece = anchor.share(pieces, threads)
+        piece = anchor.place_tasks(pieces, threads)
     assert piece is not None
-    within = {dim.vars[0]: dim for dim in inside}
-    anchor.dims = [
-        within.get(d.vars[0], d) for d in anchor.dims if d not in shared or d.vars[0] in within
-    ]
+    anchor.keep_inner_parts(shared, inside)
     anchor.is_root = False
 
-    for number, ties in group.ties.items():
+    for number, matches in group.axes.items():
         if number not in context.state.plans:
             continue
         if number != anchor.number:
             context.stage(number).compute_at(anchor.stage, piece)
-        work = anchor if number == anchor.number else Work(context, number)
-        work.local = local
-        rows = steps * math.prod(dim.extent for dim in inside)
-        place = (anchor.stage, task) if task else None
-        _schedule_stage(work, Repetition(place, ties[stepped.vars[0]].axis, rows) if task else None)
+        loops = anchor if number == anchor.number else StageLoops(context, number)
+        loops.local = local
+        enclosing = None
+        if task:
+            rows = pieces_per_task * math.prod(dim.extent for dim in inside)
+            enclosing = EnclosingLoop((anchor.stage, task), matches[last_cut.vars[0]].axis, rows)
+        _schedule_stage(loops, enclosing)
+
+
+def _piece_size(
+    anchor: StageLoops,
+    group: Group,
+    shared: list[Dim],
+    local: set[Buffer],
+    has_contraction: bool,
+    threads: int,
+) -> tuple[int, int]:
+    """How many iterations of the `shared` loops make a piece, and the unit in which it is cut."""
+    target, output, count = anchor.target, anchor.definition.outputs[0], size_of(shared)
+    unit = MIN_PIECE_ROWS if has_contraction else 1
+    if shared[-1] is anchor.spatial[-1]:  # The cut crosses the rows, so keep cache lines whole.
+        unit = max(anchor.lanes, costs.CACHE_LINE // output.dtype.bytes)
+    stored = sum(array.bytes for array in local) + output.bytes
+    # The rest of the cache is left for the inputs, and for a contraction's packed operand.
+    room = target.l2_bytes // 4 if has_contraction else target.l1_bytes // 2
+    size = max(room * count // stored, _MIN_UNITS_PER_PIECE * unit if unit > 1 else 1)
+    for n, dim in enumerate(shared):
+        halo = max(matches[dim.vars[0]].halo for matches in group.axes.values())
+        size = max(size, _PIECE_PER_HALO * halo * size_of(shared[n + 1 :]))
+    units = max(min(size, count // threads) // unit, 1)
+    units = anchor.knob("piece", costs.around(units, 1, costs.ceil_div(count, unit)), units)
+    return unit * units, unit

@@ -1,4 +1,21 @@
-"""Finds the producers that can run piece by piece inside their consumer, as a softmax's do."""
+"""Finds fusion groups: producers that can run piece by piece inside the loops of their consumer.
+
+The goal is for intermediate results to stay in a cache. The last stage of a group is its *anchor*,
+and the others are its *members*. The anchor is cut into *pieces* along the axes that all of them
+share, and each member computes only what one piece needs. For a softmax of 1024 rows of 512:
+
+    m[1024] = max of each row of x         for piece in parallel(342):
+    e[1024, 512] = exp(x - m)                m[3] = ...
+    r[1024] = 1 / sum of each row of e       e[3, 512] = ...
+    y[1024, 512] = e * r                     r[3] = ...
+                                             3 rows of y = ...
+
+A producer stays out if a stage outside the group reads it, if it is read at anything but a positive
+multiple of a shared axis plus a small window, or if taking it in would leave fewer pieces than
+threads. Contractions join only when the operands that every piece reads again are small, as the
+keys and values are in attention. This module finds the group; `cpu.py` and `gpu/fusion.py`
+schedule it.
+"""
 
 import heapq
 import math
@@ -10,61 +27,69 @@ from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.sketch import costs
-from tensorsched.sketch.splitting import MOST_TERMS
-from tensorsched.sketch.work import Context
+from tensorsched.sketch.context import Context
+from tensorsched.sketch.splitting import MAX_TERMS
 
-_MOST_MEMBERS = 24
-_WIDEST_HALO = 16
-# A piece with fewer rows would not fill a register tile or two.
-TILE_ROWS = 12
+# These are hand-set limits. The first two bound the time that the search for a group takes.
+_MAX_MEMBERS, _MAX_READS = 24, 24
+_MAX_HALO = 16
+# A piece of a contraction needs this many rows to fill one or two register tiles.
+MIN_PIECE_ROWS = 12
 
 
 @dataclass(frozen=True)
-class Tie:
-    """A stage's `axis` moves with one of the anchor's, and needs `halo` more elements of it."""
+class MatchedAxis:
+    """The axis of a stage that advances with one of the anchor's.
+
+    The `halo` is how many elements of it a piece needs beyond its own, as under a stencil.
+    """
 
     axis: Var
     halo: int = 0
 
 
-Ties = dict[Var, Tie]
+# For one stage: its axis for each of the anchor's that it follows.
+AxisMap = dict[Var, MatchedAxis]
 
 
 @dataclass
 class Group:
-    """The anchor and then the members, consumers first. All are tied to the `shared` axes."""
+    """`shared` has the anchor's axes that every member follows, along which pieces may be cut.
+
+    `axes` has an entry for each stage: the anchor first, and each member after its consumers.
+    """
 
     shared: list[Var]
-    ties: dict[int, Ties] = field(default_factory=dict)
+    axes: dict[int, AxisMap] = field(default_factory=dict)
 
     @property
     def members(self) -> list[int]:
-        return list(self.ties)[1:]
+        return list(self.axes)[1:]
 
 
 def is_contraction(definition: Definition) -> bool:
-    """Whether a reduction uses each of two reads many times over, along different axes."""
+    """Whether a reduction reuses each of two reads along a different axis, as a matmul does."""
     if definition.reduction is None:
         return False
-    reads = [
-        r for r in reads_in(definition.reduction.terms) if r.vars & set(definition.reduce_axes)
-    ]
-    # A read that only divides an index, as in a grouped convolution, stands still for a while.
-    moved = [
+    reduce_axes = set(definition.reduce_axes)
+    reads = [read for read in reads_in(definition.reduction.terms) if read.vars & reduce_axes]
+    # Only a constant stride counts as varying. An index like `c // 8`, as in a grouped convolution,
+    # stays the same for several iterations, and so the read is still reused along `c`.
+    varying = [
         {axis for axis in definition.axes for x in read.indices if index.stride(x, axis)}
-        for read in reads[:_MOST_MEMBERS]
+        for read in reads[:_MAX_READS]
     ]
-    return any(a - b and b - a for a in moved for b in moved)
+    return any(a - b and b - a for a in varying for b in varying)
 
 
 def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
-    """`rank` orders the stages, producers first."""
-    if is_contraction(context.definition(anchor)) or _reaches_contraction(context, anchor):
+    """The group for a CPU, with contractions if that pays. `rank` puts producers first."""
+    if _has_contraction_nearby(context, anchor):
         group = grow_group(context, anchor, rank, contractions=True)
-        definitions = [context.definition(number) for number in group.ties]
-        has_sum = any(each.reduction for each in definitions[1:])
+        definitions = [context.definition(number) for number in group.axes]
+        has_reducing_member = any(each.reduction for each in definitions[1:])
         if (
-            has_sum
+            has_reducing_member
             and any(map(is_contraction, definitions))
             and context.knob(anchor, "fuse_products", [False, True], _fusing_pays(context, group))
         ):
@@ -74,99 +99,114 @@ def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
     return grow_group(context, anchor, rank, contractions=False)
 
 
-def _reaches_contraction(context: Context, anchor: int) -> bool:
+def _has_contraction_nearby(context: Context, anchor: int) -> bool:
+    """Whether the anchor, or one of the nearest stages that it depends on, is a contraction."""
     near = [anchor]
     for number in near:
         if is_contraction(context.definition(number)):
             return True
-        sources = context.sources(number)
-        near += [each for each in sources if each not in near and len(near) < _MOST_MEMBERS]
+        producers = context.producers(number)
+        near += [each for each in producers if each not in near and len(near) < _MAX_MEMBERS]
     return False
 
 
 def _fusing_pays(context: Context, group: Group) -> bool:
-    """Each piece reads the contractions' other operands again, so those must be the smaller."""
-    made = {array for number in group.members for array in context.definition(number).outputs}
+    """Whether a group with contractions saves more memory traffic than it adds.
+
+    It keeps the intermediate results in a cache, but every piece reads the other operands again.
+    """
+    target = context.target
+    intermediates = {a for number in group.members for a in context.definition(number).outputs}
+    saved = sum(array.bytes for array in intermediates)
     stages = [
-        (context.definition(n), ties[group.shared[-1]].axis) for n, ties in group.ties.items()
+        (context.definition(number), matches[group.shared[-1]].axis)
+        for number, matches in group.axes.items()
     ]
-    again = sum(_bytes_read_again(*each) for each in stages)
+    reread = sum(_bytes_reread(*each) for each in stages)
     weights = sum(a.bytes for stage, _ in stages for a in stage.inputs if a in context.constant)
-    pieces = math.prod(axis.extent for axis in group.shared)
+    rows = math.prod(axis.extent for axis in group.shared)
     return (
-        max(again, weights) <= max(sum(array.bytes for array in made), 2 * context.target.l1_bytes)
-        and weights <= context.target.l2_bytes // 2
+        max(reread, weights) <= max(saved, 2 * target.l1_bytes)
+        and weights <= target.l2_bytes // 2
         and not _is_better_whole(context, *stages[0])
-        and pieces >= TILE_ROWS * context.target.threads
+        and rows >= MIN_PIECE_ROWS * target.threads
     )
 
 
-def _bytes_read_again(definition: Definition, rows: Var) -> int:
+def _bytes_reread(definition: Definition, rows: Var) -> int:
+    """The size of the operands that do not depend on `rows`, which every piece therefore reads."""
     return sum(r.buffer.bytes for r in reads_in(definition.expressions) if rows not in r.vars)
 
 
 def _is_better_whole(context: Context, definition: Definition, rows: Var) -> bool:
-    """Whether a product's weights outweigh the rows that pieces would keep in the cache."""
-    moving = [read.buffer for read in reads_in(definition.expressions) if rows in read.vars]
-    kept = max(array.bytes for array in (*moving, *definition.outputs))
-    is_heavy = _bytes_read_again(definition, rows) > max(kept, context.target.l1_bytes)
+    """Whether a contraction would read more again than cutting it into pieces keeps in a cache."""
+    by_row = [read.buffer for read in reads_in(definition.expressions) if rows in read.vars]
+    kept = max(array.bytes for array in (*by_row, *definition.outputs))
+    is_heavy = _bytes_reread(definition, rows) > max(kept, context.target.l1_bytes)
     return is_heavy and is_contraction(definition)
 
 
 def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
+    """Add producers greedily. `contractions` says whether members may be contractions.
+
+    The latest producer is tried first, so all its consumers have been decided by then.
+    """
     state, head = context.state, context.definition(anchor)
-    along = head.axes[head.scan.axis] if head.scan else None
+    scanned = head.axes[head.scan.axis] if head.scan else None
     axes = _batches_first(head) if contractions else head.axes
-    shared = [axis for axis in axes if axis.extent > 1 and axis is not along]
-    group = Group(shared, {anchor: {axis: Tie(axis) for axis in shared}})
+    all_axes = [axis for axis in axes if axis.extent > 1 and axis is not scanned]
+    group = Group(all_axes, {anchor: {axis: MatchedAxis(axis) for axis in all_axes}})
     pending, seen, number = list[tuple[int, int]](), set[int](), anchor
-    while len(group.ties) <= _MOST_MEMBERS:
-        if number in group.ties:
-            for source in set(context.sources(number)) - seen:
-                seen.add(source)
-                if source in rank and context.is_movable(source):
-                    heapq.heappush(pending, (-rank[source], source))
+    while len(group.axes) <= _MAX_MEMBERS:
+        if number in group.axes:
+            for producer in set(context.producers(number)) - seen:
+                seen.add(producer)
+                if producer in rank and context.can_attach(producer):
+                    heapq.heappush(pending, (-rank[producer], producer))
         if not pending:
             break
         _, number = heapq.heappop(pending)
         member = context.definition(number)
         terms = math.prod(axis.extent for axis in member.reduce_axes)
-        if not set(state.consumers(number)) <= set(group.ties) or not costs.points(member):
+        if not set(state.consumers(number)) <= set(group.axes) or not costs.points(member):
             continue
-        if terms > MOST_TERMS or (is_contraction(member) and not contractions):
+        if terms > MAX_TERMS or (is_contraction(member) and not contractions):
             continue
-        ties = _ties(context, group, number, 0 if contractions else _WIDEST_HALO)
-        kept = [axis for axis in group.shared if axis in ties]
+        matches = _match_axes(context, group, number, 0 if contractions else _MAX_HALO)
+        kept = [axis for axis in group.shared if axis in matches]
         if contractions and kept:
-            # Products are cut into rows. An operand that all rows share must not undo that.
+            # Contractions are cut into rows. The first member may drop the trailing axes to get
+            # there, but no later one may drop more: attention's keys would take the rows away.
             keeps_rows = kept == group.shared or (
-                group.shared == shared and kept == shared[: len(kept)]
+                group.shared == all_axes and kept == all_axes[: len(kept)]
             )
-            if not keeps_rows or _is_better_whole(context, member, ties[kept[-1]].axis):
+            if not keeps_rows or _is_better_whole(context, member, matches[kept[-1]].axis):
                 continue
         if kept and (kept == group.shared or _may_narrow(context, head, member, kept)):
-            group.shared, group.ties[number] = kept, ties
+            group.shared, group.axes[number] = kept, matches
     return group
 
 
 def _batches_first(head: Definition) -> list[Var]:
-    """A product's rows come after its batches, however its result is laid out."""
+    """A stage's axes, with a contraction's batch axes before its rows whatever its layout is."""
     reads = reads_in(head.reduction.terms) if head.reduction and is_contraction(head) else []
     outer = sorted(head.axes[:-1], key=lambda axis: not all(axis in r.vars for r in reads))
     return [*outer, *head.axes[-1:]]
 
 
 def _may_narrow(context: Context, head: Definition, member: Definition, kept: list[Var]) -> bool:
-    """Whether pieces that are cut along the `kept` axes alone are still good ones."""
-    long = [axis for axis in _batches_first(head) if axis.extent > 1]
+    """Whether a member is worth taking in, if pieces can then be cut only along `kept`."""
+    axes = [axis for axis in _batches_first(head) if axis.extent > 1]
     pieces = math.prod(axis.extent for axis in kept)
-    if kept[-1] is long[-1]:
+    if kept[-1] is axes[-1]:  # Along the last axis, a piece is at least one cache line.
         pieces //= costs.CACHE_LINE // head.outputs[0].dtype.bytes
-    matters = kept[0] is long[0] or 2 * costs.points(member) >= math.prod(head.shape)
-    return matters and pieces >= max(context.target.threads, 2)
+    # Losing the outermost axis makes pieces strided, which only a member with much work repays.
+    is_worth_it = kept[0] is axes[0] or 2 * costs.points(member) >= math.prod(head.shape)
+    return is_worth_it and pieces >= max(context.target.threads, 2)
 
 
-def _ties(context: Context, group: Group, number: int, widest_halo: int) -> Ties:
+def _match_axes(context: Context, group: Group, number: int, max_halo: int) -> AxisMap:
+    """For each shared axis, the axis of the stage that all its readers advance along with it."""
     member, found = context.definition(number), {}
     readers = {each: context.definition(each) for each in context.state.consumers(number)}
     reads = [
@@ -178,25 +218,29 @@ def _ties(context: Context, group: Group, number: int, widest_halo: int) -> Ties
     for shared in group.shared:
         for n, axis in enumerate(member.axes):
             uses = [
-                (group.ties[reader][shared], read.indices[n], readers[reader].reduce_axes)
+                (group.axes[reader][shared], read.indices[n], readers[reader].reduce_axes)
                 for reader, read in reads
             ]
             halo = _halo(uses)
             is_scanned = member.scan is not None and member.scan.axis == n
-            if halo is not None and halo <= widest_halo and not is_scanned:
-                found[shared] = Tie(axis, halo)
+            if halo is not None and halo <= max_halo and not is_scanned:
+                found[shared] = MatchedAxis(axis, halo)
     return found
 
 
-def _halo(uses: list[tuple[Tie, Expr, tuple[Var, ...]]]) -> int | None:
-    """None unless each index is the same multiple of its tied axis, plus a window."""
+def _halo(uses: list[tuple[MatchedAxis, Expr, tuple[Var, ...]]]) -> int | None:
+    """How many elements neighbouring pieces both need, along one axis of a producer.
+
+    Each use is a reader's matched axis, the index that it reads at, and its reduction axes. Gives
+    None unless every index is the same positive multiple of that axis, plus a bounded offset.
+    """
     steps, lowest, highest = set(), [], []
-    for tie, position, window in uses:
-        step = index.stride(position, tie.axis)
-        rest = index.sub(position, index.mul(tie.axis, step or 0))
-        if not step or step < 0 or rest.reads or not rest.vars <= set(window):
+    for match, position, window in uses:
+        step = index.stride(position, match.axis)
+        offset = index.sub(position, index.mul(match.axis, step or 0))
+        if not step or step < 0 or offset.reads or not offset.vars <= set(window):
             return None
         steps.add(step)
-        lowest.append(rest.lo)
-        highest.append(rest.hi + tie.halo * step)
+        lowest.append(offset.lo)
+        highest.append(offset.hi + match.halo * step)
     return max(max(highest) - min(lowest) + 1 - steps.pop(), 0) if len(steps) == 1 else None

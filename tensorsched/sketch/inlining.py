@@ -1,4 +1,18 @@
-"""Decides which stages are not stored at all."""
+"""Inlining: decides which stages are never stored, but computed where they are read.
+
+An element-wise stage is inlined if computing it again at each read costs less than storing it. A
+reduction is merged with a consumer that only finishes each total, which is called its *epilogue*.
+
+    e[i, j] = exp(x[i, j])
+    y[i, j] = e[i, j] + 1                   y[i, j] = exp(x[i, j]) + 1
+
+    c[i, j] = sum(A[i, k] * B[k, j])        total = sum(A[i, k] * B[k, j])
+    y[i, j] = max(c[i, j], 0)               y[i, j] = max(total, 0)
+
+If a matmul read `e`, it would compute each `exp` once for every column, so there `e` stays stored.
+Outputs and scans are never inlined. Nor is a stage that would make its consumer's expression too
+large, or one that reads only constants and can run once at build time.
+"""
 
 import math
 from collections.abc import Container
@@ -7,33 +21,41 @@ from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.sketch import costs
-from tensorsched.sketch.work import Context
+from tensorsched.sketch.context import Context
 
-# A cap on the merged expression keeps the time for a long chain linear.
-MOST_NODES = 300
-# In operations for each element: what storing it costs, and what could still be a gain.
-_STORING, _DOUBTFUL = 2.0, 64.0
-# There, unrolled rows share most of the repeats, and one loop overlaps all reads and writes.
-_STORING_IN_STENCILS = 16.0
-# A guard costs something only in the tiles at an edge, unless it differs between lanes.
-_GUARD, _GUARD_ON_LANES = 0.06, 2.0
+# The size of a merged expression is capped, so that a long chain is scheduled in linear time.
+MAX_NODES = 300
+
+# These are hand-set estimates, in operations for each element of the producer.
+# What it costs to store an element and load it again.
+_STORE_COST = 2.0
+# A stencil tolerates more repetition, because its unrolled rows share most of it, and because a
+# single loop overlaps all the reads and writes.
+_STORE_COST_IN_STENCILS = 16.0
+# Up to the first extra cost a stage is always inlined, and above the second never. Between them,
+# the tuner may try both.
+_SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
+# A guard costs something only in the edge tiles, unless it differs between the lanes of a vector.
+_GUARD_COST, _LANE_GUARD_COST = 0.06, 2.0
 
 
-def inline_stages(context: Context, spared: Container[int] = ()) -> None:
-    stages = [number for number in context.state.stages() if number not in spared]
+def inline_stages(context: Context, kept: Container[int] = ()) -> None:
+    """Inline every stage for which that pays, except those in `kept`."""
+    stages = [number for number in context.state.stages() if number not in kept]
     for number in stages:
-        if _is_inner(context, number) and _inlining_pays(context, number):
+        if _is_intermediate(context, number) and _inlining_pays(context, number):
             context.stage(number).inline()
-    # Where a value's uses have met again in one stage, as in x * tanh(x), nothing is repeated.
+    # In `x * tanh(x)`, the first sweep saw two consumers of `x`. Now that they are one stage,
+    # inlining `x` repeats nothing.
     for number in reversed(stages):
-        if _is_inner(context, number) and _repeats(context, number) == 0:
+        if _is_intermediate(context, number) and _recomputations(context, number) == 0:
             context.stage(number).inline()
     for number in stages:
-        if _is_inner(context, number) and _has_epilogue(context, number):
+        if _is_intermediate(context, number) and _has_epilogue(context, number):
             context.stage(number).inline()
 
 
-def _is_inner(context: Context, number: int) -> bool:
+def _is_intermediate(context: Context, number: int) -> bool:
     return number in context.state.plans and not context.state.is_output(number)
 
 
@@ -41,27 +63,31 @@ def _reads_of(producer: Definition, exprs: tuple[Expr, ...]) -> list[Read]:
     return [read for read in reads_in(exprs) if read.buffer in producer.outputs]
 
 
-def _crosses_into_calls(context: Context, producer: Definition, consumer: Definition) -> bool:
+def _moves_work_into_calls(context: Context, producer: Definition, consumer: Definition) -> bool:
     """Whether work that could be done once, at build time, would be done in every call."""
-    early = [each.outputs[0] in context.constant for each in (producer, consumer)]
+    loses_constant = (
+        producer.outputs[0] in context.constant and consumer.outputs[0] not in context.constant
+    )
+    # A broadcast is cheaper to compute than to read back, so it is inlined all the same.
     expands = producer.outputs[0].size > 2 * sum(array.size for array in producer.inputs)
-    return early == [True, False] and not expands
+    return loses_constant and not expands
 
 
-def _repeats(context: Context, number: int) -> float | None:
-    """How many times more each element is worked out if inlined. None if it must not be."""
+def _recomputations(context: Context, number: int) -> float | None:
+    """How many extra times inlining would compute each element, or None if it is ruled out."""
     producer = context.definition(number)
     if producer.reduction or producer.scan:
         return None
     evaluations, nodes = 0, producer.node_count
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     for consumer in consumers:
-        if consumer.node_count > MOST_NODES:  # Each of its many producers would search it.
+        # This is tested first, since searching a huge consumer for each producer is quadratic.
+        if consumer.node_count > MAX_NODES:
             return None
         reads = _reads_of(producer, consumer.expressions)
-        if consumer.node_count + len(reads) * nodes > MOST_NODES:
+        if consumer.node_count + len(reads) * nodes > MAX_NODES:
             return None
-        if _crosses_into_calls(context, producer, consumer):
+        if _moves_work_into_calls(context, producer, consumer):
             return None
         places = {read.indices for read in reads}
         in_terms = consumer.reduction and _reads_of(producer, consumer.reduction.terms)
@@ -72,48 +98,49 @@ def _repeats(context: Context, number: int) -> float | None:
 
 
 def _inlining_pays(context: Context, number: int) -> bool:
-    if (repeats := _repeats(context, number)) is None:
+    if (repeats := _recomputations(context, number)) is None:
         return False
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
-    # As the end of a reduction it is stored at no cost.
-    is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.sources(number))
-    if extra > _DOUBTFUL or (extra <= _STORING / 8 and not is_epilogue):
-        return extra <= _DOUBTFUL
+    # As a reduction's epilogue, the stage is stored in place of the totals, at no extra cost.
+    is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.producers(number))
+    if extra > _SURELY_COSTLY or (extra <= _SURELY_CHEAP and not is_epilogue):
+        return extra <= _SURELY_COSTLY
     is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
-    pays = extra <= (_STORING_IN_STENCILS if is_stencil else _STORING) and not is_epilogue
+    pays = extra <= (_STORE_COST_IN_STENCILS if is_stencil else _STORE_COST) and not is_epilogue
     return context.knob(number, "inline", [False, True], pays)
 
 
 def _cost_beyond_a_load(producer: Definition) -> float:
+    """How much more it costs to compute an element than to load it."""
     cost: float = max(costs.operations_per_point(producer) - 1, 0)
     for node in postorder(producer.results):
         if costs.is_guard(node):
             on_lanes = producer.axes and producer.axes[-1] in node.args[0].vars
-            cost += _GUARD_ON_LANES if on_lanes else _GUARD
+            cost += _LANE_GUARD_COST if on_lanes else _GUARD_COST
         elif isinstance(node, Read) and any(
             x.vars and not isinstance(x, Var) for x in node.indices
         ):
-            cost += _GUARD  # such a read cannot be packed
+            cost += _GUARD_COST  # Once inlined, a read with a computed index cannot be packed.
     return cost
 
 
 def _has_epilogue(context: Context, number: int) -> bool:
-    """Whether a reduction's only consumer just finishes each total."""
+    """Whether a stage is a reduction whose only consumer reads each total exactly once."""
     producer, consumers = context.definition(number), context.state.consumers(number)
     if not producer.reduction or len(consumers) != 1 or context.state.is_output(number):
         return False
     consumer = context.definition(consumers[0])
-    if consumer.reduction or consumer.scan or _crosses_into_calls(context, producer, consumer):
+    if consumer.reduction or consumer.scan or _moves_work_into_calls(context, producer, consumer):
         return False
     first, *others = _reads_of(producer, consumer.results)
     varying = [axis for axis in consumer.axes if axis.extent > 1]
-    moving = [x for x in first.indices if x.lo != x.hi]
+    indices = [x for x in first.indices if x.lo != x.hi]
     return (
         all(read.indices == first.indices for read in others)
         and all(x.lo >= 0 and x.hi < n for x, n in zip(first.indices, producer.shape, strict=True))
-        and len(moving) == len(varying)
-        and set(moving) == set(varying)
-        and producer.node_count + consumer.node_count <= 2 * MOST_NODES
+        and len(indices) == len(varying)
+        and set(indices) == set(varying)
+        and producer.node_count + consumer.node_count <= 2 * MAX_NODES
     )

@@ -12,7 +12,7 @@ _Kind = TypeVar("_Kind", bound=Option)
 
 @dataclass(frozen=True)
 class Knob:
-    """Options that are whole numbers are in ascending order."""
+    """One choice, and the `value` that was chosen. Options that are whole numbers are sorted."""
 
     name: str
     options: tuple[Option, ...]
@@ -28,7 +28,7 @@ class Knobs:
         self._asked: dict[str, Knob] = {}
 
     def __call__(self, name: str, options: Iterable[_Kind], default: _Kind | None = None) -> _Kind:
-        """One of `options`: when not tuning `default`, or else the first."""
+        """Give one of `options`. Outside tuning that is `default`, or else the first."""
         listed = list(dict.fromkeys([*options, *([] if default is None else [default])]))
         kinds = {type(option) for option in listed}
         if not isinstance(name, str) or len(kinds) != 1 or not kinds <= {bool, int, str}:

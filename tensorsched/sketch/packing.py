@@ -1,4 +1,17 @@
-"""Copies of a tiled reduction's operands, in the order in which the tiles read them."""
+"""Packing: copies a tiled reduction's vector operand into the order in which the tiles read it.
+
+A tile reads a narrow strip of every row of the operand, which is called a panel. In place, its rows
+lie far apart, and perhaps its lanes too. In the copy, each panel is one contiguous run. For a tile
+that is 16 columns wide:
+
+    C[i, j] += A[i, k] * B[k, j]       B.local[d0, d1, d2] = B[d1, d0 * 16 + d2]
+                                       C[i, j] += A[i, k] * B.local[j // 16, k, j % 16]
+
+A constant is packed once, at build time. Any other operand is usually packed a block at a time, by
+the task that uses it. Only one operand is packed, and only if the column variable alone is one of
+its indices, which rules out `x[j + k]`. If the lanes are contiguous already, the copy is skipped
+when the operand is one panel, when the terms are few, or when too few rows would reuse it.
+"""
 
 from typing import Any
 
@@ -11,96 +24,111 @@ from tensorsched.schedule import Axis, Stage
 from tensorsched.sketch import costs
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
-from tensorsched.sketch.work import Work, size_of, stride
+from tensorsched.sketch.stage_loops import StageLoops, size_of, stride
 
-Place = tuple[Stage, Axis]
-_AHEAD = 8  # rows
+# The arguments of `compute_at`: a stage and one of its loops.
+AttachPoint = tuple[Stage, Axis]
+
+# These are hand-set estimates.
+# A shorter panel stays in the L1 cache whatever its layout is.
+_MIN_TERMS = 32
+# A producer whose expression is deeper than this is not inlined into the copy.
+_MAX_INLINED_DEPTH = 100
+# The hardware does not prefetch short runs that lie this far apart, so the copy does.
+_FAR_STRIDE_BYTES = 16 * costs.CACHE_LINE
+_PREFETCHED_ROWS = 8
 
 
 def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
-    """`reuse` is the number of rows that will read one copy."""
-    work = tiling.work
+    """The read to pack, if any. `reuse` is the number of rows that will read one copy."""
+    loops = tiling.loops
     for read in sorted(tiling.panels, key=lambda read: -read.buffer.size):
+        # The copy has up to two more axes than its source.
         if not tiling.can_pack(read) or len(read.indices) + 2 > limits.RANK:
             continue
-        if read.buffer in work.local and not is_read_once(work, read):
+        if read.buffer in loops.local and not is_read_once(loops, read):
             continue
         if stride(read, tiling.columns) != 1 or tiling.instruction:
             return read
-        if tiling.columns.extent == tile.vectors * tiling.lanes or size_of(work.terms) < 32:
+        is_one_panel = tiling.columns.extent == tile.vectors * tiling.lanes
+        if is_one_panel or size_of(loops.reducing) < _MIN_TERMS:
             return None
-        is_free = read.buffer in work.context.constant
-        far = read.buffer.bytes > work.target.l1_bytes
-        # Rows of a copy are whole, aligned vectors.
+        is_free = read.buffer in loops.context.constant
+        exceeds_l1 = read.buffer.bytes > loops.target.l1_bytes
+        # The copy's rows are whole, aligned vectors, even if the source's are not.
         is_ragged = tiling.columns.extent % tiling.lanes > 0
-        pays = (far or is_ragged) and reuse >= ROWS_TO_PACK
-        if is_free or work.knob("pack", [False, True], pays):
+        pays = (exceeds_l1 or is_ragged) and reuse >= ROWS_TO_PACK
+        if is_free or loops.knob("pack", [False, True], pays):
             return read
         return None
     return None
 
 
-def is_read_once(work: Work, read: Read) -> bool:
-    """Otherwise the other reads would go through the copy too, and need other parts of it."""
-    reads = reads_in(work.definition.expressions)
+def is_read_once(loops: StageLoops, read: Read) -> bool:
+    """Whether the stage has no other read of the same buffer.
+
+    `cache_read` redirects all of them, so a copy of one block would have to cover the others too.
+    """
+    reads = reads_in(loops.definition.expressions)
     return sum(each.buffer is read.buffer for each in reads) == 1
 
 
-def pack(tiling: Tiling, tile: Tile, read: Read, place: Place | None) -> Tensor:
-    """Panels as wide as the tile, each with its terms one after another."""
-    work, context, width = tiling.work, tiling.work.context, tile.vectors * tiling.lanes
+def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tensor:
+    """Add and schedule the copy. With no loop to attach it `at`, the whole operand is copied."""
+    loops, context, width = tiling.loops, tiling.loops.context, tile.vectors * tiling.lanes
     assert isinstance(read.buffer, Array)
     column = read.indices.index(tiling.columns.vars[-1])
-    order = {dim.vars[0]: n for n, dim in enumerate(work.terms, 1)}
-    depth = [max((order.get(var, 0) for var in x.vars), default=0) for x in read.indices]
-    others = sorted((n for n in range(len(depth)) if n != column), key=depth.__getitem__)
-    last = work.terms[-1].vars[0]
-    grouped = others[-1] if others and read.indices[others[-1]] is last else None
+    # For each index, the level of the innermost reduction loop that it uses, or 0 for none.
+    loop_levels = {dim.vars[0]: n for n, dim in enumerate(loops.reducing, 1)}
+    level = [max((loop_levels.get(var, 0) for var in x.vars), default=0) for x in read.indices]
+    others = sorted((n for n in range(len(level)) if n != column), key=level.__getitem__)
+    # A dot-product instruction wants each lane's `group` consecutive terms side by side.
+    innermost = loops.reducing[-1].vars[0]
+    grouped = others[-1] if others and read.indices[others[-1]] is innermost else None
     group = tiling.instruction.group if tiling.instruction and grouped is not None else 1
 
     def layout(*i: Any) -> list[Any]:
-        terms = [i[n] // group if n == grouped else i[n] for n in others if depth[n]]
-        inner = [i[column] % width, *([i[grouped or 0] % group] if group > 1 else [])]
-        return [*(i[n] for n in others if not depth[n]), i[column] // width, *terms, *inner]
+        batches = [i[n] for n in others if not level[n]]
+        terms = [i[n] // group if n == grouped else i[n] for n in others if level[n]]
+        within_group = [i[grouped or 0] % group] if group > 1 else []
+        return [*batches, i[column] // width, *terms, i[column] % width, *within_group]
 
     source = context.state.producers.get(read.buffer, -1)
-    is_fed = source in work.feeders() and read.buffer not in work.local
-    copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=[work.stage])
+    is_private = source in loops.private_producers() and read.buffer not in loops.local
+    copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=[loops.stage])
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)
-    if place:
-        stage.compute_at(*place)
-    if is_fed and max(each.depth for each in context.definition(source).results) < 100:
-        context.stage(source).inline()  # so it is worked out as it is packed
-    _schedule_copy(Work(context, stage._number), group)
+    if at:
+        stage.compute_at(*at)
+    if is_private and max(x.depth for x in context.definition(source).results) < _MAX_INLINED_DEPTH:
+        context.stage(source).inline()  # The operand is then computed as it is packed.
+    _schedule_copy(StageLoops(context, stage._number), group)
     return copy
 
 
-def _schedule_copy(work: Work, group: int) -> None:
-    """In the order of the source, which comes from further away than the copy goes."""
-    inner = work.dims[-1 - (group > 1) :]
-    outer = work.dims[: -len(inner)]
-    if not outer or not work.reads or inner[-1].vars[0] is not work.definition.axes[-1]:
-        schedule_elementwise(work)
+def _schedule_copy(loops: StageLoops, group: int) -> None:
+    """Copy in the source's order, since the source is in a slower cache than the copy."""
+    inner = loops.spatial[-2:] if group > 1 else loops.spatial[-1:]
+    outer = loops.spatial[: -len(inner)]
+    if not outer or not loops.reads or inner[-1].vars[0] is not loops.definition.axes[-1]:
+        schedule_elementwise(loops)
         return
-    read = max(work.reads, key=lambda read: read.buffer.size)
-    if stride(read, inner[0]) != 1 or size_of(inner) > work.lanes * work.most_copies:
+    read = max(loops.reads, key=lambda read: read.buffer.size)
+    if stride(read, inner[0]) != 1 or size_of(inner) > loops.lanes * loops.max_unroll:
         if group > 1:
-            work.dims = [*outer, work.join(inner)]
-        schedule_elementwise(work)
+            loops.spatial = [*outer, loops.fuse(inner)]
+        schedule_elementwise(loops)
         return
     outer.sort(key=lambda dim: -abs(stride(read, dim) or 0))
-    vector, threads = work.join(inner), work.threads()
+    vector, threads = loops.fuse(inner), loops.choose_threads()
     if threads > 1:
-        work.share([outer.pop(0)], threads)
-    work.arrange([*outer, vector])
-    work.stage.vectorize(vector.axis)
-    # Short runs, a page or more apart, are what the hardware does not fetch ahead.
-    far = [
-        d for d in outer if abs(stride(read, d) or 0) * read.dtype.bytes >= 16 * costs.CACHE_LINE
-    ]
-    is_large = read.buffer.bytes > work.target.l2_bytes and not work.is_root
-    ahead = work.knob("prefetch", [0, _AHEAD // 2, _AHEAD], _AHEAD) if far and is_large else 0
-    if ahead and isinstance(read.buffer, Array):
-        work.stage.prefetch(Tensor(read.buffer), far[-1].axis, ahead)
+        loops.place_tasks([outer.pop(0)], threads)
+    loops.place_inner([*outer, vector])
+    loops.stage.vectorize(vector.axis)
+    far = [d for d in outer if abs(stride(read, d) or 0) * read.dtype.bytes >= _FAR_STRIDE_BYTES]
+    if far and read.buffer.bytes > loops.target.l2_bytes and not loops.is_root:
+        options = [0, _PREFETCHED_ROWS // 2, _PREFETCHED_ROWS]
+        ahead = loops.knob("prefetch", options, _PREFETCHED_ROWS)
+        if ahead and isinstance(read.buffer, Array):
+            loops.stage.prefetch(Tensor(read.buffer), far[-1].axis, ahead)

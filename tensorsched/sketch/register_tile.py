@@ -1,9 +1,23 @@
-"""The tile of totals that a reduction keeps in registers: some rows of some vectors."""
+"""Chooses the register tile: the rows and vectors of totals that a reduction accumulates at once.
+
+With one total, each multiply-add needs two loads and waits for the one before it. A tile shares
+each load among a row or a column of totals. For a large float32 matmul with 16 registers of 8
+lanes, the tile is 6 rows of 2 vectors, so 8 loads serve 12 independent multiply-adds:
+
+    for k in range(K):                 for k in range(K):
+      C[i, j] += A[i, k] * B[k, j]       for ii in unrolled(6):
+                                           for ji in vectorized(16):
+                                             C[i, j] += A[i, k] * B[k, j]
+
+Every tile that fits the registers is priced, edge tiles included, and the cheapest is the default.
+The estimate counts only loads and arithmetic; the caches are left to `blocking.py`. Only one loop
+supplies the rows, or two fused ones. If nothing fits, the tile is one row of one vector.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Read
@@ -11,186 +25,247 @@ from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.schedule.custom_instruction import Instruction, operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
 from tensorsched.sketch import costs
-from tensorsched.sketch.work import Dim, Work, moves, size_of, stride
+from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
 _Key = TypeVar("_Key")
-# How many rows must read a panel for a copy of it to pay.
+
+# All of these are hand-set estimates, and none was fitted to measurements.
+# How many rows must read a panel for packing it to pay.
 ROWS_TO_PACK = 20
-_MOST_VECTORS = 8
-_LONGEST_WINDOW = 7
+_MAX_ROWS, _MAX_VECTORS = 16, 8
+# When two row loops are fused, each row needs a scalar register for its address.
+_MAX_FUSED_ROWS = 8
+# Fusing them must beat the plain tile by this factor, so that a tie goes to the simpler code.
+_FUSED_ROWS_GAIN = 1.005
+# A window is unrolled, so it must be short and leave room to unroll this many rows too.
+_MAX_WINDOW, _MIN_WINDOW_ROWS = 7, 4
+# A vector load counts as slightly more than a broadcast, which breaks ties towards taller tiles.
+_VECTOR_LOAD_WEIGHT = 1.1
+# Cycles that each load adds even when arithmetic is the bottleneck, since it still takes a slot in
+# the pipeline. Of two tiles with the same arithmetic, this favours the one with fewer loads.
+_CYCLES_PER_LOAD = 0.08
+# Cycles for the loop's own counter and branch in each step, which favours larger tiles.
+_LOOP_CYCLES = 0.3
+# An unpacked tile that ends inside a cache line shares that line with the next tile, and so it is
+# fetched twice. This is the slowdown, if a row has more full tiles than `_FEW_TILES`.
+_SPLIT_LINE_SLOWDOWN, _FEW_TILES = 1.25, 4
+# Cycles for each element that is transposed while it is packed.
+_TRANSPOSE_CYCLES = 0.5
+# Cycles to load or store one result when the lanes are not neighbours in memory.
+_SCATTER_CYCLES = 2
+# The tuner may try any tile whose estimate is within this factor of the best.
+_TILE_TOLERANCE = 1.35
+
+
+class _Load(NamedTuple):
+    """How one read of the term behaves in a tile."""
+
+    cost: float  # in plain loads; a gather costs more than one
+    is_vector: bool  # otherwise it is a scalar that is broadcast
+    # None if all rows share the load, and 0 if each row has its own. Otherwise the rows overlap:
+    # each reads what the row before it reads this many steps of the window later.
+    row_shift: int | None
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """What follows from running the lanes along `columns`."""
+    """The tiles that are possible, and their costs, if the loop `columns` is vectorized."""
 
-    work: Work
+    loops: StageLoops
     columns: Dim
 
     @cached_property
     def panels(self) -> list[Read]:
-        """The reads that are vectors and that some other loop uses again."""
-        others = [dim for dim in self.work.dims if dim is not self.columns]
-        vectors = [read for read in self.work.reads if moves(read, self.columns)]
-        return [read for read in vectors if not all(moves(read, dim) for dim in others)]
+        """The vector reads that some other spatial loop reuses, as B in a matmul."""
+        others = [dim for dim in self.loops.spatial if dim is not self.columns]
+        vectors = [read for read in self.loops.reads if varies_with(read, self.columns)]
+        return [read for read in vectors if not all(varies_with(read, dim) for dim in others)]
 
     @cached_property
     def rows(self) -> list[Dim]:
-        """The loops over which the panels stand still. The last is unrolled."""
-        others = [dim for dim in self.work.dims if dim is not self.columns]
+        """The loops in which the largest panel is invariant. The last gives the tile its rows."""
+        others = [dim for dim in self.loops.spatial if dim is not self.columns]
         if not self.panels:
             return others[-1:]
         largest = max(self.panels, key=lambda read: read.buffer.size)
-        return [dim for dim in others if not moves(largest, dim)]
+        return [dim for dim in others if not varies_with(largest, dim)]
 
     @cached_property
     def window(self) -> Dim | None:
-        """A short reduction loop in which neighbouring rows read the same vectors."""
-        last = self.work.terms[-1]
-        is_short = last.extent <= min(_LONGEST_WINDOW, self.work.most_copies // 4)
-        has_vectors = any(moves(read, self.columns) for read in self.slides(last))
+        """A short reduction loop in which neighbouring rows read the same vectors, if any.
+
+        The taps of a depthwise convolution are one. Unrolled, the rows share those loads.
+        """
+        last = self.loops.reducing[-1]
+        is_short = last.extent <= min(_MAX_WINDOW, self.loops.max_unroll // _MIN_WINDOW_ROWS)
+        has_vectors = any(varies_with(read, self.columns) for read in self.sliding_reads(last))
         return last if is_short and has_vectors else None
 
-    def slides(self, term: Dim) -> list[Read]:
-        """The reads in which a row, after some steps of `term`, gets to where the next started."""
+    def sliding_reads(self, reducing: Dim) -> list[Read]:
+        """The reads like `x[row + k]`, in which neighbouring rows overlap along the loop `k`."""
         found = []
-        for read in self.work.reads if self.rows else ():
-            near, far = stride(read, term), stride(read, self.rows[-1])
-            if near and far and far % near == 0 and 0 < far // near < term.extent:
+        for read in self.loops.reads if self.rows else ():
+            term_stride, row_stride = stride(read, reducing), stride(read, self.rows[-1])
+            if not term_stride or not row_stride or row_stride % term_stride:
+                continue
+            if 0 < row_stride // term_stride < reducing.extent:
                 found.append(read)
         return found
 
     @cached_property
     def instruction(self) -> Instruction | None:
-        work = self.work
-        if not any(read.dtype.bytes < 4 for read in work.reads) or self.window:
+        """A built-in dot-product instruction for narrow operands, if the target has one."""
+        loops = self.loops
+        if not any(read.dtype.bytes < 4 for read in loops.reads) or self.window:
             return None
         for each in built_in().values():
-            fits = runs_on(each, work.target) and work.terms[-1].extent >= each.group
-            if fits and self.panels and operands_in(work.definition, each):
+            fits = runs_on(each, loops.target) and loops.reducing[-1].extent >= each.group
+            if fits and self.panels and operands_in(loops.definition, each):
                 return each
         return None
 
     @cached_property
     def lanes(self) -> int:
-        return self.instruction.lanes if self.instruction else self.work.lanes
+        return self.instruction.lanes if self.instruction else self.loops.lanes
 
     @cached_property
-    def _operations(self) -> int:
-        """For each total and term."""
-        whole = costs.operations_per_term(self.work.definition)
-        return 1 if self.instruction else max(whole - self._preparing, 1)
+    def _own_operations(self) -> int:
+        """The operations that each total needs for each term."""
+        whole = costs.operations_per_term(self.loops.definition)
+        return 1 if self.instruction else max(whole - self._shared_operations, 1)
 
     @cached_property
-    def _preparing(self) -> int:
+    def _shared_operations(self) -> int:
         """Operations on one operand alone, such as casts, which a whole row or column shares."""
         if self.instruction or not self.rows:
             return 0
         both = {self.columns.vars[-1], self.rows[-1].vars[-1]}
-        return costs.arithmetic(x for x in postorder(self.work.exprs) if len(both & x.vars) == 1)
+        return costs.arithmetic(x for x in postorder(self.loops.exprs) if len(both & x.vars) == 1)
 
     def can_pack(self, read: Read) -> bool:
-        """Whether the lanes' index is one of the read's own, so that a layout can follow it."""
+        """Whether a panel has the column variable alone as one index, which a layout can split."""
         column = self.columns.vars[-1]
         return read in self.panels and [x for x in read.indices if column in x.vars] == [column]
 
     @cached_property
-    def _loads(self) -> list[tuple[float, bool, int | None]]:
-        """For each read: its cost, whether it is a vector, and the window's steps in one row's."""
-        found: list[tuple[float, bool, int | None]] = []
-        for read in self.work.reads:
-            apart = stride(read, self.columns)
-            cost = 1 if apart in (0, 1) or self.can_pack(read) else self.lanes
+    def _loads(self) -> list[_Load]:
+        found = []
+        for read in self.loops.reads:
+            lane_stride = stride(read, self.columns)
+            cost = 1 if lane_stride in (0, 1) or self.can_pack(read) else self.lanes
+            # A short stride needs no gather: it takes a load and a shuffle for each vector spanned.
+            cost = min(cost, 2 * abs(lane_stride or cost))
             shift = None
-            if self.rows and moves(read, self.rows[-1]):
-                near, far = self.window and stride(read, self.window), stride(read, self.rows[-1])
-                shift = abs(far // near) if near and far else 0
-            found.append((min(cost, 2 * abs(apart or cost)), apart != 0, shift))
+            if self.rows and varies_with(read, self.rows[-1]):
+                tap_stride = self.window and stride(read, self.window)
+                row_stride = stride(read, self.rows[-1])
+                shift = abs(row_stride // tap_stride) if tap_stride and row_stride else 0
+            found.append(_Load(cost, lane_stride != 0, shift))
         return found
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        """For one term of each total in a tile."""
+        """The cycles to add one term to every total of a tile."""
         taps, loads = self.window.extent if self.window else 1, 0.0
         for cost, is_vector, shift in self._loads:
-            count = 1 if shift is None else (shift * (rows - 1) + taps) / taps if shift else rows
-            loads += cost * count * (vectors * 1.1 if is_vector else 1)
-        work = rows * vectors * self._operations + (rows + vectors) * self._preparing / 2
-        # What does not bound the time still takes room in the pipeline.
-        bound = max(work, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
-        return bound + 0.08 * loads + 0.3
+            if shift is None:
+                count = 1.0
+            elif shift:
+                count = (shift * (rows - 1) + taps) / taps
+            else:
+                count = rows
+            loads += cost * count * (vectors * _VECTOR_LOAD_WEIGHT if is_vector else 1)
+        # The shared operations are taken to be half on the rows' operand, half on the columns'.
+        shared = (rows + vectors) * self._shared_operations / 2
+        arithmetic = rows * vectors * self._own_operations + shared
+        bottleneck = max(arithmetic, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
+        return bottleneck + _CYCLES_PER_LOAD * loads + _LOOP_CYCLES
 
     def sweep_cycles(self, rows: int, vectors: int, height: int) -> float:
-        """For one term of `height` whole rows, with the narrower tiles at the edges."""
+        """The cycles to add one term to `height` whole rows, edge tiles included."""
 
-        def cuts(extent: int, size: int) -> list[tuple[int, int]]:
+        def sizes_and_counts(extent: int, size: int) -> list[tuple[int, int]]:
             return [(size, extent // size), (extent % size, extent % size > 0)]
 
-        across = cuts(costs.ceil_div(self.columns.extent, self.lanes), vectors)
-        tiles = [(r, v, n * m) for r, n in cuts(height, rows) for v, m in across if n and m]
-        # With too few rows to pack for, a tile that ends within a cache line fetches it twice.
-        ragged = vectors * self.work.target.vector_bytes % costs.CACHE_LINE and across[0][1] > 4
-        slower = 1.25 if ragged and size_of(self.rows) < ROWS_TO_PACK else 1
-        return slower * sum(count * self.step_cycles(r, v) for r, v, count in tiles)
-
-    def most_rows(self, vectors: int, height: int) -> int:
-        """0 if not even one row of that many vectors fits."""
-        work, taps = self.work, self.window.extent if self.window else 1
-        held = sum(is_vector and shift is None for _, is_vector, shift in self._loads) * vectors
-        spare = (
-            (held if height > 1 else 0) + 1 + 2 * (self._operations > 1 or bool(self.instruction))
+        row_vectors = costs.ceil_div(self.columns.extent, self.lanes)
+        cycles = sum(
+            tall_count * wide_count * self.step_cycles(tall, wide)
+            for tall, tall_count in sizes_and_counts(height, rows)
+            for wide, wide_count in sizes_and_counts(row_vectors, vectors)
+            if tall_count and wide_count
         )
-        if self.window:
-            spare = (held + vectors) * taps
-        totals = (work.target.vector_registers - spare) // len(work.exprs)
-        return min(min(totals, work.most_copies // taps) // vectors, height)
+        splits_lines = vectors * self.loops.target.vector_bytes % costs.CACHE_LINE
+        is_unpacked = size_of(self.rows) < ROWS_TO_PACK
+        if splits_lines and is_unpacked and row_vectors // vectors > _FEW_TILES:
+            return _SPLIT_LINE_SLOWDOWN * cycles
+        return cycles
 
-    def shapes(self, height: int, most_rows: int = 16) -> dict[tuple[int, int], float]:
-        """The cycles for a sweep with each tile that fits, by its rows and vectors."""
-        widest = min(costs.ceil_div(self.columns.extent, self.lanes), _MOST_VECTORS)
+    def max_rows(self, vectors: int, height: int) -> int:
+        """How many rows of that many vectors fit in the registers. It may be 0."""
+        loops, taps = self.loops, self.window.extent if self.window else 1
+        shared = vectors * sum(load.is_vector and load.row_shift is None for load in self._loads)
+        if self.window:
+            reserved = (shared + vectors) * taps
+        else:
+            # Beside the vectors that the rows share, one register holds a broadcast scalar.
+            temporaries = 2 if self._own_operations > 1 or self.instruction else 0
+            reserved = (shared if height > 1 else 0) + 1 + temporaries
+        totals = (loops.target.vector_registers - reserved) // len(loops.exprs)
+        return min(min(totals, loops.max_unroll // taps) // vectors, height)
+
+    def shapes(self, height: int, max_rows: int = _MAX_ROWS) -> dict[tuple[int, int], float]:
+        """The `sweep_cycles` of each tile that fits, by its rows and vectors."""
+        widest = min(costs.ceil_div(self.columns.extent, self.lanes), _MAX_VECTORS)
         fitting = [
             (rows, vectors)
             for vectors in range(widest, 0, -1)
-            for rows in range(min(self.most_rows(vectors, height), most_rows), 0, -1)
+            for rows in range(min(self.max_rows(vectors, height), max_rows), 0, -1)
         ]
         return {shape: self.sweep_cycles(*shape, height) for shape in fitting or [(1, 1)]}
 
     @cached_property
     def cycles(self) -> float:
-        """An estimate for one result, to compare with other ways."""
-        work, height = self.work, size_of(self.rows[-2:])
-        terms = size_of(work.terms)
+        """The cycles for one result with the best tile, to compare with other vector loops."""
+        loops, height = self.loops, size_of(self.rows[-2:])
+        terms = size_of(loops.reducing)
         sweep = min(self.shapes(height).values()) * terms / (height * self.columns.extent)
-        turned = [r for r in self.panels if self.can_pack(r) and stride(r, self.columns) != 1]
-        turned = [read for read in turned if read.buffer not in work.context.constant]
-        packing = 0.5 * len(turned) * terms / size_of(self.rows)
-        lengthwise = self.columns.vars[-1] is work.dims[-1].vars[-1]
-        finishing = 1 + len(reads_in(work.definition.results))
-        return sweep + packing + (1 / self.lanes if lengthwise else 2) * finishing
+        transposed = [
+            read
+            for read in self.panels
+            if self.can_pack(read)
+            and stride(read, self.columns) != 1
+            and read.buffer not in loops.context.constant
+        ]
+        packing = _TRANSPOSE_CYCLES * len(transposed) * terms / size_of(self.rows)
+        is_contiguous = self.columns.vars[-1] is loops.spatial[-1].vars[-1]
+        accesses = 1 + len(reads_in(loops.definition.results))  # the store and the epilogue's reads
+        return sweep + packing + (1 / self.lanes if is_contiguous else _SCATTER_CYCLES) * accesses
 
 
 @dataclass(frozen=True)
 class Tile:
     rows: int
     vectors: int
-    joins_rows: bool  # whether it runs on from the end of one row loop into the next
+    # Whether the last two row loops are fused, so that a tile can span two rows of an image.
+    fuses_rows: bool
 
 
 def choose_tile(tiling: Tiling) -> Tile:
-    work, dims = tiling.work, tiling.rows
-    shapes, joined = tiling.shapes(dims[-1].extent if dims else 1), False
+    loops, dims = tiling.loops, tiling.rows
+    shapes, fuses_rows = tiling.shapes(dims[-1].extent if dims else 1), False
     if len(dims) > 1 and not tiling.window:
-        # Each row then needs a register for its address.
-        together = tiling.shapes(size_of(dims[-2:]), most_rows=8)
-        gain = min(shapes.values()) * dims[-2].extent / min(together.values())
-        joined = work.knob("join_rows", [False, True], gain > 1.005)
-        shapes = together if joined else shapes
+        fused = tiling.shapes(size_of(dims[-2:]), max_rows=_MAX_FUSED_ROWS)
+        gain = min(shapes.values()) * dims[-2].extent / min(fused.values())
+        fuses_rows = loops.knob("join_rows", [False, True], gain > _FUSED_ROWS_GAIN)
+        shapes = fused if fuses_rows else shapes
     best = min(shapes, key=shapes.__getitem__)
-    vectors = work.knob("vectors", [v for _, v in _good(shapes)], best[1])
-    heights = _good({rows: cost for (rows, v), cost in shapes.items() if v == vectors})
-    return Tile(work.knob("rows", heights, heights[0]), vectors, joined)
+    vectors = loops.knob("vectors", [wide for _, wide in _worth_trying(shapes)], best[1])
+    heights = _worth_trying(
+        {rows: cost for (rows, wide), cost in shapes.items() if wide == vectors}
+    )
+    return Tile(loops.knob("rows", heights, heights[0]), vectors, fuses_rows)
 
 
-def _good(cycles: dict[_Key, float]) -> list[_Key]:
-    """Those near enough to the best to be worth a trial, best first."""
-    limit = 1.35 * min(cycles.values())
+def _worth_trying(cycles: dict[_Key, float]) -> list[_Key]:
+    """The choices whose estimates are near the best one, best first."""
+    limit = _TILE_TOLERANCE * min(cycles.values())
     return sorted((key for key in cycles if cycles[key] <= limit), key=cycles.__getitem__)

@@ -1,34 +1,63 @@
-"""Long reductions with few results become partial ones, for threads and for accuracy."""
+"""Splits a long reduction into partial reductions, and a second stage that combines them.
+
+There are two reasons to. A reduction with few results has no spatial loop to give to the threads,
+and a very long float sum loses accuracy. For the sum of 2**20 numbers on 4 threads:
+
+    for k in range(1048576):           for ko in parallel(32):
+      y += x[k]                          for ki in range(32768):
+                                           y.partial[ko] += x[ko * 32768 + ki]
+                                       for ko in range(32):
+                                         y += y.partial[ko]
+
+Both stages then go through the other rules. Only one reduction axis is split, and only once. A
+stage that already has the largest rank allowed cannot get the extra axis, and stays whole.
+"""
 
 import math
 
 from tensorsched import limits
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch import costs
-from tensorsched.sketch.work import Context
+from tensorsched.sketch.context import Context
 
-# A total takes only so many terms, and then a second total only so many of those.
-MOST_TERMS = limits.TERMS_IN_A_TOTAL**2
-_WORTH_THREADS = 32_000  # cycles
-_PARTS_A_THREAD = 8
+# One stage sums in two levels, blocks of terms and then those blocks, so it is accurate up to here.
+MAX_TERMS = limits.TERMS_IN_A_TOTAL**2
+
+# These are hand-set estimates.
+# A smaller reduction does not repay the threads and the second stage.
+_MIN_CYCLES, _MIN_TERMS = 32_000, 1024
+# With fewer results than this for each thread, the results alone balance the load badly.
+_FEW_RESULTS = 4
+# So do up to this many vectors of results, if there are `_TERMS_PER_RESULT` times as many terms.
+_FEW_VECTORS, _TERMS_PER_RESULT = 16, 64
+_PARTS_PER_THREAD = 8
+# Parts are a multiple of this many vectors long, so that their unrolled loops have no remainder.
+_VECTORS_PER_STEP = 8
 
 
 def split_reduction(context: Context, number: int) -> int | None:
-    """The stage of partial results, if one was added."""
+    """Split the stage if that pays, and then give the new stage of partial results."""
     definition, threads = context.definition(number), context.target.threads
     results = math.prod(definition.shape)
     terms = costs.points(definition) // results
     lanes = lanes_for(definition, context.target)
-    parts = costs.ceil_div(terms, MOST_TERMS)
-    few = results < 4 * threads or (results <= 16 * lanes * threads and terms >= 64 * results)
-    if threads > 1 and few and terms >= 1024 and costs.cycles(definition, lanes) > _WORTH_THREADS:
-        options = [threads * n for n in (1, 2, _PARTS_A_THREAD, 32)]
-        parts = max(parts, context.knob(number, "parts", options, threads * _PARTS_A_THREAD))
-    return factor_out(context, number, parts, 8 * lanes)
+    parts = costs.ceil_div(terms, MAX_TERMS)
+    has_few_results = results < _FEW_RESULTS * threads or (
+        results <= _FEW_VECTORS * lanes * threads and terms >= _TERMS_PER_RESULT * results
+    )
+    could_pay = threads > 1 and has_few_results and terms >= _MIN_TERMS
+    if could_pay and costs.cycles(definition, lanes) > _MIN_CYCLES:
+        options = [threads * n for n in (1, 2, _PARTS_PER_THREAD, 32)]
+        parts = max(parts, context.knob(number, "parts", options, threads * _PARTS_PER_THREAD))
+    return factor_out(context, number, parts, _VECTORS_PER_STEP * lanes)
 
 
-def factor_out(context: Context, number: int, parts: int, granule: int) -> int | None:
-    """Along the last axis, long parts are multiples of `granule`."""
+def factor_out(context: Context, number: int, parts: int, multiple: int) -> int | None:
+    """Apply `rfactor` to make about `parts` partial results, and give their stage.
+
+    It splits the first axis that is long enough, or else the longest. If that is the innermost, the
+    parts are rounded up to a multiple of `multiple`, unless they are shorter than that.
+    """
     definition = context.definition(number)
     if parts == 1 or len(definition.shape) == limits.RANK:
         return None
@@ -36,7 +65,7 @@ def factor_out(context: Context, number: int, parts: int, granule: int) -> int |
     at = next((n for n, axis in enumerate(axes) if axis.extent >= parts), None)
     at = max(range(len(axes)), key=lambda n: axes[n].extent) if at is None else at
     size = costs.ceil_div(axes[at].extent, parts)
-    if at == len(axes) - 1 and size > granule:
-        size += -size % granule
+    if at == len(axes) - 1 and size > multiple:
+        size += -size % multiple
     outer, _ = stage.split(stage.reduce_axes[at], size)
     return context.schedule[context.schedule.rfactor(stage, outer)]._number

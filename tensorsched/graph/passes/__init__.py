@@ -32,13 +32,13 @@ PASSES: dict[str, Pass] = {
     "groups": split_groups,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,
-    FUSION: merge_reductions,  # the rest of fusion is in how kernels are formed
+    FUSION: merge_reductions,  # The rest of fusion is in `graph/fusion.py`.
 }
 _ONLY_ON_REQUEST = {"mixed_precision", "winograd"}
 
 
 def chosen(switches: Switches | None) -> dict[str, Pass]:
-    """The passes to run. Users' own come first, where operators are still as they were written."""
+    """The passes to run. A user's own come first, so they see the operators as written."""
     switches = {} if switches is None else switches
     if not isinstance(switches, Mapping):
         raise Error(f'passes is {switches!r}. Give a dict, such as {{"fusion": False}}.')

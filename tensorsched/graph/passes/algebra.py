@@ -1,4 +1,7 @@
-"""Arithmetic with the same result for every value, NaN, infinities and signed zeros included."""
+"""Simplifies arithmetic where that changes no result, even for NaN, infinity or a signed zero.
+
+So `x * 1` and `-(-x)` become `x`, and `x / 4` becomes `x * 0.25`, but `x + 0.0` and `x * 0.0` stay.
+"""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +45,7 @@ def _with_literal(name: str, x: Expr, literal: Const) -> Expr | None:
     value, dtype = literal.value, literal.dtype
     if value == 1 and name in ("mul", "div", "pow"):
         return x
-    # Only -0.0 leaves both zeros as they are when it is added.
+    # Adding 0.0 would turn -0.0 into 0.0, so only `x + -0.0` and `x - 0.0` are identities.
     if name in ("add", "sub") and literal is Const(-0.0 if name == "add" else 0.0, dtype):
         return x
     if name == "mul" and value == 0 and dtype.is_integer:

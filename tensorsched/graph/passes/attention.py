@@ -1,6 +1,11 @@
 """Where a softmax only weights a sum, divides the sum instead of each weight.
 
-That is fewer divisions, and it is the form that a GPU's rules can compute in one pass.
+That takes fewer divisions, and it is the form that the GPU's rules can compute in one pass. With `e
+= exp(s - max(s))`:
+
+    sum(e[i, k] / total[i] * v[k, j])       sum(e[i, k] * v[k, j]) / total[i]
+
+The pass leaves a softmax alone if anything else reads its weights, or if no maximum is subtracted.
 """
 
 from dataclasses import replace
@@ -29,22 +34,25 @@ def _divided_late(stage: Definition, weight: Read) -> Definition | None:
     quotient, (term,), (total,) = as_defined(weight), stage.reduction.terms, stage.reduction.state
     if not is_op(quotient, "div") or term.args.count(weight) > 1:
         return None
-    power, divisor = quotient.args
-    if not _sums_exponentials(divisor, power) or not divisor.vars <= set(stage.axes):
+    exponential, divisor = quotient.args
+    if not _sums_exponentials(divisor, exponential) or not divisor.vars <= set(stage.axes):
         return None
-    terms = (make.op("mul", *(power if each is weight else each for each in term.args)),)
+    terms = (make.op("mul", *(exponential if each is weight else each for each in term.args)),)
     results = substitute(stage.results, {total: make.op("div", total, divisor)})
     reduction = replace(stage.reduction, terms=terms)
     return replace(stage, results=results, reduction=reduction).with_new_outputs()
 
 
-def _sums_exponentials(divisor: Expr, power: Expr) -> bool:
-    """Only ones shifted by a maximum: others could take the undivided sum out of range."""
-    if not (isinstance(divisor, Read) and isinstance(power, Read)):
+def _sums_exponentials(divisor: Expr, exponential: Expr) -> bool:
+    """Whether `divisor` is the sum of `exponential`, and that has a maximum subtracted.
+
+    Such exponentials are at most 1. Any others could make the undivided sum overflow.
+    """
+    if not (isinstance(divisor, Read) and isinstance(exponential, Read)):
         return False
-    source, formula = array_of(divisor).producer, as_defined(power)
+    source, formula = array_of(divisor).producer, as_defined(exponential)
     is_shifted = is_op(formula, "exp") and _subtracts_maximum(as_defined(formula.args[0]))
-    return bool(is_shifted and source and is_sum(source) and source.inputs == (power.buffer,))
+    return bool(is_shifted and source and is_sum(source) and source.inputs == (exponential.buffer,))
 
 
 def _subtracts_maximum(exponent: Expr) -> bool:

@@ -1,4 +1,11 @@
-"""Folds a constant scale for each channel, as of a batch norm, into the weights before it."""
+"""Folds a constant scale for each channel, as in a batch norm, into the preceding weights.
+
+    (conv(x, w) - mean[c]) * scale[c] + bias[c]       conv(x, w * scale[c]) + shift[c]
+
+The new weights read only constants, so they are computed once, at load time. The pass follows a
+chain of additions, subtractions, multiplications and divisions by constants, and stops at any other
+operation or at a result with a second reader. It gives up if a scale or a shift is not finite.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +34,10 @@ from tensorsched.language.interpret import interpret
 
 @dataclass(frozen=True)
 class _Affine:
-    """`product * scale + shift`. Channels are axis `channel` of it and `column` of `weights`."""
+    """The value `product * scale + shift`, with a scale and a shift for each channel.
+
+    The channels are axis `channel` of the product, and axis `column` of its `weights`.
+    """
 
     product: Definition
     weights: Array
@@ -37,7 +47,10 @@ class _Affine:
     shift: Values
 
     def after(self, name: str, other: Values, is_first: bool) -> _Affine | None:
-        """The result of an operation on this and a constant."""
+        """The form after the operation `name` with a constant, or None if it is not affine.
+
+        `is_first` says whether this value is the operation's first operand.
+        """
         if name == "add" or (name == "sub" and is_first):
             return replace(self, shift=self.shift + (other if name == "add" else -other))
         if name == "sub":
@@ -54,7 +67,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
         stage = editor.current(old)
         with np.errstate(all="ignore"):
             form = _start(graph, old, stage, editor) or _continued(old, forms)
-            # The next link of the chain, if there is one, makes this one dead again.
+            # If the chain goes on, its next operator is folded too, and this result is unused.
             if form and (folded := _folded(form, old.name)):
                 editor.replace(old, [folded])
         if form and graph.uses[old.outputs[0]] == 1:
@@ -63,7 +76,10 @@ def fold_batch_norm(graph: Graph) -> Graph:
 
 
 def _start(graph: Graph, old: Definition, stage: Definition, editor: Editor) -> _Affine | None:
-    """A product with constant weights, in which one axis alone picks among them."""
+    """If the operator is a product with constant weights, its form with scale 1 and shift 0.
+
+    Exactly one axis of the result may index the weights. That axis is the channel.
+    """
     factors = factors_of(old)
     if not factors or not old.reduction or old.results != old.reduction.state:
         return None
@@ -79,6 +95,7 @@ def _start(graph: Graph, old: Definition, stage: Definition, editor: Editor) -> 
 
 
 def _continued(stage: Definition, forms: dict[Array, _Affine]) -> _Affine | None:
+    """If `stage` is an affine function of an array that has a form, the form of its result."""
     varying = [array for array in stage.inputs if array.data is None]
     if len(varying) != 1 or varying[0] not in forms or varying[0].shape != stage.shape:
         return None

@@ -34,9 +34,10 @@ class Operator:
         return Tensor(self._stage.outputs[0])
 
     def match(self, pattern: Callable[..., Tensor]) -> tuple[Tensor, ...] | None:
-        """The tensors from which `pattern` declares just what gives this output, if any do."""
+        """If this output is `pattern(*tensors)` for some tensors of the graph, those tensors."""
         output = self._stage.outputs[0]
-        # On tensors of one element, the pattern shows the way to each of its parameters.
+        # The parameters' shapes are not known yet. Running the pattern on tensors of one element
+        # gives its structure, which leads to the arrays that the parameters would be.
         probes = [
             placeholder((1,) * len(output.shape), output.dtype.name)
             for _ in inspect.signature(pattern).parameters
@@ -75,7 +76,7 @@ def _declared(pattern: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Arra
 
 
 def _side_by_side(pattern: Array, actual: Array, ends: Sequence[Array] = ()) -> dict[Array, Array]:
-    """Follows both graphs towards their inputs, and pairs the arrays that are met."""
+    """Walk both graphs towards their inputs, and pair the arrays in the same positions."""
     pairs, pending = {pattern: actual}, [pattern]
     for own in pending:
         mine, theirs = own.producer, pairs[own].producer

@@ -1,6 +1,6 @@
-"""Works out small operators of constants now, and writes single numbers into expressions.
+"""Constant folding: evaluates small operators of constants, and turns scalars into literals.
 
-Large ones stay operators, which run natively once, when the graph is loaded.
+Large ones stay operators, which are compiled and run once, when the graph is loaded.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from tensorsched.language.definition import Array, Definition
 from tensorsched.language.stages import Grid, compute_stage
 from tensorsched.sketch import costs
 
-_MOST_POINTS = 2**16
+# Folding uses the NumPy evaluator, which is slow. This limit is set by hand.
+_MAX_POINTS = 2**16
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -23,10 +24,10 @@ def _folded(stage: Definition) -> Sequence[Array] | None:
     memory = data_of(stage.inputs)
     # A broadcast costs less as an expression than as an array.
     grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
-    if len(memory) == len(stage.inputs) and costs.points(stage) <= _MOST_POINTS and not grows:
+    if len(memory) == len(stage.inputs) and costs.points(stage) <= _MAX_POINTS and not grows:
         try:
             values = compute_stage(stage, Grid.over(stage.axes), memory)
-        except IndexError:  # which is for a call to raise
+        except IndexError:  # The operator stays, so that a call raises the error.
             return None
         pairs = zip(stage.outputs, values, strict=True)
         return [Array(old.name, old.shape, old.dtype, data=data) for old, data in pairs]

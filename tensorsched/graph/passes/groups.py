@@ -1,7 +1,12 @@
-"""Gives a grouped product one axis for its groups and one for the results within a group.
+"""Splits the channel axis of a grouped convolution into a group and a channel within it.
 
-It is then a batch of ordinary products, whose weights can be packed and whose tiles need not
-divide a group.
+It is then a batch of ordinary contractions, whose weights can be packed and whose tiles need not
+divide a group. With groups of 8 results, and without the spatial axes:
+
+    y[c] = sum(x[c // 8 * 8 + k] * w[c, k])       t[g, m] = sum(x[g * 8 + k] * w2[g, m, k])
+                                                  y[c] = t[c // 8, c % 8]
+
+Here `w2` is a reshape of `w`. Very small groups, as in a depthwise convolution, are left alone.
 """
 
 from collections.abc import Sequence
@@ -15,8 +20,8 @@ from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.language.definition import Array, Definition
 
-# Smaller groups do not fill a vector, and are better off with the lanes running across them.
-_SMALLEST = 4
+# A smaller group does not fill a vector, so it is better to vectorize across the groups.
+_MIN_GROUP_SIZE = 4
 
 
 def split_groups(graph: Graph) -> Graph:
@@ -30,7 +35,7 @@ def _split(stage: Definition) -> Sequence[Array] | None:
     for node in postorder(factors):
         if is_op(node, "floordiv") and node.args[0] in stage.axes:
             at, size = stage.axes.index(node.args[0]), node.args[1].lo
-            fits = size >= _SMALLEST and stage.shape[at] % size == 0
+            fits = size >= _MIN_GROUP_SIZE and stage.shape[at] % size == 0
             if fits and len(stage.shape) < limits.RANK:
                 return _split_at(stage, at, size)
     return None
@@ -45,7 +50,7 @@ def _split_at(stage: Definition, at: int, size: int) -> list[Array]:
         return *positions[:n], whole, *positions[n + 2 :]
 
     def regrouped(node: Expr) -> Expr:
-        """The weights in the same shape, so that the lanes' index is one of their own."""
+        """Split the weights' axis too: they can be packed if `member` alone is an index."""
         if not isinstance(node, Read) or node.indices.count(axis) != 1:
             return node
         n, source = node.indices.index(axis), array_of(node)

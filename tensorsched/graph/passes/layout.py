@@ -1,8 +1,17 @@
-"""Stores convolutions' results with the channels last, where vectors run along them.
+"""Layout: stores convolutions' results with the channels last, so that vectors run along them.
 
-The operators that follow keep that order for as long as they can tell which axis the channels
-are, and so do those that lead up to a convolution. Each leaves a transposed view in its old shape,
-which fusion folds into whatever reads it.
+The element-wise operators before a convolution take that layout too, and so do the operators after
+it, for as long as they have one axis that follows the channels. Each changed operator leaves a
+transposed view in its old shape. Later operators read through the view, so it is computed only if
+it is an output. For two convolutions in NCHW:
+
+    a[1, 16, 30, 30] = conv(x, w1)         a[1, 30, 30, 16] = conv(x, w1)
+    b[1, 16, 30, 30] = relu(a)             b[1, 30, 30, 16] = relu(a)
+    y[1, 16, 28, 28] = conv(b, w2)         t[1, 28, 28, 16] = conv(b, w2)
+                                           y[n, c, h, w] = t[n, h, w, c]
+
+The graph's inputs and outputs keep their layouts. A scan is never changed, nor is an operator in
+which several axes index the channels. There is no cost model and no blocked layout.
 """
 
 from collections.abc import Sequence
@@ -17,22 +26,22 @@ from tensorsched.language.definition import Array, Definition
 from tensorsched.sketch.groups import is_contraction
 
 _T = TypeVar("_T")
-# With fewer, as in a photograph, putting them last would only cost a copy.
-_MANY_CHANNELS = 8
+# An image with fewer channels, such as a photograph's three, gains nothing from having them last.
+_MIN_CHANNELS = 8
 
 
-def _last(items: Sequence[_T], position: int) -> tuple[_T, ...]:
+def _moved_last(items: Sequence[_T], position: int) -> tuple[_T, ...]:
     return (*items[:position], *items[position + 1 :], items[position])
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    # For each view: the array behind it, and which of the view's axes that has last.
+    # For each view: the array that is stored, and the axis of the view that is last there.
     stored: dict[Buffer, tuple[Array, int]] = {}
 
-    def directly(node: Expr) -> Expr:
+    def bypass_view(node: Expr) -> Expr:
         if isinstance(node, Read) and node.buffer in stored:
             array, channel = stored[node.buffer]
-            return Read(array, _last(node.indices, channel))
+            return Read(array, _moved_last(node.indices, channel))
         return node
 
     def rule(stage: Definition, wanted: int | None) -> Sequence[Array] | None:
@@ -43,19 +52,19 @@ def choose_layouts(graph: Graph) -> Graph:
             own = own or _filter_axes(stage)
         if wanted is not None and is_elementwise(stage):
             own = [stage.axes[wanted]]
-        stage = changed(stage, directly) if reads else stage
+        stage = changed(stage, bypass_view) if reads else stage
         if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan:
             return stage.outputs if reads else None
         channel = stage.axes.index(own[0])
         reduction = stage.reduction and replace(
             stage.reduction, axes=tuple(sorted(stage.reduce_axes, key=channels.__contains__))
         )
-        moved = replace(stage, axes=_last(stage.axes, channel), reduction=reduction)
+        moved = replace(stage, axes=_moved_last(stage.axes, channel), reduction=reduction)
         return [view(array, stage, channel) for array in moved.with_new_outputs().outputs]
 
     def view(array: Array, stage: Definition, channel: int) -> Array:
         result = declared(
-            f"{stage.name}.view", stage.shape, lambda i: Read(array, _last(i, channel))
+            f"{stage.name}.view", stage.shape, lambda i: Read(array, _moved_last(i, channel))
         )
         stored[result] = array, channel
         return result
@@ -68,14 +77,14 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _wanted_last(graph: Graph) -> dict[Buffer, int]:
-    """The channel axis of each convolution's image, and of what that is made of element-wise."""
+    """The channel axis of each convolution's input, and of its element-wise producers."""
     wanted: dict[Buffer, int] = {}
     for stage in reversed(graph.definitions):
         factors = factors_of(stage) or ()
         for image, weights in zip(factors, factors[::-1], strict=True):
             found = [n for n, x in enumerate(image.indices) if x.vars and x.vars <= weights.vars]
-            is_image = _slides(image, stage) and len(found) == 1
-            if is_image and image.buffer.shape[found[0]] >= _MANY_CHANNELS:
+            is_image = _has_window(image, stage) and len(found) == 1
+            if is_image and image.buffer.shape[found[0]] >= _MIN_CHANNELS:
                 wanted.setdefault(image.buffer, found[0])
         if is_elementwise(stage) and stage.outputs[0] in wanted:
             channel = stage.axes[wanted[stage.outputs[0]]]
@@ -85,19 +94,22 @@ def _wanted_last(graph: Graph) -> dict[Buffer, int]:
     return {array: n for array, n in wanted.items() if array not in graph.known}
 
 
-def _slides(read: Read, stage: Definition) -> bool:
+def _has_window(read: Read, stage: Definition) -> bool:
+    """Whether an index mixes a spatial axis with a reduction axis, as `h + kh` does."""
     windows = set(stage.reduce_axes)
     return any(position.vars & windows and position.vars - windows for position in read.indices)
 
 
 def _is_convolution(stage: Definition) -> bool:
-    return any(_slides(read, stage) for read in factors_of(stage) or ()) and is_contraction(stage)
+    return any(_has_window(read, stage) for read in factors_of(stage) or ()) and is_contraction(
+        stage
+    )
 
 
 def _filter_axes(stage: Definition) -> list[Var]:
-    """The one axis that picks among a product's weights, if there is such."""
+    """The output channel: the only spatial axis that indexes the weights. It may be missing."""
     for read in factors_of(stage) or ():
         moving = [axis for axis in stage.axes if axis in read.vars]
-        if len(moving) == 1 and not _slides(read, stage):
+        if len(moving) == 1 and not _has_window(read, stage):
             return moving
     return []

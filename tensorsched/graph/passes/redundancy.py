@@ -1,4 +1,4 @@
-"""Work that is done twice, or for nobody."""
+"""Eliminates common subexpressions and dead code."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -20,12 +20,16 @@ def share_subexpressions(graph: Graph) -> Graph:
 
 
 def drop_dead_results(graph: Graph) -> Graph:
-    """Of operators that yield a tuple. One that nothing reads at all is never part of a graph."""
+    """Drop the unread results of operators that give several.
+
+    An operator with no reader at all needs no pass, since it never becomes part of a graph.
+    """
     editor = Editor(graph)
     for old in graph.definitions:
         stage = editor.current(old)
         live = [n for n, array in enumerate(old.outputs) if graph.uses[array]]
-        if len(live) < len(old.outputs) and not stage.scan:  # whose results are its state too
+        # A scan's results are also its state, so it needs even the ones that nothing reads.
+        if len(live) < len(old.outputs) and not stage.scan:
             kept = replace(stage, results=tuple(stage.results[n] for n in live)).with_new_outputs()
             arrays = dict(enumerate(stage.outputs)) | dict(zip(live, kept.outputs, strict=True))
             editor.replace(old, list(arrays.values()))

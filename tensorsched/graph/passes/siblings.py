@@ -1,4 +1,11 @@
-"""Reductions that go over the same data in the same way become one that yields a tuple."""
+"""Merges reductions that read the same data in the same order, so that it is read only once.
+
+    s[i] = sum(x[i, k])
+    q[i] = sum(x[i, k] * x[i, k])          s[i], q[i] = sum(x[i, k], x[i, k] * x[i, k])
+
+Contractions are left alone, because their tiles need all the registers. So are reductions of
+constants, and those of which one depends on the other, as a variance does on its mean.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,8 +17,8 @@ from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Array, Definition, Reduction, combine
 from tensorsched.sketch.groups import is_contraction
 
-# More totals than this would crowd each other out of the registers.
-_MOST_SIBLINGS = 4
+# With more totals than this, too few registers would be left to unroll. It is set by hand.
+_MAX_SIBLINGS = 4
 
 
 def merge_reductions(graph: Graph) -> Graph:
@@ -27,12 +34,12 @@ def merge_reductions(graph: Graph) -> Graph:
         if is_elementwise(stage):
             sources.update(dict.fromkeys(stage.outputs, found))
         elif stage.reduction and not is_contraction(stage) and not found <= graph.known:
-            families[found, graph.origins[stage].device, _sweep(stage)].append(stage)
+            families[found, graph.origins[stage].device, _access_pattern(stage)].append(stage)
     siblings = {
         group[0]: group
         for family in families.values()
-        for start in range(0, len(family), _MOST_SIBLINGS)
-        if len(group := family[start : start + _MOST_SIBLINGS]) > 1
+        for start in range(0, len(family), _MAX_SIBLINGS)
+        if len(group := family[start : start + _MAX_SIBLINGS]) > 1
     }
     if not siblings:
         return graph
@@ -47,8 +54,8 @@ def merge_reductions(graph: Graph) -> Graph:
     return editor.finish()
 
 
-def _sweep(stage: Definition) -> Hashable:
-    """The loops of a reduction, and the places that it reads in them."""
+def _access_pattern(stage: Definition) -> Hashable:
+    """The extents of a reduction's loops, and the indices that it reads in them."""
     reads = reads_in(in_standard_variables(stage, stage.expressions))
     extents = tuple(axis.extent for axis in stage.reduce_axes)
     return stage.shape, extents, frozenset(read.indices for read in reads)

@@ -1,8 +1,12 @@
-"""Convolutions with half the multiplications, by Winograd's F(4, 3) along each row.
+"""Halves a convolution's multiplications, by Winograd's F(4, 3) along each row.
 
-Four results of a three-tap filter follow from six products, of its and the image's values as
-polynomials at 0, 1, -1, 2, -2 and infinity. Rounding errors then follow the largest of six
-neighbouring pixels, and an infinity or a NaN spoils all four results. So it runs only on request.
+Four results of a three-tap filter take twelve products. Here the filter and six pixels are each
+transformed into six values, which stand for the points 0, 1, -1, 2, -2 and infinity. The six
+products of those values are summed over the channels, and then transformed into the four results.
+
+The rounding error then follows the largest of six neighbouring pixels, and an infinity or a NaN
+spoils all four results, so the pass runs only on request. It needs constant weights, three taps at
+stride 1, the channels last, and floats of at least 32 bits.
 """
 
 from collections.abc import Sequence
@@ -21,21 +25,25 @@ from tensorsched.language.elementwise import Values
 
 _RESULTS, _TAPS = 4, 3
 _POINTS = _RESULTS + _TAPS - 1
-# With fewer channels the transforms cost more than they save. With fewer pixels, reading twice the
-# weights does.
+# Hand-set limits. With fewer channels, the transforms cost more than they save. With fewer pixels,
+# the same is true of reading the transformed weights, which are twice as large.
 _LEAST_CHANNELS, _LEAST_PIXELS = 32, 100
 
 
 def _values_at_points(terms: int) -> Values:
-    """Takes a polynomial's coefficients to its values. At infinity, that is the highest one."""
+    """The matrix that evaluates a polynomial at the points, given its coefficients.
+
+    The value at infinity is the highest coefficient.
+    """
     return np.vstack([np.vander([0, 1, -1, 2, -2], terms, increasing=True), np.eye(terms)[-1]])
 
 
-_OF_PIXELS = np.linalg.inv(_values_at_points(_POINTS)).T.round(15)
-_OF_TAPS, _OF_SUMS = _values_at_points(_TAPS), _values_at_points(_RESULTS).T
+_PIXEL_TRANSFORM = np.linalg.inv(_values_at_points(_POINTS)).T.round(15)
+_FILTER_TRANSFORM, _RESULT_TRANSFORM = _values_at_points(_TAPS), _values_at_points(_RESULTS).T
 
 
-def _mixed(matrix: Values, row: Expr, values: Sequence[Expr]) -> Expr:
+def _row_times(matrix: Values, row: Expr, values: Sequence[Expr]) -> Expr:
+    """The dot product of one row of a constant matrix with `values`."""
     dtype = values[0].dtype
     table = Array("winograd", matrix.shape, dtype, data=np.ascontiguousarray(matrix, dtype.numpy))
     factors = [Read(table, (row, index.as_index(n))) for n in range(len(values))]
@@ -55,7 +63,7 @@ def use_winograd(graph: Graph) -> Graph:
 
 
 def _row_and_tap(stage: Definition, image: Read, weights: Read) -> tuple[Var, Var] | None:
-    """For channels-last results: the axis along which three taps slide by one, and theirs."""
+    """If the pass applies, the spatial axis that the filter slides along, and its tap axis."""
     if len(stage.axes) < 2 or len(image.indices) < 2 or image.dtype.bytes < 4:
         return None
     *_, column, channel = stage.axes
@@ -92,15 +100,15 @@ def _transformed(
         places = [index.add(index.mul(i[-3], _RESULTS), n) for n in range(_POINTS)]
         reads = [Read(source, (*i[:-3], x, i[-1])) for x in places]
         inside = [index.less(x, column.extent + _TAPS - 1) for x in places]
-        return _mixed(
-            _OF_PIXELS, i[-2], [*map(make.select, inside, reads, [Const(0, dtype)] * _POINTS)]
+        return _row_times(
+            _PIXEL_TRANSFORM, i[-2], [*map(make.select, inside, reads, [Const(0, dtype)] * _POINTS)]
         )
 
     at = weights.indices.index(tap)
 
     def taps(i: Sequence[Var]) -> Expr:
         reads = [Read(filters, (*i[:at], index.as_index(n), *i[at + 1 :])) for n in range(_TAPS)]
-        return _mixed(_OF_TAPS, i[at], reads)
+        return _row_times(_FILTER_TRANSFORM, i[at], reads)
 
     shape = (*source.shape[:-2], tile.extent, _POINTS, source.shape[-1])
     left = declared(f"{stage.name}.tiles", shape, pixels)
@@ -117,8 +125,8 @@ def _transformed(
     products = Definition(f"{stage.name}.points", axes, reduction.state, reduction=reduction)
     (sums,) = products.with_new_outputs().outputs
     *before, _, channel = stage.axes
-    home = (*before, index.floordiv(column, _RESULTS))
-    values = [Read(sums, (*home, index.as_index(n), channel)) for n in range(_POINTS)]
-    total = _mixed(_OF_SUMS, index.mod(column, _RESULTS), values)
+    position = (*before, index.floordiv(column, _RESULTS))
+    values = [Read(sums, (*position, index.as_index(n), channel)) for n in range(_POINTS)]
+    total = _row_times(_RESULT_TRANSFORM, index.mod(column, _RESULTS), values)
     results = substitute(stage.results, {reduction.state[0]: total})
     return Definition(stage.name, stage.axes, results).with_new_outputs().outputs

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.stablehlo.text import Name, Type, Writer, integers, parameters
-from tensorsched.graph.stablehlo.values import Value, Values, in_their_terms, shape_of
+from tensorsched.graph.stablehlo.values import Value, Values, legalized, shape_of
 from tensorsched.graph.structure import is_sum
 from tensorsched.ir.expr import Buffer, Var, is_op
 from tensorsched.language.definition import Definition, Reduction, Scan
@@ -20,7 +20,7 @@ def stablehlo(graph: Graph) -> str:
     arrays |= {a: writer.constant(a.data, a.dtype) for a in graph.constants if a.data is not None}
     for stage in graph.definitions:
         writer.lines.append(f"// {graph.label(stage)!a}")
-        results = _outputs(writer, arrays, stage.map_expressions(in_their_terms))
+        results = _outputs(writer, arrays, stage.map_expressions(legalized))
         arrays.update(zip(stage.outputs, results, strict=True))
     outputs = [arrays[array] for array in graph.outputs]
     writer.operation("func.return", outputs, [])
@@ -45,19 +45,19 @@ def _outputs(writer: Writer, arrays: Arrays, stage: Definition) -> list[Name]:
 def _totals(writer: Writer, values: Values, stage: Definition, reduction: Reduction) -> list[Value]:
     monoid, term, summed = reduction.monoid, reduction.terms[0], reduction.axes
     if 0 in shape_of(summed):
-        return [*map(values, in_their_terms(monoid.identity))]
+        return [*map(values, legalized(monoid.identity))]
     if is_sum(stage) and is_op(term, "mul"):
         left, right = map(values, term.args)
         if {*left.axes} & {*right.axes} >= {*summed}:
             return [_dot(writer, left, right, summed)]
     axes = (*stage.axes, *summed)
     terms = [values.over(each, axes) for each in reduction.terms]
-    starts = [values.over(each, ()) for each in in_their_terms(monoid.identity)]
+    starts = [values.over(each, ()) for each in legalized(monoid.identity)]
     sides = *monoid.left, *monoid.right
     with writer.region(Type((), var.dtype) for var in sides) as (arguments, body):
         pairs = zip(sides, arguments, strict=True)
         inner = Values(writer, {}, {var: Value(name, ()) for var, name in pairs})
-        writer.operation("return", [inner.over(x, ()) for x in in_their_terms(monoid.combined)], [])
+        writer.operation("return", [inner.over(x, ()) for x in legalized(monoid.combined)], [])
     types = [Type(stage.shape, var.dtype) for var in monoid.left]
     dimensions = integers(range(len(stage.axes), len(axes)))
     found = writer.operation("reduce", [*terms, *starts], types, [body], dimensions=dimensions)

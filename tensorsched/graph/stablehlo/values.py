@@ -11,7 +11,7 @@ from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.lowering.arithmetic import expand_arithmetic
 from tensorsched.target import resolve_target
 
-# Those that are named otherwise there.
+# The operators whose names are different in StableHLO.
 _NAMES = {
     **{"sub": "subtract", "mul": "multiply", "div": "divide", "quot": "divide", "pow": "power"},
     **{
@@ -36,8 +36,8 @@ def shape_of(axes: Sequence[Var]) -> tuple[int, ...]:
     return tuple(axis.extent for axis in axes)
 
 
-def in_their_terms(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-    """With only the operators that StableHLO has. It has no errors, so no checks remain."""
+def legalized(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Rewrite with only StableHLO's operators. It cannot raise errors, so checks are dropped."""
     return rewrite(expand_arithmetic(exprs, resolve_target("cpu")), _spelt_out)
 
 
@@ -111,7 +111,7 @@ class Values:
         if node.name == "clamp":
             wrapped = apply("select", apply("lt", x, 0), apply("add", x, args[1]), x)
             return apply("max", apply("min", wrapped, node.hi), 0)
-        if node.name in ("floordiv", "mod"):  # of an index, which is first lifted above zero
+        if node.name in ("floordiv", "mod"):  # The index is first offset to be nonnegative.
             n = node.args[1].lo
             lift = max(-(node.args[0].lo // n), 0)
             lifted = apply("add", x, lift * n)
@@ -153,7 +153,7 @@ class Values:
         return Value(gathered, places.axes)
 
     def _slice(self, read: Read) -> Name | None:
-        """If each index goes forwards with a variable of its own, inside the array."""
+        """The read as a slice, if each index increases with its own variable and stays in range."""
         steps, sizes, used = [], [], set[Expr]()
         for position, size in zip(read.indices, read.buffer.shape, strict=True):
             terms, _ = index.terms_of(position)

@@ -1,4 +1,10 @@
-"""The rules for a GPU, in the order in which they apply."""
+"""The rules for a GPU, in the order in which they apply.
+
+After inlining, each stage is offered to the rules that use shared memory: attention, contractions,
+groups of row reductions, and transposes. Whether a schedule fits in shared memory is known only
+once it is lowered, so each rule is tried and undone if it fails. A stage that none of them takes is
+simply mapped to threads.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,15 +12,19 @@ from functools import partial
 from tensorsched.errors import ScheduleError
 from tensorsched.lowering.program import nest_for
 from tensorsched.lowering.unroll import refuse_huge_unrolling
-from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_rows_together
-from tensorsched.sketch.gpu.products import is_staged_operand, schedule_product
-from tensorsched.sketch.gpu.spreading import schedule_plainly, schedule_transpose, split_reduction
+from tensorsched.sketch.context import Context
+from tensorsched.sketch.gpu.contractions import is_staged_operand, schedule_contraction
+from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_row_group
+from tensorsched.sketch.gpu.thread_mapping import (
+    map_to_threads,
+    schedule_transpose,
+    split_reduction,
+)
 from tensorsched.sketch.inlining import inline_stages
-from tensorsched.sketch.work import Context, Work
+from tensorsched.sketch.stage_loops import StageLoops
 
 
 def gpu_rules(context: Context) -> None:
-    """A rule that uses shared memory gives way to the next if it does not suit, or does not fit."""
     stages = context.state.stages()
     inline_stages(context, {number for number in stages if is_staged_operand(context, number)})
     pending = context.state.stages()
@@ -25,29 +35,30 @@ def gpu_rules(context: Context) -> None:
             continue
         if 0 in context.definition(number).shape:
             continue
-        rules: list[Callable[[Work], bool]] = [schedule_product, schedule_transpose]
+        rules: list[Callable[[StageLoops], bool]] = [schedule_contraction, schedule_transpose]
         if number in rank:
             if _attempt(context, number, schedule_attention):
                 continue
             if (partials := split_reduction(context, number)) is not None:
                 pending.append(partials)
-            rules.insert(1, partial(schedule_rows_together, rank=rank))
+            rules.insert(1, partial(schedule_row_group, rank=rank))
         if not any(_attempt(context, number, rule) for rule in rules):
-            schedule_plainly(Work(context, number))
+            map_to_threads(StageLoops(context, number))
 
 
-class _Unsuited(Exception):
+class _DoesNotApply(Exception):
     pass
 
 
-def _attempt(context: Context, number: int, rule: Callable[[Work], bool]) -> bool:
+def _attempt(context: Context, number: int, rule: Callable[[StageLoops], bool]) -> bool:
+    """Apply a rule and lower its nest. If either fails, leave the schedule as it was."""
     before = set(context.scheduled)
     try:
         with context.state.all_or_nothing():
-            if not rule(Work(context, number)):
-                raise _Unsuited
+            if not rule(StageLoops(context, number)):
+                raise _DoesNotApply
             refuse_huge_unrolling(nest_for(context.state, number, context.target)[1])
-    except (_Unsuited, ScheduleError):
+    except (_DoesNotApply, ScheduleError):
         context.scheduled = before
         return False
     return True

@@ -1,0 +1,61 @@
+"""The state that all rules share while they derive one schedule."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from tensorsched.ir.expr import Buffer
+from tensorsched.language.definition import Definition
+from tensorsched.schedule import Schedule, Stage
+from tensorsched.sketch.knobs import Knobs, Option
+from tensorsched.target import Target
+
+_Kind = TypeVar("_Kind", bound=Option)
+
+
+@dataclass
+class Context:
+    """A schedule under construction. The rules refer to its stages by their numbers."""
+
+    schedule: Schedule
+    knobs: Knobs
+    target: Target
+    scheduled: set[int] = field(default_factory=set)  # stages that a rule has already taken
+    constant: set[Buffer] = field(default_factory=set)  # arrays that are known at build time
+
+    def __post_init__(self) -> None:
+        self.state = self.schedule._state
+        self.constant.update(array for array in self.state.arrays if array.data is not None)
+        for number in self.state.stages():
+            definition = self.definition(number)
+            if definition.inputs and self.constant.issuperset(definition.inputs):
+                self.constant.update(definition.outputs)
+
+    def stage(self, number: int) -> Stage:
+        return Stage(self.state, number)
+
+    def definition(self, number: int) -> Definition:
+        return self.state.plans[number].definition
+
+    def producers(self, number: int) -> list[int]:
+        """The distinct stages whose results this stage reads."""
+        return list(dict.fromkeys(self.state.sources(self.state.plans[number])))
+
+    def can_attach(self, number: int) -> bool:
+        """Whether a stage may still be computed inside the loops of another.
+
+        A stage that reads only constants is excluded: left alone, it runs once at build time.
+        """
+        is_fixed = number in self.scheduled or self.state.is_output(number)
+        return not is_fixed and self.definition(number).outputs[0] not in self.constant
+
+    def knob(self, number: int, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:
+        """Ask for one of a stage's choices.
+
+        The knob's name holds the stage's number and not its name or shape, so a choice that was
+        tuned for one shape can be tried on another.
+        """
+        # A stage that runs at build time adds nothing to a call, so there is nothing to tune.
+        if self.definition(number).outputs[0] in self.constant:
+            return default
+        return self.knobs(f"{number}.{name}", options, default)

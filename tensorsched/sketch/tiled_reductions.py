@@ -1,0 +1,159 @@
+"""Schedules reductions that are vectorized along their results, in the manner of a BLAS matmul.
+
+That suits contractions, convolutions, pooling and column sums. `register_tile.py` chooses the
+tile, `blocking.py` the blocks and `packing.py` the copies. This module builds the nest from them:
+
+    for each task, in parallel:           # a batch, a block of columns and a block of rows
+      for each block of terms:
+        pack the block's panels
+        for each row of tiles:
+          for each tile in that row:
+            for each term:
+              totals += ...               # unrolled and vectorized, in registers
+"""
+
+from dataclasses import dataclass
+
+from tensorsched.ir.expr import Read, Var
+from tensorsched.language.definition import Array
+from tensorsched.language.tensor import Tensor
+from tensorsched.lowering.vectors import lanes_for
+from tensorsched.schedule import Axis
+from tensorsched.sketch import costs
+from tensorsched.sketch.blocking import choose_blocks
+from tensorsched.sketch.elementwise import schedule_elementwise
+from tensorsched.sketch.packing import AttachPoint, is_read_once, pack, panel_to_pack
+from tensorsched.sketch.register_tile import Tile, Tiling, choose_tile
+from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
+
+# These are hand-set estimates.
+# A reduction loop of up to this many iterations is unrolled whole.
+_SHORT_LOOP = 4
+# An unroll factor that leaves a remainder is used only if the loop still runs more often than this.
+_LONG_LOOP = 32
+# Attaching a producer may make tasks repeat its work. Up to the first share of the consumer's time
+# that is the default, and up to the second the tuner may try it.
+_ATTACH_BY_DEFAULT, _ATTACH_AT_MOST = 0.01, 0.2
+
+
+@dataclass(frozen=True)
+class EnclosingLoop:
+    """For a stage in a group: the task loop around it, in which it runs once for each piece.
+
+    The pieces of a task differ only in the stage's axis `var`, and have `rows` rows in all. A panel
+    that does not depend on `var` can therefore be packed once for the task, `at` that loop.
+    """
+
+    at: AttachPoint
+    var: Var
+    rows: int
+
+
+def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> None:
+    loops = tiling.loops
+    threads, tile = loops.choose_threads(), choose_tile(tiling)
+    if len(loops.reducing) > 1 and not tiling.window and tiling.sliding_reads(loops.reducing[-1]):
+        # If the sliding loop were innermost and unrolled, the elements that neighbouring rows share
+        # would be kept in registers that the totals need. So it changes places with the next loop.
+        loops.reducing[-2:] = loops.reducing[:-3:-1]
+    is_invariant = enclosing and all(enclosing.var not in read.vars for read in tiling.panels)
+    hoisted = enclosing if is_invariant else None
+    panel = panel_to_pack(tiling, tile, hoisted.rows if hoisted else size_of(tiling.rows))
+    is_whole = panel is not None and _is_packed_whole(loops, panel)
+    repacks = panel is not None and not is_whole and not hoisted
+    blocks = choose_blocks(tiling, tile, threads, panel is not None, repacks)
+
+    batches = [dim for dim in loops.spatial if dim is not tiling.columns and dim not in tiling.rows]
+    rows, row_blocks = list(tiling.rows), list[Dim]()
+    if tile.fuses_rows:
+        rows[-2:] = [loops.fuse(rows[-2:])]
+    if loops.is_root:
+        row_blocks, rows = loops.strip_mine(rows, blocks.height, tile.rows)
+    column_blocks, columns = loops.split(tiling.columns, blocks.width)
+    task = loops.place_tasks([*batches, column_blocks, *row_blocks], threads)
+    assert task is not None
+    group = tiling.instruction.group if tiling.instruction else 1
+    term_blocks, terms = loops.strip_mine(loops.reducing, blocks.depth, max(group, _SHORT_LOOP))
+    tile_rows = []
+    if rows:
+        rows[-1], row = loops.split(rows[-1], tile.rows)
+        tile_rows = [row]
+    column_tiles, vector = loops.split(columns, tile.vectors * tiling.lanes)
+    _place_microkernel(tiling, tile, [*term_blocks, *rows, column_tiles], terms, tile_rows, vector)
+
+    if panel is not None:
+        block = loops.stage, term_blocks[-1].axis if term_blocks else task
+        at = hoisted.at if hoisted else block
+        copy = pack(tiling, tile, panel, None if is_whole else at)
+        _prefetch_next_block(loops, panel, copy, is_whole, block[1], threads)
+    if loops.is_root:
+        _attach_producers(loops, task, column_blocks.extent, size_of([*batches, *row_blocks]))
+
+
+def _is_packed_whole(loops: StageLoops, panel: Read) -> bool:
+    """Whether the whole operand is packed before the nest starts, and not block by block."""
+    return panel.buffer in loops.context.constant or not is_read_once(loops, panel)
+
+
+def _place_microkernel(
+    tiling: Tiling, tile: Tile, outer: list[Dim], terms: list[Dim], rows: list[Dim], vector: Dim
+) -> None:
+    """Order the loops that update one tile, inside `outer`, and unroll and vectorize them."""
+    loops, instruction = tiling.loops, tiling.instruction
+    max_unroll = max(loops.max_unroll // (tile.rows * tile.vectors), 1)
+    if instruction:
+        terms[-1], group = loops.split(terms[-1], instruction.group)
+        vectors, lanes = loops.split(vector, instruction.lanes)
+        unrolled, inner = [*rows, vectors], [lanes, group]
+    elif tiling.window and len(terms) > 1:
+        # The window goes inside the rows, so that only one row's window of vectors is live.
+        unrolled, inner = [*rows, terms.pop()], [vector]
+    elif terms[-1].extent <= min(_SHORT_LOOP, max_unroll) or tiling.window:
+        unrolled, inner = [terms.pop(), *rows], [vector]
+    else:
+        extent, options = terms[-1].extent, [n for n in (1, 2, 4) if n <= max_unroll]
+        default = max(n for n in options if extent % n == 0 or extent > _LONG_LOOP * n)
+        terms[-1], steps = loops.split(terms[-1], loops.knob("unroll", options, default))
+        unrolled, inner = [steps, *rows], [vector]
+    loops.place_inner([*outer, *terms, *unrolled, *inner])
+    for dim in unrolled:
+        loops.stage.unroll(dim.axis)
+    if instruction:
+        loops.stage.tensorize(inner[0].axis, instruction)
+    else:
+        loops.stage.vectorize(vector.axis)
+
+
+def _prefetch_next_block(
+    loops: StageLoops, panel: Read, copy: Tensor, is_whole: bool, block: Axis, threads: int
+) -> None:
+    """If the panels are too large for the L2 caches, fetch the next block during this one."""
+    assert isinstance(panel.buffer, Array)
+    source = copy if is_whole else Tensor(panel.buffer)
+    is_large = loops.is_root and source._array.bytes > loops.target.l2_bytes * threads
+    packing = loops.context.definition(loops.context.schedule[copy]._number)
+    # An operand that was inlined into its packing is not in memory, so it cannot be fetched.
+    is_stored = is_whole or panel.buffer in packing.inputs
+    if is_large and is_stored and loops.knob("fetch_panels", [False, True], is_whole):
+        loops.stage.prefetch(source, block)
+
+
+def _attach_producers(loops: StageLoops, task: Axis, repeats: int, parts: int) -> None:
+    """Let each task compute its own part of an element-wise operand, such as a padded image.
+
+    The tasks divide the operand into `parts` parts, and `repeats` tasks need each of them.
+    """
+    context = loops.context
+    for number in loops.private_producers():
+        producer = context.definition(number)
+        reads = [read for read in loops.reads if read.buffer in producer.outputs]
+        # With an index that comes from data, a task might need any part of the operand.
+        if not reads or any(x.reads for read in reads for x in read.indices):
+            continue
+        cycles = costs.cycles(producer, lanes_for(producer, loops.target))
+        overhead = cycles * (repeats - 1) / costs.cycles(loops.definition, loops.lanes)
+        fits = producer.outputs[0].bytes / parts <= loops.target.l2_bytes
+        pays = fits and overhead < _ATTACH_BY_DEFAULT
+        if overhead < _ATTACH_AT_MOST and context.knob(number, "attach", [False, True], pays):
+            context.stage(number).compute_at(loops.stage, task)
+            schedule_elementwise(StageLoops(context, number))
