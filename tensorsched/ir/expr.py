@@ -142,15 +142,23 @@ class Const(Expr):
 
 
 class Var(Expr):
-    """A loop index in [0, extent), or with another type a name for a reduction's state."""
+    """A loop index in [0, extent), or with another type a name for a reduction's state.
 
-    __slots__ = ("extent", "name")
+    Each stage has its own copy of a reduce axis. `origin` is then the variable that the user
+    declared, so that a schedule can find the loop when it is given that variable.
+    """
+
+    __slots__ = ("extent", "name", "origin")
     name: str
     extent: int
+    origin: Var | None
 
-    def __new__(cls, name: str, extent: int = 1, dtype: DType = INDEX) -> Self:
+    def __new__(
+        cls, name: str, extent: int = 1, dtype: DType = INDEX, origin: Var | None = None
+    ) -> Self:
         node = new_node(cls, dtype, ())
         node.name, node.extent, node.hi = name, extent, max(extent - 1, 0)
+        node.origin = origin
         node.vars = frozenset((node,))
         return node
 

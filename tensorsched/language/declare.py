@@ -158,7 +158,7 @@ def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) 
 
 def _reduction(node: Reduce, terms: Sequence[Expr], renamed: dict[Var, Expr]) -> Reduction:
     """With axes of its own, since users may reduce over one axis in many stages."""
-    axes = tuple(Var(axis.name, axis.extent) for axis in node.axes)
+    axes = tuple(Var(axis.name, axis.extent, origin=axis) for axis in node.axes)
     state = tuple(Var("total", dtype=var.dtype) for var in node.monoid.left)
     terms = substitute(terms, {**renamed, **dict(zip(node.axes, axes, strict=True))})
     return Reduction(node.monoid, axes, terms, state)

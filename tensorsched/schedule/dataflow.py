@@ -191,7 +191,8 @@ def rfactor(state: State, loop: Loop) -> int:
         problem = f"cannot factor out {state.describe(loop)}: it is not a reduction loop."
         raise refusal(state, loop, problem, "Name one of reduce_axes, or a part of one.")
     extents = plan.extents(definition.shape)
-    variables = {each: Var(each.name, extents[each]) for each in plan.loops}
+    origins = {x: axis.origin for x, axis in zip(plan.reduce_axes, reduction.axes, strict=True)}
+    variables = {x: Var(x.name, extents[x], origin=origins.get(x)) for x in plan.loops}
     terms = _terms_by_loop(plan, reduction, extents, variables)
     kept = variables[loop]
     rest = tuple(var for each, var in variables.items() if each.is_reduction and each is not loop)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorsched.caching import cached_property
+from tensorsched.ir.expr import Expr
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array, Definition
 from tensorsched.schedule.custom_instruction import Instruction
@@ -71,6 +72,11 @@ class Plan:
 
     def kind(self, loop: Loop) -> LoopKind:
         return self.kinds.get(loop, "serial")
+
+    def loop_over(self, declared: Expr) -> Loop | None:
+        """The loop that was made for a user's reduce axis, even if it has been split since."""
+        pairs = zip(self.definition.reduce_axes, self.reduce_axes, strict=True)
+        return next((loop for axis, loop in pairs if axis.origin is declared), None)
 
     @property
     def is_shared(self) -> bool:

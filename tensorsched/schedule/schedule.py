@@ -10,7 +10,7 @@ from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import Tensor, arrays_of, output_arrays
 from tensorsched.schedule.display import format_schedule
 from tensorsched.schedule.layout import digits_of
-from tensorsched.schedule.stage import Axis, Stage, known_array
+from tensorsched.schedule.stage import AxisLike, Stage, known_array
 from tensorsched.schedule.state import State
 from tensorsched.schedule.trace import replay, take_step
 
@@ -95,7 +95,7 @@ class Schedule:
         """Add a stage that computes `tensor`, which then only copies from it. Gives its tensor."""
         return self._tensors(take_step(self._state, "cache_write", self[tensor]._number, scope))
 
-    def rfactor(self, tensor: StageKey, axis: Axis) -> Any:
+    def rfactor(self, tensor: StageKey, axis: AxisLike) -> Any:
         """Add a stage with one partial result for each iteration of a reduction loop.
 
         C[i] = sum over ko, ki     ->     F[i, ki] = sum over ko;  C[i] = sum over ki of F[i, ki]

@@ -9,7 +9,9 @@ from typing import Any, SupportsIndex
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.language.definition import Array
+from tensorsched.language.reductions import ReduceAxis
 from tensorsched.language.tensor import Tensor
+from tensorsched.language.value import Value
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import extents_of
@@ -51,6 +53,10 @@ class Axis:
 
     def __repr__(self) -> str:
         return f"<{self._state.describe(self._loop)}>"
+
+
+# What a primitive takes for a loop: a handle, or the value that `ts.reduce_axis` gave.
+AxisLike = Axis | Value
 
 
 class Stage:
@@ -109,7 +115,17 @@ class Stage:
     def _own(self, axis: object) -> Loop:
         if isinstance(axis, Axis) and Stage(axis._state, axis._loop.stage) == self:
             return axis._loop
+        if isinstance(axis, ReduceAxis) and (found := self._plan.loop_over(axis._expr)):
+            return found
         names = ", ".join(quote(loop.name) for loop in self._plan.loops) or "none"
+        if isinstance(axis, ReduceAxis):
+            plans = map(self._state.plans.__getitem__, self._state.stages())
+            others = ", ".join(quote(plan.name) for plan in plans if plan.loop_over(axis._expr))
+            mend = f"Use it with a stage that does: {others}." if others else "No stage does now."
+            raise ScheduleError(
+                f"{quote(self.name)} does not reduce over this axis {axis!r}. {mend} "
+                f"The loops of {quote(self.name)} are in its .loops: {names}."
+            )
         raise ScheduleError(
             f"{axis!r} is not a loop of {quote(self.name)} in this schedule. Take one from its "
             f".axes, .reduce_axes or .loops: {names}."
@@ -121,7 +137,11 @@ class Stage:
         return stage._own(axis)
 
     def split(
-        self, axis: Axis, factor: SupportsIndex | None = None, *, parts: SupportsIndex | None = None
+        self,
+        axis: AxisLike,
+        factor: SupportsIndex | None = None,
+        *,
+        parts: SupportsIndex | None = None,
     ) -> tuple[Axis, Axis]:
         """Cut a loop into runs of `factor` iterations, or into `parts` runs. Neither need divide.
 
@@ -135,7 +155,7 @@ class Stage:
         return outer, inner
 
     def tile(
-        self, x: Axis, y: Axis, x_factor: SupportsIndex, y_factor: SupportsIndex
+        self, x: AxisLike, y: AxisLike, x_factor: SupportsIndex, y_factor: SupportsIndex
     ) -> tuple[Axis, Axis, Axis, Axis]:
         """Split two loops, and put both outer parts outside both inner ones.
 
@@ -146,14 +166,14 @@ class Stage:
             self.reorder(xo, yo, xi, yi)
         return xo, yo, xi, yi
 
-    def fuse(self, *axes: Axis) -> Axis:
+    def fuse(self, *axes: AxisLike) -> Axis:
         """Join neighbouring loops, given outermost first.
 
         for i in range(4): for j in range(8):     ->     for i_j in range(32):
         """
         return Axis(self._state, take_step(self._state, "fuse", [self._own(a) for a in axes]))
 
-    def reorder(self, *axes: Axis) -> None:
+    def reorder(self, *axes: AxisLike) -> None:
         """Put these loops in this order, in the places that they hold among the others.
 
         for i: for j: for k:     reorder(k, j)     ->     for i: for k: for j:
@@ -161,32 +181,32 @@ class Stage:
         if axes:
             take_step(self._state, "reorder", [self._own(axis) for axis in axes])
 
-    def vectorize(self, axis: Axis) -> None:
+    def vectorize(self, axis: AxisLike) -> None:
         """Run a loop of any length on vector lanes, innermost, as many vectors as it takes.
 
         A reduction loop keeps a partial result in each lane, and combines them at the end.
         """
         take_step(self._state, "vectorize", self._own(axis))
 
-    def unroll(self, axis: Axis) -> None:
+    def unroll(self, axis: AxisLike) -> None:
         """Write out a loop's iterations.
 
         Results that only unrolled and vector loops tell apart are reduced in registers.
         """
         take_step(self._state, "unroll", self._own(axis))
 
-    def parallel(self, axis: Axis) -> None:
+    def parallel(self, axis: AxisLike) -> None:
         """Share a loop's iterations among threads. Inside another such loop, it runs in order."""
         take_step(self._state, "parallel", self._own(axis))
 
-    def bind(self, axis: Axis, index: str) -> None:
+    def bind(self, axis: AxisLike, index: str) -> None:
         """Give each iteration to one block or thread of a GPU: "blockIdx.x" to "threadIdx.z".
 
         A reduction loop can take "threadIdx.x". Those threads then combine their totals.
         """
         take_step(self._state, "bind", self._own(axis), index)
 
-    def tensorize(self, axis: Axis, instruction: Instruction | str) -> None:
+    def tensorize(self, axis: AxisLike, instruction: Instruction | str) -> None:
         """Do the two innermost loops, from `axis` on, with one instruction, given or named.
 
         for ji in range(16):
@@ -198,7 +218,7 @@ class Stage:
         """
         take_step(self._state, "tensorize", self._own(axis), instruction)
 
-    def prefetch(self, tensor: Tensor, axis: Axis, distance: SupportsIndex = 1) -> None:
+    def prefetch(self, tensor: Tensor, axis: AxisLike, distance: SupportsIndex = 1) -> None:
         """In each iteration of a loop, ask for what one `distance` later will read of `tensor`."""
         array = known_array(self._state, tensor)
         take_step(self._state, "prefetch", array, self._own(axis), _whole(distance))
@@ -216,7 +236,7 @@ class Stage:
         """
         take_step(self._state, "inline", self._number)
 
-    def compute_at(self, stage: Stage, axis: Axis) -> None:
+    def compute_at(self, stage: Stage, axis: AxisLike) -> None:
         """In each iteration of another stage's loop, compute just what that iteration reads.
 
         for i: P[i] = ...                         for io:
@@ -231,7 +251,7 @@ class Stage:
         """Compute the whole tensor, outside all other loops, as a stage does at first."""
         take_step(self._state, "compute_root", self._number)
 
-    def store_at(self, stage: Stage, axis: Axis) -> None:
+    def store_at(self, stage: Stage, axis: AxisLike) -> None:
         """Keep the values from one iteration of the compute_at loop to the next.
 
         Where that loop slides a window along one dimension, each step then computes only what
