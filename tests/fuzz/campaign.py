@@ -3,7 +3,6 @@
 import functools
 from collections import Counter
 
-from tensorsched.target import resolve_target
 from tests.fuzz.cases import ALL_KINDS, make_case
 from tests.fuzz.dice import Dice
 from tests.fuzz.script import HEADER
@@ -23,7 +22,7 @@ def run_case(seed, kinds, percent_optimized, shrink, number):
     tally.update(f"accepted {name}" for name, accepted in steps if accepted)
     if kind == "huge":
         tally["lowered"] = int(not outcome.failed)
-    elif not outcome.failed and kind != "exported" and not resolve_target(case.target).runs_here:
+    elif not outcome.failed and not case.is_run:
         tally[f"compiled {case.target}"] = 1
     elif not outcome.failed:
         tally.update(["run", f"on {case.target}", *(f"with {x}" for x in outcome.constructs)])

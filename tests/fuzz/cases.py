@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorsched.target import resolve_target
 from tests.export.toolchain import CHIPS, HOST
+from tests.fuzz.avx512 import AVX512_TARGETS
 from tests.fuzz.bound import BoundSteps
 from tests.fuzz.families import FAMILIES, narrow_product
 from tests.fuzz.programs import random_program
@@ -21,17 +22,20 @@ TARGETS = {name: n if name in RUNNING else 1 for name, n in _TARGETS.items()}
 KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
 
 GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
-ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10}
+ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10, "avx512": 10}
 SKETCHED = ("sketch", "huge", "gpu-sketch")
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
 # An export is called from C: mostly for the other architecture, and then under qemu.
 EXPORT_TARGETS = {name: 1 if resolve_target(name).arch == HOST else 5 for name in CHIPS}
+# These kinds take the cases of the others that are run, and run them in another way.
+_OWN_TARGETS = {"exported": EXPORT_TARGETS, "avx512": AVX512_TARGETS}
 
 
 class Case(NamedTuple):
     script: str
     target: str
+    is_run: bool  # or only compiled
     optimized: bool
     steps: list  # each primitive that was tried, and whether it was accepted
 
@@ -42,18 +46,21 @@ def make_case(dice, kind, percent_optimized=100):
     A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
     would take too long to check, and is only lowered. A "small" one is a cheap "random" one. The
     `GPU_KINDS` are the same for a GPU, and an "exported" case is any that is checked on a CPU.
+    So is an "avx512" case, whose vectors LLVM splits for this machine.
     """
     script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
-    if exported := kind == "exported":
-        kind, targets = dice.weighted({x: KINDS[x] for x in KINDS if x != "huge"}), EXPORT_TARGETS
+    if way := kind if kind in _OWN_TARGETS else None:
+        kind = dice.weighted({x: KINDS[x] for x in KINDS if x != "huge"})
+        targets = _OWN_TARGETS[way]
     target = dice.weighted(targets)
-    optimized = dice.chance(percent_optimized) or exported or not resolve_target(target).runs_here
+    is_run = way is not None or resolve_target(target).runs_here
+    optimized = dice.chance(percent_optimized) or way == "exported" or not is_run
     with suppress(LineFailed):  # that line is the script's last, so running it reports the fault
-        _write(script, kind, target, optimized, exported, tried)
-    return Case(str(script), target, optimized, tried)
+        _write(script, kind, target, optimized, way, tried)
+    return Case(str(script), target, is_run, optimized, tried)
 
 
-def _write(script, kind, target, optimized, exported, tried):
+def _write(script, kind, target, optimized, way, tried):
     dice, exact = script.dice, True
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
     if kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
@@ -66,7 +73,8 @@ def _write(script, kind, target, optimized, exported, tried):
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
     if kind in SKETCHED:
         tried.append(("sketch point", True))
-        meant = target if kind in GPU_KINDS else dice.pick((target, target, *TARGETS))
+        keeps_target = kind in GPU_KINDS or way == "avx512"
+        meant = target if keeps_target else dice.pick((target, target, *TARGETS))
         divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
@@ -84,5 +92,6 @@ def _write(script, kind, target, optimized, exported, tried):
         dice.chance(5 if kind == "small" else 20) and kind not in GPU_KINDS,
         dice.below(256),
     )
-    options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}, {exported=}"
+    options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"
+    options += f", {way}=True" if way else ""
     script.lines.append(f"constructs = check([{inputs}], outputs, s, {options})")

@@ -1,5 +1,6 @@
 """What a case's script calls: inputs, sketch points, and the comparison with the reference."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -21,6 +22,7 @@ from tensorsched.codegen import emit, native
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 from tests.export.toolchain import call
+from tests.fuzz.avx512 import split_vectors
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -150,6 +152,7 @@ def check(
     seed=0,
     exact=True,
     exported=False,
+    avx512=False,
 ):
     """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound.
 
@@ -162,7 +165,8 @@ def check(
         schedule = replayed
     options = {"schedule": schedule, "target": target, "checked": checked}
     # An export compiles the kernel again, and always optimises it.
-    kernel, constructs = _build(tensors, outputs, optimized and not exported, **options)
+    with split_vectors() if avx512 else contextlib.nullcontext():
+        kernel, constructs = _build(tensors, outputs, optimized and not exported, **options)
     if exported:
         with tempfile.TemporaryDirectory() as folder:
             kernel.export(folder)
@@ -171,7 +175,7 @@ def check(
             _run_twice(
                 functools.partial(call, folder, "kernel", target), inputs, outputs, seed, exact
             )
-    elif resolve_target(target).runs_here:
+    elif avx512 or resolve_target(target).runs_here:
         _run_twice(kernel, inputs, outputs, seed, exact)
     elif target.startswith("cuda:") and PTXAS:
         assemble(kernel.source("ptx"), target.removeprefix("cuda:"))

@@ -1,0 +1,91 @@
+"""Runs the code for an AVX-512 target on any machine.
+
+The schedule is derived, lowered and written as LLVM IR for the AVX-512 chip, with its 16 lanes, 32
+registers and masked moves. Only the last step differs: LLVM compiles that IR for this machine, and
+splits each vector into as many narrower ones as it takes. So this checks all that we do for such a
+chip, but not LLVM's choice of AVX-512 instructions, nor the chip itself.
+"""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from unittest.mock import patch
+
+from tensorsched.codegen import native
+from tensorsched.target import Target, resolve_target
+
+# The second adds the int8 and bfloat16 dot products.
+AVX512_TARGETS = {"cpu:x86-64-v4": 3, "cpu:znver4": 2}
+
+_DOT_PRODUCT = re.compile(r"<(\d+) x \w+> @llvm\.(x86\.[\w.]*(pmadd|vpdpbusd|dpbf16ps)[\w.]*)")
+# LLVM cannot split an intrinsic, so each is written out. These are the type of its totals, the type
+# of its operands, how each of the two is widened, and how many products go into a lane.
+_MEANINGS = {
+    "pmadd": ("i32", "i16", ("sext", "sext"), 2),
+    "vpdpbusd": ("i32", "i8", ("zext", "sext"), 4),
+    "dpbf16ps": ("float", "bfloat", ("fpext", "fpext"), 2),
+}
+
+
+@contextlib.contextmanager
+def split_vectors():
+    """Meanwhile, kernels and graphs that are built for an AVX-512 target can be called."""
+    translate, runs_here = native._translated, Target.runs_here.fget
+
+    def translate_for_this_machine(llvm_ir, output, settings):
+        if f"cpu:{settings.cpu}" in AVX512_TARGETS:
+            llvm_ir = _portable(llvm_ir)
+            settings = native._settings(resolve_target("cpu"), level=settings.level)
+        return translate(llvm_ir, output, settings)
+
+    def can_run(target):
+        return target.name in AVX512_TARGETS or runs_here(target)
+
+    with (
+        # This code must not be found later under the key of real AVX-512 code.
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, TENSORSCHED_CACHE_DIR=cache),
+        patch.object(native, "_translated", translate_for_this_machine),
+        patch.object(Target, "runs_here", property(can_run)),
+        # A frozen program starts no compiling processes, which would lack these patches.
+        patch.object(sys, "frozen", True, create=True),
+    ):
+        yield
+
+
+def _portable(llvm_ir):
+    """The same IR with no intrinsic of x86's."""
+    llvm_ir = llvm_ir.replace("call void @llvm.x86.sse.sfence()", "fence seq_cst")
+    for lanes, name, meaning in sorted(set(_DOT_PRODUCT.findall(llvm_ir))):
+        llvm_ir = llvm_ir.replace(f"@llvm.{name}(", f"@{name}(")
+        llvm_ir += _dot_product(name, int(lanes), meaning)
+    return llvm_ir
+
+
+def _dot_product(name, lanes, meaning):
+    """A function that adds each group of neighbouring products to one lane of the totals."""
+    element, narrow, (widen_a, widen_b), group = _MEANINGS[meaning]
+    multiply, add = ("fmul", "fadd") if element == "float" else ("mul", "add")
+    totals = f"<{lanes} x {element}>"
+    operand, products = (f"<{lanes * group} x {each}>" for each in (narrow, element))
+    parameters = [f"{operand} %a", f"{operand} %b"]
+    lines = [
+        f"%wide_a = {widen_a} {operand} %a to {products}",
+        f"%wide_b = {widen_b} {operand} %b to {products}",
+        f"%products = {multiply} {products} %wide_a, %wide_b",
+    ]
+    if meaning == "pmadd":  # It alone takes no totals.
+        lines.append(f"%sum0 = freeze {totals} zeroinitializer")
+    else:
+        parameters.insert(0, f"{totals} %sum0")
+    for n in range(group):
+        picks = ", ".join(f"i32 {lane * group + n}" for lane in range(lanes))
+        lines += [
+            f"%term{n} = shufflevector {products} %products, {products} poison, "
+            f"<{lanes} x i32> <{picks}>",
+            f"%sum{n + 1} = {add} {totals} %sum{n}, %term{n}",
+        ]
+    body = "\n".join([*lines, f"ret {totals} %sum{group}"])
+    return f"\ndefine internal {totals} @{name}({', '.join(parameters)}) noinline {{\n{body}\n}}"
