@@ -1,6 +1,7 @@
 """What Linux says about this machine and about the share of it that this process may use."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -12,6 +13,25 @@ from tensorsched.errors import Error
 
 _ROOT = Path("/")
 _SIZE_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# Arm's extensions by LLVM's names, each with the entry of the auxiliary vector and the bit in it
+# by which Linux reports that the processor has it.
+ARM_FEATURE_BITS = {
+    "fp-armv8": (_AT_HWCAP, 0),
+    "neon": (_AT_HWCAP, 1),
+    "crc": (_AT_HWCAP, 7),
+    "lse": (_AT_HWCAP, 8),
+    "fullfp16": (_AT_HWCAP, 10),
+    "rdm": (_AT_HWCAP, 12),
+    "rcpc": (_AT_HWCAP, 15),
+    "dotprod": (_AT_HWCAP, 20),
+    "sve": (_AT_HWCAP, 22),
+    "fp16fml": (_AT_HWCAP, 23),
+    "sve2": (_AT_HWCAP2, 1),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 
 def architecture() -> str:
@@ -89,9 +109,16 @@ def chip_name() -> str:
     return " ".join(_first_processor().get("model name", "").split())
 
 
-def arm_capabilities() -> frozenset[str]:
-    """Linux's names for the instruction set extensions of an Arm processor."""
-    return frozenset(_first_processor().get("Features", "").split())
+def arm_features() -> dict[str, bool]:
+    """Whether this Arm processor has each of the `ARM_FEATURE_BITS`.
+
+    /proc/cpuinfo lists them too, but under an emulator it may describe the machine outside.
+    """
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return {
+        name: bool(getauxval(entry) >> bit & 1) for name, (entry, bit) in ARM_FEATURE_BITS.items()
+    }
 
 
 @functools.cache

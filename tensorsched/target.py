@@ -119,23 +119,6 @@ _NAMED = {
 _GPUS = {75: (40, 64), 80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227)}
 _GPU_NAME = re.compile(r"cuda(?::([0-9]{1,3})|(-sim)?(?::sm_([0-9]{2}))?)")
 
-# LLVM detects few of an Arm host's features, so these come from Linux, which has other names.
-_LINUX_ARM_NAMES = {
-    "fp-armv8": "fp",
-    "neon": "asimd",
-    "crc": "crc32",
-    "lse": "atomics",
-    "rcpc": "lrcpc",
-    "rdm": "asimdrdm",
-    "dotprod": "asimddp",
-    "fullfp16": "asimdhp",
-    "fp16fml": "asimdfhm",
-    "bf16": "bf16",
-    "i8mm": "i8mm",
-    "sve": "sve",
-    "sve2": "sve2",
-}
-
 
 def resolve_target(name: str) -> Target:
     """The target that a user's string stands for, with the threads that are set now."""
@@ -211,11 +194,8 @@ def _installed_gpu(number: int) -> tuple[Gpu, str]:
 @functools.cache
 def _host() -> Target:
     arch, cpu = system.architecture(), llvm.get_host_cpu_name()
-    if arch == "aarch64":
-        present = system.arm_capabilities() | {"fp", "asimd"}
-        enabled = {ours: theirs in present for ours, theirs in _LINUX_ARM_NAMES.items()}
-    else:
-        enabled = dict(llvm.get_host_cpu_features())
+    # LLVM detects few of an Arm processor's features, so those come from Linux.
+    enabled = system.arm_features() if arch == "aarch64" else dict(llvm.get_host_cpu_features())
     if cpu == "generic" and arch == "x86_64":
         cpu = "x86-64"
     typical = _NAMED.get(cpu, _NAMED["x86-64"])[1:]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tensorsched import Error, system
@@ -45,3 +47,11 @@ def test_llvm_knows_each_named_target_and_uses_its_vector_width(cpu, capfd):
 def test_an_unknown_target_lists_the_known_ones(name):
     with pytest.raises(Error, match=r"unknown target.*cpu:x86-64-v3"):
         resolve_target(name)
+
+
+@pytest.mark.skipif(system.architecture() != "aarch64", reason="needs AArch64, as .ci/arm64 gives")
+def test_an_arm_host_has_the_features_of_the_chip_that_is_emulated():
+    emulated = f"cpu:{os.environ.get('QEMU_CPU')}"
+    if emulated[4:] in _NAMED:
+        assert resolve_target("cpu").features == resolve_target(emulated).features
+    assert resolve_target("cpu:armv8-a").runs_here

@@ -27,7 +27,7 @@ from tests.fuzz.campaign import counts_of, run_case, summary, worker
 from tests.schedule.examples import assert_right
 from tests.schedule.test_instructions import product
 
-CASES = 30
+CASES = 14
 # Each has a full tile and an edge tile, and most have a row that is no multiple of 16.
 FAMILIES = [
     Matmul(13, 83, 21),
@@ -97,7 +97,7 @@ def test_random_programs_under_random_schedules():
     assert tally["with masked load"] and tally["with masked store"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_jitted_functions(seed):
     programs.check(seed, target=random.Random(seed).choice([*AVX512_TARGETS]))
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tensorsched.system import ARM_FEATURE_BITS
 from tensorsched.target import Target
 
 
@@ -19,7 +20,6 @@ def _bits(leaf: int, subleaf: int, register: int, bits: dict[str, int]) -> dict[
 
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
 _APX = "egpr", "ndd", "nf", "ccmp", "cf", "zu", "ppx", "push2pop2"
 
 # Every extension that LLVM selects instructions from. The first that is missing is the one named.
@@ -42,9 +42,7 @@ _PROBES = {
         **_bits(0x80000001, 0, _ECX, {"xop": 11, "fma4": 16, "tbm": 21}),
     },
     "aarch64": {
-        **_bits(_AT_HWCAP, 0, 0, {"fp-armv8": 0, "neon": 1, "crc": 7, "lse": 8, "fullfp16": 10}),
-        **_bits(_AT_HWCAP, 0, 0, {"rdm": 12, "rcpc": 15, "dotprod": 20, "sve": 22, "fp16fml": 23}),
-        **_bits(_AT_HWCAP2, 0, 0, {"sve2": 1, "i8mm": 13, "bf16": 14}),
+        name: Probe(entry, 0, 0, 1 << bit) for name, (entry, bit) in ARM_FEATURE_BITS.items()
     },
 }
 # Wide registers are usable only if the system saves them, as these bits of XCR0 tell.
