@@ -14,8 +14,8 @@ TITLES = {
     "performance.md": [
         "Common kernels, over the fastest library",
         "Awkward shapes, over the fastest library",
+        "Models, over ONNX Runtime",
     ],
-    "models.md": ["Models, over ONNX Runtime"],
 }
 # The page shows through, so these are mid-tones that stand out from both white and black.
 INK, ACCENT = "#777f89", "#2f81f7"
