@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = ["Progress", "Result", "profile", "tune", "tune_model"]
-_MODULES = {"profile": "profiler", "tune_model": "models"}
+_MODULES = {"profile": "models.profiler", "tune_model": "models.tuning"}
 
 if TYPE_CHECKING:
-    from autotune.models import tune_model
-    from autotune.profiler import profile
-    from autotune.search import Progress
+    from autotune.models.profiler import profile
+    from autotune.models.tuning import tune_model
+    from autotune.search.loop import Progress
     from autotune.tuner import Result, tune
 else:
     # Workers and most commands import this package too, and need none of the search.

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from autotune.budget import Budget
-from autotune.history import History
-from autotune.inputs import Values
-from autotune.journal import Journal
 from autotune.measure import Measurer
+from autotune.measure.inputs import Values
 from autotune.measure.local import LocalMeasurer, workload_of
-from autotune.search import Progress, Search
-from autotune.space import Space
+from autotune.search.budget import Budget
+from autotune.search.history import History
+from autotune.search.journal import Journal
+from autotune.search.loop import Progress, Search
+from autotune.search.space import Space
 from tensorsched import records, runtime
 from tensorsched.builder import emitted_for, source_of
 from tensorsched.errors import Error
@@ -109,7 +109,7 @@ def tune(
     def schedule() -> Schedule:
         return Schedule(outputs, trace=json.loads(winner.trace))
 
-    # The very code that was checked and timed. Only its text and its export take another build.
+    # Load the machine code that was checked and timed. Only `source` and `export` build again.
     kernel = runtime.load(
         decode_module(winner.module),
         computation.constant_values,
@@ -131,9 +131,9 @@ def refuse_simulator(target: Target) -> None:
 
 def _local_target(name: str, device: str | DeviceSpec | None) -> Target:
     if device is not None:
-        from autotune.cluster.choice import Wish
+        from autotune.cluster.choice import DeviceRequest
 
-        name = Wish.of(name, device).name_here()
+        name = DeviceRequest.of(name, device).name_here()
     target = resolve_target(name)
     refuse_simulator(target)
     if not target.runs_here:
@@ -149,21 +149,26 @@ def _on_cluster(
     cluster: object, target: str, device: object, workload: Mapping[str, object], budget: Budget
 ) -> Iterator[ClusterMeasurer]:
     from autotune.cluster import connect
-    from autotune.cluster.choice import Wish
+    from autotune.cluster.choice import DeviceRequest
     from autotune.cluster.measurer import ClusterMeasurer
 
-    wish = Wish.of(target, device)
-    if wish.named:
-        refuse_simulator(wish.named)
+    requested = DeviceRequest.of(target, device)
+    if requested.named:
+        refuse_simulator(requested.named)
     with (
         connect(cluster) as connection,
-        contextlib.closing(ClusterMeasurer(connection, wish, workload, budget.seconds)) as measurer,
+        contextlib.closing(
+            ClusterMeasurer(connection, requested, workload, budget.seconds)
+        ) as measurer,
     ):
         yield measurer
 
 
 def _brought_here(target: Target) -> Target:
-    """A worker's kernel runs on this machine's threads, or says which chip it needs."""
+    """The target for loading a worker's kernel here, with at most this machine's threads.
+
+    If this machine cannot run it, the target names the chip, so that the error does too.
+    """
     name = target.name if target.runs_here else target.chip
     threads = min(target.threads, resolve_target("cpu").threads)
     return dataclasses.replace(target, name=name, threads=threads)

@@ -12,7 +12,7 @@ import numpy as np
 
 import autotune
 import tensorsched as ts
-from autotune.timing import OnDevice, benchmark
+from autotune.measure.timing import OnDevice, benchmark
 from benchmarks.cases import GPU_SUITE
 from benchmarks.families.base import Array, Case, mismatch
 from tensorsched.target import resolve_target

@@ -2,7 +2,7 @@
 
 import sys
 
-from autotune.machine import bandwidth, multiply_add_peak
+from autotune.measure.machine import bandwidth, multiply_add_peak
 
 
 def main(target: str = "cpu") -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorsched as ts
-from autotune import machine
+from autotune.measure import machine
 from benchmarks import report
 from benchmarks.cases import PRODUCTS
 from benchmarks.families.base import mismatch

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost_model import CostModel, KnobEncoder, Objective, near_best
-from autotune.features import Vector
-from autotune.history import recall
-from autotune.space import Space
+from autotune.cost_model.features import Vector
+from autotune.cost_model.forest import CostModel, Objective, near_best
+from autotune.cost_model.knob_features import KnobEncoder
+from autotune.search.history import recall
+from autotune.search.space import Space
 from tensorsched import records
 from tensorsched.language import serial
 from tensorsched.target import resolve_target
@@ -63,7 +64,7 @@ def unseen(
     """Trained on the other workloads' loops alone."""
     model = CostModel(seed, objective)
     for group in others:
-        model.borrow([each.loops for each in group], [each.seconds for each in group])
+        model.add_earlier_run([each.loops for each in group], [each.seconds for each in group])
     model.fit()
     return top_scores(points, model.scores([each.loops for each in points])[0])
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from autotune import machine
+from autotune.measure import machine
 from benchmarks.cases import EVERY_CASE
 from benchmarks.peers import LIBRARIES, METASCHEDULE
 from benchmarks.process import Worker

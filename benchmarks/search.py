@@ -16,7 +16,7 @@ from optuna.samplers import RandomSampler, TPESampler
 
 import autotune
 import tensorsched as ts
-from autotune.timing import ROUND_SECONDS, interleave
+from autotune.measure.timing import ROUND_SECONDS, interleave
 from benchmarks.cases import CASES
 from tensorsched import records
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.inputs import Values
+from autotune.measure.inputs import Values
 from tensorsched.errors import Error
 
 _MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"  # an array, an archive, an empty one

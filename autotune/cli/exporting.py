@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorsched as ts
 from autotune.cli import terminal
 from autotune.cli.feeding import Slot, distinct
-from autotune.cli.model import Opened
+from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, declare
 from autotune.report.script import tensors
 from autotune.report.summary import printable
@@ -58,7 +58,7 @@ def run(
         name = "model" if spec.names_model else "kernel"
     check_name(name)
     if spec.names_model:
-        Opened(spec, target, log).graph.export(folder, name=name)
+        OpenedModel(spec, target, log).graph.export(folder, name=name)
     else:
         spec.refuse_inputs()
         computation = declare(spec)

@@ -13,7 +13,7 @@ import typer
 import tensorsched as ts
 from autotune.cli import arrays, terminal
 from autotune.cli.workload import Spec, example_of, shape_in
-from autotune.inputs import Values, aligned, example_inputs
+from autotune.measure.inputs import Values, aligned, example_inputs
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language.definition import Computation
 
@@ -35,12 +35,12 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Feed:
-    """By name, in the order of a call."""
+    """A call's arrays by name, in the order of its arguments."""
 
     arrays: dict[str, Values]
     made_up: dict[str, str]  # how each was made
 
-    def confess(self) -> None:
+    def report_made_up(self) -> None:
         if self.made_up:
             listed = ", ".join(f"{name} ({how})" for name, how in self.made_up.items())
             terminal.note(f"made-up inputs: {listed}. Give real ones with --input.")
@@ -51,7 +51,7 @@ def slot_of(name: str, array: Values) -> Slot:
 
 
 def distinct(names: Iterable[str], role: str) -> list[str]:
-    """Tensors may share a name. Then they go by their places, as in an export's header."""
+    """Unique names for tensors. If any share a name, all are numbered, as in an export's header."""
     names = list(names)
     return names if len(set(names)) == len(names) else [f"{role}{n}" for n in range(len(names))]
 
@@ -65,7 +65,7 @@ def feed_computation(computation: Computation, spec: Spec) -> Feed:
 
 
 def _plausible(name: str, like: ts.Tensor, seed: int) -> tuple[Values, str]:
-    """Zero is the only index that every table has, and a mask of ones hides nothing."""
+    """Make up an input. Indices are 0, which every table has, and masks are 1, hiding nothing."""
     dtype = ELEMENT_TYPES[str(like.dtype)]
     is_mask = "mask" in name.lower() or dtype.numpy.kind == "b"
     is_length = dtype.is_integer and re.search(r"len(gth)?s?(?![a-z])", name.lower())
@@ -114,7 +114,7 @@ def _source_in(word: str, names: Iterable[str]) -> tuple[str | None, str]:
 
 
 def _given(slots: Sequence[Slot], words: Sequence[str]) -> dict[str, Values | Slot]:
-    """What has no name goes to the inputs that are left, in order."""
+    """Match the words to inputs. Those with no name go to the remaining inputs, in order."""
     names = [slot.name for slot in slots]
     known = f"The inputs are: {', '.join(map(str, slots)) or 'none'}."
     items: list[tuple[str | None, Values | Slot]] = []
@@ -193,7 +193,7 @@ def _check_shape(slot: Slot, shape: Sizes | None, chosen: Mapping[str, int]) -> 
 
 
 def _bound(slots: Sequence[Slot], sizes: Mapping[str, int]) -> list[Slot]:
-    """With a number for each size, or an error with every flag that is missing."""
+    """Give each named size its number, or raise an error that lists the missing flags."""
     slots = [_with_sizes(slot, sizes) for slot in slots]
     nameless = [slot for slot in slots if slot.shape is None or None in slot.shape]
     flags = [

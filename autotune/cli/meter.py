@@ -10,14 +10,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 import autotune
 from autotune.cli import terminal
+from autotune.measure.roofline import FlopsAndBytes
 from autotune.report.units import counted, duration, rate
-from autotune.work import Work
 
 
 class Meter:
     """`latest` is the last report, which after a whole run has the times of its final."""
 
-    def __init__(self, work: Work, seconds: float | None, trials: int | None) -> None:
+    def __init__(self, work: FlopsAndBytes, seconds: float | None, trials: int | None) -> None:
         self._work, self._budget = work, (seconds or math.inf, trials or math.inf)
         self.latest, self._reported = autotune.Progress(0, 0, 0, 0), math.inf
         console = terminal.console(stderr=True)

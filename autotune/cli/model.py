@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tensorsched.frontends.onnx.model import Model
 
 
-class Opened:
+class OpenedModel:
     """`model` is traced for `arguments`, and compiled when it is first called."""
 
     def __init__(self, spec: Spec, target: str, log: records.Log) -> None:
@@ -55,12 +55,12 @@ class Opened:
 
     @cached_property
     def kernels(self) -> list[Computation]:
-        """Those of a call, in order."""
+        """The kernels that a call runs, in order."""
         parts = self.graph._parts
         return [kernel.declared({})[0] for part in parts for kernel in part.kernels_of_a_call]
 
     def best_records(self, log: records.Log) -> list[records.Record | None]:
-        """For each of `kernels`."""
+        """The best record, or None, for each of `kernels`."""
         return [next(iter(records.find(each, self.target, log)), None) for each in self.kernels]
 
     def named_outputs(self, result: Any) -> dict[str, Any]:

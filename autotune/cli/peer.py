@@ -1,4 +1,4 @@
-"""NumPy's and ONNX Runtime's times, each taken in a process of its own: their idle threads spin."""
+"""Times NumPy and ONNX Runtime, each in a process of its own because their idle threads spin."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,8 @@ import numpy as np
 import tensorsched as ts
 from autotune.cli import arrays, terminal
 from autotune.cli.workload import OperatorCall, Spec, example_of
-from autotune.inputs import Values, aligned
-from autotune.timing import benchmark
+from autotune.measure.inputs import Values, aligned
+from autotune.measure.timing import benchmark
 
 _PATIENCE_SECONDS, _MODEL_PATIENCE = 20, 300
 # Either overrides OpenBLAS's own choice of kernels, and slows it.
@@ -66,7 +66,7 @@ def onnxruntime_rival(
     threads: int,
     seconds: float,
 ) -> Rival:
-    """`outputs` are ours. Where there is no time, a note says why."""
+    """Time ONNX Runtime and compare it with our `outputs`, or else print why that failed."""
     if importlib.util.find_spec("onnxruntime") is None:
         terminal.note("to compare with ONNX Runtime: pip install onnxruntime")
         return Rival()
@@ -96,7 +96,7 @@ def serve_onnxruntime(path: str, folder: str, threads: int, seconds: float) -> N
 
 
 def _difference(ours: Values, theirs: Values) -> float:
-    """1 where the shapes disagree, or the values that are not finite."""
+    """The largest relative error. It is 1 if the shapes or the non-finite values disagree."""
     ours, theirs = (np.asarray(each, np.float64) for each in (ours, theirs))
     if ours.shape != theirs.shape:
         return 1.0

@@ -10,17 +10,17 @@ import numpy as np
 import typer
 
 import tensorsched as ts
-from autotune import profiler
 from autotune.cli import arrays, exporting, terminal
 from autotune.cli.feeding import Feed, distinct, feed, feed_computation, slot_of
 from autotune.cli.lookup import look_up
-from autotune.cli.model import Opened
+from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
-from autotune.inputs import Values, aligned
+from autotune.measure.inputs import Values, aligned
+from autotune.models import profiler
+from autotune.models.kernels import BoundKernel
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
-from autotune.steps import Step
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.placement import devices
@@ -50,9 +50,9 @@ def run(
                 )
             workload, given, outputs = _run_export(spec, name)
         elif spec.names_model:
-            opened = Opened(spec, target, log)
+            opened = OpenedModel(spec, target, log)
             workload, given = opened.title, opened.feed
-            given.confess()
+            given.report_made_up()
             outputs = opened.named_outputs(opened.model(*opened.arguments))
         else:
             computation, kernel, given = _built(spec, log, target)
@@ -81,7 +81,7 @@ def _run_export(spec: Spec, name: str | None) -> tuple[str, Feed, dict[str, Valu
     export = exporting.described(Path(spec.words[0]).expanduser(), name)
     kernel = ts.load(export.folder, name=export.name)
     given = feed(export.inputs, spec)
-    given.confess()
+    given.report_made_up()
     result = kernel(*given.arrays.values())
     results = result if isinstance(result, tuple) else (result,)
     return export.title, given, dict(zip((x.name for x in export.outputs), results, strict=True))
@@ -90,7 +90,7 @@ def _run_export(spec: Spec, name: str | None) -> tuple[str, Feed, dict[str, Valu
 def _built(spec: Spec, log: Path | None, target: str) -> _Built:
     computation, found = look_up(spec, log, resolve_target(target))
     given = feed_computation(computation, spec)
-    given.confess()
+    given.report_made_up()
     if computation.constants and not spec.names_function:
         terminal.note("the constants are made up.")
     schedule = schedule_of(found[0], computation) if found else None
@@ -131,14 +131,14 @@ def profile(spec: Spec, output: Path | None, log: Path | None, target: str, as_j
     arena_bytes = None
     with explaining_bad_indices():
         if spec.names_model:
-            opened = Opened(spec, target, log)
-            opened.feed.confess()
-            opened.model(*opened.arguments)  # which finds an index that is out of range
+            opened = OpenedModel(spec, target, log)
+            opened.feed.report_made_up()
+            opened.model(*opened.arguments)  # This raises if an index is out of range.
             found = profiler.profile(opened.model, *opened.arguments)
             workload, made_up, arena_bytes = opened.title, opened.feed.made_up, found.arena_bytes
         else:
             built = _built(spec, log, target)
-            found = profiler.Profile(tuple(profiler.timed([_step(built, target)])), 0)
+            found = profiler.Profile(tuple(profiler.timed([_as_bound_kernel(built, target)])), 0)
             workload, made_up = title(built.computation), built.feed.made_up
     if output:
         found.write_trace(output)
@@ -158,12 +158,12 @@ def profile(spec: Spec, output: Path | None, log: Path | None, target: str, as_j
         terminal.say(f"Wrote {output}, which Perfetto opens.")
 
 
-def _step(built: _Built, target: str) -> Step:
+def _as_bound_kernel(built: _Built, target: str) -> BoundKernel:
     """A computation is one kernel, however many stages it has."""
     computation, arguments = built.computation, list(built.feed.arrays.values())
     graph = Graph(computation.inputs, computation.outputs, {})
     results = tuple(map(aligned, built.kernel(*arguments)))
-    return Step(
+    return BoundKernel(
         FusedKernel(graph, graph.definitions, graph.outputs),
         None,
         computation,

@@ -13,16 +13,16 @@ import tensorsched as ts
 from autotune.cli import terminal
 from autotune.cli.feeding import Feed, feed_computation
 from autotune.cli.lookup import look_up
-from autotune.cli.model import Opened
+from autotune.cli.model import OpenedModel
 from autotune.cli.peer import Rival, numpy_seconds, onnxruntime_rival
 from autotune.cli.workload import Spec, explaining_bad_indices
-from autotune.inputs import aligned
+from autotune.measure.inputs import aligned
+from autotune.measure.roofline import FlopsAndBytes, flops_and_bytes
+from autotune.measure.timing import OnDevice, Runnable, benchmark
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import title
 from autotune.report.units import counted, duration, rate
-from autotune.timing import Call, OnDevice, benchmark
 from autotune.tuner import refuse_simulator
-from autotune.work import Work, work_of
 from tensorsched.language.definition import Computation
 from tensorsched.language.serial import key_of
 from tensorsched.runtime.cuda import GpuKernel
@@ -42,16 +42,16 @@ class Subject:
 
     title: str
     key: str | None
-    work: Work
+    work: FlopsAndBytes
 
     @classmethod
     def of(cls, computation: Computation) -> "Subject":
-        return cls(title(computation), key_of(computation), work_of(computation))
+        return cls(title(computation), key_of(computation), flops_and_bytes(computation))
 
     @classmethod
-    def of_model(cls, opened: Opened) -> "Subject":
-        works = [work_of(each) for each in opened.kernels]
-        total = Work(
+    def of_model(cls, opened: OpenedModel) -> "Subject":
+        works = [flops_and_bytes(each) for each in opened.kernels]
+        total = FlopsAndBytes(
             sum(each.flops for each in works),
             sum(each.bytes_read for each in works),
             sum(each.bytes_written for each in works),
@@ -115,7 +115,7 @@ def _bench_kernel(spec: Spec, seconds: float, log: Path | None, name: str, as_js
     computation, found = look_up(spec, log, target)
     subject, given = Subject.of(computation), feed_computation(computation, spec)
     if spec.inputs:
-        given.confess()
+        given.report_made_up()
     schedule = schedule_of(found[0], computation) if found else None
     speeds = measure(spec, computation, given, schedule, target, seconds)
     logged = found[0].seconds if found else None
@@ -129,8 +129,8 @@ def _bench_kernel(spec: Spec, seconds: float, log: Path | None, name: str, as_js
 
 
 def _bench_model(spec: Spec, seconds: float, log: Path | None, name: str, as_json: bool) -> None:
-    opened = Opened(spec, name, log)
-    opened.feed.confess()
+    opened = OpenedModel(spec, name, log)
+    opened.feed.report_made_up()
     subject, timed = Subject.of_model(opened), measure_model(opened, log, seconds)
     if as_json:
         terminal.print_json(model_data(subject, opened.target, timed))
@@ -154,7 +154,7 @@ def measure(
         kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
     arrays = given.arrays.values()
     results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
-    calls: list[Call] = [
+    calls: list[Runnable] = [
         OnDevice(kernel.timer(*arrays))
         if isinstance(kernel, GpuKernel)
         else functools.partial(kernel, *arrays, out=results)
@@ -164,7 +164,7 @@ def measure(
     return {"tuned": ours[-1] if tuned else None, "untuned": ours[0], "numpy": peer}
 
 
-def measure_model(opened: Opened, log: Path | None, seconds: float) -> ModelSpeeds:
+def measure_model(opened: OpenedModel, log: Path | None, seconds: float) -> ModelSpeeds:
     """Seconds for a whole call from Python. `opened.model` takes its records from `log`."""
     found = opened.best_records(log)
     recorded = sum(record is not None for record in found)
@@ -181,7 +181,7 @@ def measure_model(opened: Opened, log: Path | None, seconds: float) -> ModelSpee
 
 
 def _is_untuned(computation: Computation, trace: object, target: Target) -> bool:
-    """Where the untuned schedule won, two timings of it would differ by noise alone."""
+    """Whether the winner is the untuned schedule, which then need not be timed twice."""
     return trace == derive(tensors(computation.outputs), target)[0].trace
 
 

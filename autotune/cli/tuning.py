@@ -10,17 +10,18 @@ from typing import Any
 import typer
 
 import autotune
-from autotune import models, tuner
-from autotune.budget import Budget
+from autotune import tuner
 from autotune.cli import speeds, terminal
 from autotune.cli.feeding import feed_computation
 from autotune.cli.meter import Meter
-from autotune.cli.model import Opened
+from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, declare, explaining_bad_indices
 from autotune.cluster import Cluster, choice, connect
 from autotune.cluster.measurer import SHORT_WAIT_SECONDS
+from autotune.models import tuning as model_tuning
 from autotune.report.script import tensors
 from autotune.report.units import counted
+from autotune.search.budget import Budget
 from tensorsched import records
 from tensorsched.errors import Error
 from tensorsched.language.serial import key_of
@@ -47,11 +48,11 @@ def run(spec: Spec, request: Request) -> None:
     if spec.names_model and request.trials is not None:
         raise typer.BadParameter("a model is tuned for --seconds.", param_hint="--trials")
     if request.seconds is None and request.trials is None:
-        usual = models.USUAL_SECONDS if spec.names_model else tuner.USUAL_SECONDS
+        usual = model_tuning.USUAL_SECONDS if spec.names_model else tuner.USUAL_SECONDS
         request = dataclasses.replace(request, seconds=usual)
     Budget(request.seconds, request.trials)  # refuses a wrong one before the slow work
     if request.device is not None and request.cluster is None:
-        target = choice.Wish.of(request.target, request.device).name_here()
+        target = choice.DeviceRequest.of(request.target, request.device).name_here()
         request = dataclasses.replace(request, target=target, device=None)
     with explaining_bad_indices():
         (_tune_model if spec.names_model else _tune_kernel)(spec, request)
@@ -61,7 +62,7 @@ def _tune_kernel(spec: Spec, request: Request) -> None:
     computation, log = declare(spec), request.log
     subject, given = speeds.Subject.of(computation), feed_computation(computation, spec)
     if spec.inputs:
-        given.confess()
+        given.report_made_up()
     meter = Meter(subject.work, request.seconds, request.trials)
     with _machine(request) as (cluster, target), _searching(subject, target, meter, request):
         result = autotune.tune(
@@ -102,8 +103,10 @@ def _tune_model(spec: Spec, request: Request) -> None:
             f"this machine cannot run code for {here.name}, and tuning a model starts by running "
             "it. Tune on a machine that can, or on one in a --cluster."
         )
-    opened = Opened(spec, request.target, log if log is None or (path and path.exists()) else False)
-    opened.feed.confess()
+    opened = OpenedModel(
+        spec, request.target, log if log is None or (path and path.exists()) else False
+    )
+    opened.feed.report_made_up()
     subject = speeds.Subject.of_model(opened)
     meter = Meter(subject.work, request.seconds, None)
     with _machine(request) as (cluster, target):
@@ -139,10 +142,10 @@ def _machine(request: Request) -> Iterator[tuple[Cluster | None, Target]]:
     if request.cluster is None:
         yield None, resolve_target(request.target)
         return
-    wish = choice.Wish.of(request.target, request.device)
+    requested = choice.DeviceRequest.of(request.target, request.device)
     with connect(request.cluster) as cluster:
         patience = max(request.seconds or 0, SHORT_WAIT_SECONDS)
-        yield cluster, wish.target_on(choice.choose_kind(cluster, wish, patience))
+        yield cluster, requested.target_on(choice.choose_kind(cluster, requested, patience))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import typer
 import tensorsched as ts
 from autotune.cli import terminal
 from autotune.cli.lookup import look_up, paths_of, read_all
-from autotune.cli.model import Opened
+from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec
 from autotune.report.page import page
 from autotune.report.script import schedule_of, script_of, tensors
@@ -34,7 +34,7 @@ def show(spec: Spec, form: str | None, log: Path | None, target_name: str, as_js
 
 
 def _show_model(spec: Spec, form: str, log: Path | None, target_name: str, as_json: bool) -> None:
-    opened = Opened(spec, target_name, log)
+    opened = OpenedModel(spec, target_name, log)
     about = {"workload": opened.title, "form": form}
     if form != "kernels":
         text = opened.graph.source(form)

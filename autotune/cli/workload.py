@@ -16,7 +16,7 @@ from typing import Any
 import typer
 
 import tensorsched as ts
-from autotune.inputs import example_inputs
+from autotune.measure.inputs import example_inputs
 from tensorsched import ops
 from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import arrays_of, computation_of
@@ -52,7 +52,7 @@ class Spec:
 
     @property
     def names_export(self) -> bool:
-        """A folder may have an operator's name, which with no operands can mean nothing else."""
+        """Whether the word is an export's folder. An operator of that name would have operands."""
         is_taken = self.names_model or (self.names_operator and (self.words[1:] or self.settings))
         return (
             bool(self.words) and not is_taken and os.path.isdir(os.path.expanduser(self.words[0]))

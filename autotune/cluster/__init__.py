@@ -1,5 +1,5 @@
 """Measuring on the workers of a Dask cluster. Dask is imported only when one is connected to."""
 
-from autotune.cluster.roster import Cluster, Device, connect
+from autotune.cluster.roster import Cluster, WorkerDevice, connect
 
-__all__ = ["Cluster", "Device", "connect"]
+__all__ = ["Cluster", "WorkerDevice", "connect"]

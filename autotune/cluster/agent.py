@@ -1,4 +1,4 @@
-"""A Dask worker's end. Candidates run in processes of its own, so none of them can end it."""
+"""The part that runs in a Dask worker. Candidates run in child processes, so none can kill it."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from typing import Any
 from distributed import get_worker
 
 from autotune.cluster import wire
-from autotune.measure import Outcome, Trace, channel
+from autotune.measure import Outcome, TraceText, channel
 from autotune.measure.local import FIRST_LIMIT_SECONDS, LocalMeasurer, builders_here
 from autotune.measure.lock import MachineLock
 from autotune.measure.process import Supply, Worker
@@ -20,9 +20,9 @@ from tensorsched.errors import Error
 from tensorsched.graph.placement import devices
 from tensorsched.target import resolve_target
 
-# A client that was killed never says that it is done.
+# A run that is idle for this long is closed, since a client that was killed never closes it.
 IDLE_SECONDS = 120.0
-# Dask's nanny sets this, which makes a kernel's fresh outputs dearer than its users find them.
+# Dask's nanny sets this. It makes allocating a kernel's outputs slower than it is for users.
 _DASK_SETTING = "MALLOC_TRIM_THRESHOLD_"
 
 
@@ -74,7 +74,7 @@ class Session:
         )
         self._lock.release()
 
-    def measure(self, traces: Sequence[Trace], rival: dict[str, Any] | None) -> object:
+    def measure(self, traces: Sequence[TraceText], rival: dict[str, Any] | None) -> object:
         against = Outcome(**rival) if rival else None
         outcomes: list[Outcome] = []
         with self._working():
@@ -129,7 +129,7 @@ class Agent:
             "targets": [*map(wire.target_to_json, targets)],
         }
 
-    def open(self, session: str, birth: str, first: Trace, **arguments: Any) -> object:
+    def open(self, session: str, birth: str, first: TraceText, **arguments: Any) -> object:
         """`first` sets the time limits here, and the results that later ones are checked by."""
         if birth != self._birth:
             raise wire.Lost
@@ -163,7 +163,7 @@ _agent = Agent()
 
 
 def serve(release: str, message: bytes) -> bytes | str:
-    """The one task that clients send. Every release answers another one with its own name."""
+    """The one task that clients send. If the releases differ, the answer is this one's name."""
     if release != wire.release():
         return wire.release()
     request, arguments = channel.unpack(message)

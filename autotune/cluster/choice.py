@@ -1,4 +1,4 @@
-"""Which of a cluster's devices a run uses: those that fit its wish and are all of one kind."""
+"""Chooses a run's devices: those that fit the request, and that all have the same chip."""
 
 import re
 import time
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from autotune.cluster.roster import Cluster, Device
+from autotune.cluster.roster import Cluster, WorkerDevice
 from tensorsched.errors import Error
 from tensorsched.graph.devices import DeviceSpec
 from tensorsched.graph.placement import devices
@@ -18,14 +18,14 @@ _MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
-class Wish:
+class DeviceRequest:
     """What `target=` and `device=` ask for together. `named` is a chip such as "cpu:znver3"."""
 
     spec: DeviceSpec
     named: Target | None
 
     @classmethod
-    def of(cls, target: str, device: object) -> "Wish":
+    def of(cls, target: str, device: object) -> "DeviceRequest":
         if not isinstance(device, str | DeviceSpec | None):
             raise Error(f'device is {device!r}. Give a name such as "/job:gpu/GPU:0", or None.')
         given = device if isinstance(device, DeviceSpec) else DeviceSpec.from_string(device or "")
@@ -69,7 +69,7 @@ class Wish:
         raise Error(f"this machine cannot serve {self}: it has {names}. Give cluster= for others.")
 
 
-def kind_of(device: Device) -> Target:
+def kind_of(device: WorkerDevice) -> Target:
     """Equal for devices whose times compare: in chip, instructions, caches and threads."""
     target = device.target
     if target.gpu is None:
@@ -77,37 +77,41 @@ def kind_of(device: Device) -> Target:
     return replace(target, name="cuda", gpu=replace(target.gpu, device=None))
 
 
-def choose_kind(cluster: Cluster, wish: Wish, patience: float) -> Target:
+def choose_kind(cluster: Cluster, requested: DeviceRequest, patience: float) -> Target:
     """The commonest kind that fits, and the same one for as long as the connection lasts."""
-    if wish not in cluster.kinds:
-        fitting = _await_devices(cluster, wish, patience)
+    if requested not in cluster.kinds:
+        fitting = _await_devices(cluster, requested, patience)
         counts = Counter(kind for _, kind in {(each.worker, kind_of(each)) for each in fitting})
         kind = min(counts, key=lambda each: (-counts[each], -each.threads, repr(each)))
-        cluster.kinds[wish] = kind
-    return cluster.kinds[wish]
+        cluster.kinds[requested] = kind
+    return cluster.kinds[requested]
 
 
-def _await_devices(cluster: Cluster, wish: Wish, patience: float) -> list[Device]:
+def _await_devices(
+    cluster: Cluster, requested: DeviceRequest, patience: float
+) -> list[WorkerDevice]:
     end, present = time.monotonic() + patience, cluster.devices()
     if not cluster.link.workers:
         warn(f"the cluster has no workers yet. Waiting up to {patience:.0f} s for one.")
-    while not (fitting := [each for each in present if wish.fits(each.spec, each.target)]):
+    while not (fitting := [each for each in present if requested.fits(each.spec, each.target)]):
         if (present or cluster.problems) and not cluster.unanswered:
             names = [f"{each.spec.to_string()}: {chip_of(each.target)}" for each in present]
             raise Error(
-                f"no worker of the cluster can serve {wish}. It has:"
+                f"no worker of the cluster can serve {requested}. It has:"
                 f"{listed([*names, *explained(cluster.problems)])}"
             )
         if time.monotonic() > end:
-            raise no_workers(cluster, wish, patience, cluster.problems)
+            raise no_workers(cluster, requested, patience, cluster.problems)
         time.sleep(POLL_SECONDS)
         present = cluster.devices()
     return fitting
 
 
-def no_workers(cluster: Cluster, wish: Wish, seconds: float, problems: Mapping[str, str]) -> Error:
+def no_workers(
+    cluster: Cluster, requested: DeviceRequest, seconds: float, problems: Mapping[str, str]
+) -> Error:
     return Error(
-        f"no worker has been there to serve {wish} for {seconds:.0f} s. Start one with "
+        f"no worker has been there to serve {requested} for {seconds:.0f} s. Start one with "
         f"`dask worker {cluster.link.address}`, and run again.{listed(explained(problems))}"
     )
 

@@ -1,4 +1,4 @@
-"""Requests to chosen workers through a Dask scheduler. Each ends, even if its worker is lost."""
+"""Sends requests to chosen workers through a Dask scheduler, and notices lost workers."""
 
 import asyncio
 import operator
@@ -17,7 +17,7 @@ from autotune.measure import channel
 from tensorsched.errors import Error
 
 CENSUS_SECONDS = 0.25
-# A model's weights are that large, and a worker gets them only once.
+# Dask warns about large tasks. A model's weights are large, but a worker gets them only once.
 _NO_SIZE_WARNING = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
 
 
@@ -87,12 +87,14 @@ class Link:
         return answer
 
     async def _run(self, worker: str, key: str, message: bytes) -> Any:
-        # The scheduler unpickles every task. Named as text, ours need be only on the workers.
+        # The scheduler unpickles every task. Ours is named by a string, so that only the workers
+        # need this package.
         entry = Task(None, pkgutil.resolve_name, wire.ENTRY)
         place = {"key": key, "workers": [worker], "fifo_timeout": "0 ms"}
         with dask.config.set(_NO_SIZE_WARNING):
             task = self._client.submit(operator.call, entry, wire.release(), message, **place)
-        # Never cancelled, since Dask shares one fetch among all that wait. Releasing ends it.
+        # The fetch must not be cancelled, since Dask shares it among all that wait. Releasing the
+        # task ends it.
         fetch = asyncio.ensure_future(self._client.gather(task, asynchronous=True))
         fetch.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:

@@ -10,22 +10,22 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent import futures
 
 from autotune.cluster import choice, wire
-from autotune.cluster.crew import MOST_LOSSES, Answer, Crew, Station
+from autotune.cluster.pool import MOST_LOSSES, Answer, Member, WorkerPool
 from autotune.cluster.roster import Cluster
-from autotune.measure import Outcome, Trace
+from autotune.measure import Outcome, TraceText
 from tensorsched.errors import Error
 
-# One to work on, and one that waits there, so that a worker never waits for the network.
+# A worker has one batch to work on and one in its queue, so it never waits for the network.
 BATCHES_EACH = 2
 # A task costs Dask's client and scheduler milliseconds, so many quick workers get longer batches.
 MOST_TASKS_A_SECOND, MOST_ROUNDS = 50, 4
-# The wait for a worker: of a run with no limit in seconds, and of a short run or a final.
+# How long to wait for a worker: in a run with no time limit, and in a short run or a final.
 LONG_WAIT_SECONDS, SHORT_WAIT_SECONDS = 600.0, 60.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    traces: Sequence[Trace]
+    traces: Sequence[TraceText]
     rival: Outcome | None
     answer: Answer
     sent: float = dataclasses.field(default_factory=time.monotonic)
@@ -35,36 +35,40 @@ class ClusterMeasurer:
     """A candidate is in one place at a time, the queue or a batch, so it has just one outcome."""
 
     def __init__(
-        self, cluster: Cluster, wish: choice.Wish, workload: Mapping[str, object], seconds: float
+        self,
+        cluster: Cluster,
+        requested: choice.DeviceRequest,
+        workload: Mapping[str, object],
+        seconds: float,
     ) -> None:
         self._patience = (
             LONG_WAIT_SECONDS if math.isinf(seconds) else max(seconds, SHORT_WAIT_SECONDS)
         )
-        self._crew = Crew(cluster, wish, workload, self._patience)
-        self.target = self._crew.target
-        self._queue: deque[Trace] = deque()
-        self._batches: dict[Station, list[Batch]] = {}
+        self._pool = WorkerPool(cluster, requested, workload, self._patience)
+        self.target = self._pool.target
+        self._queue: deque[TraceText] = deque()
+        self._batches: dict[Member, list[Batch]] = {}
         self._finished: deque[Outcome] = deque()
         self._opened = False
         self._builds: deque[float] = deque(maxlen=64)
         self._rounds = 1  # how many times over a batch fills its worker's builders
-        self._losses: Counter[Trace] = Counter()
+        self._losses: Counter[TraceText] = Counter()
         self._rival: Callable[[], Outcome | None] = lambda: None
         self._probe: Answer | None = None
         self._limits: dict[str, float] = {}
 
     @property
     def slots(self) -> int:
-        return max(sum(station.device.slots for station in self._crew.stations), 1) * self._rounds
+        return max(sum(member.device.slots for member in self._pool.members), 1) * self._rounds
 
     @property
-    def hungry(self) -> bool:
+    def has_idle_workers(self) -> bool:
         out = sum(len(batch.traces) for batch in self._all_batches() if not batch.answer.done())
         return len(self._queue) + out < BATCHES_EACH * self.slots
 
-    def submit(self, trace: Trace) -> None:
-        if self._crew.first is None:
-            self._crew.first = trace
+    def submit(self, trace: TraceText) -> None:
+        if self._pool.first is None:
+            self._pool.first = trace
         else:
             self._queue.append(trace)
         self._advance(more_to_come=True)
@@ -73,10 +77,10 @@ class ClusterMeasurer:
         self._rival, end = rival, time.monotonic() + seconds
         self._advance(more_to_come=True)
         while not self._finished and (rival() is None or time.monotonic() < end):
-            if self._crew.absence() > self._patience:
-                raise self._crew.absence_error()
+            if self._pool.seconds_empty() > self._patience:
+                raise self._pool.no_workers_error()
             self._dispatch(more_to_come=False)
-            _wait([*self._crew.openings(), *(batch.answer for batch in self._all_batches())])
+            _wait([*self._pool.openings(), *(batch.answer for batch in self._all_batches())])
             self._advance(more_to_come=True)
         while self._finished:
             self._note_pace(self._finished[0])
@@ -84,22 +88,22 @@ class ClusterMeasurer:
         self._dispatch(more_to_come=True)
 
     def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
-        # One that has long owed an answer may be held up by a candidate, or be gone unnoticed.
-        owing = {station: own[0].sent for station, own in self._batches.items() if own}
+        # The final avoids a worker with an old unanswered batch, which may be stuck or gone.
+        oldest_batch = {member: own[0].sent for member, own in self._batches.items() if own}
         self._drop_work()
-        crew, sent = self._crew, [*map(wire.outcome_to_json, finalists)]
+        pool, sent = self._pool, [*map(wire.outcome_to_json, finalists)]
         for _ in range(MOST_LOSSES):
-            if not self._await_station():
+            if not self._await_member():
                 break
-            judge = max(crew.ready(), key=lambda station: owing.get(station, math.inf))
-            answer = crew.ask(judge, "compare", finalists=sent, seconds=seconds)
+            timer = max(pool.ready(), key=lambda member: oldest_batch.get(member, math.inf))
+            answer = pool.ask(timer, "compare", finalists=sent, seconds=seconds)
             while not answer.done():
                 _wait([answer])
-                crew.muster()
-            if rounds := crew.read(judge, answer):
+                pool.refresh()
+            if rounds := pool.read(timer, answer):
                 pairs = zip(finalists, rounds, strict=True)
                 return [dataclasses.replace(each, times=times) for each, times in pairs]
-            crew.dismiss(judge, "the final broke down there")
+            pool.dismiss(timer, "the final broke down there")
         choice.warn(
             "no worker could time the finalists, so the untuned schedule stands. The trials are "
             "in the log: run again to have the best of them timed."
@@ -107,38 +111,38 @@ class ClusterMeasurer:
         return []
 
     def limits(self) -> dict[str, float]:
-        """The highest that have come back so far. Waiting for more would starve the others."""
+        """The highest limits reported so far. Waiting for more would leave workers idle."""
         if self._probe and self._probe.done():
             with contextlib.suppress(wire.Lost, Error):
                 found = self._probe.result().items()
                 self._limits |= {k: max(rate, self._limits.get(k, 0)) for k, rate in found}
             self._probe = None
-        if self._probe is None and (ready := self._crew.ready()):
-            self._probe = self._crew.ask(ready[0], "limits")
+        if self._probe is None and (ready := self._pool.ready()):
+            self._probe = self._pool.ask(ready[0], "limits")
         return dict(self._limits)
 
     def close(self) -> None:
         self._drop_work()
-        self._crew.close()
+        self._pool.close()
 
     def _advance(self, more_to_come: bool) -> None:
-        self._crew.muster()
-        if self._crew.first_outcome and not self._opened:
+        self._pool.refresh()
+        if self._pool.first_outcome and not self._opened:
             self._opened = True
-            self._finished.append(self._crew.first_outcome)
-        for station, batches in list(self._batches.items()):
+            self._finished.append(self._pool.first_outcome)
+        for member, batches in list(self._batches.items()):
             for batch in [batch for batch in batches if batch.answer.done()]:
-                if answer := self._crew.read(station, batch.answer):
+                if answer := self._pool.read(member, batch.answer):
                     batches.remove(batch)
                     self._finished += [Outcome(**each | {"rival": batch.rival}) for each in answer]
-            if station not in self._crew.stations:
-                self._take_back(self._batches.pop(station))
+            if member not in self._pool.members:
+                self._take_back(self._batches.pop(member))
         self._dispatch(more_to_come)
 
     def _note_pace(self, outcome: Outcome) -> None:
         if outcome.build_seconds:
             self._builds.append(outcome.build_seconds)
-            tasks = len(self._crew.stations) / statistics.fmean(self._builds)
+            tasks = len(self._pool.members) / statistics.fmean(self._builds)
             self._rounds = min(int(tasks / MOST_TASKS_A_SECOND) + 1, MOST_ROUNDS)
 
     def _take_back(self, batches: Sequence[Batch]) -> None:
@@ -155,19 +159,19 @@ class ClusterMeasurer:
 
     def _dispatch(self, more_to_come: bool) -> None:
         """Only full batches go out while there is more to come."""
-        rival, ready = self._rival(), self._crew.ready()
+        rival, ready = self._rival(), self._pool.ready()
         while self._queue and ready and (rival or not (self._finished or self._all_batches())):
-            station = min(ready, key=lambda station: len(self._batches.get(station, ())))
-            batches = self._batches.setdefault(station, [])
-            size = station.device.slots * self._rounds if rival else 1
+            member = min(ready, key=lambda member: len(self._batches.get(member, ())))
+            batches = self._batches.setdefault(member, [])
+            size = member.device.slots * self._rounds if rival else 1
             if len(batches) >= BATCHES_EACH or (more_to_come and len(self._queue) < size):
                 return
             traces, sent = self._next_batch(size), rival and wire.outcome_to_json(rival)
-            answer = self._crew.ask(station, "measure", traces=traces, rival=sent)
+            answer = self._pool.ask(member, "measure", traces=traces, rival=sent)
             batches.append(Batch(traces, rival, answer))
 
-    def _next_batch(self, size: int) -> list[Trace]:
-        """One that may have ended a worker goes alone, so that no other takes the blame."""
+    def _next_batch(self, size: int) -> list[TraceText]:
+        """A candidate that may have killed a worker goes alone, so that no other is blamed."""
         traces = [self._queue.popleft()]
         while self._queue and len(traces) < size:
             if traces[0] in self._losses or self._queue[0] in self._losses:
@@ -175,13 +179,13 @@ class ClusterMeasurer:
             traces.append(self._queue.popleft())
         return traces
 
-    def _await_station(self) -> bool:
-        self._crew.muster()
-        while not self._crew.ready():
-            if self._crew.absence() > SHORT_WAIT_SECONDS:
+    def _await_member(self) -> bool:
+        self._pool.refresh()
+        while not self._pool.ready():
+            if self._pool.seconds_empty() > SHORT_WAIT_SECONDS:
                 return False
-            _wait(self._crew.openings())
-            self._crew.muster()
+            _wait(self._pool.openings())
+            self._pool.refresh()
         return True
 
     def _all_batches(self) -> list[Batch]:

@@ -25,7 +25,7 @@ _NAME = re.compile(r"([A-Za-z][\w.-]*?)(?:-(\d{1,9}))?|(\d{1,9})", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Device:
+class WorkerDevice:
     """A worker's processor, or one of its GPUs. `target` is as that worker resolves it."""
 
     spec: DeviceSpec
@@ -35,31 +35,32 @@ class Device:
     slots: int
     """How many candidates the worker compiles at once."""
     birth: str = field(repr=False)
+    """A random token that changes when the worker restarts, even at the same address."""
 
 
 class Cluster:
-    """A connection that can serve many runs. `problems` says why each unusable worker is so."""
+    """A connection that can serve many runs. `problems` says why some workers cannot be used."""
 
     def __init__(self, link: "Link") -> None:
         self.link = link
         self.problems: dict[str, str] = {}
-        self.kinds: dict[object, Target] = {}  # what each wish was found to mean
+        self.kinds: dict[object, Target] = {}  # the kind of chip chosen for each request
         self.unanswered: dict[str, futures.Future[Any]] = {}
         self._asked_at = 0.0
-        self._devices: dict[str, list[Device]] = {}
+        self._devices: dict[str, list[WorkerDevice]] = {}
 
-    def devices(self) -> list[Device]:
-        """Those of all workers that answer within a few seconds, in the order of their names."""
+    def devices(self) -> list[WorkerDevice]:
+        """The devices of all workers that answer within a few seconds, sorted by name."""
         self._ask_newcomers()
         futures.wait(self.unanswered.values(), self._asked_at + ANSWER_SECONDS - time.monotonic())
         return sorted(self.known(), key=lambda each: (each.spec.job, each.spec.task))
 
-    def known(self) -> list[Device]:
-        """Those of the workers that have answered by now."""
+    def known(self) -> list[WorkerDevice]:
+        """The devices of the workers that have answered so far."""
         self._ask_newcomers()
         for worker in sorted(w for w, answer in self.unanswered.items() if answer.done()):
             try:
-                self._enrol(worker, **self.unanswered.pop(worker).result())
+                self._register(worker, **self.unanswered.pop(worker).result())
             except Error as error:
                 self.problems[worker] = str(error)
             except wire.Lost:
@@ -67,7 +68,7 @@ class Cluster:
         return [device for own in self._devices.values() for device in own]
 
     def forget(self, worker: str) -> None:
-        """If it is still there, or there again, it is asked anew."""
+        """Drop what is known of a worker. If it is still there or comes back, it is asked again."""
         self._devices.pop(worker, None)
         self.problems.pop(worker, None)
 
@@ -85,7 +86,7 @@ class Cluster:
             self.unanswered[worker] = self.link.ask(worker, "describe")
             self._asked_at = time.monotonic()
 
-    def _enrol(
+    def _register(
         self, worker: str, name: str, birth: str, slots: int, targets: list[dict[str, Any]]
     ) -> None:
         job, task = self._job_and_task(name)
@@ -93,7 +94,7 @@ class Cluster:
         for target in map(wire.target_from_json, targets):
             kind, number = ("GPU", target.gpu.device) if target.gpu else ("CPU", 0)
             spec = DeviceSpec(job, 0, task, kind, number)
-            self._devices[worker].append(Device(spec, target, worker, slots, birth))
+            self._devices[worker].append(WorkerDevice(spec, target, worker, slots, birth))
 
     def _job_and_task(self, name: str) -> tuple[str, int]:
         if match := _NAME.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Building, checking and timing candidates somewhere else than in the tuner's own process."""
+"""Builds, checks and times candidates, outside the tuner's own process."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,12 @@ from typing import Protocol
 from tensorsched.records.record import Status
 
 # A schedule's steps as JSON text, which names a candidate everywhere.
-Trace = str
+TraceText = str
 
 
 @dataclass(frozen=True)
 class Outcome:
-    trace: Trace
+    trace: TraceText
     status: Status
     times: Sequence[float] = ()
     ratio: float = 1.0
@@ -22,7 +22,7 @@ class Outcome:
     build_seconds: float = 0.0
     message: str = ""
     rival: "Outcome | None" = field(default=None, repr=False, compare=False)
-    """Given where another candidate may have taken the lead during the race."""
+    """What it was timed against. Set only if the leader may have changed in the meantime."""
 
 
 class Measurer(Protocol):
@@ -33,10 +33,10 @@ class Measurer(Protocol):
         """How many candidates it can work on at once."""
 
     @property
-    def hungry(self) -> bool:
-        """Whether its workers will soon stand idle for want of candidates."""
+    def has_idle_workers(self) -> bool:
+        """Whether some workers are idle, or soon will be, because they lack candidates."""
 
-    def submit(self, trace: Trace) -> None:
+    def submit(self, trace: TraceText) -> None:
         """Start on a candidate, and return at once."""
 
     def results(self, rival: Callable[[], Outcome | None], seconds: float) -> Generator[Outcome]:
@@ -47,7 +47,10 @@ class Measurer(Protocol):
         """
 
     def compare(self, finalists: Sequence[Outcome], seconds: float) -> list[Outcome]:
-        """Drop what is under way and time these again in interleaved rounds, or give none."""
+        """Cancel all pending work and time the finalists in interleaved rounds.
+
+        Gives an empty list if that fails.
+        """
 
     def limits(self) -> dict[str, float]:
         """The machine's "flops" and "bytes" a second, the latter for this computation's size.

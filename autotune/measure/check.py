@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.inputs import Values, aligned
+from autotune.measure.inputs import Values, aligned
 from tensorsched.ir.expr import Op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
@@ -38,7 +38,7 @@ class Checker:
         self._trusted: dict[Array, Values] = {}
 
     def poisoned_outputs(self) -> tuple[Values, ...]:
-        """For the kernel to write. What it leaves out stays a NaN, or an unlikely integer."""
+        """Outputs filled with NaN or an unlikely integer, so that unwritten elements show."""
         for output, result in self._results.items():
             result.reshape(-1).view(np.uint8).fill(0xFF if output.dtype.is_float else 0xA5)
         return tuple(self._results.values())
@@ -134,7 +134,7 @@ class Checker:
 
 
 def relative_tolerance(computation: Computation) -> float:
-    """Several roundings in the coarsest type, and a random walk along the longest sum."""
+    """Allows for several roundings in the coarsest type, and those of the longest sum."""
     coarsest, longest = _epsilon(FLOAT64), 1
     for each in computation.definitions:
         exprs = [*each.expressions, *(each.reduction.monoid.combined if each.reduction else ())]
@@ -165,7 +165,7 @@ def _same(a: Values, b: Values) -> Values:
 
 
 def _typical(values: Values) -> float:
-    """The median size of the elements that have one: a few huge ones must not excuse the rest."""
+    """The median size of the nonzero elements. A mean would let a few huge ones hide errors."""
     sizes = np.abs(values.astype("f8"))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(np.median(sizes)) if sizes.size else 0.0

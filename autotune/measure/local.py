@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
-from autotune.inputs import Values
-from autotune.measure import Outcome, Trace
+from autotune.measure import Outcome, TraceText
+from autotune.measure.inputs import Values
 from autotune.measure.lock import MachineLock
 from autotune.measure.process import Failure, Supply, Worker
 from tensorsched.errors import Error
@@ -20,14 +20,14 @@ from tensorsched.language.definition import Computation
 from tensorsched.schedule.instruction_set import defined_by_users
 from tensorsched.target import Target, resolve_target
 
-# Timing takes its turn alone, so more builders than this would only wait for it.
+# Kernels are timed one at a time, so more builders than this would only wait for the timer.
 MOST_BUILDERS = 8
 # A candidate gets this long to compile and again to run, plus a multiple of what the first took.
 GRACE_SECONDS = 3.0
 GRACE_FACTOR = 10
 FIRST_LIMIT_SECONDS = 600.0
 LONGEST_WAIT_SECONDS = 60.0
-# Of the time that is left, for other tuners to finish timing.
+# The share of the remaining time that may be spent waiting for other tuners to finish timing.
 WAITING_SHARE = 0.25
 
 
@@ -51,7 +51,8 @@ def builders_here() -> int:
 class LocalMeasurer:
     """Builders are stopped while a kernel is timed, and go on from there afterwards."""
 
-    hungry = False  # The search takes turns with the timing here, and does not race it.
+    # Here the search and the timing take turns, so proposing faster would not help.
+    has_idle_workers = False
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class LocalMeasurer:
         self._task["instructions"] = self._workload.pop("instructions")  # only builders need them
         self._run_limit = FIRST_LIMIT_SECONDS
         self._first_build: futures.Future[Outcome] | None = None
-        self._pending: dict[Trace, futures.Future[Outcome]] = {}
+        self._pending: dict[TraceText, futures.Future[Outcome]] = {}
         self._builders: dict[int, Worker] = {}  # by the thread that talks to each
         self._building = True
         self._builder_threads = futures.ThreadPoolExecutor(self.slots)
@@ -78,7 +79,7 @@ class LocalMeasurer:
         self._lock.acquire(exclusive=False, patience=GRACE_SECONDS / 10)
         self._start_timer()
 
-    def submit(self, trace: Trace) -> None:
+    def submit(self, trace: TraceText) -> None:
         if first := self._first_build:
             build = self._builder_threads.submit(self._build_later, trace, first)
         else:
@@ -128,7 +129,7 @@ class LocalMeasurer:
         self._lock.close()
 
     def _await_builds(self, end: float) -> None:
-        """Until a builder runs out of work. One slow build must not hold up the others."""
+        """Wait only until a builder is idle, so that one slow build does not hold up the rest."""
         builds = list(self._pending.values())
         while unfinished := [build for build in builds if not build.done()]:
             left = min(end - time.monotonic(), LONGEST_WAIT_SECONDS)
@@ -183,15 +184,18 @@ class LocalMeasurer:
             raise Error(f"cannot check candidates against the reference: {failure}") from None
         return self._timer
 
-    def _build_later(self, trace: Trace, first: futures.Future[Outcome]) -> Outcome:
-        """Its limit follows from the first build, which it does not wait for unless it is slow."""
+    def _build_later(self, trace: TraceText, first: futures.Future[Outcome]) -> Outcome:
+        """Build any candidate but the first, whose build time sets the time limit.
+
+        If the first is not built yet, try with a short limit, and wait for it only after a timeout.
+        """
         if not first.done():
             outcome = self._build(trace, GRACE_SECONDS)
             if outcome.status != "timeout":
                 return outcome
         return self._build(trace, GRACE_SECONDS + GRACE_FACTOR * first.result().build_seconds)
 
-    def _build(self, trace: Trace, limit: float) -> Outcome:
+    def _build(self, trace: TraceText, limit: float) -> Outcome:
         thread = threading.get_ident()
         if thread in self._builders and not self._builders[thread].alive:
             self._builders.pop(thread).close()

@@ -29,7 +29,7 @@ class MachineLock:
         queue, machine = self._files
         end = time.monotonic() + patience
         fcntl.flock(machine, fcntl.LOCK_UN)
-        # Whoever waits for the machine holds the queue, so that a busy tuner cannot jump it.
+        # A waiting tuner holds a second lock, so that a busy one cannot overtake it repeatedly.
         try:
             mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
             return _lock(queue, fcntl.LOCK_EX, end) and _lock(machine, mode, end)

@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from autotune import machine, timing
-from autotune.inputs import Values, aligned, example_inputs
-from autotune.measure import Trace, channel
+from autotune.measure import TraceText, channel, machine, timing
 from autotune.measure.check import Checker
+from autotune.measure.inputs import Values, aligned, example_inputs
 from autotune.measure.process import Failure
-from autotune.work import work_of
+from autotune.measure.roofline import flops_and_bytes
 from tensorsched import runtime
 from tensorsched.builder import compile_module
 from tensorsched.caching import cached_property
@@ -35,9 +34,10 @@ from tensorsched.target import resolve_target
 
 _PR_SET_PDEATHSIG = 1
 FINAL_ROUNDS = 31
-# A first call pays for cold caches and fresh pages, but no more than this.
+# A candidate is dropped after its first call if that is slower than the rival by these margins,
+# which cold caches and fresh pages cannot explain.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 0.05
-# Far past any cache, so that more would only take longer.
+# This is far larger than any cache, so a larger bandwidth probe would only take longer.
 LARGEST_PROBE_BYTES = 1 << 28
 
 
@@ -46,7 +46,7 @@ class Builder:
         self._computation = serial.outline(computation)
         self._target = resolve_target(target)
 
-    def build(self, trace: Trace, seconds: float) -> tuple[bytes, float]:
+    def build(self, trace: TraceText, seconds: float) -> tuple[bytes, float]:
         """The module and the processor time that it took. After `seconds`, the process dies."""
         start = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)
@@ -115,19 +115,19 @@ class Timer:
         return timing.interleave(calls, FINAL_ROUNDS, end - time.perf_counter())
 
     def limits(self) -> dict[str, float]:
-        if self._target.gpu:  # the probes are a CPU's
+        if self._target.gpu:  # There are no probes for a GPU.
             return {}
         self._peak = max(self._peak, machine.multiply_add_peak(self._target.name))
         return {"flops": self._peak, "bytes": self._bandwidth}
 
     @cached_property
     def _bandwidth(self) -> float:
-        work = work_of(self._computation)
+        work = flops_and_bytes(self._computation)
         scale = min(LARGEST_PROBE_BYTES / max(work.bytes, 1), 1)
         read, written = max(int(work.bytes_read * scale), 1), int(work.bytes_written * scale)
         return machine.bandwidth(read, written)
 
-    def _call(self, module: bytes) -> timing.Call:
+    def _call(self, module: bytes) -> timing.Runnable:
         kernel = self._kernel(module)
         if isinstance(kernel, GpuKernel):
             return timing.OnDevice(kernel.timer(*self._arrays))

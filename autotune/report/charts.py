@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.report.plot import Axis, Plot, Point
+from autotune.report.plot import Plot, PlotAxis, PlotPoint
 from autotune.report.summary import Summary
 from autotune.report.units import counted, duration, figure
 from tensorsched.records import Record
@@ -19,7 +19,7 @@ class Chart(NamedTuple):
 
 
 def _plain(text: str) -> str:
-    """Without zeros that say nothing on an axis."""
+    """Drop the trailing zeros from an axis label."""
     return re.sub(r"\.0+\b|(\.\d*[1-9])0+\b", r"\1", text)
 
 
@@ -27,8 +27,8 @@ def _number(value: float) -> str:
     return _plain(figure(value))
 
 
-def _time_axis(label: str, seconds: Sequence[float]) -> Axis:
-    return Axis.around(label, seconds, lambda value: _plain(duration(value)))
+def _time_axis(label: str, seconds: Sequence[float]) -> PlotAxis:
+    return PlotAxis.around(label, seconds, lambda value: _plain(duration(value)))
 
 
 def _timed(records: Sequence[Record]) -> list[Record]:
@@ -44,11 +44,11 @@ def progress(summary: Summary) -> Chart:
     for run, length in lengths.items():
         starts[run], total = total, total + length
     points = sorted((starts[r.run] + r.elapsed, r.seconds) for r in _timed(summary.records))
-    steps: list[Point] = points[:1]
+    steps: list[PlotPoint] = points[:1]
     for at, seconds in points:
         if seconds < steps[-1][1]:
             steps += [(at, steps[-1][1]), (at, seconds)]
-    across = Axis("seconds of tuning", 0, max(total * 1.02, 0.1), _number, logarithmic=False)
+    across = PlotAxis("seconds of tuning", 0, max(total * 1.02, 0.1), _number, logarithmic=False)
     plot = Plot(across, _time_axis("time of a call", [seconds for _, seconds in points]))
     plot.dots(points, "trial")
     plot.line([*steps, (total, steps[-1][1])], "best")
@@ -93,8 +93,8 @@ def roofline(summary: Summary) -> Chart:
     best = work.flops / summary.sample.seconds / 1e9
     low, high = min(intensity, ridge) / 5, max(intensity, ridge) * 5
     plot = Plot(
-        Axis("operations a byte", low, high, _number),
-        Axis.around("GFLOP/s", [*rates, low * bandwidth, peak], _number),
+        PlotAxis("operations a byte", low, high, _number),
+        PlotAxis.around("GFLOP/s", [*rates, low * bandwidth, peak], _number),
     )
     plot.line([(low, low * bandwidth), (ridge, peak), (high, peak)], "roof")
     plot.dots([(intensity, each) for each in rates], "trial")

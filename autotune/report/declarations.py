@@ -4,7 +4,7 @@ import keyword
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from autotune.report.expressions import Writer, string
+from autotune.report.expressions import PythonWriter, string
 from tensorsched.ir.expr import Const, Expr, Monoid, Op, Reduce, Var
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Computation, Definition
@@ -61,7 +61,7 @@ def _stage(
     lines: list[str] = []
     variables = {axis: namer(axis.name) for axis in stage.axes}
     reducers: dict[Monoid, str] = {}
-    writer = Writer(tensors, variables, reducers)
+    writer = PythonWriter(tensors, variables, reducers)
 
     def function(name: str, parameters: Iterable[str], roots: Sequence[Expr]) -> str:
         steps, result = writer.write(roots)

@@ -30,7 +30,7 @@ def string(text: str) -> str:
     return repr(text) if "'" in text or '"' in text else f'"{repr(text)[1:-1]}"'
 
 
-class Writer:
+class PythonWriter:
     def __init__(
         self,
         tensors: Mapping[Any, str],

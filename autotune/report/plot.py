@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-Point = tuple[float, float]
+PlotPoint = tuple[float, float]
 
 _WIDTH, _HEIGHT = 400, 290
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 380, 12, 244
@@ -16,7 +16,7 @@ _MOST_DOTS = 600
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     label: str
     low: float
     high: float
@@ -24,7 +24,9 @@ class Axis:
     logarithmic: bool = True
 
     @classmethod
-    def around(cls, label: str, values: Sequence[float], format: Callable[[float], str]) -> "Axis":
+    def around(
+        cls, label: str, values: Sequence[float], format: Callable[[float], str]
+    ) -> "PlotAxis":
         low, high = min(values), max(values)
         margin = max((high / low) ** 0.06, math.sqrt(1.5 * low / high))
         return cls(label, low / margin, high * margin, format)
@@ -51,7 +53,7 @@ class Axis:
 
 
 class Plot:
-    def __init__(self, x: Axis, y: Axis) -> None:
+    def __init__(self, x: PlotAxis, y: PlotAxis) -> None:
         self._x, self._y = x, y
         self._parts: list[str] = []
         for value in x.ticks():
@@ -66,7 +68,7 @@ class Plot:
         self._text(-(_TOP + _BOTTOM) / 2, 12, y.label, "middle")
         self._parts.append("</g>")
 
-    def _place(self, point: Point) -> Point:
+    def _place(self, point: PlotPoint) -> PlotPoint:
         across, up = self._x.share(point[0]), self._y.share(point[1])
         return round(_LEFT + across * (_RIGHT - _LEFT), 1), round(
             _BOTTOM - up * (_BOTTOM - _TOP), 1
@@ -77,11 +79,11 @@ class Plot:
             f'<text x="{x}" y="{y}" text-anchor="{anchor}">{html.escape(text)}</text>'
         )
 
-    def line(self, points: Iterable[Point], style: str) -> None:
+    def line(self, points: Iterable[PlotPoint], style: str) -> None:
         listed = " ".join(f"{x},{y}" for x, y in map(self._place, points))
         self._parts.append(f'<polyline class="{style}" points="{listed}"/>')
 
-    def dots(self, points: Sequence[Point], style: str, radius: float = 2.5) -> None:
+    def dots(self, points: Sequence[PlotPoint], style: str, radius: float = 2.5) -> None:
         for x, y in map(self._place, points[:: len(points) // _MOST_DOTS + 1]):
             self._parts.append(f'<circle class="{style}" cx="{x}" cy="{y}" r="{radius}"/>')
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from autotune.work import Work, work_of
+from autotune.measure.roofline import FlopsAndBytes, flops_and_bytes
 from tensorsched.caching import cached_property
 from tensorsched.ir.printer import quote
 from tensorsched.language import serial
@@ -46,8 +46,8 @@ class Summary:
         return serial.outline(self.sample.computation)
 
     @cached_property
-    def work(self) -> Work:
-        return work_of(self.computation)
+    def work(self) -> FlopsAndBytes:
+        return flops_and_bytes(self.computation)
 
     @property
     def trials(self) -> list[Record]:

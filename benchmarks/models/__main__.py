@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autotune.machine import multiply_add_peak
+from autotune.measure.machine import multiply_add_peak
 from benchmarks.models.zoo import MODELS
 from benchmarks.process import ROOT, Worker
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from autotune.inputs import example_inputs
 from autotune.measure.check import Checker
+from autotune.measure.inputs import example_inputs
 from tensorsched.language.tensor import computation_of
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from autotune.report import charts
 from autotune.report.page import page
-from autotune.report.plot import Axis
+from autotune.report.plot import PlotAxis
 from autotune.report.summary import summarise
 from autotune.report.units import duration, rate
 from tensorsched import records
@@ -77,7 +77,7 @@ def test_captions_give_the_charts_figures(sample):
 
 @pytest.mark.parametrize("values", [[1.0], [3e-6, 3.1e-6], [1, 4], [0.7, 90], [1e-29, 1e29]])
 def test_an_axis_has_a_few_ticks_inside_it(values):
-    axis = Axis.around("", values, str)
+    axis = PlotAxis.around("", values, str)
     assert 2 <= len(axis.ticks()) <= 7
     assert all(0 <= axis.share(value) <= 1 for value in (*axis.ticks(), *values))
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 import tensorsched as ts
-from autotune import guide, search
-from autotune.budget import Budget
-from autotune.history import History
-from autotune.journal import Journal
 from autotune.measure import Outcome
-from autotune.space import Space
+from autotune.search import guide, loop
+from autotune.search.budget import Budget
+from autotune.search.history import History
+from autotune.search.journal import Journal
+from autotune.search.space import Space
 from tensorsched import records
 from tensorsched.language.tensor import computation_of
 from tensorsched.target import resolve_target
@@ -43,7 +43,7 @@ def bowl(factors):
 class Machine:
     """A measurer that takes a tenth of a simulated second for each candidate."""
 
-    slots, hungry = 2, False
+    slots, has_idle_workers = 2, False
 
     def __init__(self, seconds_of, final_seconds_of, peaks):
         self._seconds_of, self._final_seconds_of = seconds_of, final_seconds_of or seconds_of
@@ -77,9 +77,9 @@ ONE = Outcome("", "ok", [1.0])
 def simulate(tmp_path, monkeypatch):
     """Runs a search, and tells what it measured, which factors won, and what the log now says."""
     # With a count for its limit, ranking does not depend on the speed of the real machine.
-    monkeypatch.setattr(search, "LEAST_RANKING_SECONDS", math.inf)
+    monkeypatch.setattr(loop, "LEAST_RANKING_SECONDS", math.inf)
     monkeypatch.setattr(guide, "MOST_LOWERED", 2)
-    monkeypatch.setattr(search, "LESSONS_SHARE", 1)
+    monkeypatch.setattr(loop, "TRAINING_SHARE", 1)
 
     def run(
         seconds_of=bowl, *, final=None, peaks=None, size=256, seconds=None, trials=None, **more
@@ -88,7 +88,7 @@ def simulate(tmp_path, monkeypatch):
         computation = computation_of([x], ts.compute(x.shape, lambda *i: x[i] + 1))
         target, log = resolve_target("cpu"), more.pop("log", tmp_path / "log.jsonl")
         machine, reports = Machine(seconds_of, final, peaks or {}), []
-        winner, study = search.Search(
+        winner, study = loop.Search(
             Space(computation, target, more.pop("sketch", three_splits)),
             machine,
             Budget(seconds, trials, lambda: machine.now),

@@ -9,10 +9,10 @@ import pytest
 
 import autotune
 import tensorsched as ts
-from autotune import models
-from autotune.budget import Budget
-from autotune.models import Task, spend
-from autotune.steps import calls_of, steps_of
+from autotune.models import tuning
+from autotune.models.kernels import bound_kernels, calls_of
+from autotune.models.tuning import Task, spend
+from autotune.search.budget import Budget
 from tensorsched import records
 from tensorsched.graph import jobs
 
@@ -58,8 +58,8 @@ def test_the_model_uses_what_tuning_found(tmp_path, monkeypatch):
 def test_the_budget_goes_where_most_can_be_gained():
     now, spent = [0.0], {}
     hot, stuck, small, tiny = tasks = [
-        Task(name, 1, seconds, hope)
-        for name, seconds, hope in [
+        Task(name, 1, seconds, expected_gain)
+        for name, seconds, expected_gain in [
             ("hot", 10, 6),
             ("stuck", 9, 3),
             ("small", 1, 1),
@@ -87,8 +87,8 @@ def test_bad_arguments():
 def test_finalists_meet_again_in_the_model(tmp_path):
     model, log, reports = ts.jit(layers, log=False), tmp_path / "model.jsonl", []
     autotune.tune_model(model, X, seconds=4, log=log, progress=reports.append)
-    (step, *_) = steps_of(calls_of(model, [X], {}))
-    best, *_ = found = records.find(step.computation, step.target, log)
+    (kernel, *_) = bound_kernels(calls_of(model, [X], {}))
+    best, *_ = found = records.find(kernel.computation, kernel.target, log)
     rivals = [record for record in found if record.message == "in its model"]
     assert best is rivals[0] and len({record.steps for record in rivals}) == len(rivals) > 1
     assert reports[-1].best_seconds <= reports[-1].default_seconds
@@ -99,7 +99,7 @@ def test_a_model_for_another_chip_is_tuned_only_on_a_cluster(tmp_path, monkeypat
     model, log, asked = ts.jit(layers, target=other), tmp_path / "model.jsonl", []
     with pytest.raises(ts.Error, match="Give cluster="):
         autotune.tune_model(model, X, log=log)
-    monkeypatch.setattr(models, "connect", contextlib.nullcontext)
-    monkeypatch.setattr(models, "tune", lambda *_, **options: asked.append(options))
+    monkeypatch.setattr(tuning, "connect", contextlib.nullcontext)
+    monkeypatch.setattr(tuning, "tune", lambda *_, **options: asked.append(options))
     assert autotune.tune_model(model, X, log=log, cluster="fleet").kernels == ()
     assert [(each["target"], each["cluster"]) for each in asked] == [(other, "fleet")]

@@ -7,14 +7,21 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from autotune.budget import Budget
 from autotune.cluster import Cluster, connect
-from autotune.profiler import Profile, profile, timed
-from autotune.rematch import rematch
-from autotune.search import Progress
-from autotune.steps import Step, calls_of, outlines_of, runs_here, steps_of, tensors_of
+from autotune.measure.roofline import flops_and_bytes
+from autotune.models.kernels import (
+    BoundKernel,
+    bound_kernels,
+    calls_of,
+    runs_here,
+    tensors_of,
+    unrunnable_kernels,
+)
+from autotune.models.profiler import Profile, profile, timed
+from autotune.models.rematch import rematch
+from autotune.search.budget import Budget
+from autotune.search.loop import Progress
 from autotune.tuner import tune
-from autotune.work import work_of
 from tensorsched import records
 from tensorsched.errors import Error
 
@@ -24,23 +31,27 @@ if TYPE_CHECKING:
     from tensorsched.graph.devices import DeviceSpec
 
 USUAL_SECONDS = 300.0
+# The rest are set by hand.
 # A shorter run would spend most of its time starting workers and timing the default.
 _LEAST_SECONDS = 3.0
-# The share of a kernel's time that is hoped for even at the roofline, which is only an estimate.
-_LEAST_HOPE = 0.05
-# Below this share of the whole time, a hope is not worth a run.
+# The roofline is only an estimate, so even a kernel at it is expected to gain this share.
+_LEAST_EXPECTED_GAIN = 0.05
+# An expected gain below this share of the model's time is not worth a run.
 _NEGLIGIBLE = 0.001
+# The share of the budget that is kept for the rematch.
 _REMATCH_SHARE = 0.15
+# Operations and bytes a second of a generic chip, for a target that cannot be measured here.
+_ASSUMED_FLOPS, _ASSUMED_BANDWIDTH = 1e11, 1e10
 
 
 @dataclass(eq=False)
 class Task:
-    """A distinct kernel. `hope` is the time that tuning might still save in all its uses."""
+    """A distinct kernel. Its times, and the gain expected of tuning, are summed over its uses."""
 
-    step: Step
+    kernel: BoundKernel
     uses: int = 0
     seconds: float = 0
-    hope: float = 0
+    expected_gain: float = 0
     untuned: float = 0
 
 
@@ -69,14 +80,17 @@ def tune_model(
     is_elsewhere = not runs_here(calls)
     if is_elsewhere and cluster is None:
         raise Error("this machine cannot run the model's target. Give cluster=, or tune there.")
-    tasks, trials = _tasks(outlines_of(calls) if is_elsewhere else steps_of(calls), is_elsewhere), 0
+    tasks, trials = (
+        _tasks(unrunnable_kernels(calls) if is_elsewhere else bound_kernels(calls), is_elsewhere),
+        0,
+    )
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:
-        step, latest, earlier = task.step, task.seconds, trials
+        kernel, latest, earlier = task.kernel, task.seconds, trials
 
         def share_left(report: Progress) -> float:
-            # Alone, or on another machine, a kernel takes another time than in its model.
+            # A kernel's time alone differs from its time in the model, so only the ratio is used.
             return report.best_seconds / report.default_seconds if report.default_seconds else 1
 
         def note(report: Progress) -> None:
@@ -87,12 +101,12 @@ def tune_model(
                 progress(Progress(budget.elapsed, trials, best, untuned))
 
         tune(
-            *tensors_of(step.computation),
-            target=step.target.name,
+            *tensors_of(kernel.computation),
+            target=kernel.target.name,
             seconds=allowed,
             log=log,
             seed=seed,
-            example=step.arguments,
+            example=kernel.arguments,
             progress=note,
             cluster=connection,
             device=device,
@@ -104,45 +118,53 @@ def tune_model(
             searching = budget.remaining * (1 if connection else 1 - _REMATCH_SHARE)
             spend(Budget(max(searching, _LEAST_SECONDS / 10), None), tasks, run)
         if connection is None:
-            rematch(calls, [task.step for task in tasks], path, budget)
+            rematch(calls, [task.kernel for task in tasks], path, budget)
     finally:  # What was found before an interrupt counts too.
         for call in calls if path.exists() else ():
             call.jitted._take_records_from(log)
     return Profile((), 0) if is_elsewhere else profile(model, *args, **kwargs)
 
 
-def _tasks(steps: Sequence[Step], is_elsewhere: bool) -> list[Task]:
+def _tasks(kernels: Sequence[BoundKernel], is_elsewhere: bool) -> list[Task]:
     tasks: dict[Hashable, Task] = {}
     times = (
-        [*map(_guessed, steps)] if is_elsewhere else [(k.seconds, k.roofline) for k in timed(steps)]
+        [*map(_estimated_time, kernels)]
+        if is_elsewhere
+        else [(k.seconds, k.roofline) for k in timed(kernels)]
     )
-    for step, (seconds, roofline) in zip(steps, times, strict=True):
-        if step.target.gpu and step.target.gpu.simulated:
+    for kernel, (seconds, roofline) in zip(kernels, times, strict=True):
+        if kernel.target.gpu and kernel.target.gpu.simulated:
             continue
-        task = tasks.setdefault((step.key, step.target), Task(step))
+        task = tasks.setdefault((kernel.key, kernel.target), Task(kernel))
         task.uses += 1
         task.seconds = task.untuned = task.seconds + seconds
-        task.hope += seconds * max(1 - (roofline or 0), _LEAST_HOPE)
+        task.expected_gain += seconds * max(1 - (roofline or 0), _LEAST_EXPECTED_GAIN)
     return list(tasks.values())
 
 
-def _guessed(step: Step) -> tuple[float, float | None]:
-    """A time that only serves to share out the budget."""
-    work = work_of(step.computation)
-    return work.flops / 1e11 + work.bytes / 1e10, None
+def _estimated_time(kernel: BoundKernel) -> tuple[float, float | None]:
+    """A rough time, and no roofline. It serves only to divide the budget among the kernels."""
+    work = flops_and_bytes(kernel.computation)
+    return work.flops / _ASSUMED_FLOPS + work.bytes / _ASSUMED_BANDWIDTH, None
 
 
 def spend(budget: Budget, tasks: Sequence[Task], run: Callable[[Task, float], float]) -> None:
-    """`run` tunes a task for at most so many seconds, and gives the time of one use of it.
+    """Divide the budget among the tasks, in proportion to their expected gains.
 
-    The most hopeful task is next, for its share of what is left. Afterwards it is hoped to gain
-    half as much again as it just did, so one that gained nothing is done.
+    `run` tunes a task for at most so many seconds, and gives the new time of one use of it. The
+    task with the largest expected gain goes next. Afterwards it is expected to gain half of what it
+    just did, so one that gained nothing is finished.
     """
     negligible, is_first = _NEGLIGIBLE * sum(task.seconds for task in tasks), True
-    while hopeful := [task for task in tasks if task.hope > negligible]:
+    while promising := [task for task in tasks if task.expected_gain > negligible]:
         if budget.remaining < _LEAST_SECONDS and not is_first:
             return
-        task, is_first = max(hopeful, key=lambda task: task.hope), False
-        share = budget.remaining * task.hope / sum(each.hope for each in hopeful)
+        task, is_first = max(promising, key=lambda task: task.expected_gain), False
+        share = (
+            budget.remaining * task.expected_gain / sum(each.expected_gain for each in promising)
+        )
         now = task.uses * run(task, max(share, min(_LEAST_SECONDS, budget.seconds)))
-        task.hope, task.seconds = min(task.seconds - now, task.hope) / 2, min(task.seconds, now)
+        task.expected_gain, task.seconds = (
+            min(task.seconds - now, task.expected_gain) / 2,
+            min(task.seconds, now),
+        )

@@ -1,8 +1,9 @@
-"""Chooses what to measure next.
+"""Chooses which candidate to measure next.
 
-Candidates pass three sieves, each dearer than the one before: a model of the knobs alone ranks
-hundreds of variations on the leaders, a model of the loop IR ranks the tens that are then derived
-and lowered, and the best of those is compiled and timed. The second is left out while workers wait.
+Candidates pass three filters, each more expensive than the one before. A model of the knobs alone
+ranks hundreds of mutations of the leading candidates. The best tens of those are derived and
+lowered, and a model of the loop IR ranks them. The best of those is compiled and timed. While a
+cluster's workers are idle, the second filter is skipped, so that they get work sooner.
 """
 
 import dataclasses
@@ -15,25 +16,34 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.cost_model import CostModel, KnobEncoder, Objective, near_best
-from autotune.features import Vector
-from autotune.history import Lesson
-from autotune.measure import Trace
-from autotune.scoreboard import Scoreboard
-from autotune.space import Candidate, Point, Space, adjacent_options
+from autotune.cost_model.features import Vector
+from autotune.cost_model.forest import CostModel, Objective, near_best
+from autotune.cost_model.knob_features import KnobEncoder
+from autotune.measure import TraceText
+from autotune.search.history import TrainingRecord
+from autotune.search.scoreboard import Scoreboard
+from autotune.search.space import Candidate, Point, Space, adjacent_options
 from tensorsched.sketch import Knob, Option
 
-VARIATIONS = 200
+# All of these are set by hand.
+# How many mutations the model of the knobs ranks at a time.
+MUTATIONS = 200
+# A mutation changes 1, 2, 3 or 4 knobs, with these relative odds.
+CHANGED_KNOBS, CHANGED_KNOBS_ODDS = (1, 2, 3, 4), (4, 3, 2, 1)
+# The odds that a leader is mutated fall with its rank, to this power.
+PARENT_RANK_EXPONENT = 1.5
+# How many lowered candidates are kept for later, and how many each proposal adds at most.
 POOL_SIZE = 400
 MOST_LOWERED = 16
-# How many candidates of the pool come from anywhere in the space, not from near the leaders.
+# The share of candidates that come from anywhere in the space, and not from near the leaders.
 RANDOM_SHARE = 0.1
 # After this many draws that give nothing new, the space counts as exhausted.
 MOST_MISSES = 200
-# How much the trees' disagreement counts in a candidate's favour, at most.
-OPTIMISM = 1.5
-# While workers wait for candidates, the model is fitted again only after so many results.
-HURRIED_FIT_RESULTS = 48
+# A candidate's score is the trees' mean, plus a random multiple of their standard deviation, up to
+# this one. The model of the knobs knows less, so it explores twice as boldly.
+EXPLORATION = 1.5
+# While workers are idle, the model is fitted again only after this many results.
+RESULTS_PER_FIT_WHILE_IDLE = 48
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Proposal:
 
 
 class Guide:
-    """Until `start_learning`, it proposes variations on the leaders at random."""
+    """Proposes candidates. Until `start_learning` is called, they are random mutations."""
 
     def __init__(
         self, space: Space, board: Scoreboard, seed: int, objective: Objective = near_best
@@ -51,30 +61,31 @@ class Guide:
         self._space, self._board, self._seed, self._objective = space, board, seed, objective
         self._rng = random.Random(seed)
         self._encoder = KnobEncoder()
-        self._models: tuple[CostModel, CostModel] | None = None  # of knobs, and of the loop IR
-        self._unfitted = HURRIED_FIT_RESULTS  # results that the model of knobs has not seen
+        self._models: tuple[CostModel, CostModel] | None = None  # of the knobs and of the loop IR
+        self._unfitted = RESULTS_PER_FIT_WHILE_IDLE  # results that the model of knobs has not seen
         self._loops_stale = True
         self._origin = space.at({})
-        self._queue: list[Point] = []  # to derive, the most promising last
+        self._queue: list[Point] = []  # points to derive, with the most promising last
         self._derived: set[int] = set()
-        self._pool: dict[Trace, Proposal] = {}
-        self._rows: dict[Trace, Vector | None] = {}  # of those being measured
-        self._around: tuple[Candidate | None, list[Candidate]] = None, []
-        self.predicted: dict[Trace, float | None] = {}
-        self.descending = False
-        self.hurried = False
+        self._pool: dict[TraceText, Proposal] = {}
+        self._rows: dict[TraceText, Vector | None] = {}  # features of those being measured
+        self._neighbourhood: tuple[Candidate | None, list[Candidate]] = None, []
+        self.predicted: dict[TraceText, float | None] = {}
+        # Whether to try the best candidate's neighbours before anything else.
+        self.local_search = False
+        self.has_idle_workers = False
         self.seconds_per_proposal = 0.0
 
-    def start_learning(self, lessons: Iterable[Sequence[Lesson]]) -> None:
-        of_knobs, of_loops = (CostModel(self._seed, self._objective) for _ in range(2))
-        self._models, self._pool, self._derived = (of_knobs, of_loops), {}, set()
-        self._unfitted, self._loops_stale = HURRIED_FIT_RESULTS, True
-        for group in lessons:
+    def start_learning(self, earlier_runs: Iterable[Sequence[TrainingRecord]]) -> None:
+        knob_model, loop_model = (CostModel(self._seed, self._objective) for _ in range(2))
+        self._models, self._pool, self._derived = (knob_model, loop_model), {}, set()
+        self._unfitted, self._loops_stale = RESULTS_PER_FIT_WHILE_IDLE, True
+        for group in earlier_runs:
             rows = [self._row(each.knobs, each.features) for each in group]
-            of_loops.borrow(rows, [each.seconds for each in group])
+            loop_model.add_earlier_run(rows, [each.seconds for each in group])
             if tuned := [each for each in group if each.knobs]:
                 rows = [self._encoder.row(each.knobs) for each in tuned]
-                of_knobs.borrow(rows, [each.seconds for each in tuned])
+                knob_model.add_earlier_run(rows, [each.seconds for each in tuned])
 
     def observe(self, candidate: Candidate, cost: float) -> None:
         self._unfitted += 1
@@ -82,40 +93,40 @@ class Guide:
         if self._models:
             if candidate.knobs:
                 self._models[0].add(self._encoder.row(candidate.knobs), cost)
-            if row is None and not self.hurried:
+            if row is None and not self.has_idle_workers:
                 row = self._lowered(candidate)
             if row is not None:
                 self._models[1].add(row, cost)
                 self._loops_stale = True
 
     def untried_neighbours(self) -> list[Candidate]:
-        """What one step of one knob makes of the best candidate."""
+        """The unmeasured candidates that differ from the best by one step of one knob."""
         centre = next(iter(self._parents()), None)
-        if centre and centre is not self._around[0]:
+        if centre and centre is not self._neighbourhood[0]:
             steps = [(knob, option) for knob in centre.knobs for option in adjacent_options(knob)]
             found = [self._space.at({**centre.overrides, k.name: option}) for k, option in steps]
-            self._around = centre, [each for each in found if each]
-        return [each for each in self._around[1] if each.trace not in self._board]
+            self._neighbourhood = centre, [each for each in found if each]
+        return [each for each in self._neighbourhood[1] if each.trace not in self._board]
 
     def propose(self) -> Candidate | None:
         """A candidate that was never measured, or None if there is none."""
-        if self._unfitted >= (HURRIED_FIT_RESULTS if self.hurried else 1):
+        if self._unfitted >= (RESULTS_PER_FIT_WHILE_IDLE if self.has_idle_workers else 1):
             self._unfitted, self._queue = 0, []
             if self._models:
                 self._models[0].fit()
-        if self.hurried and (candidate := self._first_untried()):
+        if self.has_idle_workers and (candidate := self._first_untried()):
             return candidate
         if self._models and self._loops_stale:
             self._loops_stale = False
             self._models[1].fit()
         self._pool = {trace: each for trace, each in self._pool.items() if trace not in self._board}
-        among: list[Proposal] = []
-        if self.descending:
-            among = [p for p in map(self._admit, self.untried_neighbours()) if p]
-        if not among:
+        choices: list[Proposal] = []
+        if self.local_search:
+            choices = [p for p in map(self._admit, self.untried_neighbours()) if p]
+        if not choices:
             self._grow_pool()
-            among = list(self._pool.values())
-        return self._take(among) if among else None
+            choices = list(self._pool.values())
+        return self._take(choices) if choices else None
 
     def anything_untried(self) -> Candidate | None:
         for _ in range(MOST_MISSES):
@@ -126,16 +137,16 @@ class Guide:
                 return candidate
         return None
 
-    def _take(self, among: Sequence[Proposal]) -> Candidate:
-        chosen = self._rng.choice(among)
+    def _take(self, choices: Sequence[Proposal]) -> Candidate:
+        chosen = self._rng.choice(choices)
         if self._models:
             model = self._models[1]
-            mean, spread = model.scores([each.row for each in among if each.row is not None])
-            order = np.argsort(-(mean + self._rng.uniform(0, OPTIMISM) * spread))
-            chosen = among[order[0]]
+            mean, spread = model.scores([each.row for each in choices if each.row is not None])
+            order = np.argsort(-(mean + self._rng.uniform(0, EXPLORATION) * spread))
+            chosen = choices[order[0]]
             self.predicted[chosen.candidate.trace] = model.seconds(mean[order[0]])
             for position in order[POOL_SIZE:]:
-                del self._pool[among[position].candidate.trace]
+                del self._pool[choices[position].candidate.trace]
         self._rows[chosen.candidate.trace] = chosen.row
         del self._pool[chosen.candidate.trace]
         return chosen.candidate
@@ -150,13 +161,13 @@ class Guide:
                 return
 
     def _first_untried(self) -> Candidate | None:
-        """The choice of the first sieve alone."""
-        neighbours = self.untried_neighbours() if self.descending else []
+        """A candidate that is chosen by the model of the knobs alone, without being lowered."""
+        neighbours = self.untried_neighbours() if self.local_search else []
         drawn = itertools.chain(neighbours, self._draws())
         return next((each for each in drawn if each and each.trace not in self._board), None)
 
     def _draws(self) -> Iterator[Candidate | None]:
-        """Mostly the most promising variations. One that is illegal comes as None."""
+        """The most promising mutations, mixed with a few random points. An illegal one is None."""
         for _ in range(MOST_MISSES):
             point = self._next_point() if self._rng.random() > RANDOM_SHARE else None
             if point is None and self._space.exhausted and not self._queue:
@@ -182,40 +193,40 @@ class Guide:
 
     def _next_point(self) -> Point | None:
         if not self._queue and not self._space.exhausted:
-            self._queue = self._ranked_variations()
+            self._queue = self._ranked_mutations()
         if not self._queue:
             return None
         self._derived.add(_identity(self._queue[-1]))
         return self._queue.pop()
 
-    def _ranked_variations(self) -> list[Point]:
+    def _ranked_mutations(self) -> list[Point]:
         parents = self._parents()
-        weights = [1 / rank**1.5 for rank in range(1, len(parents) + 1)]
+        weights = [1 / rank**PARENT_RANK_EXPONENT for rank in range(1, len(parents) + 1)]
         found: dict[int, Candidate] = {}
-        for parent in self._rng.choices(parents, weights, k=VARIATIONS) if parents else ():
-            guess = Candidate("", self._varied(parent.knobs, self._rng.choice(parents).values))
+        for parent in self._rng.choices(parents, weights, k=MUTATIONS) if parents else ():
+            guess = Candidate("", self._mutated(parent.knobs, self._rng.choice(parents).values))
             if (identity := _identity(guess.overrides)) not in self._derived:
                 found[identity] = guess
         guesses = list(found.values())
         if self._models:
             mean, spread = self._models[0].scores([self._encoder.row(g.knobs) for g in guesses])
-            boldness = np.array([self._rng.uniform(0, 2 * OPTIMISM) for _ in guesses])
-            guesses = [guesses[n] for n in np.argsort(mean + boldness * spread)]
+            exploration = np.array([self._rng.uniform(0, 2 * EXPLORATION) for _ in guesses])
+            guesses = [guesses[n] for n in np.argsort(mean + exploration * spread)]
         return [guess.overrides for guess in guesses]
 
-    def _varied(self, knobs: Sequence[Knob], other: Point) -> list[Knob]:
-        """A few knobs moved: by a step, to where another leader has them, or anywhere."""
-        varied = list(knobs)
+    def _mutated(self, knobs: Sequence[Knob], other: Point) -> list[Knob]:
+        """Change a few knobs: each by a step, to its value in the leader `other`, or at random."""
+        mutated = list(knobs)
         movable = [n for n, knob in enumerate(knobs) if len(knob.options) > 1]
-        count = self._rng.choices((1, 2, 3, 4), (4, 3, 2, 1))[0]
+        count = self._rng.choices(CHANGED_KNOBS, CHANGED_KNOBS_ODDS)[0]
         for n in self._rng.sample(movable, min(count, len(movable))):
             knob = knobs[n]
             theirs: list[Option] = [other[knob.name]] if knob.name in other else []
             ways = (adjacent_options(knob), theirs, knob.options)
             allowed = [[o for o in way if o != knob.value and o in knob.options] for way in ways]
             options = self._rng.choice([way for way in allowed if way] or [[knob.value]])
-            varied[n] = dataclasses.replace(knob, value=self._rng.choice(options))
-        return varied
+            mutated[n] = dataclasses.replace(knob, value=self._rng.choice(options))
+        return mutated
 
     def _parents(self) -> list[Candidate]:
         leaders = [entry.candidate for entry in self._board.leaders if entry.candidate.knobs]

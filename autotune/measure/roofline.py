@@ -1,4 +1,4 @@
-"""How much work a computation is, whatever its schedule."""
+"""Counts a computation's operations and bytes, which place it in the roofline model."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ _ARITHMETIC = MATH_FUNCTIONS | {"add", "sub", "mul", "div", "floordiv", "mod", "
 
 
 @dataclass(frozen=True)
-class Work:
+class FlopsAndBytes:
     """The arithmetic of one call, and the least memory that it must read and write."""
 
     flops: int
@@ -26,7 +26,7 @@ class Work:
         return self.bytes_read + self.bytes_written
 
 
-def work_of(computation: Computation) -> Work:
+def flops_and_bytes(computation: Computation) -> FlopsAndBytes:
     """A multiply-add counts as two operations and a math function as one, in any type."""
     varying = set(computation.inputs)
     flops = 0
@@ -35,11 +35,13 @@ def work_of(computation: Computation) -> Work:
         if not definition.inputs or not varying.isdisjoint(definition.inputs):
             varying.update(definition.outputs)
             flops += _stage_flops(definition)
-    return Work(flops, _bytes_read(computation), sum(array.bytes for array in computation.outputs))
+    return FlopsAndBytes(
+        flops, _bytes_read(computation), sum(array.bytes for array in computation.outputs)
+    )
 
 
 def _bytes_read(computation: Computation) -> int:
-    """Of a table or a slice's source, no more than the reads can touch."""
+    """The bytes of the inputs and constants, but of each no more than its reads can touch."""
     touched = Counter[Buffer]()
     for definition in computation.definitions:
         for read in reads_in(definition.expressions):

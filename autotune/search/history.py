@@ -1,4 +1,4 @@
-"""What the tuning logs know that helps a run, at a cost that does not grow with them."""
+"""Reads what the tuning logs know that helps a run: earlier winners, and training data."""
 
 import contextlib
 import math
@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.features import Vector
-from autotune.space import Candidate, Space, trace_text
+from autotune.cost_model.features import Vector
+from autotune.search.space import Candidate, Space, trace_text
 from tensorsched import records
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
@@ -23,17 +23,19 @@ from tensorsched.records.log import contents_of, load
 from tensorsched.sketch import Knob
 from tensorsched.target import Target
 
-# Other computations' records are taken from this much of the end of each log.
+# These limits are set by hand, so that a run starts quickly however long the logs are.
+# Other computations' records are taken only from this much of the end of each log.
 RECENT_BYTES = 2 << 20
+# The winners of this many other shapes of the same computation are tried at the start.
 NEAR_SHAPES = 2
 # A run with fewer trials says little about what makes one schedule faster than another.
-LEAST_GROUP, LARGEST_GROUP = 6, 24
-MOST_LESSONS = 400
+FEWEST_PER_RUN, MOST_PER_RUN = 6, 24
+MOST_TRAINING_RECORDS = 400
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """An earlier measurement. It has knobs only if they mean the same here."""
+class TrainingRecord:
+    """An earlier measurement. It has knobs only if its computation has the same structure."""
 
     knobs: Sequence[Knob]
     features: Vector
@@ -46,10 +48,10 @@ class History:
         self._key, self._family = serial.key_of(computation), serial.family_of(computation)
         self._paths: list[Path] = []
         self._own: list[Record] = []
-        needle = serial.type_text(computation.outputs[0]).encode()
+        output_type = serial.type_text(computation.outputs[0]).encode()
         for path in records.log_paths(log):
             try:
-                self._own += [r for r in load(path, [needle]).records if r.key == self._key]
+                self._own += [r for r in load(path, [output_type]).records if r.key == self._key]
                 self._paths.append(path)
             except Error as error:
                 warnings.warn(f"{error} Going on without it.", records.LogWarning, stacklevel=2)
@@ -76,27 +78,28 @@ class History:
                 best.setdefault(record.key, record)
         return sorted(best.values(), key=self._distance)[:NEAR_SHAPES]
 
-    def lessons(self, seconds: float, seed: int) -> Iterator[list[Lesson]]:
-        """Earlier runs, the most like this one first, for as long as `seconds` allows."""
+    def training_records(self, seconds: float, seed: int) -> Iterator[list[TrainingRecord]]:
+        """The records of each earlier run, most similar first, until `seconds` have passed."""
         end, rng, count = time.thread_time() + seconds, random.Random(seed), 0
         runs: dict[object, list[Record]] = defaultdict(list)
         for record in reversed([*self._own, *self._others]):
             if not record.final and records.standing(record, self._target) == "own":
                 runs[record.key, record.run].append(record)
-        groups = [group for group in runs.values() if len(group) >= LEAST_GROUP]
+        groups = [group for group in runs.values() if len(group) >= FEWEST_PER_RUN]
         for group in sorted(groups, key=lambda group: self._distance(group[0])):
-            # The fastest come first, as the others' labels depend on them; then a mixture.
+            # Labels are relative to the best time, so the fastest are always taken. The rest are
+            # a random sample.
             group.sort(key=lambda record: record.seconds)
-            fast, rest = group[: LEAST_GROUP // 2], group[LEAST_GROUP // 2 :]
-            chosen = fast + rng.sample(rest, min(len(rest), LARGEST_GROUP - len(fast)))
-            found = list(self._lessons_from(chosen, end))
-            if len(found) >= LEAST_GROUP:
+            fast, rest = group[: FEWEST_PER_RUN // 2], group[FEWEST_PER_RUN // 2 :]
+            chosen = fast + rng.sample(rest, min(len(rest), MOST_PER_RUN - len(fast)))
+            found = list(self._replayed(chosen, end))
+            if len(found) >= FEWEST_PER_RUN:
                 yield found
             count += len(found)
-            if time.thread_time() > end or count >= MOST_LESSONS:
+            if time.thread_time() > end or count >= MOST_TRAINING_RECORDS:
                 return
 
-    def _lessons_from(self, group: Sequence[Record], end: float) -> Iterator[Lesson]:
+    def _replayed(self, group: Sequence[Record], end: float) -> Iterator[TrainingRecord]:
         space = Space(serial.outline(group[0].computation), self._target, None)
         for record in group:
             if time.thread_time() > end:
@@ -105,7 +108,7 @@ class History:
             if record.family == self._family:
                 candidate = recall(space, record)
             if (features := space.features(candidate.trace)) is not None:
-                yield Lesson(candidate.knobs, features, record.seconds)
+                yield TrainingRecord(candidate.knobs, features, record.seconds)
 
     def _distance(self, record: Record) -> float:
         if record.family != self._family:

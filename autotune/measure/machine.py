@@ -1,4 +1,7 @@
-"""The machine's limits, from LLVM IR loops that owe nothing to the compiler they judge."""
+"""Measures the machine's peak arithmetic and bandwidth.
+
+The loops are written directly in LLVM IR, so the limits do not depend on the compiler under test.
+"""
 
 import ctypes
 import functools
@@ -11,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import numpy as np
 
-from autotune.inputs import aligned
+from autotune.measure.inputs import aligned
 from tensorsched.target import resolve_target
 
 BURST_SECONDS = 0.005
@@ -27,7 +30,7 @@ def _cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))[: resolve_target("cpu").threads]
 
 
-class Loop:
+class NativeLoop:
     """A compiled `void run(i64 repeats, ptr source, ptr sink)`."""
 
     def __init__(self, source: str, target: str = "cpu") -> None:
@@ -44,7 +47,7 @@ class Loop:
         self.run = signature(self._engine.get_function_address("run"))
 
 
-class Probe:
+class RateProbe:
     """Runs the same work on every core at once, in bursts of a few milliseconds."""
 
     def __init__(self, work: Burst, units_per_repeat: int) -> None:
@@ -109,20 +112,20 @@ def _multiply_add_source(lanes: int, chains: int) -> str:
     return "\n".join(lines)
 
 
-def _multiply_add_probe(lanes: int, chains: int, target: str) -> Probe:
-    loop = Loop(_multiply_add_source(lanes, chains), target)
+def _multiply_add_probe(lanes: int, chains: int, target: str) -> RateProbe:
+    loop = NativeLoop(_multiply_add_source(lanes, chains), target)
     source, sink = np.ones((2, lanes), np.float32)
-    return Probe(
+    return RateProbe(
         lambda _, repeats: loop.run(repeats, source.ctypes.data, sink.ctypes.data),
         2 * lanes * chains,
     )
 
 
 @functools.cache
-def _fastest_multiply_add(target: str) -> Probe:
+def _fastest_multiply_add(target: str) -> RateProbe:
     # For 128-, 256- and 512-bit registers. One that does not fit the target spills and loses.
     shapes = [(4, 24), (8, 12), (16, 12)]
-    return max((_multiply_add_probe(*shape, target) for shape in shapes), key=Probe.rate)
+    return max((_multiply_add_probe(*shape, target) for shape in shapes), key=RateProbe.rate)
 
 
 def multiply_add_peak(target: str = "cpu") -> float:
@@ -189,8 +192,10 @@ def bandwidth(bytes_read: int, bytes_written: int) -> float:
     addresses = [(own.ctypes.data, own[steps * reads :].ctypes.data) for own in memory]
 
     def measure(streams: int, bypass_cache: bool) -> float:
-        loop = Loop(_stream_source(steps, reads, writes, streams, bypass_cache))
-        probe = Probe(lambda core, repeats: loop.run(repeats, *addresses[core]), memory[0].nbytes)
+        loop = NativeLoop(_stream_source(steps, reads, writes, streams, bypass_cache))
+        probe = RateProbe(
+            lambda core, repeats: loop.run(repeats, *addresses[core]), memory[0].nbytes
+        )
         return probe.rate(bursts=4)
 
     stores = (False, True) if writes else (False,)

@@ -9,13 +9,13 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.guide import Guide
-from autotune.measure import Trace
-from autotune.scoreboard import Entry, Scoreboard
-from autotune.space import Candidate, Space
+from autotune.measure import TraceText
+from autotune.search.guide import Guide
+from autotune.search.scoreboard import Entry, Scoreboard
+from autotune.search.space import Candidate, Space
 from tensorsched.errors import Error
 
-# Samplers repeat themselves in a discrete space. After this many repeats, chance takes a turn.
+# Samplers repeat themselves in a discrete space. After this many repeats, the point is random.
 MOST_REPEATS = 8
 
 
@@ -64,7 +64,7 @@ class Trials:
             )
         self._space, self._board, self._guide = space, board, guide
         self._sampler = sampler or GuidedSampler(guide)
-        self._open: dict[Trace, optuna.Trial] = {}
+        self._open: dict[TraceText, optuna.Trial] = {}
         self._sampler_done = False
         self.study = _open_study(name, self._sampler, storage)
 
@@ -94,7 +94,7 @@ class Trials:
             self._finish(trial, entry.cost)
             return
         if not candidate.knobs and not isinstance(self._sampler, GuidedSampler):
-            return  # It is no point of the space, and some samplers refuse such a trial.
+            return  # It is not in the space, and some samplers refuse such a trial.
         state, value = _result(entry.cost)
         self.study.add_trial(
             optuna.trial.create_trial(
@@ -119,14 +119,15 @@ class Trials:
         try:
             self.study.tell(trial, value, state)
         except RuntimeError as error:
-            # An exhaustive sampler calls this when it is done, and only `optimize` may.
+            # An exhaustive sampler calls `Study.stop` when it is done, which raises this error
+            # outside `Study.optimize`.
             if "Study.stop" not in str(error):
                 raise
             self._sampler_done = True
 
 
 def _result(cost: float | None) -> tuple[TrialState, float | None]:
-    """Samplers take a pruned trial for a bad one, and ignore a failed one."""
+    """A failed candidate is reported as pruned, since samplers learn nothing from FAIL."""
     if cost is None:
         return TrialState.FAIL, None
     return (TrialState.COMPLETE, cost) if math.isfinite(cost) else (TrialState.PRUNED, None)

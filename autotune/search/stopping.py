@@ -1,17 +1,19 @@
-"""When more trials are unlikely to pay."""
+"""Early stopping: decides when more trials are unlikely to pay."""
 
 import statistics
 
-from autotune.budget import Budget
 from autotune.measure import Outcome
-from autotune.work import work_of
+from autotune.measure.roofline import flops_and_bytes
+from autotune.search.budget import Budget
 from tensorsched.language.definition import Computation
 
-# Trials without a gain after which the search has stalled, if a share of the budget went on them.
+# These are set by hand.
+# The search has stalled after this many trials with no gain, if they took this share of the budget.
 PATIENCE, PATIENT_SHARE = 64, 1 / 3
+# After this many it has stalled whatever the budget is.
 LONGEST_PATIENCE = 1000
-# The limits are measured too. A kernel at them still gets a few trials, and one well past them
-# shows that they were measured at a bad moment.
+# A kernel whose speed is within this range of the machine's measured limit gets only a few more
+# trials. One that is faster still shows that the limit was measured at a bad moment.
 AT_LIMIT, PATIENCE_AT_LIMIT = (0.97, 1.05), 16
 
 
@@ -25,8 +27,8 @@ class Patience:
         self._gain_trials, self._gain_share = trials, self._budget.share_used(trials)
 
     def note_limits(self, limits: dict[str, float]) -> None:
-        work, computation = work_of(self._computation), self._computation
-        # The peak is float32's, which narrower types may pass by far.
+        work, computation = flops_and_bytes(self._computation), self._computation
+        # The peak is measured for float32, so it does not limit narrower types.
         narrow = any(a.dtype.bits < 32 for a in (*computation.inputs, *computation.constants))
         amounts = {"flops": 0 if narrow else work.flops, "bytes": work.bytes}
         self._least_seconds = max((amounts[k] / rate for k, rate in limits.items()), default=0)

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-Call = Callable[[], object]
+Runnable = Callable[[], object]
 
 # Calls shorter than this are timed in groups, which hides the cost of reading the clock.
 GROUP_SECONDS, DEVICE_GROUP_SECONDS = 20e-6, 500e-6
 # After a call this long, cold caches and sleeping threads no longer show.
 LONG_CALL_SECONDS = 0.008
 ROUND_SECONDS = 0.003
-# A race ends after a round if the challenger has never come this close to its rival.
+# A race ends after round n if the challenger is slower than its rival by more than the nth ratio.
 GIVE_UP_RATIOS = (1.3, 1.08, 1.01)
-# A win must then hold in fresh rounds, of which it may lose a few. Long calls get fewer.
+# A winner must then win again in fresh rounds, except for a share of them. Slow kernels get fewer
+# rounds, so that this takes about `CONFIRMING_SECONDS`.
 CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
 
 
@@ -23,7 +24,7 @@ CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
 class OnDevice:
     """A call that a GPU times by events, on arrays that are there already."""
 
-    seconds_each: Callable[[int], float]  # of so many calls in a row
+    seconds_each: Callable[[int], float]  # the mean time of that many calls in a row
 
     def __call__(self) -> float:
         return self.seconds_each(1)
@@ -37,7 +38,7 @@ class OnDevice:
         return times
 
 
-def time_kernel(call: Call, seconds: float) -> list[float]:
+def time_kernel(call: Runnable, seconds: float) -> list[float]:
     """Samples of one call's time, at least one, taken in about `seconds` with the warm-up."""
     if isinstance(call, OnDevice):
         return call.samples(seconds)
@@ -60,7 +61,7 @@ def time_kernel(call: Call, seconds: float) -> list[float]:
     return times
 
 
-def interleave(calls: Sequence[Call], rounds: int, seconds: float) -> list[list[float]]:
+def interleave(calls: Sequence[Runnable], rounds: int, seconds: float) -> list[list[float]]:
     """Each call's median in each of the rounds that fit in `seconds`; at least one does."""
     end = time.perf_counter() + seconds
     share = min(max(seconds / rounds / len(calls), ROUND_SECONDS), 4 * ROUND_SECONDS)
@@ -75,17 +76,17 @@ def interleave(calls: Sequence[Call], rounds: int, seconds: float) -> list[list[
 
 
 def quiet_seconds(times: Sequence[float]) -> float:
-    """Noise only ever slows a round down, so this is the lower quartile."""
+    """The time on an undisturbed machine: the lower quartile, since noise only adds time."""
     return sorted(times)[len(times) // 4]
 
 
-def benchmark(calls: Sequence[Call], seconds_each: float) -> list[float]:
+def benchmark(calls: Sequence[Runnable], seconds_each: float) -> list[float]:
     """Each call's time, from rounds in which they take turns."""
     rounds = 1 + int(seconds_each / (4 * ROUND_SECONDS))
     return [*map(quiet_seconds, interleave(calls, rounds, seconds_each * len(calls)))]
 
 
-def race(challenger: Call, rival: Call) -> tuple[list[float], float]:
+def race(challenger: Runnable, rival: Runnable) -> tuple[list[float], float]:
     """The challenger's median in each round, and its time over the rival's.
 
     They take turns, so that whatever else slows the machine slows both, and only for as long as
@@ -112,6 +113,6 @@ def race(challenger: Call, rival: Call) -> tuple[list[float], float]:
         ratios.append(play_round())
     if statistics.median(ratios) >= 1:
         return ours, statistics.median(ratios)
-    # The gain that it showed in all but the spare rounds. Of many near ties some win by luck, and
-    # their full gains would add up to progress that is not there.
+    # Report only the gain that held in all but the `spare` worst rounds. Of many near ties some win
+    # by luck, and their full gains would add up to progress that is not real.
     return ours, sorted(ratios)[-1 - spare]

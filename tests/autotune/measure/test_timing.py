@@ -1,6 +1,6 @@
 import pytest
 
-from autotune import timing
+from autotune.measure import timing
 
 
 @pytest.fixture

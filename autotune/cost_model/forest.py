@@ -1,39 +1,44 @@
 """The cost model: a forest of randomised trees that scores candidates, higher for faster."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from autotune.features import Vector
-from autotune.space import magnitude
-from tensorsched.sketch import Knob
+from autotune.cost_model.features import Vector
 
-# From one workload's times, infinite for failures, to what the model is to predict for each.
+# Turns one workload's times, which are infinite for failures, into the labels to predict.
 Objective = Callable[[Vector], Vector]
 
+# These are set by hand. The model is fitted again after each round, so it must stay small.
 TREES = 24
+# The share of the features that each split chooses among, which makes the trees differ.
 FEATURE_SHARE = 0.5
+# The most measurements of this run that are kept for fitting.
 MOST_ROWS = 400
-BORROWED_WEIGHT = 0.3
-KNOB_COLUMNS = 128
+# The weight of a measurement from an earlier run, where one from this run has 1.
+EARLIER_RUN_WEIGHT = 0.3
+# The label is the speed relative to the best, to this power. `python -m benchmarks.ranking`
+# compares that objective with others.
+SPEED_EXPONENT = 3
 
 
 def near_best(seconds: Vector) -> Vector:
     """Spreads the fastest candidates over most of the range, and lumps the slow ones together."""
-    return np.asarray((seconds.min() / seconds) ** 3)
+    return np.asarray((seconds.min() / seconds) ** SPEED_EXPONENT)
 
 
 class CostModel:
-    """Learns from this run, and at a lower weight from groups of earlier measurements."""
+    """Learns from this run's measurements, and at a lower weight from those of earlier runs."""
 
     def __init__(self, seed: int, objective: Objective = near_best) -> None:
         # This import takes seconds, so it waits until the workers have something to do.
         from sklearn import config_context
         from sklearn.tree import ExtraTreeRegressor
 
-        # The forest's own class spends ten times as long on checks as on trees of this size.
+        # scikit-learn's forest class spends ten times as long on checking its arguments as on
+        # fitting trees of this size, so the trees are made one by one, with the checks off.
         self._unchecked = functools.partial(config_context, skip_parameter_validation=True)
         self._random = np.random.RandomState(seed % 2**32)
         self._new_tree = functools.partial(
@@ -41,7 +46,7 @@ class CostModel:
         )
         self._objective = objective
         self._own: list[tuple[Vector, float]] = []
-        self._borrowed: list[tuple[Vector, float]] = []
+        self._earlier: list[tuple[Vector, float]] = []
         self._trees: list[Any] = []
         self._columns = np.empty(0, np.intp)
 
@@ -51,16 +56,16 @@ class CostModel:
             order = np.argsort([seconds for _, seconds in self._own])
             del self._own[self._random.choice(order[MOST_ROWS // 2 :])]
 
-    def borrow(self, rows: Sequence[Vector], seconds: Sequence[float]) -> None:
-        """Learn from another run, whose times compare only with one another."""
-        self._borrowed += self._labelled(list(zip(rows, seconds, strict=True)))
+    def add_earlier_run(self, rows: Sequence[Vector], seconds: Sequence[float]) -> None:
+        """Add another run's measurements, whose times are comparable only with one another."""
+        self._earlier += self._labelled(list(zip(rows, seconds, strict=True)))
 
     def fit(self) -> None:
         own = self._labelled(self._own)
-        if not own and not self._borrowed:
+        if not own and not self._earlier:
             return
-        rows, labels = map(np.array, zip(*own, *self._borrowed, strict=True))
-        weights = np.where(np.arange(len(labels)) < len(own), 1, BORROWED_WEIGHT)
+        rows, labels = map(np.array, zip(*own, *self._earlier, strict=True))
+        weights = np.where(np.arange(len(labels)) < len(own), 1, EARLIER_RUN_WEIGHT)
         self._columns = np.flatnonzero(np.ptp(rows, axis=0))
         with self._unchecked():
             inputs = self._inputs(rows, own=weights == 1)
@@ -78,7 +83,7 @@ class CostModel:
         return votes.mean(axis=0), votes.std(axis=0)
 
     def seconds(self, score: float) -> float | None:
-        """The time at which this run's candidates have such a score."""
+        """Turn a score back into a time, by interpolating between this run's measurements."""
         times = np.sort([seconds for _, seconds in self._own])[::-1]
         timed = np.isfinite(times)
         if not self._trees or not timed.any():
@@ -92,26 +97,5 @@ class CostModel:
         return [(row, y) for (row, _), y in zip(samples, self._objective(times), strict=True)]
 
     def _inputs(self, rows: Vector, own: Vector) -> Vector:
-        # Once this run has data of its own, a split on the last column sets the rest aside.
+        # The last column marks this run's rows, so that a tree can separate them from earlier ones.
         return np.ascontiguousarray(np.column_stack([rows[:, self._columns], own]), np.float32)
-
-
-class KnobEncoder:
-    """Knobs as a row: each one's value and its distance from the default, or 0 where absent."""
-
-    def __init__(self) -> None:
-        self._columns: dict[tuple[str, object], int] = {}
-
-    def row(self, knobs: Iterable[Knob]) -> Vector:
-        row = np.zeros(KNOB_COLUMNS + 1, np.float32)  # the last takes whatever finds no room
-        for knob in knobs:
-            if type(knob.value) is int and type(knob.default) is int:
-                size = magnitude(knob.value)
-                row[self._column(knob.name, 0)] = size
-                row[self._column(knob.name, 1)] = size - magnitude(knob.default)
-            else:
-                row[self._column(knob.name, repr(knob.value))] = 1
-        return row[:-1]
-
-    def _column(self, name: str, aspect: object) -> int:
-        return self._columns.setdefault((name, aspect), min(len(self._columns), KNOB_COLUMNS))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from autotune.inputs import example_inputs
+from autotune.measure.inputs import example_inputs
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language.tensor import computation_of
 

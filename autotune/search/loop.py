@@ -1,4 +1,9 @@
-"""One run: the opening, rounds of proposing and measuring, and the final."""
+"""One tuning run, in three phases.
+
+The *opening* measures the untuned schedule, the log's best and the winners of similar shapes. Then
+*rounds* of proposing and measuring use up most of the budget. In the *final*, the leaders and the
+untuned schedule are timed again side by side, so that a lucky measurement cannot win.
+"""
 
 import contextlib
 import math
@@ -7,37 +12,44 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autotune.budget import Budget
-from autotune.cost_model import Objective, near_best
-from autotune.guide import Guide
-from autotune.history import History, recall
-from autotune.journal import Journal
-from autotune.measure import Measurer, Outcome, Trace
-from autotune.scoreboard import Entry, Scoreboard, standings
-from autotune.space import Candidate, Space, trace_text
-from autotune.stopping import Patience
+from autotune.cost_model.forest import Objective, near_best
+from autotune.measure import Measurer, Outcome, TraceText
+from autotune.search.budget import Budget
+from autotune.search.guide import Guide
+from autotune.search.history import History, recall
+from autotune.search.journal import Journal
+from autotune.search.scoreboard import Entry, Scoreboard, standings
+from autotune.search.space import Candidate, Space, trace_text
+from autotune.search.stopping import Patience
 from tensorsched.errors import Error
 from tensorsched.language import serial
 
 if TYPE_CHECKING:
     import optuna
 
-    from autotune.study import Trials
+    from autotune.search.study import Trials
 
+# All of these are set by hand.
+# How many of the log's best schedules are measured again in the opening.
 RESTORED = 3
+# The final has at most this many leaders, each within this factor of the best.
 FINALISTS, FINALIST_RATIO = 4, 1.15
+# How many candidates are submitted for each builder, in the opening and in a round.
 OPENING_PER_SLOT, BATCH_PER_SLOT = 4, 2.5
 # With less than this left, importing scikit-learn or probing the machine would not pay.
 LEARNING_SECONDS, LEARNING_TRIALS = 6.0, 12
-# Shares of the budget.
-LESSONS_SHARE, DESCENT_FROM, FINAL_SHARE = 0.05, 0.75, 0.15
-LONGEST_LESSONS_SECONDS = 3.0
-# The final wants this many calls of each kernel, and this long for each however fast it is.
-FINAL_CALLS, FINAL_SECONDS_EACH = 12, 0.12
-# Ranking gets this share of a build's time for each candidate that it puts forward.
+# Reading earlier runs for the cost model gets this share of the budget, up to this many seconds.
+TRAINING_SHARE, LONGEST_TRAINING_SECONDS = 0.05, 3.0
+# Once this share of the budget is spent, the best candidate's neighbours are tried first.
+LOCAL_SEARCH_FROM = 0.75
+# The final aims for this many calls of each kernel, and for this long however fast it is. It gets
+# at most `FINAL_SHARE` of the budget.
+FINAL_CALLS, FINAL_SECONDS_EACH, FINAL_SHARE = 12, 0.12, 0.15
+# Choosing a candidate may take this share of the time that building it takes, but at least so long.
 RANKING_SHARE, LEAST_RANKING_SECONDS = 0.2, 0.015
+# Kept back for stopping the workers and loading the winner.
 CLOSING_SECONDS = 0.15
-# The peak is measured again whenever the trials have grown by this factor.
+# The machine's peak is measured again whenever the number of trials has grown by this factor.
 PROBE_GROWTH = 1.4
 
 
@@ -68,12 +80,12 @@ class Search:
         self._board = Scoreboard()
         self._guide = Guide(space, self._board, seed, objective)
         self._patience = Patience(budget, space.computation)
-        self._pending: dict[Trace, Candidate] = {}
-        self._restored: set[Trace] = set()  # in the log already, so no trials of this run
+        self._pending: dict[TraceText, Candidate] = {}
+        self._restored: set[TraceText] = set()  # already in the log, so not counted as trials
         self._trials = 0
         self._baseline: Entry | None = None
-        self._holder: Entry | None = None  # the log's best, which a new winner has to beat
-        self._held: Trace | None = None
+        self._incumbent: Entry | None = None  # the log's best, which a winner must beat
+        self._incumbent_trace: TraceText | None = None
         self._failure: Outcome | None = None
         self._limits: dict[str, float] | None = None
         self._probed_at = 0
@@ -84,12 +96,12 @@ class Search:
         sampler: "optuna.samplers.BaseSampler | None" = None,
         storage: "str | optuna.storages.BaseStorage | None" = None,
     ) -> tuple[Outcome, "optuna.Study"]:
-        """The winner, as the final timed it."""
+        """Search, and give the winner with its times from the final, and the Optuna study."""
         self._open(history)
         if sampler is None:
             self._fill(self._guide.propose, OPENING_PER_SLOT)
         # The workers start and compile while this process imports.
-        from autotune.study import Trials
+        from autotune.search.study import Trials
 
         target = self._space.target
         name = f"{serial.key_of(self._space.computation)} on {target.chip} x{target.threads}"
@@ -97,8 +109,8 @@ class Search:
         worthwhile = self._seconds_left() >= LEARNING_SECONDS
         worthwhile &= self._budget.trials >= LEARNING_TRIALS
         if sampler is None and worthwhile:
-            seconds = min(self._budget.seconds * LESSONS_SHARE, LONGEST_LESSONS_SECONDS)
-            self._guide.start_learning(history.lessons(seconds, self._seed))
+            seconds = min(self._budget.seconds * TRAINING_SHARE, LONGEST_TRAINING_SECONDS)
+            self._guide.start_learning(history.training_records(seconds, self._seed))
         try:
             self._measure(trials)
             if worthwhile and self._seconds_left() > 1:
@@ -118,14 +130,14 @@ class Search:
         if own_default is None and space.refusal:
             raise space.refusal
         remembered = [recall(space, record) for record in history.best(RESTORED)]
-        self._held = remembered[0].trace if remembered else None
+        self._incumbent_trace = remembered[0].trace if remembered else None
         for candidate in filter(None, [*remembered, own_default]):
             cost = self._board.cost_of(candidate.trace)
-            if cost != math.inf and (cost is not None or self._room()):
+            if cost != math.inf and (cost is not None or self._has_trials_left()):
                 self._submit(candidate)
         points = [record.knobs for record in (*history.best(1), *history.near())]
         for candidate in filter(None, map(space.at, points)):
-            if candidate.trace not in self._board and self._room():
+            if candidate.trace not in self._board and self._has_trials_left():
                 self._submit(candidate)
 
     def _rounds(self, trials: "Trials", guided: bool) -> None:
@@ -133,7 +145,9 @@ class Search:
             best, count = self._board.best, self._trials
             # A sampler that the caller chose gets all of the budget.
             stalled = guided and best and self._patience.stalled(count, best.outcome)
-            self._guide.descending = bool(stalled) or self._budget.share_used(count) >= DESCENT_FROM
+            self._guide.local_search = (
+                bool(stalled) or self._budget.share_used(count) >= LOCAL_SEARCH_FROM
+            )
             if best and (not stalled or self._guide.untried_neighbours()):
                 self._fill(trials.ask, BATCH_PER_SLOT)
             if not self._pending:
@@ -147,17 +161,17 @@ class Search:
         self._patience.note_limits(self._limits)
 
     def _fill(self, propose: Callable[[], Candidate | None], per_slot: float) -> None:
-        while len(self._pending) < per_slot * self._measurer.slots and self._room():
-            # One that cannot be built in time would only slow those that can.
+        while len(self._pending) < per_slot * self._measurer.slots and self._has_trials_left():
+            # A candidate that cannot be built in time would only slow down those that can.
             build = self._baseline.outcome.build_seconds if self._baseline else 0
             if self._seconds_left() < build * (1 + len(self._pending) / self._measurer.slots):
                 return
-            self._guide.hurried = self._measurer.hungry
+            self._guide.has_idle_workers = self._measurer.has_idle_workers
             if (candidate := propose()) is None:
                 return
             self._submit(candidate)
 
-    def _room(self) -> bool:
+    def _has_trials_left(self) -> bool:
         return self._trials + len(self._pending.keys() - self._restored) < self._budget.trials
 
     def _submit(self, candidate: Candidate) -> None:
@@ -177,9 +191,9 @@ class Search:
         with contextlib.closing(self._measurer.results(rival, self._seconds_left())) as outcomes:
             for outcome in outcomes:
                 entries.append(self._enter(self._pending.pop(outcome.trace), outcome))
-        # These wait until the builders are running again.
+        # The builders are stopped during timing, so the models are updated only afterwards.
         for entry in entries:
-            self._guide.hurried = self._measurer.hungry
+            self._guide.has_idle_workers = self._measurer.has_idle_workers
             self._guide.observe(entry.candidate, entry.cost)
             trials.tell(entry)
 
@@ -197,8 +211,8 @@ class Search:
             share = RANKING_SHARE * min(2 / self._measurer.slots, 1)
             seconds = max(outcome.build_seconds * share, LEAST_RANKING_SECONDS)
             self._guide.seconds_per_proposal = seconds
-        if outcome.status == "ok" and candidate.trace == self._held:
-            self._holder = entry
+        if outcome.status == "ok" and candidate.trace == self._incumbent_trace:
+            self._incumbent = entry
         if entry is self._board.best:
             self._patience.note_gain(self._trials)
         if self._baseline and self._board.best:
@@ -226,7 +240,7 @@ class Search:
         """The untuned schedule, the log's best, and the leaders that might yet win."""
         leaders = self._board.leaders[:FINALISTS]
         close = [entry for entry in leaders if entry.cost <= FINALIST_RATIO * leaders[0].cost]
-        entries = filter(None, [self._baseline, self._holder, *close])
+        entries = filter(None, [self._baseline, self._incumbent, *close])
         return list({entry.candidate.trace: entry for entry in entries}.values())
 
     def _final_seconds(self) -> float:
@@ -235,7 +249,7 @@ class Search:
         return max(min(wanted, self._budget.seconds * FINAL_SHARE), sum(costs))
 
     def _seconds_left(self) -> float:
-        """For trials. The last race may start just before that time is up."""
+        """The time left for trials, after reserving the final and one last measurement."""
         race = FINAL_CALLS * self._board.best.cost if self._board.best else 0
         return self._budget.remaining - self._final_seconds() - race - CLOSING_SECONDS
 

@@ -5,14 +5,16 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune.measure import Outcome, Trace
-from autotune.space import Candidate
-from autotune.timing import quiet_seconds
+from autotune.measure import Outcome, TraceText
+from autotune.measure.timing import quiet_seconds
+from autotune.search.space import Candidate
 
+# These are set by hand.
 KEPT_LEADERS = 12
-# A smaller gain is a tie. Chained through many ties, noise would pass for steady progress.
+# A smaller gain counts as a tie. Each candidate is timed relative to the leader, so without this
+# a chain of lucky measurements would look like steady progress.
 LEAST_GAIN = 0.01
-# Of the final's rounds, for a finalist to displace the untuned schedule.
+# The share of the final's rounds that a finalist must win to displace the untuned schedule.
 WINNING_SHARE = 0.7
 
 
@@ -27,25 +29,26 @@ class Entry:
 class Scoreboard:
     def __init__(self) -> None:
         self.leaders: list[Entry] = []
-        # By the trace's hash, to keep long runs small: infinite for a failure, None until measured.
+        # Each candidate's cost: infinite if it failed, and None until it is measured. The key is
+        # the trace's hash, which saves memory in long runs.
         self._costs: dict[int, float | None] = {}
 
-    def __contains__(self, trace: Trace) -> bool:
+    def __contains__(self, trace: TraceText) -> bool:
         return hash(trace) in self._costs
 
     @property
     def best(self) -> Entry | None:
         return self.leaders[0] if self.leaders else None
 
-    def cost_of(self, trace: Trace) -> float | None:
+    def cost_of(self, trace: TraceText) -> float | None:
         return self._costs.get(hash(trace))
 
-    def claim(self, trace: Trace, cost: float | None = None) -> None:
+    def claim(self, trace: TraceText, cost: float | None = None) -> None:
         """Note that a candidate is being measured, or was by an earlier run."""
         self._costs[hash(trace)] = cost
 
     def enter(self, candidate: Candidate, outcome: Outcome) -> Entry:
-        """Add a candidate that was timed against the best one, or one that was so then."""
+        """Add a candidate that was timed against the leader of that moment."""
         if outcome.status != "ok":
             cost = math.inf
         elif self.best is None:
@@ -61,9 +64,10 @@ class Scoreboard:
 
 
 def _believed_ratio(outcome: Outcome, best: Outcome) -> float:
-    """Other programs may hinder the best more than its challenger, for a whole race.
+    """The challenger's time over the leader's, corrected for noise.
 
-    So a winner takes the lead, but by no more than the two's quietest rounds bear out.
+    Other programs may slow the leader more than its challenger throughout a race. So a winner takes
+    the lead, but by no more than the ratio of the two's fastest rounds.
     """
     if outcome.ratio > 1 - LEAST_GAIN:
         return max(outcome.ratio, 1)
@@ -78,24 +82,24 @@ def standings(baseline: Outcome, others: Sequence[Outcome]) -> list[Outcome]:
     """
     leader = min([baseline, *others], key=lambda outcome: quiet_seconds(outcome.times))
 
-    def steadied(outcome: Outcome) -> Outcome:
-        return replace(outcome, times=_on_a_quiet_machine(outcome.times, leader.times))
+    def normalized(outcome: Outcome) -> Outcome:
+        return replace(outcome, times=_normalized(outcome.times, leader.times))
 
     def is_settled(outcome: Outcome) -> bool:
-        ratio = _median(steadied(outcome)) / _median(steadied(baseline))
+        ratio = _median(normalized(outcome)) / _median(normalized(baseline))
         wins = sum(a < b for a, b in zip(outcome.times, baseline.times, strict=True))
         return ratio > 1 or (ratio <= 1 - LEAST_GAIN and wins >= WINNING_SHARE * len(outcome.times))
 
-    return sorted(map(steadied, [baseline, *filter(is_settled, others)]), key=_median)
+    return sorted(map(normalized, [baseline, *filter(is_settled, others)]), key=_median)
 
 
-def _on_a_quiet_machine(times: Sequence[float], yardstick: Sequence[float]) -> list[float]:
-    """Each round's time, less the factor by which that round slowed the yardstick kernel.
+def _normalized(times: Sequence[float], reference: Sequence[float]) -> list[float]:
+    """Divide each round's time by the factor by which that round slowed the reference kernel.
 
     A shared machine changes speed from moment to moment by more than finalists differ.
     """
-    quiet = quiet_seconds(yardstick)
-    return [quiet * (own / other) for own, other in zip(times, yardstick, strict=True)]
+    quiet = quiet_seconds(reference)
+    return [quiet * (own / other) for own, other in zip(times, reference, strict=True)]
 
 
 def _median(outcome: Outcome) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from autotune.features import NAMES, features_of, figures_of
+from autotune.cost_model.features import NAMES, features_of, figures_of
 from tensorsched.language.tensor import computation_of
 from tensorsched.lowering import loop_nests
 from tensorsched.schedule import Schedule

@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from autotune.measure import Outcome
-from autotune.space import Candidate
+from autotune.search.space import Candidate
 from tensorsched import records
 from tensorsched.errors import Error
 from tensorsched.language import serial
@@ -54,7 +54,7 @@ class Journal:
                 records.append(self._path, [self._unwritten[0]])
                 self._unwritten.popleft()
         except Error as error:
-            if not isinstance(error.__cause__, OSError):  # no second try would go better
+            if not isinstance(error.__cause__, OSError):  # The record itself is bad, so drop it.
                 self._unwritten.popleft()
             self._warn(error)
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune import machine
-from autotune.steps import Step, calls_of, one_round, steps_of
-from autotune.work import work_of
+from autotune.measure import machine
+from autotune.measure.roofline import flops_and_bytes
+from autotune.models.kernels import BoundKernel, bound_kernels, calls_of, time_each
 
+# The model is run for at least this long and this often, and each kernel's median is taken.
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
 
 
@@ -71,27 +72,27 @@ def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel that `model(*args, **kwargs)` runs. The arguments are left as they are."""
     calls = calls_of(model, args, kwargs)
     arena_bytes = max(call.compiled.arena_bytes for call in calls)
-    return Profile(tuple(timed(steps_of(calls))), arena_bytes)
+    return Profile(tuple(timed(bound_kernels(calls))), arena_bytes)
 
 
-def timed(steps: Sequence[Step]) -> list[KernelTime]:
-    # A shared machine's peak sags for a while, so it is taken both before and after.
-    names = {step.target.name for step in steps if not step.target.gpu}
+def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:
+    # A shared machine can be slow for a while, so its peak is measured both before and after.
+    names = {each.target.name for each in kernels if not each.target.gpu}
     peaks = {name: machine.multiply_add_peak(name) for name in names}
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append(one_round(steps))
+        rounds.append(time_each(kernels))
     peaks = {name: max(peak, machine.multiply_add_peak(name)) for name, peak in peaks.items()}
     bandwidth = functools.cache(machine.bandwidth)
     found = []
-    for step, times in zip(steps, zip(*rounds, strict=True), strict=True):
-        work, seconds, share = work_of(step.computation), statistics.median(times), None
-        if not step.target.gpu:
+    for each, times in zip(kernels, zip(*rounds, strict=True), strict=True):
+        work, seconds, share = flops_and_bytes(each.computation), statistics.median(times), None
+        if not each.target.gpu:
             # Each size takes a measurement, so sizes are rounded down to a power of four.
             size = 4 ** ((max(work.bytes, 4096).bit_length() - 1) // 2)
-            least = max(work.flops / peaks[step.target.name], work.bytes / bandwidth(size, 0))
+            least = max(work.flops / peaks[each.target.name], work.bytes / bandwidth(size, 0))
             share = min(least / seconds, 1)
-        labels = step.kernel.labels
-        found.append(KernelTime(labels, step.device, seconds, work.flops, work.bytes, share))
+        labels = each.kernel.labels
+        found.append(KernelTime(labels, each.device, seconds, work.flops, work.bytes, share))
     return found

@@ -3,8 +3,8 @@ import statistics
 import pytest
 
 from autotune.measure import Outcome
-from autotune.scoreboard import Scoreboard, standings
-from autotune.space import Candidate
+from autotune.search.scoreboard import Scoreboard, standings
+from autotune.search.space import Candidate
 
 
 def placed(**times):

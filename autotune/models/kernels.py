@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from autotune.inputs import Values
+from autotune.measure.inputs import Values
 from tensorsched.builder import Trace, build
 from tensorsched.frontends.jit import Jitted
 from tensorsched.graph.compiled import Compiled, Part
@@ -18,8 +18,8 @@ from tensorsched.runtime import stepper
 from tensorsched.target import Target
 
 
-class Call(NamedTuple):
-    """A graph that a model runs, and the arrays that it gets."""
+class GraphCall(NamedTuple):
+    """One call of a compiled graph that a model makes, with its arrays."""
 
     jitted: Jitted
     compiled: Compiled
@@ -27,8 +27,11 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
-    """`arguments` are the values that reach this kernel, or an equal one before it."""
+class BoundKernel:
+    """A kernel of a model, bound to its buffers so that `run` calls it alone.
+
+    `arguments` are the values that reach it, or that reach the first kernel with the same `key`.
+    """
 
     kernel: FusedKernel
     key: Hashable
@@ -39,9 +42,11 @@ class Step:
     run: Callable[[], object]
 
 
-def calls_of(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Call]:
+def calls_of(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[GraphCall]:
     if isinstance(model, Jitted):
-        return [Call(model, *model._prepared(args, kwargs))]
+        return [GraphCall(model, *model._prepared(args, kwargs))]
     if not ("torch" in sys.modules and hasattr(model, "_torchdynamo_orig_callable")):
         raise TypeError(
             "expected a model from ts.from_onnx or torch.compile, or a function under @ts.jit, "
@@ -50,56 +55,65 @@ def calls_of(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     from tensorsched.frontends import torch
 
     found = torch.calls_of(model, args, kwargs)
-    return [Call(jitted, *jitted._prepared(arrays, {})) for jitted, arrays in found]
+    return [GraphCall(jitted, *jitted._prepared(arrays, {})) for jitted, arrays in found]
 
 
-def steps_of(calls: Sequence[Call], traces: Mapping[Hashable, Trace] | None = None) -> list[Step]:
-    """`traces` stand in for the records of the processor's kernels that have those keys."""
-    steps: list[Step] = []
+def bound_kernels(
+    calls: Sequence[GraphCall], traces: Mapping[Hashable, Trace] | None = None
+) -> list[BoundKernel]:
+    """Run the calls once, and give their kernels in order.
+
+    CPU kernels whose keys are in `traces` use those schedules in place of their records.
+    """
+    bound: list[BoundKernel] = []
     for _, compiled, arrays in calls:
         values: dict[Array, Values] = dict(zip(compiled._graph.inputs, arrays, strict=True))
         for part in compiled._parts:
             inputs = [values[array] for array in part.segment.reads]
-            steps += _apart(part, inputs) if part.target.gpu else _in_place(part, inputs, traces)
+            bound += (
+                _built_separately(part, inputs)
+                if part.target.gpu
+                else _from_module(part, inputs, traces)
+            )
             if part is not compiled._parts[-1]:
                 values |= zip(part.segment.writes, part.loaded()(*inputs), strict=True)
-    return steps
+    return bound
 
 
-def runs_here(calls: Sequence[Call]) -> bool:
+def runs_here(calls: Sequence[GraphCall]) -> bool:
     return all(part.target.runs_here for call in calls for part in call.compiled._parts)
 
 
-def outlines_of(calls: Sequence[Call]) -> list[Step]:
-    """Steps that cannot be run and have no arguments, for a chip that is elsewhere."""
+def unrunnable_kernels(calls: Sequence[GraphCall]) -> list[BoundKernel]:
+    """The kernels for a chip that is elsewhere. They have no arguments, and `run` does nothing."""
     return [
-        _step(part, kernel, kernel.declared({})[0], None, lambda: None)
+        _bound(part, kernel, kernel.declared({})[0], None, lambda: None)
         for call in calls
         for part in call.compiled._parts
         for kernel in part.kernels_of_a_call
     ]
 
 
-def _in_place(
+def _from_module(
     part: Part, inputs: list[Values], traces: Mapping[Hashable, Trace] | None
-) -> list[Step]:
+) -> list[BoundKernel]:
     module = part.linked().module(traces) if traces else part.module
-    natives = stepper.steps_of(module, part.constants, inputs, part.target.threads_here)
-    steps, arguments = [], dict[Hashable, list[Values]]()
-    for kernel, native in zip(part.kernels_of_a_call, natives, strict=True):
+    native_calls = stepper.steps_of(module, part.constants, inputs, part.target.threads_here)
+    bound, arguments = [], dict[Hashable, list[Values]]()
+    for kernel, native in zip(part.kernels_of_a_call, native_calls, strict=True):
         computation, _ = kernel.declared({})
         if (key := kernel.key(computation)) not in arguments:
             arguments[key] = [array.copy() for array in native.inputs]
         native.run()
-        steps.append(_step(part, kernel, computation, arguments[key], native.run))
-    return steps
+        bound.append(_bound(part, kernel, computation, arguments[key], native.run))
+    return bound
 
 
-def _apart(part: Part, inputs: list[Values]) -> list[Step]:
-    """Each kernel is built alone, and gets what those before it gave."""
+def _built_separately(part: Part, inputs: list[Values]) -> list[BoundKernel]:
+    """For a GPU, each kernel is built alone and is given the results of those before it."""
     values = dict(zip(part.graph.inputs, inputs, strict=True))
     values |= zip(part.graph.constants, part.constants, strict=True)
-    steps, called = [], set(part.kernels_of_a_call)
+    bound, called = [], set(part.kernels_of_a_call)
     for kernel in part.kernels:
         computation, arrays = kernel.declared(values)
         built = build(*tensors_of(computation), target=part.target.name, log=part.log)
@@ -108,30 +122,32 @@ def _apart(part: Part, inputs: list[Values]) -> list[Step]:
         values |= zip(kernel.outputs, results, strict=True)
         if kernel in called:
             run = functools.partial(built, *arguments, out=results)
-            steps.append(_step(part, kernel, computation, arguments, run))
-    return steps
+            bound.append(_bound(part, kernel, computation, arguments, run))
+    return bound
 
 
-def _step(
+def _bound(
     part: Part,
     kernel: FusedKernel,
     computation: Computation,
     arguments: list[Values] | None,
     run: Callable[[], object],
-) -> Step:
+) -> BoundKernel:
     device = part.segment.device.spec.to_string()
-    return Step(kernel, kernel.key(computation), computation, arguments, device, part.target, run)
+    return BoundKernel(
+        kernel, kernel.key(computation), computation, arguments, device, part.target, run
+    )
 
 
 def tensors_of(computation: Computation) -> tuple[list[Tensor], list[Tensor]]:
     return [*map(Tensor, computation.inputs)], [*map(Tensor, computation.outputs)]
 
 
-def one_round(steps: Sequence[Step]) -> list[float]:
-    """In turn, so that each finds the caches as the one before has left them."""
+def time_each(bound: Sequence[BoundKernel]) -> list[float]:
+    """Time the kernels in order, so that each finds the caches as it would in the model."""
     times = []
-    for step in steps:
+    for each in bound:
         start = time.perf_counter()
-        step.run()
+        each.run()
         times.append(time.perf_counter() - start)
     return times

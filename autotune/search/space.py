@@ -1,15 +1,15 @@
-"""The schedules that a sketch can derive, as points that override its defaults."""
+"""The search space: the schedules that a sketch can derive, one for each setting of its knobs."""
 
 import json
-import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.features import Vector, features_of
-from autotune.measure import Trace
+from autotune.cost_model.features import Vector, features_of
+from autotune.cost_model.knob_features import magnitude
+from autotune.measure import TraceText
 from tensorsched.caching import cached_property
 from tensorsched.errors import ScheduleError
 from tensorsched.language.definition import Computation
@@ -24,9 +24,9 @@ Point = Mapping[str, Option]
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A schedule. One that this space's sketch did not derive has no knobs."""
+    """A schedule to measure. It has no knobs if it did not come from this space's sketch."""
 
-    trace: Trace
+    trace: TraceText
     knobs: Sequence[Knob] = ()
 
     @property
@@ -35,11 +35,11 @@ class Candidate:
 
     @property
     def overrides(self) -> dict[str, Option]:
-        """The other knobs are left out, so that they follow their defaults when these move."""
+        """The knobs that are not at their defaults. The others follow if their defaults change."""
         return {knob.name: knob.value for knob in self.knobs if knob.value != knob.default}
 
 
-def trace_text(steps: object) -> Trace:
+def trace_text(steps: object) -> TraceText:
     return json.dumps(steps, separators=(",", ":"))
 
 
@@ -49,9 +49,10 @@ class Space:
     def __init__(self, computation: Computation, target: Target, sketch: Sketch | None) -> None:
         self.computation, self.target, self._sketch = computation, target, sketch
         self._outputs = [Tensor(array) for array in computation.outputs]
-        # Hashes of the paths under which every leaf has been derived.
+        # A path lists the option taken at each knob. These are the hashes of the paths whose whole
+        # subtree has been derived.
         self._visited: set[int] = set()
-        self._latest: tuple[Trace, Schedule] | None = None
+        self._latest: tuple[TraceText, Schedule] | None = None
         self.refusal: ScheduleError | None = None
 
     @property
@@ -64,7 +65,7 @@ class Space:
         return Candidate(trace_text(schedule.trace), () if self._sketch else knobs)
 
     def choosing(self, position_of: Callable[[Knob], int]) -> Candidate | None:
-        """The schedule with the option at each given position; None if that is illegal."""
+        """Derive the schedule with option `position_of(knob)` at each knob, or None if illegal."""
         path: list[int] = []
         widths: list[int] = []
 
@@ -87,7 +88,7 @@ class Space:
         return self.choosing(lambda knob: position_in(knob, point))
 
     def unvisited(self, rng: random.Random) -> Candidate | None:
-        """A random point, and until the space is exhausted one that was never derived."""
+        """A random candidate that was never derived, or any once the space is exhausted."""
         path: list[int] = []
 
         def position_of(knob: Knob) -> int:
@@ -97,16 +98,16 @@ class Space:
 
         return self.choosing(position_of)
 
-    def schedule(self, trace: Trace) -> Schedule:
+    def schedule(self, trace: TraceText) -> Schedule:
         if self._latest and self._latest[0] == trace:
             return self._latest[1]
         return Schedule(self._outputs, trace=json.loads(trace))
 
-    def features(self, trace: Trace) -> Vector | None:
-        """None if the schedule cannot be lowered.
+    def features(self, trace: TraceText) -> Vector | None:
+        """The features of a schedule's loop IR, or None if it cannot be lowered.
 
-        Each figure also comes relative to the untuned schedule's, a form that means the same for
-        other computations.
+        Each feature also appears relative to the untuned schedule's. In that form it carries over
+        to other computations.
         """
         try:
             own = self._lowered(self.schedule(trace))
@@ -137,7 +138,10 @@ def is_ordered(knob: Knob) -> bool:
 
 
 def position_in(knob: Knob, point: Point) -> int:
-    """Where among its options the point puts a knob: the nearest number, or else the default."""
+    """The position of the option that `point` gives a knob.
+
+    If the knob lacks that option, it is the nearest number, or else the default.
+    """
     wanted = point.get(knob.name, knob.default)
     if wanted in knob.options:
         return knob.options.index(wanted)
@@ -145,11 +149,6 @@ def position_in(knob: Knob, point: Point) -> int:
         return knob.options.index(knob.default)
     gaps = [abs(magnitude(int(option)) - magnitude(wanted)) for option in knob.options]
     return gaps.index(min(gaps))
-
-
-def magnitude(number: int) -> float:
-    """Sizes are near when their ratio is."""
-    return math.log2(1 + abs(number)) * (1 if number >= 0 else -1)
 
 
 def adjacent_options(knob: Knob) -> list[Option]:

@@ -1,0 +1,1 @@
+"""Profiling and tuning whole models, kernel by kernel."""

@@ -1,0 +1,1 @@
+"""The search for one computation's schedule: what to try next, what leads, and when to stop."""
