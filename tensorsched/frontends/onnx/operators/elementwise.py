@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-import tensorsched as ts
 from tensorsched import ops
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.onnx.operators.registry import operator
@@ -25,6 +24,7 @@ from tensorsched.frontends.onnx.values import (
 from tensorsched.ir import make
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language import Value
+from tensorsched.language import functions as f
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened
 
@@ -80,22 +80,22 @@ def _of_floats(name: str) -> Callable[[Callable[..., Value]], Callable[..., Valu
 
 @_of_floats("Erf")
 def erf(x: Value) -> Value:
-    return ts.erf(x)
+    return f.erf(x)
 
 
 @_of_floats("Elu")
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    return ts.where(x < 0, alpha * ts.expm1(x), x)
+    return f.where(x < 0, alpha * f.expm1(x), x)
 
 
 @_of_floats("HardSigmoid")
 def hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ts.maximum(ts.minimum(alpha * x + beta, 1), 0)
+    return f.maximum(f.minimum(alpha * x + beta, 1), 0)
 
 
 @_of_floats("Softplus")
 def softplus(x: Value) -> Value:
-    return ts.maximum(x, 0) + ts.log1p(ts.exp(-abs(x)))
+    return f.maximum(x, 0) + f.log1p(f.exp(-abs(x)))
 
 
 @operator("Relu")
@@ -110,7 +110,7 @@ def leaky_relu(x: Data, *, alpha: float = 0.01) -> Data:
 
 @operator("PRelu")
 def prelu(x: Data, slope: Data) -> Data:
-    return mapped("prelu", lambda v, factor: ts.where(v < 0, v * factor, v), x, slope)
+    return mapped("prelu", lambda v, factor: f.where(v < 0, v * factor, v), x, slope)
 
 
 @operator("Sigmoid")
@@ -148,8 +148,8 @@ def power(x: Data, y: Data) -> Data:
         if whole:
             return math.prod([widened(base)] * (whole - 1), start=widened(base)).astype(base.dtype)
         if is_float(x) or not is_float(y):
-            return ts.pow(widened(base), exponent.astype(widened(base).dtype)).astype(base.dtype)
-        return ts.pow(base.astype("float64"), exponent.astype("float64")).astype(base.dtype)
+            return f.pow(widened(base), exponent.astype(widened(base).dtype)).astype(base.dtype)
+        return f.pow(base.astype("float64"), exponent.astype("float64")).astype(base.dtype)
 
     return mapped("power", element, x, scalar(y) if is_literal else y)
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-import tensorsched as ts
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.indexing import take
 from tensorsched.frontends.onnx.operators.registry import operator, refuse_too_many_pairs
@@ -25,7 +24,8 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reductions
+from tensorsched.language import functions as f
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
 
@@ -33,11 +33,11 @@ _SLOW = "at indices from data, each element is compared with each index along th
 _CONSTANT = "only where constants and shapes decide the result's shape"
 # For each reduction: of the updates, of that with the old element, and the value that is no update.
 _REDUCTIONS: dict[str, tuple[Callable[..., Value], np.ufunc, Callable[[Any], Any]]] = {
-    "add": (ts.sum, np.add, lambda dtype: 0),
-    "mean": (ts.sum, np.add, lambda dtype: 0),
-    "mul": (ts.prod, np.multiply, lambda dtype: 1),
-    "max": (ts.max, np.maximum, lambda dtype: dtype.lowest),
-    "min": (ts.min, np.minimum, lambda dtype: dtype.highest),
+    "add": (reductions.sum, np.add, lambda dtype: 0),
+    "mean": (reductions.sum, np.add, lambda dtype: 0),
+    "mul": (reductions.prod, np.multiply, lambda dtype: 1),
+    "max": (reductions.max, np.maximum, lambda dtype: dtype.lowest),
+    "min": (reductions.min, np.minimum, lambda dtype: dtype.highest),
 }
 
 
@@ -53,7 +53,7 @@ def gather(x: Data, indices: Data, *, axis: int = 0) -> Data:
 @operator("GatherElements")
 def gather_elements(x: Data, indices: Data, *, axis: int = 0) -> Data:
     x, indices, axis = tensor(x), tensor(indices), normalize_axis_index(axis, x.ndim)
-    return ts.compute(indices.shape, lambda *i: x[replaced(i, axis, indices[i])], name="gather")
+    return compute(indices.shape, lambda *i: x[replaced(i, axis, indices[i])], name="gather")
 
 
 @operator("GatherND")
@@ -65,12 +65,12 @@ def gather_nd(x: Data, indices: Data, *, batch_dims: int = 0) -> Data:
         picked = [indices[(*i[: len(picks)], n)] for n in range(depth)]
         return x[(*i[:batch_dims], *picked, *i[len(picks) :])]
 
-    return ts.compute([*picks, *x.shape[batch_dims + depth :]], element, name="gather")
+    return compute([*picks, *x.shape[batch_dims + depth :]], element, name="gather")
 
 
 def _positions(indices: Data, size: int) -> Data:
     """Counted from the start. One that is out of range raises an IndexError, as in a gather."""
-    return take(ts.compute(size, lambda i: i, name="positions"), indices, 0)
+    return take(compute(size, lambda i: i, name="positions"), indices, 0)
 
 
 def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str) -> Data:
@@ -80,7 +80,7 @@ def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str)
     size, count = x.shape[axis], updates.shape[axis]
     if not updates.size:
         return x
-    k, marks = ts.reduce_axis(count), replaced(targets.shape, axis, size)
+    k, marks = reduce_axis(count), replaced(targets.shape, axis, size)
 
     def is_hit(i: Sequence[Value]) -> Value:
         return broadcast_read(targets, replaced(i, axis, k)) == i[axis]
@@ -89,8 +89,8 @@ def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str)
         last: Data
         if inputs_behind(targets):
             refuse_too_many_pairs(math.prod(marks) * count)
-            last = ts.compute(
-                marks, lambda *i: ts.max(ts.where(is_hit(i), k, -1), k), name="writer"
+            last = compute(
+                marks, lambda *i: reductions.max(f.where(is_hit(i), k, -1), k), name="writer"
             )
         else:
             table = np.full(replaced(marks, axis, size + 1), -1)
@@ -106,11 +106,13 @@ def _scattered(x: Data, targets: Data, updates: Data, axis: int, reduction: str)
     idle = dtype_of(updates).type(neutral(updates._array.dtype))
 
     def element(*i: Value) -> Value:
-        return reduce(ts.where(is_hit(i), updates[replaced(i, axis, k)], idle), k)
+        return reduce(f.where(is_hit(i), updates[replaced(i, axis, k)], idle), k)
 
-    y = combine(cast(x, dtype_of(updates)), ts.compute(x.shape, element, name="scatter"))
+    y = combine(cast(x, dtype_of(updates)), compute(x.shape, element, name="scatter"))
     if reduction == "mean":
-        terms = ts.compute(marks, lambda *i: ts.sum(is_hit(i), k, dtype=y.dtype) + 1, name="terms")
+        terms = compute(
+            marks, lambda *i: reductions.sum(is_hit(i), k, dtype=y.dtype) + 1, name="terms"
+        )
         y = y / terms if is_float(x) else y // terms
     return cast(y, dtype_of(x))
 
@@ -179,10 +181,10 @@ def tensor_scatter(
     def element(*i: Value) -> Value:
         step = i[axis] - (0 if starts is None else starts[i[0]])
         step = step % size if mode == "circular" else step
-        new = update[replaced(i, axis, ts.minimum(ts.maximum(step, 0), count - 1))]
-        return ts.where((step >= 0) & (step < count), new, cache[i])
+        new = update[replaced(i, axis, f.minimum(f.maximum(step, 0), count - 1))]
+        return f.where((step >= 0) & (step < count), new, cache[i])
 
-    return ts.compute(cache.shape, element, name="tensor_scatter")
+    return compute(cache.shape, element, name="tensor_scatter")
 
 
 @operator("OneHot")
@@ -192,10 +194,10 @@ def one_hot(indices: Data, depth: Data, values: Data, *, axis: int = -1) -> Data
 
     def element(*i: Value) -> Value:
         index = indices[replaced(i, axis)]
-        return ts.where((index == i[axis]) | (index + size == i[axis]), values[1], values[0])
+        return f.where((index == i[axis]) | (index + size == i[axis]), values[1], values[0])
 
     shape = *indices.shape[:axis], size, *indices.shape[axis:]
-    return ts.compute(shape, element, name="one_hot")
+    return compute(shape, element, name="one_hot")
 
 
 @operator("NonZero", note=_CONSTANT)

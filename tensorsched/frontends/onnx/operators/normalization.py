@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-import tensorsched as ts
 from tensorsched import ops
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.onnx.operators.reductions import shifted_log_sum_exp
@@ -24,12 +23,13 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reductions
+from tensorsched.language import functions as f
 
 
 def _hardmax(x: Data, *, dim: int) -> Data:
     axis, best = normalize_axis_index(dim, x.ndim), tensor(np.argmax(x, dim, keepdims=True))
-    return ts.compute(
+    return compute(
         x.shape, lambda *i: (best[replaced(i, axis, 0)] == i[axis]).astype(x.dtype), name="hardmax"
     )
 
@@ -143,14 +143,16 @@ def lp_norm(x: Data, *, axis: int = -1, p: int = 2) -> Data:
 def local_response_norm(
     x: Data, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Data:
-    wide, k = tensor(widened(x)), ts.reduce_axis(size)
+    wide, k = tensor(widened(x)), reduce_axis(size)
     squares = ops.pad(wide * wide, replaced([(0, 0)] * x.ndim, 1, ((size - 1) // 2, size // 2)))
-    sums = ts.compute(x.shape, lambda *i: ts.sum(squares[replaced(i, 1, i[1] + k)], k), name="lrn")
+    sums = compute(
+        x.shape, lambda *i: reductions.sum(squares[replaced(i, 1, i[1] + k)], k), name="lrn"
+    )
 
     def element(v: Value, total: Value) -> Value:
         base = bias + alpha / size * total
         # The usual exponent, by roots, which cost far less than a power.
-        power = ts.sqrt(base) * ts.sqrt(ts.sqrt(base)) if beta == 0.75 else base**beta
+        power = f.sqrt(base) * f.sqrt(f.sqrt(base)) if beta == 0.75 else base**beta
         return (v / power).astype(x.dtype)
 
     return mapped("lrn", element, wide, sums)

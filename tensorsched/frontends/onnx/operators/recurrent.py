@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-import tensorsched as ts
 from tensorsched.frontends.onnx.operators import elementwise
 from tensorsched.frontends.onnx.operators.control import UNROLLED, refuse_too_many_trips
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.operators.shapes import broadcast, reverse_sequence
 from tensorsched.frontends.onnx.values import Data, dtype_of, tensor
+from tensorsched.language import compute
 from tensorsched.ops import checks
 
 Activation = Callable[[Data], Data]
@@ -53,7 +53,7 @@ class _Direction:
 def _row(x: Data, step: int) -> Data:
     """With the step as data, so that all steps share one kernel. A lone number would be code."""
     place = tensor(np.array([step, step]))
-    return tensor(ts.compute(x.shape[1:], lambda *i: x[(place[0], *i)], name="step"))
+    return tensor(compute(x.shape[1:], lambda *i: x[(place[0], *i)], name="step"))
 
 
 def _unrolled(

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-import tensorsched as ts
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.reductions import reduced
 from tensorsched.frontends.numpy.ufuncs import logaddexp
@@ -24,7 +23,8 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reducer, reductions, scan
+from tensorsched.language import functions as f
 
 Reduce = Callable[[Data, tuple[int, ...], bool], Data]
 # A top-k narrows a row down to this many candidates, or to four for each result.
@@ -33,7 +33,7 @@ _FEW = 128
 
 def _by(name: str) -> Reduce:
     """In the operand's own type, and with the identity for no elements, unlike NumPy."""
-    return lambda x, axes, keep: reduced(name, tensor(x), axes, keep, getattr(ts, name))
+    return lambda x, axes, keep: reduced(name, tensor(x), axes, keep, getattr(reductions, name))
 
 
 total, greatest = _by("sum"), _by("max")
@@ -127,14 +127,14 @@ def log_cum_sum_exp(x: Data, *, axis: int = 0) -> Data:
     def step(previous: Value, *i: Value) -> Value:
         return logaddexp(previous.astype(wide.dtype), wide[i])
 
-    return cast(ts.scan(x.shape, step, axis=axis, init=-math.inf, name="logcumsumexp"), dtype_of(x))
+    return cast(scan(x.shape, step, axis=axis, init=-math.inf, name="logcumsumexp"), dtype_of(x))
 
 
 def _is_ahead(largest: bool, a: Sequence[Any], b: Sequence[Any]) -> Value:
     """Of two elements with their positions. A NaN is the greatest, and the first wins a tie."""
     high, low = (a[0], b[0]) if largest else (b[0], a[0])
-    is_tied = (high == low) | (ts.isnan(high) & ts.isnan(low))
-    is_above: Value = (high > low) | (ts.isnan(high) & ~ts.isnan(low))
+    is_tied = (high == low) | (f.isnan(high) & f.isnan(low))
+    is_above: Value = (high > low) | (f.isnan(high) & ~f.isnan(low))
     is_first: Value = is_tied & (a[1] < b[1])
     return is_above | is_first
 
@@ -158,15 +158,15 @@ def _top(x: Data, count: int, largest: bool) -> Data:
         return _top_by_rank(x, lambda *i: i[-1], count, largest)
     worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
     padded = np.pad(x, [*[(0, 0)] * len(lead), (0, -size % width)], constant_values=worst)
-    best = ts.reducer(
-        lambda a, b: ts.where(_is_ahead(largest, (a, 0), (b, 0)), a, b), dtype.numpy.type(worst)
+    best = reducer(
+        lambda a, b: f.where(_is_ahead(largest, (a, 0), (b, 0)), a, b), dtype.numpy.type(worst)
     )
-    j, groups = ts.reduce_axis(width, name="j"), padded.shape[-1] // width
-    leaders = ts.compute(
+    j, groups = reduce_axis(width, name="j"), padded.shape[-1] // width
+    leaders = compute(
         (*lead, groups), lambda *i: best(padded[(*i[:-1], i[-1] * width + j)], j), name="top_k.best"
     )
     chosen = _top(leaders, count, largest)
-    places = ts.compute(
+    places = compute(
         (*lead, count * width),
         lambda *i: chosen[(*i[:-1], i[-1] // width)] * width + i[-1] % width,
         name="top_k.places",
@@ -178,15 +178,15 @@ def _top(x: Data, count: int, largest: bool) -> Data:
 def _top_by_rank(x: Data, place: Callable[..., Value], count: int, largest: bool) -> Data:
     """`place` gives the position that an element of `x` stands for."""
     refuse_too_many_pairs(x.size * x.shape[-1])
-    j = ts.reduce_axis(x.shape[-1], name="j")
+    j = reduce_axis(x.shape[-1], name="j")
 
     def rank(*i: Value) -> Value:
         other = *i[:-1], j
         is_ahead = _is_ahead(largest, (x[other], place(*other)), (x[i], place(*i)))
-        return ts.sum(is_ahead, j, dtype="int32")
+        return reductions.sum(is_ahead, j, dtype="int32")
 
     def ranked(*i: Value) -> Value:
-        return ts.sum(ts.where(ranks[(*i[:-1], j)] == i[-1], place(*i[:-1], j), 0), j)
+        return reductions.sum(f.where(ranks[(*i[:-1], j)] == i[-1], place(*i[:-1], j), 0), j)
 
-    ranks = ts.compute(x.shape, rank, name="top_k.rank")
-    return tensor(ts.compute((*x.shape[:-1], count), ranked, name="top_k"))
+    ranks = compute(x.shape, rank, name="top_k.rank")
+    return tensor(compute((*x.shape[:-1], count), ranked, name="top_k"))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-import tensorsched as ts
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
@@ -23,7 +22,7 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reductions
 from tensorsched.ops import checks
 
 
@@ -79,12 +78,12 @@ def _picked(x: Data, axis: int, positions: Known) -> Data:
 def _blended(x: Data, axis: int, taps: Known, weights: Known) -> Data:
     indices = tensor(np.clip(taps, 0, x.shape[axis] - 1).astype(np.int32))
     factors = tensor((weights / weights.sum(1, keepdims=True)).astype(dtype_of(x)))
-    k = ts.reduce_axis(taps.shape[1])
+    k = reduce_axis(taps.shape[1])
 
     def element(*i: Value) -> Value:
-        return ts.sum(x[replaced(i, axis, indices[i[axis], k])] * factors[i[axis], k], k)
+        return reductions.sum(x[replaced(i, axis, indices[i[axis], k])] * factors[i[axis], k], k)
 
-    return ts.compute(replaced(x.shape, axis, len(taps)), element, name="resize")
+    return compute(replaced(x.shape, axis, len(taps)), element, name="resize")
 
 
 def _planned(old: Sequence[int], roi: Data, scales: Data, sizes: Data, policy: str) -> list[_Axis]:

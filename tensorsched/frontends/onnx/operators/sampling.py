@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import tensorsched as ts
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.operators.resize import tap_weights
 from tensorsched.frontends.onnx.operators.windows import slides
@@ -20,7 +19,8 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reductions
+from tensorsched.language import functions as f
 from tensorsched.ops import checks
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -31,7 +31,7 @@ def _sampled(
     positions: Sequence[Data],
     mode: str = "linear",
     folded: Callable[[Data, int], Data] = lambda taps, size: taps,
-    reduce: Callable[..., Value] = ts.sum,
+    reduce: Callable[..., Value] = reductions.sum,
 ) -> Data:
     """(N, C, ...) from an image (N, C, sizes) and for each axis positions of the shape (N, ...).
 
@@ -45,16 +45,16 @@ def _sampled(
         weights = np.ones_like(taps) if count == 1 else tap_weights(taps - position, count == 4)
         taps = folded(taps, size)
         indices = np.clip(taps, 0, size - 1).astype(np.int32)
-        axes.append((indices, weights, taps == indices.astype(taps.dtype), ts.reduce_axis(count)))
+        axes.append((indices, weights, taps == indices.astype(taps.dtype), reduce_axis(count)))
 
     def element(n: Value, c: Value, *i: Value) -> Value:
         term = x[(n, c, *(indices[(n, *i, k)] for indices, _, _, k in axes))]
         for _, weights, is_inside, k in axes:
-            term = ts.where(is_inside[(n, *i, k)], term, False)
+            term = f.where(is_inside[(n, *i, k)], term, False)
             term = term if count == 1 else term * weights[(n, *i, k)]
         return reduce(term, [k for *_, k in axes])
 
-    return ts.compute([*x.shape[:2], *positions[0].shape[1:]], element, name="sample")
+    return compute([*x.shape[:2], *positions[0].shape[1:]], element, name="sample")
 
 
 @operator("GridSample")
@@ -114,7 +114,9 @@ def roi_align(
             np.broadcast_to(np.where(is_near, np.clip(position, 0, size - 1), -2), shape)
         )
     images = np.take(tensor(widened(x)), batch_indices, 0)
-    samples = _sampled(images, positions, reduce=ts.sum if mode == "avg" else ts.max)
+    samples = _sampled(
+        images, positions, reduce=reductions.sum if mode == "avg" else reductions.max
+    )
     bins = samples.reshape(*images.shape[:2], output_height, sampling_ratio, -1, sampling_ratio)
     return cast(bins.mean((3, 5)) if mode == "avg" else bins.max((3, 5)), dtype_of(x))
 

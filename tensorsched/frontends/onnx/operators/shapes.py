@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-import tensorsched as ts
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full
@@ -25,7 +24,8 @@ from tensorsched.frontends.onnx.values import (
     scalar,
     tensor,
 )
-from tensorsched.language import Tensor, Value
+from tensorsched.language import Tensor, Value, compute
+from tensorsched.language import functions as f
 from tensorsched.ops import checks
 
 
@@ -98,13 +98,13 @@ def arange(start: Data, limit: Data, delta: Data, *, stash_type: int = 1) -> Dat
     first, last, step = (number(each, "the range") for each in (start, limit, delta))
     span, dtype = last - first, dtype_of(start)
     count = math.ceil(span / step) if is_float(start) else -(-span // step)
-    return ts.compute(max(count, 0), lambda i: (i * step + first).astype(dtype), name="range")
+    return compute(max(count, 0), lambda i: (i * step + first).astype(dtype), name="range")
 
 
 @operator("EyeLike")
 def eye_like(x: Data, *, dtype: int = 0, k: int = 0) -> Data:
     kind = numpy_type(dtype) if dtype else dtype_of(x)
-    return ts.compute(x.shape, lambda i, j: (j - i == k).astype(kind), name="eye")
+    return compute(x.shape, lambda i, j: (j - i == k).astype(kind), name="eye")
 
 
 @operator("Trilu")
@@ -113,9 +113,9 @@ def triangle(x: Data, k: Data = None, *, upper: int = 1) -> Data:
 
     def element(*i: Value) -> Value:
         edge = offset[()] if isinstance(offset, Tensor) else int(offset)
-        return ts.where(i[-1] - i[-2] >= edge if upper else i[-1] - i[-2] <= edge, x[i], False)
+        return f.where(i[-1] - i[-2] >= edge if upper else i[-1] - i[-2] <= edge, x[i], False)
 
-    return ts.compute(x.shape, element, name="triangle")
+    return compute(x.shape, element, name="triangle")
 
 
 @operator("Concat")
@@ -213,7 +213,7 @@ def reverse_sequence(x: Data, lengths: Data, *, batch_axis: int = 1, time_axis: 
 
     def element(*i: Value) -> Value:
         step, length = i[time_axis], lengths[i[batch_axis]]
-        found: Value = x[replaced(i, time_axis, ts.where(step < length, length - 1 - step, step))]
+        found: Value = x[replaced(i, time_axis, f.where(step < length, length - 1 - step, step))]
         return found
 
-    return ts.compute(x.shape, element, name="reverse_sequence")
+    return compute(x.shape, element, name="reverse_sequence")

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
-import tensorsched as ts
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import Data, cast, dtype_of, number, numpy_type, tensor
-from tensorsched.language import Value
+from tensorsched.language import Value, compute
+from tensorsched.language import functions as f
 
 _DIRECT = "a product with a matrix in float64, not a fast transform"
 
@@ -29,11 +29,11 @@ def dft(
     def factor(k: Value, part: Value, j: Value, result_part: Value) -> Value:
         # In quarters of a step, so that a part's quarter turn stays exact.
         turn = (4 * j * (k if inverse else -k) + (part - result_part) * period) % (4 * period)
-        value = ts.sin((period - abs(abs(turn - 2 * period) - 2 * period)) * (math.pi / 2 / period))
-        value = ts.where((k == 0) | (2 * k == period), value, 2 * value) if gives_reals else value
+        value = f.sin((period - abs(abs(turn - 2 * period) - 2 * period)) * (math.pi / 2 / period))
+        value = f.where((k == 0) | (2 * k == period), value, 2 * value) if gives_reals else value
         return value / period if inverse else value
 
-    matrix = ts.compute((used, x.shape[-1], made, 2 - gives_reals), factor, name="dft.matrix")
+    matrix = compute((used, x.shape[-1], made, 2 - gives_reals), factor, name="dft.matrix")
     rows = np.moveaxis(cast(tensor(x), np.float64), along, -2)[..., :used, :]
     return cast(np.moveaxis(np.tensordot(rows, tensor(matrix), 2), -2, along), dtype_of(x))
 

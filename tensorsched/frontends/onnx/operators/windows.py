@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-import tensorsched as ts
 from tensorsched import ops
 from tensorsched.frontends.onnx.operators.reductions import greatest, total
 from tensorsched.frontends.onnx.operators.registry import operator
@@ -20,7 +19,8 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value
+from tensorsched.language import Value, compute, reduce_axis, reductions
+from tensorsched.language import functions as f
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
 from tensorsched.ops.windows import Layout, Slide, slides_of, with_padding
@@ -102,19 +102,21 @@ def _rounded_up(slide: Slide) -> Slide:
 
 def _pooled(found: Sequence[Slide], lead: Sizes, element: Callable[..., Any], name: str) -> Data:
     """`element` gets the leading indices, the positions in the unpadded input, and the taps."""
-    taps = [ts.reduce_axis(each.kernel, name=each.tap) for each in found]
+    taps = [reduce_axis(each.kernel, name=each.tap) for each in found]
 
     def window(*i: Value) -> Any:
         triples = zip(found, i[len(lead) :], taps, strict=True)
         positions = [place * s.stride + tap * s.dilation - s.before for s, place, tap in triples]
         return element(i[: len(lead)], positions, taps)
 
-    return ts.compute([*lead, *(each.places for each in found)], window, name=name)
+    return compute([*lead, *(each.places for each in found)], window, name=name)
 
 
 def _window_sums(x: Data, found: Sequence[Slide], name: str) -> Data:
     def element(lead: Any, positions: Any, taps: Any) -> Value:
-        return ts.sum(ts.where(inside(positions, x.shape[2:]), x[(*lead, *positions)], 0), taps)
+        return reductions.sum(
+            f.where(inside(positions, x.shape[2:]), x[(*lead, *positions)], 0), taps
+        )
 
     return _pooled(found, x.shape[:2], element, name)
 
@@ -137,8 +139,8 @@ def max_pool(
             for p, t, s in zip(positions, taps, found, strict=True)
         ]
         value, best = x[(*lead, *positions)], y[(*lead, *places)]
-        return ts.argmax(
-            ts.where(inside(positions, sizes), (value == best) | ts.isnan(value), False), taps
+        return reductions.argmax(
+            f.where(inside(positions, sizes), (value == best) | f.isnan(value), False), taps
         )
 
     chosen = _pooled(found, x.shape[:2], first_best, "max_pool.tap")
@@ -151,7 +153,7 @@ def max_pool(
             tap //= s.kernel
         return index
 
-    return y, ts.compute(y.shape, flat_index, name="max_pool.indices")
+    return y, compute(y.shape, flat_index, name="max_pool.indices")
 
 
 @operator("AveragePool", note="1 to 3 spatial axes")
@@ -171,7 +173,7 @@ def average_pool(x: Data, *, ceil_mode: int = 0, count_include_pad: int = 0, **w
 
     def count(_: Any, positions: Any, taps: Any) -> Value:
         is_counted = inside(positions, x.shape[2:]) | bool(count_include_pad)
-        return ts.sum(is_counted, taps, dtype=sums.dtype)
+        return reductions.sum(is_counted, taps, dtype=sums.dtype)
 
     return cast(sums / _pooled(found, (), count, "avg_pool.count"), dtype_of(x))
 
@@ -204,7 +206,7 @@ def columns_to_image(x: Data, image_shape: Data, block_shape: Data, **window: An
     sizes, block = integers(image_shape, "the image's shape"), integers(block_shape, "the block")
     lead = x.shape[0], x.shape[1] // math.prod(block)
     found = slides(np.empty((*lead, *sizes), []), block, **window)
-    counts, taps = [each.places for each in found], [ts.reduce_axis(size) for size in block]
+    counts, taps = [each.places for each in found], [reduce_axis(size) for size in block]
     columns = tensor(x).reshape(*lead, *block, *counts)
 
     def element(*i: Value) -> Value:
@@ -213,6 +215,6 @@ def columns_to_image(x: Data, image_shape: Data, block_shape: Data, **window: An
         is_hit = inside(places, counts)
         for start, s in zip(starts, found, strict=True):
             is_hit &= start % s.stride == 0
-        return ts.sum(ts.where(is_hit, columns[(*i[:2], *taps, *places)], False), taps)
+        return reductions.sum(f.where(is_hit, columns[(*i[:2], *taps, *places)], False), taps)
 
-    return ts.compute((*lead, *sizes), element, name="col2im")
+    return compute((*lead, *sizes), element, name="col2im")
