@@ -72,6 +72,15 @@ class Moments:
             name=f"{self.name}.scale",
         )
 
+    def centred(self) -> Tensor:
+        """`x - mean`, in the type of the statistics."""
+
+        def element(*i: Value) -> Value:
+            row = self.rows.of(i)
+            return widened(self.x[i]) - self.estimate[row] - self.error[row]
+
+        return compute(self.x.shape, element, name=f"{self.name}.centred")
+
     def normalized(
         self, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
     ) -> Tensor:

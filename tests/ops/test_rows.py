@@ -124,3 +124,15 @@ def test_each_stage_takes_one_step(stages):
 def test_bad_arguments(declare, message):
     with pytest.raises(ts.ComputeError, match=message):
         declare(ts.placeholder((2, 3)))
+
+
+def test_numpys_variance_and_deviation_stand_on_the_moments():
+    both = ts.jit(lambda x: (np.var(x, 1), np.std(x, 1, keepdims=True)))
+    x = np.float32([[3.3] * 384, [1e7, 1e7 + 1] * 192])
+    assert [each.tolist() for each in both(x)] == [[0, 0.25], [[0], [0.5]]]
+    variance, deviation = both(np.float16([[300, -300]]))
+    assert (variance.tolist(), deviation.tolist(), deviation.dtype) == (
+        [np.inf],
+        [[300]],
+        "float16",
+    )

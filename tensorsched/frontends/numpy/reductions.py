@@ -15,7 +15,9 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
 from tensorsched.language import Tensor, Value, compute, reductions, scan
+from tensorsched.language.promotion import element_type
 from tensorsched.ops.elements import Index, running_over, widened
+from tensorsched.ops.normalization import moments
 
 _Reduce = Callable[[Value, list[Value]], Value]
 
@@ -68,8 +70,12 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return total("sum", ufuncs.astype(a, "bool"), axis, keepdims=keepdims)
 
 
+def _mean_type(x: Tensor, dtype: Any) -> np.dtype[Any]:
+    return element_type(dtype or (x.dtype if "float" in x.dtype else "float64")).numpy
+
+
 def _average(name: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool, less: float) -> Tensor:
-    dtype = dtype or (x.dtype if "float" in x.dtype else "float64")
+    dtype = _mean_type(x, dtype)
     count = max(math.prod(x.shape[n] for n in _axes(x, axis)) - less, 0)
 
     def reduce(value: Value, along: list[Value]) -> Value:
@@ -82,15 +88,34 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
     return _average("mean", variable(a), axis, dtype, keepdims, 0)
 
 
+def _variance(x: Tensor, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> Tensor:
+    """In float32 for 16-bit floats, whose squares soon overflow."""
+    if "float" not in dtype.name:  # NumPy then truncates the mean too.
+        centred = ufuncs.call(np.subtract, x, mean(x, axis, dtype, keepdims=True))
+        return _average("var", ufuncs.call(np.square, centred), axis, dtype, keepdims, ddof)
+    axes = _axes(x, axis)
+    floats = x if "float" in x.dtype else ufuncs.astype(x, "float64")
+    wide = ufuncs.astype(floats, dtype) if dtype.itemsize > dtype_of(floats).itemsize else floats
+    found = moments(wide, axes, name="var").variance(correction=ddof)
+    kept = [1 if n in axes else size for n, size in enumerate(x.shape)]
+    return ops.reshape(found, kept, name="var") if keepdims else found
+
+
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
-    centred = ufuncs.call(np.subtract, a, mean(a, axis, dtype, keepdims=True))
-    return _average("var", ufuncs.call(np.square, centred), axis, dtype, keepdims, ddof)
+    x = variable(a)
+    dtype = _mean_type(x, dtype)
+    return ufuncs.astype(_variance(x, axis, dtype, ddof, keepdims), dtype, copy=False)
 
 
-def std(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Tensor:
-    return ufuncs.call(np.sqrt, var(a, axis, dtype, **options))
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
+    x = variable(a)
+    dtype = _mean_type(x, dtype)
+    root = ufuncs.call(np.sqrt, _variance(x, axis, dtype, ddof, keepdims))
+    return ufuncs.astype(root, dtype, copy=False)
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
