@@ -13,10 +13,13 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
-from tensorsched.frontends.onnx import limits
+from tensorsched.frontends.onnx import limits, precision
+from tensorsched.frontends.onnx.precision import Handling, Unrounded, rounded
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, known
+from tensorsched.graph.devices import requested
 from tensorsched.ir.printer import quote
 from tensorsched.language import Tensor
+from tensorsched.target import resolve_target
 
 Scope = ChainMap[str, Data]
 _nodes_run: ContextVar[int] = ContextVar("nodes_run", default=0)
@@ -27,7 +30,8 @@ class Node:
     """`function` takes the inputs by position and the attributes by name.
 
     `is_standard` says that it is part of the definition of one of ONNX's own operators, which
-    the user never wrote. Then it goes by that operator's name.
+    the user never wrote. Then it goes by that operator's name. `constant_inputs` are those on
+    which the data in the model's inputs has no bearing.
     """
 
     name: str
@@ -35,6 +39,8 @@ class Node:
     inputs: Sequence[str]
     outputs: Sequence[str]
     is_standard: bool
+    constant_inputs: frozenset[str]
+    handling: Handling
     function: Callable[..., Any]
     attributes: Mapping[str, Any]
 
@@ -55,13 +61,15 @@ class NodeGraph:
     constants: Mapping[str, Data]
     nodes: Sequence[Node]
 
-    def run(self, given: Mapping[str, Data]) -> tuple[Data, ...]:
+    def run(self, given: Mapping[str, Data], target: str = "cpu") -> tuple[Data, ...]:
         """As a whole model."""
-        counting = _nodes_run.set(0)
+        on_gpu = resolve_target(target).gpu is not None or requested.get().device_type == "GPU"
+        counting, choosing = _nodes_run.set(0), precision.for_gpu.set(on_gpu)
         try:
-            return self._within(ChainMap(), given)
+            return tuple(map(rounded, self._within(ChainMap(), given)))
         finally:
             _nodes_run.reset(counting)
+            precision.for_gpu.reset(choosing)
 
     def __call__(self, *values: Data) -> tuple[Data, ...]:
         """As a function, whose last inputs may be left out."""
@@ -87,7 +95,8 @@ class Body:
         names = self.program.inputs
         if len(values) != len(names):
             raise ComputeError(f"its subgraph takes {len(names)} inputs, and gets {len(values)}")
-        return self.program._within(self.scope, dict(zip(names, values, strict=True)))
+        results = self.program._within(self.scope, dict(zip(names, values, strict=True)))
+        return tuple(map(rounded, results))
 
 
 def _read(scope: Scope, name: str) -> Data:
@@ -104,24 +113,29 @@ def _results(node: Node, scope: Scope) -> list[Data]:
         name: Body(value, scope) if isinstance(value, NodeGraph) else value
         for name, value in node.attributes.items()
     }
+
+    def call(given: Sequence[Data]) -> list[Data]:
+        found = node.function(*given, **attributes)
+        results = found if isinstance(found, tuple) else (found,)
+        if any(node.outputs[len(results) :]):
+            raise Unsupported(f"only the first {len(results)} of its outputs can be computed")
+        is_known = all(x is None or isinstance(x, np.ndarray) for x in given)
+        return [_settled(each, is_known and not node.has_body) for each in results]
+
+    is_constant = [name in node.constant_inputs for name in node.inputs]
     gathered = notes.get()
     around = gathered.label
     gathered.label = around if node.is_standard else quote(node.name)
     try:
         with np.errstate(all="ignore"):
-            found = node.function(*operands, **attributes)
-        results = found if isinstance(found, tuple) else (found,)
-        if any(node.outputs[len(results) :]):
-            raise Unsupported(f"only the first {len(results)} of its outputs can be computed")
-        is_known = all(x is None or isinstance(x, np.ndarray) for x in operands)
-        return [_settled(each, is_known and not node.has_body) for each in results]
+            return precision.applied(call, operands, node.operator, node.handling, is_constant)
     except ComputeError as error:
         error.args = (f"{node}: {error}",)
         raise
     except MemoryError as error:
         raise ComputeError(f"{node} needs more memory than there is: {error}") from error
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        given = ", ".join(map(_described, operands))
+        given = ", ".join(_described(rounded(x)) for x in operands)
         raise ComputeError(f"{node} cannot take ({given}) with its attributes: {error}") from error
     finally:
         gathered.label = around
@@ -133,7 +147,7 @@ def _settled(result: Data, is_known: bool) -> Data:
         return (
             known(result, "a constant") if is_known and math.prod(result.shape) <= SMALL else result
         )
-    if result is None or isinstance(result, list):
+    if result is None or isinstance(result, list | Unrounded):
         return result
     array = np.asarray(result)
     return array if array.size <= SMALL else variable(array)

@@ -13,8 +13,10 @@ import numpy as np
 from tensorsched.errors import Error
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
+from tensorsched.frontends.onnx.idioms import with_idioms
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.operators import DATA_DEPENDENT, REFUSED, Translation, translation
+from tensorsched.frontends.onnx.precision import Handling, handling_of, rounded
 from tensorsched.frontends.onnx.program import Node, NodeGraph
 from tensorsched.frontends.onnx.values import SMALL, Data, Known, Unsupported, numpy_type
 from tensorsched.language.tensor import borrowed_constant
@@ -126,28 +128,33 @@ class Reader:
                 self.refusals[f"{operator} ({error})"].append(f"node {name!r}")
             varying.update(dict.fromkeys(filter(None, proto.output), varies))
         _refuse_unknown(outputs, varying, "the list of outputs")
-        return NodeGraph(tuple(inputs), outputs, constants, _with_log_sum_exp(nodes))
+        return NodeGraph(tuple(inputs), outputs, constants, with_idioms(nodes, constants))
 
     def _node(self, proto: pb.NodeProto, name: str, place: _Place) -> Node:
         inside = replace(place, prefix=f"{name}/", depth=place.depth + 1)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
-        node = partial(Node, name, _operator(proto), inputs, outputs, place.is_standard)
+        varying = {each: place.varying[each] for each in inputs}
+        constant = frozenset(each for each in inputs if not varying[each])
+        node = partial(Node, name, _operator(proto), inputs, outputs, place.is_standard, constant)
+        handling = handling_of(_operator(proto), place.is_standard)
         if local := self._local.get((_domain(proto.domain), proto.op_type, proto.overload)):
-            return node(self._function(local, proto, local.attribute_proto, inside), {})
+            return node(
+                Handling.CALL, self._function(local, proto, local.attribute_proto, inside), {}
+            )
         found = _translation(proto, place.opsets)
         attributes = {each.name: self._attribute(each, inside) for each in proto.attribute}
         for code in filter(None, map(attributes.get, _TYPE_ATTRIBUTES)):
             numpy_type(code)
         if found and not found.is_partial:
-            return node(found.function, found.arguments(inputs, outputs, attributes))
+            return node(handling, found.function, found.arguments(inputs, outputs, attributes))
         if any(isinstance(each, NodeGraph) for each in attributes.values()):
             raise Unsupported("no translation")
         # Bytes, since a message would keep its whole model alive.
-        expanded = partial(_expanded, proto.SerializeToString(), self._files, place.opsets)
+        expanded = partial(_expanded, proto.SerializeToString(), self._files, place.opsets, varying)
         if found:
             function = partial(_either, found.function, expanded)
-            return node(function, found.arguments(inputs, outputs, attributes))
-        return node(expanded, {})
+            return node(handling, function, found.arguments(inputs, outputs, attributes))
+        return node(Handling.CALL, expanded, {})
 
     def _function(
         self, body: pb.FunctionProto, call: pb.NodeProto, defaults: Iterable[Any], place: _Place
@@ -190,24 +197,6 @@ class Reader:
         return np.asarray(self._attribute(proto.attribute[0], place), kinds[names[0]])
 
 
-def _with_log_sum_exp(nodes: Sequence[Node]) -> list[Node]:
-    """Log of ReduceSum of Exp as one operator, which neither overflows nor loses small terms."""
-    whole = translation("ReduceLogSumExp", limits.NEWEST_OPSET)
-    makers = {name: node for node in nodes for name in node.outputs}
-
-    def source(node: Node | None, operator: str) -> Node | None:
-        return makers.get(node.inputs[0]) if node and node.operator == operator else None
-
-    def joined(node: Node) -> Node:
-        powers = source(total := source(node, "Log"), "ReduceSum")
-        if not (whole and total and powers and powers.operator == "Exp"):
-            return node
-        inputs = *powers.inputs, *total.inputs[1:]
-        return replace(node, inputs=inputs, function=whole.function, attributes=total.attributes)
-
-    return list(map(joined, nodes))
-
-
 def _decides(proto: pb.NodeProto, place: _Place) -> bool:
     """Whether data may decide the shape of the node's result."""
     return any(place.varying[name] for name in proto.input[DATA_DEPENDENT[proto.op_type] :])
@@ -228,15 +217,18 @@ def _translation(proto: pb.NodeProto, opsets: Mapping[str, int]) -> Translation 
     raise Unsupported("no translation")
 
 
-def _expanded(call: bytes, files: Files, opsets: Mapping[str, int], *operands: Data) -> Any:
+def _expanded(
+    call: bytes, files: Files, opsets: Mapping[str, int], varying: dict[str, bool], *operands: Data
+) -> Any:
     from tensorsched.frontends.onnx import standard
 
     proto, reader = pb.NodeProto.FromString(call), Reader(files)
     domain = _domain(proto.domain)
     schema = standard.schema_of(domain, proto.op_type, opsets[domain])
-    body = standard.definition(schema, opsets[domain], proto, operands)
+    body = standard.definition(schema, opsets[domain], proto, [*map(rounded, operands)])
     defaults = [each.default_value for each in schema.attributes.values()]
-    program = reader._function(body, proto, defaults, _Place(opsets, is_standard=True))
+    place = _Place(opsets, ChainMap(varying), is_standard=True)
+    program = reader._function(body, proto, defaults, place)
     if reader.refusals:
         raise Unsupported(f"its definition uses {', '.join(reader.refusals)}")
     return program(*operands)

@@ -35,7 +35,7 @@ def gemm(
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         y = np.add(y, c if beta == 1 else widened(c) * beta)
-    return cast(y, dtype_of(a))
+    return cast(y, np.promote_types(dtype_of(a), dtype_of(b)))
 
 
 @operator("Einsum")

@@ -68,15 +68,20 @@ _REDUCTIONS: dict[str, Reduce] = {
 }
 
 
+def reduced_axes(x: Data, axes: Data = None, noop_with_empty_axes: int = 0) -> tuple[int, ...]:
+    chosen = [] if axes is None else integers(axes, "the axes")
+    every = () if noop_with_empty_axes else range(x.ndim)
+    return tuple(sorted({normalize_axis_index(axis, x.ndim) for axis in chosen or every}))
+
+
 def _reduce(
     how: Reduce, x: Data, axes: Data = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Data:
-    chosen = [] if axes is None else integers(axes, "the axes")
-    every = () if noop_with_empty_axes else range(x.ndim)
-    distinct = {normalize_axis_index(axis, x.ndim) for axis in chosen or every}
-    return cast(how(x, tuple(distinct), bool(keepdims)), dtype_of(x))
+    return cast(how(x, reduced_axes(x, axes, noop_with_empty_axes), bool(keepdims)), dtype_of(x))
 
 
+reduce_mean = functools.partial(_reduce, _REDUCTIONS["Mean"])
+reduce_log_sum_exp = functools.partial(_reduce, _log_sum_exp)
 for _name, _how in _REDUCTIONS.items():
     operator(f"Reduce{_name}")(functools.partial(_reduce, _how))
 
@@ -109,7 +114,8 @@ def _running(
 ) -> Data:
     along = normalize_axis_index(number(axis, "the axis"), x.ndim)
     y = widened(np.flip(x, along) if reverse else x)
-    y = function(y, along, dtype_of(y))
+    # Each total is added to the last, so float32 would lose ever more of each term as they grow.
+    y = function(y, along, np.float64 if is_float(x) and function is np.cumsum else dtype_of(y))
     if exclusive:
         widths = replaced([(0, 0)] * x.ndim, along, (1, 0))
         y = np.pad(y, widths, constant_values=identity)[(*[slice(None)] * along, slice(-1))]
