@@ -14,6 +14,7 @@ from autotune.cli.workload import Spec, usage_error
 from autotune.report.summary import printable
 from tensorsched import records
 from tensorsched.caching import cached_property
+from tensorsched.frontends import inspection
 from tensorsched.graph.passes import PASSES
 from tensorsched.language.definition import Computation
 from tensorsched.target import resolve_target
@@ -56,8 +57,7 @@ class OpenedModel:
     @cached_property
     def kernels(self) -> list[Computation]:
         """The kernels that a call runs, in order."""
-        parts = self.graph._parts
-        return [kernel.declared({})[0] for part in parts for kernel in part.kernels_of_a_call]
+        return inspection.computations_of(self.graph)
 
     def best_records(self, log: records.Log) -> list[records.Record | None]:
         """The best record, or None, for each of `kernels`."""
@@ -79,7 +79,8 @@ class OpenedModel:
         try:
             yield
         finally:
-            if deciding := [name for name in self.feed.made_up if name in self.model._fixed]:
+            specialized = inspection.specialized_inputs(self.model)
+            if deciding := [name for name in self.feed.made_up if name in specialized]:
                 flags = " ".join(f"--input {shlex.quote(name)}=FILE.npy" for name in deciding)
                 raise ts.Error(
                     f"the values of {', '.join(map(repr, deciding))} decide what is compiled, so "

@@ -17,10 +17,10 @@ from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
 from autotune.measure.inputs import Values, aligned
 from autotune.models import profiler
-from autotune.models.kernels import BoundKernel
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
+from tensorsched.frontends.inspection import BoundKernel
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.placement import devices

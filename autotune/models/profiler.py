@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune.measure import machine
 from autotune.measure.roofline import flops_and_bytes
-from autotune.models.kernels import BoundKernel, bound_kernels, calls_of, time_each
+from tensorsched.frontends.inspection import BoundKernel, bound_kernels, calls_of
 
 # The model is run for at least this long and this often, and each kernel's median is taken.
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
@@ -71,7 +71,7 @@ class Profile:
 def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel that `model(*args, **kwargs)` runs. The arguments are left as they are."""
     calls = calls_of(model, args, kwargs)
-    arena_bytes = max(call.compiled.arena_bytes for call in calls)
+    arena_bytes = max(call.graph.arena_bytes for call in calls)
     return Profile(tuple(timed(bound_kernels(calls))), arena_bytes)
 
 
@@ -96,3 +96,13 @@ def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:
         labels = each.kernel.labels
         found.append(KernelTime(labels, each.device, seconds, work.flops, work.bytes, share))
     return found
+
+
+def time_each(kernels: Sequence[BoundKernel]) -> list[float]:
+    """Time the kernels in order, so that each finds the caches as it would in the model."""
+    times = []
+    for each in kernels:
+        start = time.perf_counter()
+        each.run()
+        times.append(time.perf_counter() - start)
+    return times

@@ -11,11 +11,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from autotune.models.kernels import BoundKernel, GraphCall, bound_kernels, time_each
+from autotune.models.profiler import time_each
 from autotune.search.budget import Budget
 from autotune.search.space import trace_text
 from tensorsched import records
 from tensorsched.builder import schedule_for
+from tensorsched.frontends.inspection import BoundKernel, GraphCall, bound_kernels
 from tensorsched.records.record import now
 
 _MOST_RIVALS = 6

@@ -9,14 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.cluster import Cluster, connect
 from autotune.measure.roofline import flops_and_bytes
-from autotune.models.kernels import (
-    BoundKernel,
-    bound_kernels,
-    calls_of,
-    runs_here,
-    tensors_of,
-    unrunnable_kernels,
-)
 from autotune.models.profiler import Profile, profile, timed
 from autotune.models.rematch import rematch
 from autotune.search.budget import Budget
@@ -24,6 +16,15 @@ from autotune.search.loop import Progress
 from autotune.tuner import tune
 from tensorsched import records
 from tensorsched.errors import Error
+from tensorsched.frontends.inspection import (
+    BoundKernel,
+    bound_kernels,
+    calls_of,
+    runs_here,
+    take_records_from,
+    unrunnable_kernels,
+)
+from tensorsched.language.tensor import Tensor
 
 if TYPE_CHECKING:
     import distributed
@@ -80,10 +81,8 @@ def tune_model(
     is_elsewhere = not runs_here(calls)
     if is_elsewhere and cluster is None:
         raise Error("this machine cannot run the model's target. Give cluster=, or tune there.")
-    tasks, trials = (
-        _tasks(unrunnable_kernels(calls) if is_elsewhere else bound_kernels(calls), is_elsewhere),
-        0,
-    )
+    kernels_of = unrunnable_kernels if is_elsewhere else bound_kernels
+    tasks, trials = _tasks(kernels_of(calls), is_elsewhere), 0
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:
@@ -101,7 +100,8 @@ def tune_model(
                 progress(Progress(budget.elapsed, trials, best, untuned))
 
         tune(
-            *tensors_of(kernel.computation),
+            [*map(Tensor, kernel.computation.inputs)],
+            [*map(Tensor, kernel.computation.outputs)],
             target=kernel.target.name,
             seconds=allowed,
             log=log,
@@ -121,7 +121,7 @@ def tune_model(
             rematch(calls, [task.kernel for task in tasks], path, budget)
     finally:  # What was found before an interrupt counts too.
         for call in calls if path.exists() else ():
-            call.jitted._take_records_from(log)
+            take_records_from(call.function, log)
     return Profile((), 0) if is_elsewhere else profile(model, *args, **kwargs)
 
 

@@ -21,14 +21,14 @@ class _Namer:
         self._taken: set[str] = set()
         self._suffixes: dict[str, int] = {}
 
-    def _is_taken(self, name: str) -> bool:
-        return name in self._taken or (self._outer is not None and self._outer._is_taken(name))
+    def is_taken(self, name: str) -> bool:
+        return name in self._taken or (self._outer is not None and self._outer.is_taken(name))
 
     def __call__(self, wanted: str) -> str:
         # A leading underscore is left to temporaries.
         stem = re.sub(r"\W+", "_", wanted, flags=re.ASCII).strip("_")[:40]
         name = stem = stem if stem[:1].isalpha() else f"t{stem}"
-        while self._is_taken(name) or name in _RESERVED or keyword.iskeyword(name):
+        while self.is_taken(name) or name in _RESERVED or keyword.iskeyword(name):
             self._suffixes[stem] = self._suffixes.get(stem, 1) + 1
             name = f"{stem}_{self._suffixes[stem]}"
         self._taken.add(name)

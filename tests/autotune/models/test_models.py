@@ -10,10 +10,10 @@ import pytest
 import autotune
 import tensorsched as ts
 from autotune.models import tuning
-from autotune.models.kernels import bound_kernels, calls_of
 from autotune.models.tuning import Task, spend
 from autotune.search.budget import Budget
 from tensorsched import records
+from tensorsched.frontends.inspection import bound_kernels, calls_of
 from tensorsched.graph import jobs
 
 W = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8

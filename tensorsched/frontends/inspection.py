@@ -1,28 +1,38 @@
-"""A model's call, taken apart into kernels that can be run and timed one at a time."""
+"""What a tuner may ask of a jitted function, a model or a compiled graph. This is not public.
+
+It can list the graphs that a call runs, take them apart into kernels that run one at a time, try
+other schedules for those, and point a model at another log. Nothing outside `tensorsched` should
+read those objects' private fields. These are functions and not methods, so that the objects that
+users hold get no new attributes.
+"""
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from autotune.measure.inputs import Values
+from tensorsched import records
 from tensorsched.builder import Trace, build
 from tensorsched.frontends.jit import Jitted
 from tensorsched.graph.compiled import Compiled, Part
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.language.definition import Array, Computation
+from tensorsched.language.elementwise import Values
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime import stepper
 from tensorsched.target import Target
 
+if TYPE_CHECKING:
+    from tensorsched.frontends.onnx.model import Model
 
-class GraphCall(NamedTuple):
-    """One call of a compiled graph that a model makes, with its arrays."""
 
-    jitted: Jitted
-    compiled: Compiled
+@dataclass(frozen=True, eq=False)
+class GraphCall:
+    """One call of a compiled graph that a model makes, with an array for each input."""
+
+    function: Jitted
+    graph: Compiled
     arrays: list[Any]
 
 
@@ -45,6 +55,7 @@ class BoundKernel:
 def calls_of(
     model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[GraphCall]:
+    """The graphs that `model(*args, **kwargs)` runs. A PyTorch model is called to find them."""
     if isinstance(model, Jitted):
         return [GraphCall(model, *model._prepared(args, kwargs))]
     if not ("torch" in sys.modules and hasattr(model, "_torchdynamo_orig_callable")):
@@ -66,22 +77,23 @@ def bound_kernels(
     CPU kernels whose keys are in `traces` use those schedules in place of their records.
     """
     bound: list[BoundKernel] = []
-    for _, compiled, arrays in calls:
-        values: dict[Array, Values] = dict(zip(compiled._graph.inputs, arrays, strict=True))
+    for call in calls:
+        compiled = call.graph
+        values: dict[Array, Values] = dict(zip(compiled._graph.inputs, call.arrays, strict=True))
         for part in compiled._parts:
             inputs = [values[array] for array in part.segment.reads]
-            bound += (
-                _built_separately(part, inputs)
-                if part.target.gpu
-                else _from_module(part, inputs, traces)
-            )
+            if part.target.gpu:
+                bound += _built_separately(part, inputs)
+            else:
+                bound += _from_module(part, inputs, traces)
             if part is not compiled._parts[-1]:
                 values |= zip(part.segment.writes, part.loaded()(*inputs), strict=True)
     return bound
 
 
 def runs_here(calls: Sequence[GraphCall]) -> bool:
-    return all(part.target.runs_here for call in calls for part in call.compiled._parts)
+    """Whether this machine can run all of the calls' code."""
+    return all(part.target.runs_here for call in calls for part in call.graph._parts)
 
 
 def unrunnable_kernels(calls: Sequence[GraphCall]) -> list[BoundKernel]:
@@ -89,9 +101,24 @@ def unrunnable_kernels(calls: Sequence[GraphCall]) -> list[BoundKernel]:
     return [
         _bound(part, kernel, kernel.declared({})[0], None, lambda: None)
         for call in calls
-        for part in call.compiled._parts
+        for part in call.graph._parts
         for kernel in part.kernels_of_a_call
     ]
+
+
+def computations_of(graph: Compiled) -> list[Computation]:
+    """Each kernel that a call runs, in order, as the computation under which it is tuned."""
+    return [kernel.declared({})[0] for part in graph._parts for kernel in part.kernels_of_a_call]
+
+
+def take_records_from(function: Jitted, log: records.Log) -> None:
+    """From now on, let the function compile with the records in `log`."""
+    function._take_records_from(log)
+
+
+def specialized_inputs(model: "Model") -> frozenset[str]:
+    """The inputs of an ONNX model whose values, and not just shapes, decide what is compiled."""
+    return model._fixed
 
 
 def _from_module(
@@ -116,7 +143,11 @@ def _built_separately(part: Part, inputs: list[Values]) -> list[BoundKernel]:
     bound, called = [], set(part.kernels_of_a_call)
     for kernel in part.kernels:
         computation, arrays = kernel.declared(values)
-        built = build(*tensors_of(computation), target=part.target.name, log=part.log)
+        placeholders, outputs = (
+            [*map(Tensor, computation.inputs)],
+            [*map(Tensor, computation.outputs)],
+        )
+        built = build(placeholders, outputs, target=part.target.name, log=part.log)
         arguments = [values[array] for array in arrays[: len(computation.inputs)]]
         results = built(*arguments)
         values |= zip(kernel.outputs, results, strict=True)
@@ -137,17 +168,3 @@ def _bound(
     return BoundKernel(
         kernel, kernel.key(computation), computation, arguments, device, part.target, run
     )
-
-
-def tensors_of(computation: Computation) -> tuple[list[Tensor], list[Tensor]]:
-    return [*map(Tensor, computation.inputs)], [*map(Tensor, computation.outputs)]
-
-
-def time_each(bound: Sequence[BoundKernel]) -> list[float]:
-    """Time the kernels in order, so that each finds the caches as it would in the model."""
-    times = []
-    for each in bound:
-        start = time.perf_counter()
-        each.run()
-        times.append(time.perf_counter() - start)
-    return times
