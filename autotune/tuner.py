@@ -20,7 +20,7 @@ from autotune.search.journal import Journal
 from autotune.search.loop import Progress, Search
 from autotune.search.space import Space
 from tensorsched import records, runtime
-from tensorsched.builder import emitted_for, source_of
+from tensorsched.builder import kernel_of
 from tensorsched.errors import Error
 from tensorsched.language.arguments import input_arrays
 from tensorsched.language.definition import Computation
@@ -110,14 +110,9 @@ def tune(
         return Schedule(outputs, trace=json.loads(winner.trace))
 
     # Load the machine code that was checked and timed. Only `source` and `export` build again.
-    kernel = runtime.load(
-        decode_module(winner.module),
-        computation.constant_values,
-        machine if cluster is None else _brought_here(machine),
-        single=isinstance(outputs, Tensor),
-        source=lambda kind: source_of(computation, schedule(), machine, False, kind),
-        emitted=lambda: emitted_for(computation, schedule(), machine),
-    )
+    here = machine if cluster is None else _brought_here(machine)
+    module, trace = decode_module(winner.module), json.loads(winner.trace)
+    kernel = kernel_of(module, computation, trace, here, single=isinstance(outputs, Tensor))
     return Result(kernel, schedule(), statistics.median(winner.times), study)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tensorsched import ops
 from tensorsched.builder import build, lower
 from tensorsched.errors import ComputeError, DeviceError, Error, ScheduleError
-from tensorsched.forks import IMPORT_LOCK as _IMPORT_LOCK
+from tensorsched.forks import NO_FORK as _NO_FORK
 from tensorsched.language import (
     Tensor,
     abs,
@@ -62,7 +62,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module 'tensorsched' has no attribute {name!r}")
-        with _IMPORT_LOCK:
+        with _NO_FORK:
             module = importlib.import_module(f"tensorsched.{_LATER[name]}")
         return globals().setdefault(name, getattr(module, name))
 

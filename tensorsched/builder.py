@@ -5,27 +5,29 @@ The rules and the emitter are imported when first needed, since a cached kernel 
 
 import itertools
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorsched import records, settings
+from tensorsched import pickling, records, settings
 from tensorsched.codegen import native
 from tensorsched.codegen.module import Module
 from tensorsched.errors import Error, ScheduleError
-from tensorsched.forks import IMPORT_LOCK
+from tensorsched.forks import NO_FORK
 from tensorsched.ir.printer import format_program
 from tensorsched.ir.stmt import Program
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
+from tensorsched.language.elementwise import Values
 from tensorsched.language.tensor import Tensor, computation_of
 from tensorsched.lowering import loop_nests, lower_program
 from tensorsched.runtime import Kernel, load
 from tensorsched.runtime.cache import cached_module
 from tensorsched.schedule import Schedule
-from tensorsched.schedule.instruction_set import defined_by_users
+from tensorsched.schedule.instruction_set import define_again, defined_by_users
 from tensorsched.schedule.schedule import state_for
 from tensorsched.target import Target, resolve_target
 
@@ -61,24 +63,61 @@ def build(
             return compile_module(computation, plan(), chip, checked)
 
         key = module_key(computation, trace, chip, checked)
-        return load(
-            compiled() if settings.dump_dir() else cached_module(key, compiled),
-            computation.constant_values,
-            chip,
-            single=isinstance(outputs, Tensor),
-            source=lambda kind: source_of(computation, plan(), chip, checked, kind),
-            emitted=lambda: emitted_for(computation, plan(), chip, checked),
-        )
+        module = compiled() if settings.dump_dir() else cached_module(key, compiled)
+        return kernel_of(module, computation, trace, chip, isinstance(outputs, Tensor), checked)
 
     if schedule is not None:
         state_for(computation, schedule)
-        steps = schedule.trace
-        # The user may go on changing the schedule, and the source is made when it is asked for.
-        return kernel_for(
-            steps,
-            lambda: schedule if schedule.trace == steps else schedule_for(computation, steps, chip),
-        )
+        return kernel_for(schedule.trace, lambda: schedule)
     return first_that_fits(computation, chip, log, kernel_for)
+
+
+def kernel_of(
+    module: Module,
+    computation: Computation,
+    trace: Trace | None,
+    target: Target,
+    single: bool,
+    checked: bool = False,
+) -> Kernel:
+    """Loads `module`, which was compiled from `trace`. Its source, its export and its pickle are
+    made from that trace again when they are asked for."""
+    constants, plan = computation.constant_values, partial(schedule_for, computation, trace, target)
+
+    def source(kind: str) -> str:
+        return source_of(computation, plan(), target, checked, kind)
+
+    def export(folder: str | os.PathLike[str], name: str) -> None:
+        from tensorsched.runtime.export import export
+
+        emitted = emitted_for(computation, plan(), target, checked)
+        export(folder, name, emitted, constants, target, single)
+
+    def recipe() -> pickling.Recipe:
+        declared = serial.to_json(computation), constants, defined_by_users()
+        return pickling.recipe(_built_again, *declared, trace, target.name, single, checked)
+
+    kernel = load(module, constants, target, single=single, source=source)
+    kernel._export, kernel._recipe = export, recipe
+    return kernel
+
+
+def _built_again(
+    declaration: object,
+    constants: Sequence[Values],
+    instructions: Sequence[Sequence[Any]],
+    trace: Trace | None,
+    target: str,
+    single: bool,
+    checked: bool,
+) -> Kernel:
+    """An unpickled kernel. It is compiled for the machine that it arrives on, or is on its disk."""
+    define_again(instructions)
+    computation = serial.outline(declaration, constants)
+    inputs, outputs = [*map(Tensor, computation.inputs)], [*map(Tensor, computation.outputs)]
+    schedule = None if trace is None else Schedule(outputs, trace=trace)
+    results = outputs[0] if single else outputs
+    return build(inputs, results, target=target, schedule=schedule, log=False, checked=checked)
 
 
 def lower(
@@ -121,7 +160,7 @@ def schedule_for(computation: Computation, trace: Trace | None, target: Target) 
     outputs = [*map(Tensor, computation.outputs)]
     if trace is not None:
         return Schedule(outputs, trace=trace)
-    with IMPORT_LOCK:
+    with NO_FORK:
         from tensorsched.sketch import derive
 
     return derive(outputs, target)[0]
@@ -151,7 +190,7 @@ def emitted_for(
     checked: bool = False,
     overlapping: Sequence[int] = (),
 ) -> "Emitted":
-    with IMPORT_LOCK:
+    with NO_FORK:
         from tensorsched.codegen.emit import emit
 
     dump = dumper(computation)
@@ -192,7 +231,7 @@ def dumper(computation: Computation) -> Callable[[str, Callable[[], str]], None]
 def source_of(
     computation: Computation, schedule: Schedule, target: Target, checked: bool, kind: str
 ) -> str:
-    with IMPORT_LOCK:
+    with NO_FORK:
         from tensorsched.codegen.emit import emit
 
     if kind == "loops":

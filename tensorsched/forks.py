@@ -1,8 +1,8 @@
 """Keeps a child process usable when it is forked while other threads are inside this package.
 
-Only the thread that forks lives on in the child. Whatever another thread had locked or half
-imported would stay so for ever, so a fork first waits for the short sections that these two locks
-guard. It never waits for a compilation: see `codegen.native`.
+Only the thread that forks lives on in the child, so whatever another thread had locked or half
+imported would stay so for ever. A fork waits for short sections of work, and the child starts long
+ones afresh. It never waits for a compilation: see `codegen.native`.
 """
 
 # Fork handlers run in the reverse order of their registration. `logging` takes its own lock in
@@ -13,12 +13,22 @@ import threading
 
 from llvmlite.binding import ffi
 
-# Held around an import that is put off until first use.
-IMPORT_LOCK = threading.RLock()
-# The lock that llvmlite takes for each of its calls.
-LLVM_LOCK = ffi.lib._lock._lock
+# A fork waits while this is held. It guards imports that are put off until first use, and the
+# start of a subprocess, which waits on a pipe that a forked child would hold open.
+NO_FORK = threading.RLock()
 
-for _lock in LLVM_LOCK, IMPORT_LOCK:
+for _lock in ffi.lib._lock._lock, NO_FORK:  # llvmlite holds the first during each of its calls
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+class ProcessLock:
+    """A lock for long work. A forked child has one of its own, which starts out free."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def held(self) -> "threading.RLock":
+        """For a `with` statement."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())

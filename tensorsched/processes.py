@@ -2,7 +2,11 @@
 
 import json
 import os
+import subprocess
 import sys
+from typing import IO
+
+from tensorsched.forks import NO_FORK
 
 # Unlike multiprocessing's "spawn", this never imports the user's script.
 _BOOTSTRAP = (
@@ -12,7 +16,16 @@ _BOOTSTRAP = (
 )
 
 
-def python_command(module: str, function: str, *arguments: str | int) -> list[str]:
-    """The command line that calls `module.function(*arguments)`, with this process's imports."""
-    request = [*map(os.path.abspath, sys.path)], module, function, arguments
-    return [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(request)]
+def start_python(
+    module: str, function: str, *arguments: str | int, stdin: IO[bytes] | int, stderr: int
+) -> "subprocess.Popen[bytes]":
+    """Calls `module.function(*arguments)` with this process's imports. Its output is a pipe."""
+    request = json.dumps([[*map(os.path.abspath, sys.path)], module, function, arguments])
+    with NO_FORK:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, request],
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        )

@@ -1,5 +1,6 @@
 """Loads and stores, each in the cheapest form that its address and its mask allow."""
 
+import weakref
 from collections.abc import Sequence
 from functools import cache
 
@@ -18,7 +19,9 @@ class Memory:
 
     def __init__(self, unit: Unit, code: Code, pointers: dict[Buffer, Val]) -> None:
         self.code, self.target, self.pointers = code, unit.target, pointers
-        self.values = Values(unit, code, self._load)
+        # A cycle would keep the kernel's constants alive until the garbage collector ran.
+        memory = weakref.proxy(self)
+        self.values = Values(unit, code, lambda place: memory._load(place))
         self.streamed = False
         self._access_of = cache(access_of)  # a tile's totals come up in every statement
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}

@@ -7,7 +7,6 @@ target machines. Each compilation has its own, and so makes its long calls witho
 
 import contextlib
 import os
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from tensorsched.processes import python_command
+from tensorsched.forks import NO_FORK
 from tensorsched.target import Target
 
 
@@ -74,11 +73,7 @@ def _settings(target: Target, *, level: int) -> _Settings:
 
 def _translated(llvm_ir: str, output: str, settings: _Settings) -> bytes:
     if _was_interrupted:
-        command = python_command(__name__, "translate_input", output, *settings)
-        done = subprocess.run(command, input=llvm_ir.encode(), capture_output=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr.decode(errors="replace"))
-        return done.stdout
+        return _translated_elsewhere(llvm_ir, output, settings)
     # Types and constants live as long as their context, so each module gets its own.
     with (
         _machine(settings) as machine,
@@ -88,6 +83,25 @@ def _translated(llvm_ir: str, output: str, settings: _Settings) -> bytes:
         if settings.level:
             _optimize(module, machine)
         return str(module).encode() if output == "llvm" else _emitted(module, machine, output)
+
+
+def _translated_elsewhere(llvm_ir: str, output: str, settings: _Settings) -> bytes:
+    with NO_FORK:  # These are slow to import, and rarely needed.
+        import subprocess
+        import tempfile
+
+        from tensorsched.processes import start_python
+
+    # A pipe would never end if this process forked again while writing to it.
+    with tempfile.TemporaryFile() as text:
+        text.write(llvm_ir.encode())
+        text.seek(0)
+        request = __name__, "translate_input", output, *settings
+        process = start_python(*request, stdin=text, stderr=subprocess.PIPE)
+    result, problem = process.communicate()
+    if process.returncode:
+        raise RuntimeError(problem.decode(errors="replace"))
+    return result
 
 
 def translate_input(output: str, *settings: Any) -> None:

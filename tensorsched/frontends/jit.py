@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, overload
+from weakref import WeakValueDictionary
 
-import numpy as np
-
-from tensorsched import records
+from tensorsched import pickling, records
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
+from tensorsched.forks import ProcessLock
+from tensorsched.frontends.captures import Captures, warn_of_changes
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
-from tensorsched.frontends.trees import Form, assembled, form_of, forms_of, static_form
+from tensorsched.frontends.randomness import traced_without_noise
+from tensorsched.frontends.specialization import Specialization
+from tensorsched.frontends.statics import Static
+from tensorsched.frontends.trees import Form, form_of, forms_of, static_form
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
 from tensorsched.graph.passes import Switches, chosen
@@ -27,6 +33,11 @@ Signature = tuple[tuple[Form, ...], tuple[str, ...], DeviceSpec | None]
 Function = Callable[..., Any]
 # Past this many, a function's least recently used code is unloaded. It stays on disk.
 _MOST_SIGNATURES = 64
+_OWN_NAME = "._by_own_name"
+
+_clock = itertools.count()
+# A lock lives as long as any thread is tracing that function for that signature.
+_tracing_locks: WeakValueDictionary[tuple[int, Signature], ProcessLock] = WeakValueDictionary()
 
 
 class Jitted:
@@ -34,19 +45,41 @@ class Jitted:
 
     def __init__(self, function: Function, static: Sequence[str], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
+        self._function, self._options, self._static_names = function, options, tuple(static)
         self._names = _positional_names(function, static)
         self._static = {*static, *(n for n, name in enumerate(self._names) if name in static)}
-        self._entry = functools.lru_cache(_MOST_SIGNATURES)(self._new_entry)
+        self._entries: dict[Signature, Specialization] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if traced_as.get():  # Inside another traced function, this one is part of that graph.
             return self._function(*args, **kwargs)
         arrays: list[Any] = []
-        return self._entry(self._signature(args, kwargs, arrays)).call(*arrays)
+        entry = self._entry(self._signature(args, kwargs, arrays))
+        if entry.changes_containers:
+            return entry.call(*arrays, given=[*args, *kwargs.values()])
+        return entry.call(*arrays)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> pickling.Recipe:
+        """Only the function and its options travel. The code is compiled again, or is on disk."""
+        function = self._by_own_name if _named_like(self) is self else self._function
+        return pickling.recipe(_restored, function, self._static_names, self._options)
+
+    @cached_property
+    def _by_own_name(self) -> Function:
+        """The function, under a name by which `pickle` finds it. A decorator took its own."""
+        old = self._function
+        if not isinstance(old, types.FunctionType):
+            return old
+        new = types.FunctionType(
+            old.__code__, old.__globals__, None, old.__defaults__, old.__closure__
+        )
+        functools.update_wrapper(new, old, assigned=("__module__", "__name__", "__kwdefaults__"))
+        del new.__wrapped__  # type: ignore[attr-defined]
+        new.__qualname__ = f"{old.__qualname__}{_OWN_NAME}"
+        return new
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Compiled:
         """What a call with arguments like these runs. Nothing is run."""
@@ -63,7 +96,7 @@ class Jitted:
 
     def _take_records_from(self, log: records.Log) -> None:
         self._options = self._options._replace(log=log)
-        self._entry.cache_clear()
+        self._entries = {}
 
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
@@ -77,55 +110,65 @@ class Jitted:
         ]
         return tuple(forms), tuple(kwargs), scope
 
-    def _new_entry(self, signature: Signature) -> _Entry:
+    def _entry(self, signature: Signature) -> Specialization:
+        entries = self._entries
+        if (entry := entries.get(signature)) is None:
+            # Threads that need one signature share one trace. Those that need others do not wait.
+            lock = _tracing_locks.setdefault((id(self), signature), ProcessLock())
+            with lock.held():
+                if (entry := entries.get(signature)) is None:
+                    entry = entries[signature] = self._new_entry(signature)
+            by_age = sorted(entries.copy().items(), key=lambda item: item[1].last_use)
+            for old, _ in by_age[:-_MOST_SIGNATURES]:
+                entries.pop(old, None)
+        entry.last_use = next(_clock)
+        return entry
+
+    def _new_entry(self, signature: Signature) -> Specialization:
         forms, keywords, _ = signature
         count = len(forms) - len(keywords)
         names = [*self._names[:count], *(f"args.{n}" for n in range(len(self._names), count))]
+        names += keywords
 
         def function(*values: object) -> object:
             named = dict(zip(keywords, values[count:], strict=True))
             return self._function(*values[:count], **named)
 
+        def trace_once() -> Trace:
+            with tracing():
+                return trace(function, forms, names)
+
+        pairs = zip(names, forms, strict=True)
+        statics = {name: form[1] for name, form in pairs if isinstance(form[1], Static)}
+        before = Captures(self._function, statics)
+        frozen = before.digests()
+        label = getattr(self, "__name__", "the function")
+        warn_of_changes(label, frozen, [each.frozen for each in self._entries.copy().values()])
+        try:
+            traced = traced_without_noise(trace_once, before, label)
+        finally:
+            before.refuse_traced_stores(after := Captures(self._function, statics))
+        for place in before.replaced_in(after):  # by the function itself, as a count of its traces
+            frozen.pop(place, None)
         with tracing():  # which users' passes need too
-            traced = trace(function, forms, [*names, *keywords])
-            return _Entry(traced, Compiled(traced.graph, self._options))
+            compiled = Compiled(traced.graph, self._options)
+        return Specialization(forms, traced, compiled, frozen, next(_clock))
 
 
-class _Entry:
-    """One signature's graph, and the way from its outputs to what the function returns."""
-
-    def __init__(self, traced: Trace, compiled: Compiled) -> None:
-        self._result, self._changed, self.compiled = traced.result, traced.changed, compiled
-
-    @cached_property
-    def call(self) -> Function:
-        run, result, changed = self.compiled._run, self._result, self._changed
-        if result[0] is np.ndarray and not changed:
-            return lambda *arrays: run(*arrays)[0]
-        if result[0] is tuple and not changed and all(x[0] is np.ndarray for x in result[2]):
-            return run if result[2] else lambda *arrays: ()
-
-        def call(*arrays: Any) -> Any:
-            for n in changed:
-                _refuse_shared(arrays, n)
-            take = iter(run(*arrays)).__next__
-            for n in changed:
-                arrays[n][...] = take()
-            return assembled(result, take)
-
-        return call
+def _named_like(function: object) -> object:
+    """What stands under a function's own name in its module."""
+    found: object = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").removesuffix(_OWN_NAME).split("."):
+        found = getattr(found, name, None)
+    return found
 
 
-def _refuse_shared(arrays: Sequence[Any], changed: int) -> None:
-    own = arrays[changed]
-    if not own.flags.writeable:
-        raise ValueError("the function changes an argument in place that is read-only")
-    for n, other in enumerate(arrays):
-        if n != changed and np.may_share_memory(own, other) and np.shares_memory(own, other):
-            raise ValueError(
-                "the function changes an argument in place that shares memory with another. "
-                "Pass a copy"
-            )
+def _restored(function: Function, static: Sequence[str], options: Options) -> Jitted:
+    """A decorated function that this process has too keeps the code that it has loaded."""
+    found = _named_like(function)
+    if isinstance(found, Jitted) and found._by_own_name is function:
+        return found
+    return Jitted(function, static, options)
 
 
 def _positional_names(function: Function, static: Sequence[str]) -> list[str]:

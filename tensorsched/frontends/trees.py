@@ -1,16 +1,18 @@
 """Nested tuples, lists and dicts, as a hashable form and a flat list of their arrays."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from tensorsched.frontends.statics import Static
+from tensorsched.language.arguments import foreign_array
 from tensorsched.language.tensor import Tensor, traced_as
 
 # (a container's type, a dict's keys, the forms inside), (a kind of leaf, shape, dtype), or
-# (None, value, what tells it from equal values). Plain tuples, since each call builds them.
+# (None, a value that is part of the program, its type). Plain tuples, since each call builds them.
 Form = tuple[Any, Any, Any]
 
 # Kinds of leaves: an array, a NumPy scalar, and Python numbers, whose type is weak.
@@ -41,7 +43,8 @@ def forms_of(values: Iterable[Any], arrays: list[Any]) -> tuple[Form, ...]:
 def form_of(value: Any, arrays: list[Any]) -> Form:
     kind = type(value)
     if kind in _DICTS:
-        return kind, tuple(value), forms_of(value.values(), arrays)
+        keys = tuple([key if type(key) is str else Static(key) for key in value])
+        return kind, keys, forms_of(value.values(), arrays)
     if kind in _NUMBERS:
         arrays.append(np.array(value, _NUMBERS[kind]))
         return kind, (), _NUMBERS[kind]
@@ -56,6 +59,16 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
     return np.generic if isinstance(value, np.generic) else ndarray, array.shape, array.dtype
 
 
+def is_container(value: object) -> bool:
+    kind = type(value)
+    return kind in _DICTS or kind is tuple or kind is list or _is_named_tuple(kind)
+
+
+def items_of(value: Any) -> list[Any]:
+    """What a container holds. For a dict, those are its values."""
+    return list(value.values() if type(value) in _DICTS else value)
+
+
 def _is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_make")
 
@@ -66,8 +79,7 @@ def _as_array(value: Any) -> ndarray[Any, Any]:
     try:
         # Other subclasses, such as masked arrays, give operators a meaning of their own.
         if not isinstance(value, ndarray):
-            is_dlpack = hasattr(value, "__dlpack__")
-            return np.from_dlpack(value) if is_dlpack else np.asarray(memoryview(value))
+            return foreign_array(value)
     except (TypeError, ValueError, BufferError, RuntimeError):
         pass
     raise TypeError(
@@ -78,24 +90,24 @@ def _as_array(value: Any) -> ndarray[Any, Any]:
 
 
 def static_form(value: object) -> Form:
-    """The form of a value that is part of the program. 1, 1.0 and True are three programs."""
-    if not isinstance(value, Hashable):
-        raise TypeError(f"a static argument must be hashable, got {type(value).__name__}")
-    if isinstance(value, tuple):
-        return None, value, tuple(map(static_form, value))
-    return None, value, repr(value) if isinstance(value, float) else type(value)
+    """The form of a value that is part of the program."""
+    return None, Static(value), None
+
+
+def _unwrapped(value: object) -> Any:
+    return value.value if type(value) is Static else value
 
 
 def built(form: Form, leaf: Callable[[Leaf], object], path: str = "") -> Any:
     """A value of this form, with what `leaf` gives for each array in turn."""
     kind, first, second = form
     if kind is None:
-        return first
+        return _unwrapped(first)
     if kind in LEAVES:
         return leaf(Leaf(kind, first, second, path))
-    keys = range(len(second)) if first is None else first
+    keys = range(len(second)) if first is None else map(_unwrapped, first)
     items = [built(each, leaf, f"{path}.{key}") for key, each in zip(keys, second, strict=True)]
-    return _container(kind, first, items)
+    return container(kind, first, items)
 
 
 def assembled(form: Form, take: Callable[[], Any]) -> Any:
@@ -106,10 +118,10 @@ def assembled(form: Form, take: Callable[[], Any]) -> Any:
     if kind in LEAVES:
         return take() if kind is ndarray else take()[()] if kind is np.generic else take().item()
     items = [take() if each[0] is ndarray else assembled(each, take) for each in second]
-    return _container(kind, first, items)
+    return container(kind, first, items)
 
 
-def _container(kind: Any, keys: Iterable[object] | None, items: list[object]) -> Any:
+def container(kind: Any, keys: Iterable[object] | None, items: list[object]) -> Any:
     if keys is not None:
-        return kind(zip(keys, items))  # noqa: B905, since a keyword would slow each call
+        return kind(zip(map(_unwrapped, keys), items))  # noqa: B905, as a keyword slows each call
     return kind(items) if kind is tuple or kind is list else kind._make(items)

@@ -7,7 +7,6 @@ fails to deliver is compiled here, and so its errors are raised here too.
 import contextlib
 import dataclasses
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -21,7 +20,7 @@ from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
-from tensorsched.processes import python_command
+from tensorsched.processes import start_python
 from tensorsched.runtime.cache import cached_module, decode_module, encode_module, stored_module
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import define_again, defined_by_users
@@ -113,17 +112,12 @@ def _helping(
     count: int, waiting: deque[tuple[Job, Trace | None]], target: Target, ready: dict[str, Module]
 ) -> Iterator[None]:
     """Meanwhile, `count` processes take from `waiting` and add to `ready`."""
-    command = python_command(__name__, "serve")
     helpers: list[tuple[subprocess.Popen[bytes], threading.Event, threading.Thread]] = []
     try:
         for _ in range(count):
             try:
-                process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                process = start_python(
+                    __name__, "serve", stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
                 )
             except OSError:
                 break

@@ -217,9 +217,9 @@ def map_expressions(stmt: Stmt, change: Callable[[Sequence[Expr]], Sequence[Expr
     after = dict(zip(before, change(before), strict=True))
     if all(old is new for old, new in after.items()):
         return stmt
+    return _with_expressions(stmt, after)
 
-    def apply(part: Stmt) -> Stmt:
-        exprs = [after[expr] for expr in expressions(part)]
-        return remake(part, exprs, [apply(child) for child in children(part)])
 
-    return apply(stmt)
+def _with_expressions(stmt: Stmt, after: Mapping[Expr, Expr]) -> Stmt:
+    exprs = [after[expr] for expr in expressions(stmt)]
+    return remake(stmt, exprs, [_with_expressions(child, after) for child in children(stmt)])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorsched.caching import cached_property
-from tensorsched.forks import IMPORT_LOCK
+from tensorsched.forks import NO_FORK
 
 Number = bool | int | float
 
@@ -35,7 +35,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BFLOAT16:
-            with IMPORT_LOCK:
+            with NO_FORK:
                 import ml_dtypes
 
             registered: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)

@@ -56,13 +56,28 @@ def checked_array(buffer: Buffer, value: Any, label: str) -> Values:
     return array
 
 
+def foreign_array(value: Any) -> Values:
+    """A view of another library's tensor, through DLPack or the buffer protocol."""
+    if is_negated(value):  # This takes a copy, so a write would not reach the caller.
+        array = np.from_dlpack(value.resolve_neg())
+        array.flags.writeable = False
+        return array
+    return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+
+
+def is_negated(value: Any) -> bool:
+    """Whether a tensor's values are the negatives of its memory, as in PyTorch's `z.conj().imag`.
+
+    PyTorch keeps that sign as a flag, which neither DLPack nor CUDA's array interface passes on.
+    """
+    return hasattr(value, "is_neg") and bool(value.is_neg())
+
+
 def _view(value: Any, label: str) -> Values:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     try:
-        if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
-        return np.asarray(memoryview(value))
+        return foreign_array(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(
             f"{label} must be an array in this machine's memory, got {type(value).__name__}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -43,6 +44,29 @@ class Scan:
     state: tuple[Var, ...]
 
 
+class _OwnOutputs:
+    """The `outputs` of the definition that is their producer, which it holds only weakly.
+
+    An array holds its producer. A strong reference back would make a cycle, and a dropped graph
+    would keep its weights and files until the garbage collector ran. An output that nobody holds
+    is made again when it is asked for, which nobody can tell. A copy of a definition holds the
+    same arrays in an ordinary attribute, which hides this one.
+    """
+
+    def __get__(self, definition: Definition | None, owner: object = None) -> tuple[Array, ...]:
+        if definition is None:
+            return ()  # the field's default
+        held: list[Callable[[], Array | None]] = vars(definition)["_outputs"]
+        outputs = []
+        for n, reference in enumerate(held):
+            if (array := reference()) is None:
+                name = f"{definition.name}.{n}" if len(held) > 1 else definition.name
+                array = Array(name, definition.shape, definition.results[n].dtype, definition)
+                held[n] = weakref.ref(array)
+            outputs.append(array)
+        return tuple(outputs)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Definition:
     """`outputs[n][axes] = results[n]`, with at most one of a reduction and a scan.
@@ -53,7 +77,7 @@ class Definition:
     name: str
     axes: tuple[Var, ...]
     results: tuple[Expr, ...]
-    outputs: tuple[Array, ...] = ()
+    outputs: tuple[Array, ...] = cast("tuple[Array, ...]", _OwnOutputs())
     reduction: Reduction | None = None
     scan: Scan | None = None
 
@@ -88,12 +112,9 @@ class Definition:
 
     def with_new_outputs(self) -> Definition:
         """This definition as the producer of fresh tensors."""
-        definition, several = replace(self), len(self.results) > 1
-        outputs = tuple(
-            Array(f"{self.name}.{n}" if several else self.name, self.shape, each.dtype, definition)
-            for n, each in enumerate(self.results)
-        )
-        object.__setattr__(definition, "outputs", outputs)  # the two refer to each other
+        definition = replace(self, outputs=())
+        del vars(definition)["outputs"]
+        vars(definition)["_outputs"] = [lambda: None] * len(self.results)
         return definition
 
 

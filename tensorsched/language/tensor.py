@@ -18,6 +18,7 @@ from tensorsched.ir.printer import format_buffer, quote
 from tensorsched.ir.types import INDEX, INT64, UINT64
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.promotion import element_type
+from tensorsched.language.snapshots import snapshot
 from tensorsched.language.value import Operand, Value, as_value
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
@@ -124,8 +125,7 @@ def constant(array: object, *, name: str = "constant") -> Tensor:
     except (TypeError, ValueError) as error:
         raise ComputeError(f"constant {quote(name)} must be a numeric array: {error}") from None
     dtype = element_type(data.dtype)
-    data = np.array(data, dtype.numpy, order="C")
-    data.flags.writeable = False
+    data = snapshot(data, dtype.numpy)
     return Tensor(Array(checked_name(name), checked_shape(data.shape, name), dtype, data=data))
 
 

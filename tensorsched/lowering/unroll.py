@@ -1,6 +1,6 @@
 """Writes out unrolled loops, which turns their masks and indices into constants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
@@ -9,6 +9,8 @@ from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.make import rebuild
 from tensorsched.ir.stmt import Block, For, Stmt, block, children, expressions, remake
 from tensorsched.ir.walk import postorder
+
+_Substitution = Callable[[Sequence[Expr], Mapping[Var, Expr]], Sequence[Expr]]
 
 
 def unrolled_size(stmt: Stmt) -> int:
@@ -55,14 +57,17 @@ def unroll(stmt: Stmt) -> Stmt:
                 reads[key(node)] = done[node]
         return [done.get(expr, expr) for expr in exprs]
 
-    def visit(part: Stmt, values: Mapping[Var, Expr]) -> Stmt:
-        if isinstance(part, For) and part.kind == "unrolled":
-            steps = map(index.as_index, range(part.var.extent))
-            return _join_vectors(block(visit(part.body, {**values, part.var: n}) for n in steps))
-        exprs = written_out(expressions(part), values) if values else expressions(part)
-        return _join_vectors(remake(part, exprs, [visit(each, values) for each in children(part)]))
+    return _unrolled(stmt, {}, written_out)
 
-    return visit(stmt, {})
+
+def _unrolled(stmt: Stmt, values: Mapping[Var, Expr], written_out: _Substitution) -> Stmt:
+    if isinstance(stmt, For) and stmt.kind == "unrolled":
+        steps = map(index.as_index, range(stmt.var.extent))
+        copies = (_unrolled(stmt.body, {**values, stmt.var: n}, written_out) for n in steps)
+        return _join_vectors(block(copies))
+    exprs = written_out(expressions(stmt), values) if values else expressions(stmt)
+    parts = [_unrolled(each, values, written_out) for each in children(stmt)]
+    return _join_vectors(remake(stmt, exprs, parts))
 
 
 def _join_vectors(stmt: Stmt) -> Stmt:

@@ -167,9 +167,9 @@ def _module(fields: dict[str, Any], codes: io.BytesIO) -> Module:
         fields["launches"] = Launches(setup, run, temporaries, tuple(plan["offsets"]))
     if plan := fields["calls"]:
         parts = tuple([_module(each, codes) for each in plan["parts"]])
-        early, late = (tuple(map(_call, plan[key])) for key in ("setup", "run"))
+        setup_calls, run_calls = (tuple(map(_call, plan[key])) for key in ("setup", "run"))
         temporaries = _parameters(plan["temporaries"])
-        fields["calls"] = Calls(parts, early, late, temporaries, tuple(plan["offsets"]))
+        fields["calls"] = Calls(parts, setup_calls, run_calls, temporaries, tuple(plan["offsets"]))
     return Module(**fields)
 
 

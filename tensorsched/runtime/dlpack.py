@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.ir.types import BFLOAT16
+from tensorsched.language.arguments import foreign_array, is_negated
 
 # Where a capsule of each name keeps its element type: a byte of kind, then a byte of width.
 _TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -25,13 +26,19 @@ def as_bfloat16(value: Any) -> Any:
     if isinstance(value, np.ndarray) or "bfloat16" not in str(getattr(value, "dtype", "")):
         return value
     with contextlib.suppress(AttributeError, TypeError, ValueError, BufferError, RuntimeError):
-        return np.from_dlpack(_AsUint16(value)).view(BFLOAT16.numpy)
+        return foreign_array(_AsUint16(value)).view(BFLOAT16.numpy)
     return value
 
 
 class _AsUint16:
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
+
+    def is_neg(self) -> bool:
+        return is_negated(self._tensor)
+
+    def resolve_neg(self) -> "_AsUint16":
+        return _AsUint16(self._tensor.resolve_neg())
 
     def __dlpack__(self, **options: object) -> Any:
         capsule = self._tensor.__dlpack__(**options)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.codegen.native import compile_as_written
-from tensorsched.forks import LLVM_LOCK
+from tensorsched.forks import ProcessLock
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.cache import cached_module
@@ -22,6 +22,7 @@ from tensorsched.runtime.sources import HUGE_PAGE, LARGE_ARENA, entry_source, po
 from tensorsched.target import resolve_target
 
 HostArray = NDArray[Any]
+_LOADING = ProcessLock()
 
 
 class _Layout(ctypes.Structure):
@@ -110,8 +111,7 @@ def _layout(parameter: Parameter) -> _Layout:
 
 @functools.cache
 def _native() -> _Native:
-    # Threads that race here must agree on one pool; llvmlite's own lock is safe across a fork.
-    with LLVM_LOCK:
+    with _LOADING.held():  # Threads that race here must agree on one pool.
         return _load_native()
 
 

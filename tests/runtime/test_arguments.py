@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import tensorsched as ts
 from tensorsched.ir.types import ELEMENT_TYPES
 from tests.runtime.modules import copier, inspector, kernel
 
@@ -96,6 +97,20 @@ def test_torch_tensors_bfloat16_included():
         assert out.tolist() == [4, 5, 6, 7]
         with pytest.raises(TypeError, match="x0"):
             copy(out.requires_grad_())
+
+
+def test_a_lazily_negated_torch_tensor_gives_its_values():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    for values in negated, negated.contiguous()[:2], torch._neg_view(-negated.bfloat16()):
+        copy = kernel(copier((2,), str(values.dtype).removeprefix("torch.")))
+        assert copy(values).tolist() == [-2, 4]
+    x = ts.placeholder(2)
+    assert ts.evaluate([x], x)(negated).tolist() == ts.jit(np.copy)(negated).tolist() == [-2, 4]
+    with pytest.raises(ValueError, match="must be writeable"):
+        ts.build([x], x)(np.zeros(2, "float32"), out=negated)
+    with pytest.raises(ValueError, match="read-only"):
+        ts.jit(lambda x: x.fill(0))(negated)
 
 
 def test_plain_calls_run_no_python(copy, copy_two):

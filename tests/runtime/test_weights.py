@@ -10,7 +10,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched.language.tensor import borrowed_constant
-from tensorsched.runtime import kernel, load, weights
+from tensorsched.runtime import load, loader, weights
 from tensorsched.runtime.mapped import MappedFile, mapping_of
 
 W = np.random.default_rng(0).standard_normal((256, 256), "float32")
@@ -28,7 +28,7 @@ def held(monkeypatch):
         found.append([weakref.ref(x) for x in arrays if x is not None and x.nbytes >= W.nbytes])
         return arrays
 
-    monkeypatch.setattr(kernel, "prepared", prepared)
+    monkeypatch.setattr(loader, "prepared", prepared)
     monkeypatch.setattr(weights, "_held", weakref.WeakValueDictionary())
     return found
 

@@ -86,7 +86,7 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
         if mask.shape != x.shape[: mask.ndim]:
             raise IndexError(f"a mask of shape {mask.shape} does not fit the shape {x.shape}")
         wide = get_item(mask, (..., *[None] * (x.ndim - mask.ndim)))
-        x.write(ufuncs.where(wide, ufuncs.astype(value, x.dtype), x))
+        x.write(ufuncs.where(wide, ufuncs.full((), value, x.dtype), x))
         return
     items = _items(key)
     if any(map(_is_array, items)):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -14,7 +15,16 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import indexing, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
 from tensorsched.frontends.numpy.reductions import matmul
-from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, is_weak, variable
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    dtype_of,
+    fresh,
+    is_python_number,
+    is_weak,
+    notes,
+    slot_of,
+    variable,
+)
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language.tensor import Tensor, traced_as
@@ -57,6 +67,19 @@ _METHODS = frozenset(
     ]
 )
 _signature = cache(inspect.signature)
+_PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
+    np.divide: operator.truediv, np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod, np.power: operator.pow, np.matmul: operator.matmul,
+    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
+    np.left_shift: operator.lshift, np.right_shift: operator.rshift,
+    np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq,
+    np.greater: operator.gt, np.greater_equal: operator.ge, np.not_equal: operator.ne,
+    np.negative: operator.neg, np.positive: operator.pos,
+    np.absolute: operator.abs, np.invert: operator.invert,
+}  # fmt: skip
+# Of two Python bools these give a bool. Every other operator takes them for 0 and 1.
+_ON_BOOLS = np.bitwise_and, np.bitwise_or, np.bitwise_xor
 
 
 class TypeName(str):
@@ -89,14 +112,33 @@ def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
         if any(isinstance(each, Value) or each is None for each in other):
             return NotImplemented
         operands = (*other, self) if swapped else (self, *other)
-        if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
-            operands = operands[0], _exponent_of_int(operands[1])
-        result = _called(ufunc, *operands)
-        if all(map(is_weak, operands)) and result.dtype != "bool":  # Python's own arithmetic
-            result.kind = float if "float" in result.dtype else int
-        return result
+        if all(map(is_python_number, operands)):
+            return _on_python_numbers(ufunc, operands)
+        return _called(ufunc, *operands)
 
     return method
+
+
+def _on_python_numbers(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
+    """Python's own arithmetic, whose result is again a Python number."""
+    slots = [*map(slot_of, operands)]
+    if ufunc not in _ON_BOOLS or any(map(is_weak, operands)):
+        operands = [each if is_weak(each) else _bool_as_int(each) for each in operands]
+    if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
+        operands = operands[0], _exponent_of_int(operands[1])
+    result = _called(ufunc, *operands)
+    if result.dtype != "bool":
+        result.kind = float if "float" in result.dtype else int
+    result.slot = notes.get().tape.operation(_PYTHON_OPERATORS[ufunc], slots, result._array)
+    return result
+
+
+def _bool_as_int(operand: Any) -> Any:
+    if not isinstance(operand, Variable):
+        return int(operand)
+    result = ufuncs.astype(operand, "int64")
+    result.kind = int
+    return result
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
@@ -191,7 +233,7 @@ class Traced(Variable):
 
     def __copy__(self, memo: object = None) -> Variable:
         result = fresh(self)
-        result.kind = self.kind
+        result.kind, result.slot = self.kind, self.slot
         return result
 
     __deepcopy__ = __copy__

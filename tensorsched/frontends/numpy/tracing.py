@@ -8,19 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.containers import Changes, Watch
 from tensorsched.frontends.numpy.traced import Traced
-from tensorsched.frontends.numpy.variables import Notes, Variable, notes, users_line, variable
+from tensorsched.frontends.numpy.variables import (
+    Notes,
+    Variable,
+    is_weak,
+    notes,
+    users_line,
+    variable,
+)
 from tensorsched.frontends.trees import Form, Leaf, built, form_of
 from tensorsched.graph.ir import Graph
 from tensorsched.language.tensor import placeholder, traced_as
 
 
 class Trace(NamedTuple):
-    """The graph's outputs are the new values of the `changed` inputs, and then the result's."""
+    """The graph's outputs are the new values of the `changed` inputs, then the result's, and then
+    any others that the function left in the caller's lists and dicts."""
 
     graph: Graph
     result: Form
     changed: list[int]
+    containers: Changes | None
+    check_numbers: Callable[[Sequence[Any]], None] | None
 
 
 @contextlib.contextmanager
@@ -41,18 +52,24 @@ def tracing() -> Iterator[None]:
 def trace(function: Callable[..., object], forms: Sequence[Form], names: Sequence[str]) -> Trace:
     """`function` gets an argument of each form. Call this while `tracing`."""
     arguments: list[Variable] = []
+    tape = notes.get().tape
 
     def argument(leaf: Leaf) -> Variable:
-        arguments.append(variable(placeholder(leaf.shape, leaf.dtype, name=leaf.path)))
-        arguments[-1].kind = leaf.kind
-        return arguments[-1]
+        new = variable(placeholder(leaf.shape, leaf.dtype, name=leaf.path))
+        new.kind = leaf.kind
+        if is_weak(new):
+            new.slot = tape.argument(len(arguments))
+        arguments.append(new)
+        return new
 
     values = [built(form, argument, name) for form, name in zip(forms, names, strict=True)]
-    inputs = [each._array for each in arguments]
-    leaves: list[Any] = []
-    result = form_of(function(*values), leaves)
+    inputs, watch = [each._array for each in arguments], Watch(forms, values)
+    returned = function(*values)
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]
+    outputs: list[Any] = [arguments[n] for n in changed]
+    result = form_of(returned, outputs)
+    containers = Changes(watch, returned, outputs) if watch.changed() else None
     # A graph needs an output, even where the function has none.
-    outputs = [*(arguments[n] for n in changed), *leaves] or [np.zeros(0)]
-    graph = Graph(inputs, [variable(each)._array for each in outputs], notes.get().origins)
-    return Trace(graph, result, changed)
+    arrays = [variable(each)._array for each in outputs or [np.zeros(0)]]
+    graph = Graph(inputs, arrays, notes.get().origins)
+    return Trace(graph, result, changed, containers, tape.finished(graph))

@@ -9,7 +9,15 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.inverses import FORMULAS, copysign
-from tensorsched.frontends.numpy.variables import Variable, dtype_of, is_weak, variable
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    dtype_of,
+    is_weak,
+    notes,
+    require_fit,
+    slot_of,
+    variable,
+)
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
 from tensorsched.language.promotion import element_type
@@ -145,6 +153,8 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
         raise ComputeError(f"the ufunc {name} cannot be traced. Write it with ts.compute.")
     signature = (*[None] * len(operands), dtype and np.dtype(dtype))
     *types, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), signature=signature)
+    for operand, needed in zip(operands, types, strict=True):
+        require_fit(operand, needed)
 
     def formula(*values: Value) -> Value:
         args = [converted(*pair) for pair in zip(values, types, strict=True)]
@@ -177,8 +187,11 @@ def _held_to(nearer: np.ufunc, bound: Any, end: int) -> Any:
     if type(bound) is int:
         return nearer(bound, end, dtype=object)
     if isinstance(bound, Variable) and bound.kind is int:
-        bound = call(nearer, bound, min(end, np.iinfo(np.int64).max))
-        bound.kind = int
+        end = min(end, np.iinfo(np.int64).max)
+        pick = max if nearer is np.maximum else min
+        slot = notes.get().tape.step(pick, slot_of(bound), slot_of(end))
+        bound = call(nearer, bound, end)
+        bound.kind, bound.slot = int, slot
     return bound
 
 
@@ -211,5 +224,6 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Va
     sizes, dtype = tuple(checks.listed(shape)), dtype or result_type(fill)
     if np.broadcast_shapes(sizes, getattr(fill, "shape", ())) != sizes:
         raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
+    require_fit(fill, element_type(dtype).numpy)
     result = compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full")
     return variable(result).as_array()

@@ -10,13 +10,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tensorsched import limits
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.numbers import Tape
 from tensorsched.graph.devices import requested
 from tensorsched.graph.ir import Origin
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.snapshots import are_equal, sample_of
 from tensorsched.language.tensor import Tensor, constant
 
 _LIBRARIES = tuple(
@@ -28,7 +32,9 @@ _LIBRARIES = tuple(
 class Notes:
     """What is gathered while one function is traced."""
 
-    origins: dict[Definition, Origin] = field(default_factory=dict)
+    # The operators that can still become part of the graph. One that is dropped leaves by itself.
+    origins: WeakKeyDictionary[Definition, Origin] = field(default_factory=WeakKeyDictionary)
+    tape: Tape = field(default_factory=Tape)
     constants: defaultdict[Hashable, list[Array]] = field(default_factory=lambda: defaultdict(list))
     # Where new operators come from, if that is no line of the user's Python.
     label: str = ""
@@ -68,17 +74,30 @@ class Variable(Tensor):
     a traced index.
     """
 
-    __slots__ = ("_held", "_is_lost", "_owner", "_seen", "_view", "kind")
+    __slots__ = ("_held", "_is_lost", "_other_owner", "_seen", "_view", "kind", "slot")
 
     def __init__(self, array: Array) -> None:
         # What NumPy code would hold here: one of `trees.LEAVES`.
         self.kind: type = np.ndarray if array.shape else np.generic
         self._held = self._seen = array  # and what the owner of the memory held at that time
-        self._owner, self._is_lost = self, False
+        self._other_owner: Variable | None = None
+        self._is_lost = False
+        self.slot: int | None = None  # on the tape, if this is a Python number
         self._view: View | None = None
         if array.producer and array.producer not in (origins := notes.get().origins):
             line = notes.get().label or users_line(_callers())
             origins[array.producer] = Origin(line, requested.get())
+            if len(origins) > limits.STAGES:
+                raise ComputeError(
+                    f"here the graph passes {limits.STAGES:,} operators, which is the limit. A "
+                    "Python loop is written out once for each trip: compile its body alone, or "
+                    "work on whole arrays."
+                )
+
+    @property
+    def _owner(self) -> Variable:
+        """The variable whose memory this one shares, which may be itself."""
+        return self if self._other_owner is None else self._other_owner
 
     @property
     def _array(self) -> Array:  # type: ignore[override]
@@ -99,7 +118,7 @@ class Variable(Tensor):
 
     def viewing(self, base: Variable, view: View | None) -> Variable:
         """Make this a view of `base`; with no `view`, one that cannot follow writes."""
-        self._owner, self._seen, self._view = base._owner, base._owner._held, view
+        self._other_owner, self._seen, self._view = base._owner, base._owner._held, view
         return self.as_array()
 
     def write(self, value: Tensor) -> None:
@@ -108,13 +127,45 @@ class Variable(Tensor):
             return
         array = value._array
         if self._owner is not self:
-            self._owner._is_lost, self._owner = True, self
+            self._owner._is_lost, self._other_owner = True, None
         self._held = array
 
 
 def is_weak(operand: object) -> bool:
     """Whether it is a Python number, traced or not, which takes on the other operand's type."""
     return (operand.kind if isinstance(operand, Variable) else type(operand)) in (int, float)
+
+
+def is_python_number(operand: object) -> bool:
+    """Whether it is one of Python's own bools, ints and floats, traced or not."""
+    if isinstance(operand, Variable):
+        return operand.slot is not None
+    return type(operand) in (bool, int, float)
+
+
+def slot_of(number: object) -> int:
+    """The place of a Python number on the tape."""
+    slot = number.slot if isinstance(number, Variable) else None
+    return notes.get().tape.literal(number) if slot is None else slot
+
+
+class _LiteralOverflow(ComputeError, OverflowError):
+    """NumPy's error for a number that does not fit, found while tracing."""
+
+
+def require_fit(operand: object, dtype: np.dtype[Any]) -> None:
+    """NumPy refuses to convert a Python number to an integer type that does not hold it."""
+    if dtype.kind not in "iu" or not is_weak(operand):
+        return
+    if not isinstance(operand, Variable):
+        try:
+            np.array(operand, dtype)
+        except OverflowError:
+            raise _LiteralOverflow(
+                f"{operand} does not fit in {dtype}. Widen the array with .astype() first."
+            ) from None
+    elif operand.slot is not None and dtype != dtype_of(operand):
+        notes.get().tape.conversion(operand.slot, operand._array, dtype)
 
 
 def dtype_of(tensor: Tensor) -> np.dtype[Any]:
@@ -143,10 +194,9 @@ def _constant(operand: object) -> Tensor:
     new = constant(operand)
     data = new._array.data
     assert data is not None
-    sample = data.reshape(-1)[:: data.size // 64 + 1].tobytes()
-    alike = notes.get().constants[data.shape, data.dtype, sample]
+    alike = notes.get().constants[sample_of(data)]
     for array in alike:
-        if array.data is not None and array.data.tobytes() == data.tobytes():
+        if array.data is not None and are_equal(array.data, data):
             return Tensor(array)
     alike.append(new._array)
     return new

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorsched import records
 from tensorsched.errors import Error
-from tensorsched.forks import IMPORT_LOCK
+from tensorsched.forks import NO_FORK
 from tensorsched.graph.compiled import Options
 from tensorsched.graph.passes import Switches, chosen
 
@@ -34,7 +34,7 @@ def from_onnx(
     """
     if importlib.util.find_spec("onnx") is None:
         raise Error("ONNX models need the onnx package: pip install 'tensorsched[onnx]'")
-    with IMPORT_LOCK:
+    with NO_FORK:
         from tensorsched.frontends.onnx.model import Model
 
     return Model(model, Options(target, log, chosen(passes), soft_placement=False, debug=debug))

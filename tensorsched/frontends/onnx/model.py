@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import Error
-from tensorsched.frontends.jit import Jitted, Signature, _Entry
+from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.ports import Port, converted, port_of, refuse_misfits
+from tensorsched.frontends.onnx.program import NodeGraph
 from tensorsched.frontends.onnx.reader import Reader
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded
+from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.trees import form_of
 from tensorsched.graph.compiled import Options
 from tensorsched.language import Tensor
@@ -44,6 +46,38 @@ class _Fixed:
     @property
     def array(self) -> Data:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class _ModelFunction:
+    """What is traced. It is no method of the model, which would then hold itself, and keep its
+    weights and files until the garbage collector ran."""
+
+    def __init__(self, files: Files, ports: dict[str, Port], program: NodeGraph) -> None:
+        self._files, self._ports, self._program = files, ports, program
+
+    def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """By name: the inputs in order, and then any initializers that the call overrides."""
+        names = list(self._program.inputs)
+        if len(args) > len(names):
+            raise TypeError(f"the model takes the inputs {names}, got {len(args)} arguments")
+        given = dict(zip(names, args, strict=False))
+        for name in kwargs:
+            if name in given or name not in self._ports:
+                problem = "is given twice" if name in given else f"is not among {names}"
+                raise TypeError(f"input {name!r} {problem}")
+        given |= kwargs
+        if missing := [x for x in names if x not in given and not self._ports[x].is_optional]:
+            raise TypeError(f"the model also needs the inputs {missing}")
+        ordered = dict.fromkeys(names) | given
+        return {name: converted(value, self._ports[name]) for name, value in ordered.items()}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._files.refuse_changes()
+        given = self.bound(args, kwargs)
+        values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
+        refuse_misfits(self._ports, values)
+        results = self._program.run({name: _operand(x) for name, x in values.items()})
+        return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
 
 
 class Model(Jitted):
@@ -72,7 +106,8 @@ class Model(Jitted):
         self._files.close_unused()
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
-        super().__init__(self._traced, (), options)
+        self._model = _ModelFunction(self._files, self._ports, self._program)
+        super().__init__(self._model, (), options)
         self._names = list(self._program.inputs)
         self.__name__ = self.__qualname__ = proto.graph.name or "model"
 
@@ -80,26 +115,10 @@ class Model(Jitted):
         inputs, outputs = ([x.name for x in ports] for ports in (self.inputs, self.outputs))
         return f"<ONNX model from {inputs} to {outputs}>"
 
-    def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """By name: the inputs in order, and then any initializers that the call overrides."""
-        names = self._names
-        if len(args) > len(names):
-            raise TypeError(f"the model takes the inputs {names}, got {len(args)} arguments")
-        given = dict(zip(names, args, strict=False))
-        for name in kwargs:
-            if name in given or name not in self._ports:
-                problem = "is given twice" if name in given else f"is not among {names}"
-                raise TypeError(f"input {name!r} {problem}")
-        given |= kwargs
-        if missing := [x.name for x in self.inputs if x.name not in given and not x.is_optional]:
-            raise TypeError(f"the model also needs the inputs {missing}")
-        ordered = dict.fromkeys(names) | given
-        return {name: converted(value, self._ports[name]) for name, value in ordered.items()}
-
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
     ) -> Signature:
-        given = self._bound(args, kwargs)
+        given = self._model.bound(args, kwargs)
         while True:
             fixed, found = self._fixed, list[Any]()
             values = {n: _Fixed.of(x) if n in fixed else x for n, x in given.items()}
@@ -122,19 +141,11 @@ class Model(Jitted):
                 arrays += found
                 return signature
 
-    def _new_entry(self, signature: Signature) -> _Entry:
+    def _new_entry(self, signature: Signature) -> Specialization:
         entry = super()._new_entry(signature)
         if len(self.outputs) == len(entry.compiled._graph.outputs):  # Sequences have several.
             entry.compiled._output_names = [port.name for port in self.outputs]
         return entry
-
-    def _traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._files.refuse_changes()
-        given = self._bound(args, kwargs)
-        values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
-        refuse_misfits(self._ports, values)
-        results = self._program.run({name: _operand(x) for name, x in values.items()})
-        return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
 
 
 def _ports(infos: Iterable[pb.ValueInfoProto], role: str, reader: Reader) -> Iterable[Port]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError
@@ -16,6 +17,7 @@ from tensorsched.language.definition import Array, Computation, Definition, Redu
 from tensorsched.language.serial.encode import VERSION, Json, variables
 from tensorsched.language.serial.guards import refuse_unguarded_stages
 from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, require
+from tensorsched.language.snapshots import snapshot
 from tensorsched.language.tensor import checked_name, checked_shape
 
 _TYPE = re.compile(r"(\w+)\[((?:\d{1,20},)*\d{1,20})?\]", re.ASCII)
@@ -31,12 +33,16 @@ def from_json(data: object) -> Computation:
     return computation
 
 
-def outline(data: object) -> Computation:
-    """Enough to hash or print, but not to run: no read is proved inside its tensor."""
+def outline(data: object, constants: Sequence[NDArray[Any]] = ()) -> Computation:
+    """Enough to hash or print. No read is proved inside its tensor, so run it only if the data
+    comes from this package. Constants hold zeros, unless their contents are given."""
     try:
-        return _computation(expect(data, dict, "it"))
+        computation = _computation(expect(data, dict, "it"))
     except ComputeError as error:
         raise ComputeError(f"this is not a valid computation: {error}") from None
+    for array, contents in zip(computation.constants, constants, strict=False):
+        object.__setattr__(array, "data", snapshot(contents, array.dtype.numpy))
+    return computation
 
 
 def _listed(data: Json, field: str) -> list[Any]:

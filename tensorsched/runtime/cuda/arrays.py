@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsched.codegen.module import Parameter
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.arguments import is_negated
 from tensorsched.runtime.cuda.context import GpuContext
 from tensorsched.runtime.entry import HostArray, new_array
 
@@ -104,6 +105,8 @@ def borrow(
     steps = zip(shape, interface.get("strides") or dense, dense, strict=True)
     if parameter.bytes and any(size > 1 and step != plain for size, step, plain in steps):
         raise ValueError(f"{label} is on the GPU but not contiguous. Pass a contiguous copy.")
+    if is_negated(value):
+        raise ValueError(f"{label} is on the GPU and its sign is a lazy flag. Pass .resolve_neg().")
     if interface.get("mask") is not None:
         raise ValueError(f"{label} is on the GPU and has a mask. Pass a plain array.")
     if parameter.bytes and not device.holds(address):

@@ -60,9 +60,9 @@ def _interface(name: str, module: Module, header: bytes, target: Target) -> str:
         has_weights="true" if header else "false",
         header_bytes=len(header),
         kept_bytes=layout.kept_bytes,
-        early_bytes=layout.early_bytes,
+        setup_only_bytes=layout.setup_only_bytes,
         held_bytes=layout.held_bytes,
-        file_bytes=len(header) + layout.kept_bytes + layout.early_bytes,
+        file_bytes=len(header) + layout.kept_bytes + layout.setup_only_bytes,
         crc=weights.crc_in(header) if header else 0,
         probe_count=len(features.probes(target)),
         status_count=len(MESSAGES),
@@ -91,7 +91,9 @@ def _tables(name: str, module: Module, header: bytes, target: Target) -> str:
         f"{{i64 {each.bytes}, i64 {ELEMENT_TYPES[each.dtype].bytes}}}"
         for each in (*module.inputs, *module.outputs)
     )
-    places = (f"{{i1 {early:d}, i64 {at}}}" for early, at in weights.layout_of(module).places)
+    places = (
+        f"{{i1 {setup_only:d}, i64 {at}}}" for setup_only, at in weights.layout_of(module).places
+    )
     tables = [
         _table("arguments", "%Argument", arguments),
         _table("places", "%Place", places),

@@ -6,34 +6,46 @@ import hashlib
 import os
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_void_p
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from tensorsched import system
 from tensorsched.errors import Error
-from tensorsched.runtime import kernel
+from tensorsched.pickling import recipe
+from tensorsched.runtime import loader
 from tensorsched.runtime.entry import make_plan
 from tensorsched.runtime.export import manifest, weights
 from tensorsched.runtime.export.header import STATUSES
 from tensorsched.runtime.export.manifest import Manifest
 from tensorsched.runtime.fallback import callable_for
+from tensorsched.runtime.kernel import Kernel, signature_of
 from tensorsched.runtime.linker import Library
 from tensorsched.target import resolve_target
 
 
-def load(folder: str | os.PathLike[str], *, name: str | None = None) -> kernel.Kernel:
+def load(folder: str | os.PathLike[str], *, name: str | None = None) -> Kernel:
     """The kernel that was exported to `folder`. `name` chooses among several.
 
     An export is machine code, so load only those that you trust.
     """
-    folder = Path(folder)
+    return _loaded(Path(folder), name, None)
+
+
+def _loaded(folder: Path, name: str | None, pickled: tuple[str, bytes] | None) -> Kernel:
+    """A pickle names the folder, which must still hold the code and the weights that it saw."""
     try:
         saved = manifest.read(_manifest_in(folder, name))
         code = (folder / saved.code_file).read_bytes()
         if hashlib.sha256(code).hexdigest() != saved.code_sha256:
             raise Error(f"{saved.code_file} is damaged, or is another export's. Copy it again")
+        identity = saved.code_sha256, saved.weights_header
+        if pickled not in (None, identity):
+            raise Error("it has changed since the pickled kernel was loaded. Open it with ts.load")
         opened = _for_gpu if saved.module.launches else _for_cpu
-        return opened(saved, code, folder / saved.weights_file)
+        kernel = opened(saved, code, folder / saved.weights_file)
+        kernel._recipe = partial(recipe, _loaded, folder.absolute(), saved.name, identity)
+        return kernel
     except OSError as error:
         reason = f"{error.strerror}: {error.filename!r}"
     except Error as error:
@@ -54,11 +66,11 @@ def _manifest_in(folder: Path, name: str | None) -> Path:
     return folder / f"{name}{manifest.SUFFIX}"
 
 
-def _for_gpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
+def _for_gpu(saved: Manifest, code: bytes, path: Path) -> Kernel:
     if saved.simulator and saved.simulator != manifest.simulator_here():
         raise Error("it is for the simulator of another release or processor. Export it again")
     placed = zip(saved.module.constants, saved.offsets, strict=True)
-    return kernel.load(
+    return loader.load(
         dataclasses.replace(saved.module, code=code),
         weights.read(path, saved.weights_header, placed) if saved.weights_header else [],
         resolve_target(f"{'cuda-sim' if saved.simulator else 'cuda'}:{saved.cpu}"),
@@ -67,7 +79,7 @@ def _for_gpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
     )
 
 
-def _for_cpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
+def _for_cpu(saved: Manifest, code: bytes, path: Path) -> Kernel:
     """The export checks the processor and prepares its weights, and calls use our thread pool."""
     if saved.arch != system.architecture():
         raise Error(
@@ -78,8 +90,8 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> kernel.Kernel:
     model = _Model(saved.name, code, path)
     buffers = model.handle[: len(module.tensors)]
     plan = make_plan(module, model.entry, buffers, threads, single=saved.single)
-    signature = kernel.signature_of(module, saved.cpu)
-    return kernel.Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
+    signature = signature_of(module, saved.cpu)
+    return Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
 
 
 class _Model:

@@ -170,10 +170,10 @@ start:
   %kept = call ptr @allocate_block(i64 $held_bytes)
   %kept.at = getelementptr %Model, ptr %model, i64 0, i32 1
   store ptr %kept, ptr %kept.at
-  %early = call ptr @allocate_block(i64 $early_bytes)
+  %setup_only = call ptr @allocate_block(i64 $setup_only_bytes)
   %no.kept = icmp eq ptr %kept, null
-  %no.early = icmp eq ptr %early, null
-  %starved = or i1 %no.kept, %no.early
+  %no.setup_only = icmp eq ptr %setup_only, null
+  %starved = or i1 %no.kept, %no.setup_only
   br i1 %starved, label %done, label %each
 each:
   %n = phi i64 [0, %start], [%n.next, %point]
@@ -183,9 +183,9 @@ each:
 point:
   %place.at = getelementptr %Place, ptr @places, i64 %n
   %place = load %Place, ptr %place.at
-  %is.early = extractvalue %Place %place, 0
+  %is.setup_only = extractvalue %Place %place, 0
   %offset = extractvalue %Place %place, 1
-  %block = select i1 %is.early, ptr %early, ptr %kept
+  %block = select i1 %is.setup_only, ptr %setup_only, ptr %kept
   %buffer = getelementptr i8, ptr %block, i64 %offset
   %buffer.at = getelementptr ptr, ptr %model, i64 %slot
   store ptr %buffer, ptr %buffer.at
@@ -194,7 +194,7 @@ point:
 placed:
   br i1 $has_weights, label %read, label %derive
 read:
-  %verdict = call i32 @read_weights(ptr %path, ptr %kept, ptr %early)
+  %verdict = call i32 @read_weights(ptr %path, ptr %kept, ptr %setup_only)
   %accepted = icmp eq i32 %verdict, $OK
   br i1 %accepted, label %derive, label %done
 derive:  ; This arena is not kept for the calls, which may touch far less of it.
@@ -206,7 +206,7 @@ derive:  ; This arena is not kept for the calls, which may touch far less of it.
   br label %done
 done:
   %status = phi i32 [$NO_MEMORY, %start], [%verdict, %read], [%outcome, %derive]
-  call void @free_any_block(ptr %early)
+  call void @free_any_block(ptr %setup_only)
   ret i32 %status
 }
 

@@ -1,7 +1,7 @@
 ; Reads the file that weights.py writes.
 
 ; Fills the two blocks, and gives a status.
-define internal i32 @read_weights(ptr %path, ptr %kept, ptr %early) nounwind {
+define internal i32 @read_weights(ptr %path, ptr %kept, ptr %setup_only) nounwind {
 start:
   %unnamed = icmp eq ptr %path, null
   br i1 %unnamed, label %unreadable, label %open
@@ -10,7 +10,7 @@ open:
   %unopened = icmp eq ptr %file, null
   br i1 %unopened, label %unreadable, label %read
 read:
-  %status = call i32 @read_open_file(ptr %file, ptr %kept, ptr %early)
+  %status = call i32 @read_open_file(ptr %file, ptr %kept, ptr %setup_only)
   %error = call i32 @ferror(ptr %file)
   call i32 @fclose(ptr %file)
   %sound = icmp eq i32 %error, 0
@@ -21,7 +21,7 @@ unreadable:
   ret i32 $UNREADABLE_WEIGHTS
 }
 
-define internal i32 @read_open_file(ptr %file, ptr %kept, ptr %early) nounwind {
+define internal i32 @read_open_file(ptr %file, ptr %kept, ptr %setup_only) nounwind {
 start:
   %header = alloca [$header_bytes x i8]
   %header.read = call i64 @fread(ptr %header, i64 1, i64 $header_bytes, ptr %file)
@@ -31,8 +31,8 @@ start:
   br i1 %ours, label %read, label %wrong
 read:
   %kept.read = call i64 @fread(ptr %kept, i64 1, i64 $kept_bytes, ptr %file)
-  %early.read = call i64 @fread(ptr %early, i64 1, i64 $early_bytes, ptr %file)
-  %body.read = add i64 %kept.read, %early.read
+  %setup_only.read = call i64 @fread(ptr %setup_only, i64 1, i64 $setup_only_bytes, ptr %file)
+  %body.read = add i64 %kept.read, %setup_only.read
   %all.read = add i64 %header.read, %body.read
   %whole = icmp eq i64 %all.read, $file_bytes
   %next = call i32 @fgetc(ptr %file)
@@ -41,7 +41,7 @@ read:
   br i1 %exact, label %verify, label %damaged
 verify:
   %so.far = call i32 @crc32(i32 -1, ptr %kept, i64 $kept_bytes)
-  %inverted = call i32 @crc32(i32 %so.far, ptr %early, i64 $early_bytes)
+  %inverted = call i32 @crc32(i32 %so.far, ptr %setup_only, i64 $setup_only_bytes)
   %crc = xor i32 %inverted, -1
   %intact = icmp eq i32 %crc, $crc
   br i1 %intact, label %done, label %damaged

@@ -26,28 +26,28 @@ DAMAGED = "the weights file is cut short or damaged. Copy it again"
 
 
 class Layout(NamedTuple):
-    """In memory, derived buffers follow the `kept` constants, and the early ones stand apart."""
+    """In memory, derived buffers follow the `kept` constants. What only setup reads is apart."""
 
-    places: list[tuple[bool, int]]  # for each constant and derived buffer: is it early, and where
+    places: list[tuple[bool, int]]  # for each such buffer: is it only for setup, and its offset
     kept_bytes: int
-    early_bytes: int
+    setup_only_bytes: int
     held_bytes: int  # the kept constants and the derived buffers
 
     def file_offset(self, constant: int) -> int:
-        runs_at_load, offset = self.places[constant]
-        return HEADER_BYTES + offset + runs_at_load * self.kept_bytes
+        is_setup_only, offset = self.places[constant]
+        return HEADER_BYTES + offset + is_setup_only * self.kept_bytes
 
 
 def layout_of(module: Module) -> Layout:
     places, ends = [], {False: 0, True: 0}
 
-    def add(parameter: Parameter, runs_at_load: bool) -> None:
-        places.append((runs_at_load, ends[runs_at_load]))
-        ends[runs_at_load] += parameter.bytes + -parameter.bytes % _ALIGNMENT
+    def add(parameter: Parameter, is_setup_only: bool) -> None:
+        places.append((is_setup_only, ends[is_setup_only]))
+        ends[is_setup_only] += parameter.bytes + -parameter.bytes % _ALIGNMENT
 
-    early = set(module.setup_only)
+    setup_only = set(module.setup_only)
     for n, constant in enumerate(module.constants):
-        add(constant, n in early)
+        add(constant, n in setup_only)
     kept_bytes = ends[False]
     for buffer in module.derived:
         add(buffer, False)

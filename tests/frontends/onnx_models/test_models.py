@@ -24,7 +24,7 @@ def opened(*args, **options):
 
 
 def traces(model):
-    return model._entry.cache_info().currsize
+    return len(model._entries)
 
 
 @pytest.mark.parametrize(("opset", "share"), [(11, 1 / 12), (13, 1 / 4)])

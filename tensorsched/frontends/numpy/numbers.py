@@ -1,0 +1,84 @@
+"""Gives a jitted function's Python numbers the errors that they have in plain Python and NumPy.
+
+Compiled code holds a Python int in 64 bits and converts it with no check, so it cannot tell that
+300 does not fit in uint8, or that a divisor is 0. Such numbers come only from the arguments and
+from Python's operators on them. Tracing writes those operations on a tape, which each call replays
+in Python before any compiled code runs.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.ir.types import INT64
+from tensorsched.language.definition import Array, Computation
+
+# The low 64 bits of their results depend only on the low 64 bits of their operands.
+_WRAPPING = (
+    *(operator.add, operator.sub, operator.mul, operator.neg, operator.pos),
+    *(operator.invert, operator.and_, operator.or_, operator.xor, operator.lshift),
+)
+
+
+class Tape:
+    """Numbers are known by their slots, which count the arguments, literals and results."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._arguments: dict[int, int] = {}  # the place of each among the graph's inputs
+        self._steps: list[tuple[int, Callable[..., Any], Sequence[int]]] = []
+        self._integers: dict[Array, int] = {}  # the slots of the ints that operators gave
+        self._wrapping: set[Array] = set()
+
+    def literal(self, value: object) -> int:
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def argument(self, position: int) -> int:
+        self._arguments[slot := self.literal(None)] = position
+        return slot
+
+    def step(self, function: Callable[..., Any], *operands: int) -> int:
+        self._steps.append((slot := self.literal(None), function, operands))
+        return slot
+
+    def operation(self, function: Callable[..., Any], operands: Sequence[int], array: Array) -> int:
+        """One of Python's operators, whose result the graph holds in `array`."""
+        slot, last = self.step(function, *operands), self._values[operands[-1]]
+        if array.dtype is INT64:
+            self._integers[array] = slot
+        takes_low_bits = function is operator.mod and type(last) is int and last.bit_count() == 1
+        if function in _WRAPPING or takes_low_bits:
+            self._wrapping.add(array)
+        return slot
+
+    def conversion(self, slot: int, array: Array, dtype: np.dtype[Any]) -> None:
+        """NumPy converts the number in `slot` and `array`, and so has it fit an integer type."""
+        self.step(np.array, slot, self.literal(dtype))
+        self._integers.pop(array, None)
+
+    def finished(self, graph: Computation) -> Callable[[Sequence[Any]], None] | None:
+        """The check of a call's arrays, if any can fail."""
+        exact = [stage for stage in graph.definitions if stage.outputs[0] not in self._wrapping]
+        for array in {*graph.outputs, *(array for stage in exact for array in stage.inputs)}:
+            if array in self._integers:
+                self.step(_refuse_wide, self._integers[array])
+        self._integers, self._wrapping = {}, set()
+        return self._replay if self._steps else None
+
+    def _replay(self, arrays: Sequence[Any]) -> None:
+        values = self._values.copy()
+        for slot, position in self._arguments.items():
+            values[slot] = arrays[position].item()
+        for slot, function, operands in self._steps:
+            values[slot] = function(*[values[each] for each in operands])
+
+
+def _refuse_wide(value: int) -> None:
+    if not -(2**63) <= value < 2**63:
+        raise OverflowError(
+            "Python's arithmetic on the arguments gives an integer that does not fit in 64 bits. "
+            "Pass a float, or name the argument in static="
+        )

@@ -1,0 +1,71 @@
+"""A jitted function for one signature: what a call does around the compiled graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.caching import cached_property
+from tensorsched.forks import ProcessLock
+from tensorsched.frontends.captures import Digests
+from tensorsched.frontends.containers import objects_in
+from tensorsched.frontends.numpy.tracing import Trace
+from tensorsched.frontends.trees import Form, assembled
+from tensorsched.graph.compiled import Compiled
+
+
+class Specialization:
+    """One signature's graph, and the way from its outputs to what the function returns.
+
+    `frozen` has a digest of each value that the trace took from outside the arguments.
+    """
+
+    def __init__(
+        self,
+        forms: Sequence[Form],
+        traced: Trace,
+        compiled: Compiled,
+        frozen: Digests,
+        last_use: int,
+    ) -> None:
+        self._forms, self._traced, self.compiled, self.frozen = forms, traced, compiled, frozen
+        self.changes_containers = traced.containers is not None
+        self.last_use, self._compiling = last_use, ProcessLock()
+
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        with self._compiling.held():
+            run = self.compiled._run
+        forms, (_, result, changed, containers, check_numbers) = self._forms, self._traced
+        if not (changed or containers or check_numbers):
+            if result[0] is np.ndarray:
+                return lambda *arrays: run(*arrays)[0]
+            if result[0] is tuple and all(x[0] is np.ndarray for x in result[2]):
+                return run if result[2] else lambda *arrays: ()
+
+        def call(*arrays: Any, given: Sequence[Any] = ()) -> Any:
+            """All that can fail comes before the first change to an argument."""
+            if check_numbers:
+                check_numbers(arrays)
+            for n in changed:
+                _refuse_shared(arrays, n)
+            if containers:
+                containers.refuse_shared(objects := list(objects_in(forms, given)))
+            take = iter(outputs := run(*arrays)).__next__
+            for n in changed:
+                arrays[n][...] = take()
+            return containers.apply(objects, outputs) if containers else assembled(result, take)
+
+        return call
+
+
+def _refuse_shared(arrays: Sequence[Any], changed: int) -> None:
+    own = arrays[changed]
+    if not own.flags.writeable:
+        raise ValueError("the function changes an argument in place that is read-only")
+    for n, other in enumerate(arrays):
+        if n != changed and np.may_share_memory(own, other) and np.shares_memory(own, other):
+            raise ValueError(
+                "the function changes an argument in place that shares memory with another. "
+                "Pass a copy"
+            )

@@ -1,0 +1,73 @@
+"""Turns a compiled module into a callable."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from tensorsched.codegen.module import Module
+from tensorsched.errors import Error
+from tensorsched.runtime.entry import HostArray, make_plan
+from tensorsched.runtime.fallback import callable_for
+from tensorsched.runtime.kernel import Kernel, signature_of
+from tensorsched.runtime.linker import Library
+from tensorsched.runtime.mapped import MappedFile, files_of
+from tensorsched.runtime.weights import prepared
+from tensorsched.target import Target, resolve_target
+
+
+def load(
+    module: Module,
+    constants: Sequence[HostArray],
+    target: Target,
+    *,
+    single: bool,
+    source: Callable[[str], str],
+) -> Kernel:
+    """A kernel that runs `module`. With `single`, its one output stands outside a tuple."""
+    signature = signature_of(module, target.name)
+    if target.gpu and target.gpu.simulated:
+        from tensorsched.runtime.simulator import SimulatedKernel
+
+        return SimulatedKernel(module, constants, single, source, signature)
+    if target.gpu:
+        from tensorsched.runtime.cuda import GpuKernel
+
+        return GpuKernel(module, constants, target, single, source, signature)
+    if target.runs_here:
+        call = _entry(module, constants, target.threads_here, single)
+    else:
+        call = functools.partial(_refuse_target, target)
+    return Kernel(call, source, signature)
+
+
+def _entry(
+    module: Module, constants: Sequence[HostArray], threads: int, single: bool
+) -> Callable[..., Any]:
+    parts = module.calls.parts if module.calls else (module,)
+    libraries = [Library(each.code, each.entries) for each in parts]
+    held = prepared(module, constants, libraries, threads)
+    if module.calls:
+        imports = {f"part{n}.ts_run": each.address("ts_run") for n, each in enumerate(libraries)}
+        libraries.append(Library(module.code, ["ts_run"], imports))
+    buffers = [None if array is None else array.ctypes.data for array in held]
+    run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
+    return _checking(files_of(held), callable_for(run, module, keep=(libraries, held)))
+
+
+def _checking(files: Sequence[MappedFile], call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*inputs: object, **options: object) -> Any:
+        for file in files:
+            file.check()
+        return call(*inputs, **options)
+
+    return checked if files else call
+
+
+def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoReturn:
+    host = resolve_target("cpu")
+    missing = ", ".join(sorted(target.features - host.features))
+    reason = f"lacks {missing}" if host.arch == target.arch else f"is {host.arch}"
+    raise Error(
+        f"this kernel is built for {target.name} and cannot run on this machine, which {reason}. "
+        'Build it with target="cpu".'
+    )
