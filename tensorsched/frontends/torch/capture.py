@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import jit
 from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch.composites import AsInEager
 from tensorsched.frontends.torch.decompositions import decompositions
 from tensorsched.frontends.torch.nodes import WEIGHT
 from tensorsched.frontends.torch.partition import partitioned
@@ -44,7 +45,8 @@ class _Backend:
             fw_compiler=_for_training,
             decompositions=decompositions(),
         )
-        return compiler(module, examples)
+        with AsInEager():
+            return compiler(module, examples)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""

@@ -1,7 +1,7 @@
 """The operators that are written out in simpler ones, nearly all by PyTorch itself."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,32 +9,54 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch.nn import functional
 
 from tensorsched.frontends.torch.operators import lowering_of
+from tensorsched.frontends.torch.operators.table import fits
+from tensorsched.frontends.torch.tensors import TYPE_NAMES
 
 # Beyond those that PyTorch takes apart to reach its core set.
 _MORE = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
-    _native_batch_norm_legit _native_batch_norm_legit_functional addmv adaptive_max_pool2d
-    diagonal_scatter elu grid_sampler_2d hardtanh linalg_vector_norm native_batch_norm
-    native_group_norm upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d
+    addmv adaptive_max_pool2d diagonal_scatter elu grid_sampler_2d hardtanh linalg_vector_norm
+    native_batch_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
+# PyTorch's kernels for integers round at other steps than these decompositions do.
+_OF_FLOATS = "upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d"
 _KEYS_OF_EACH_SEQUENCE = 1  # a type of mask
 
 
 @cache
 def decompositions() -> dict[Any, Any]:
     """Random operators stay whole, so that a seed gives the numbers that it gives without us."""
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
+    more = _named(_MORE)
+    more |= {key: partial(_of_floats, function) for key, function in _named(_OF_FLOATS).items()}
     fused = {
         torch.ops.aten._native_multi_head_attention.default: _attention,
         torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
     return fused | {
-        operator: function
+        operator: partial(_if_numbers_fit, operator, function)
         for operator, function in (_core_aten_decompositions_post_autograd() | more).items()
         if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
     }
+
+
+def _named(names: str) -> dict[Any, Any]:
+    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names.split()]))
+
+
+def _of_floats(decomposition: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return decomposition(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
+
+
+def _if_numbers_fit(operator: Any, decomposition: Any, *args: Any, **kwargs: Any) -> Any:
+    """A decomposition would wrap a number that the kernel refuses, so the operator stays whole."""
+    if args and getattr(args[0], "dtype", None) in TYPE_NAMES:
+        parameters = operator._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        numbers = [given.get(x.name) for x in parameters if isinstance(x.type, torch.NumberType)]
+        if not all(fits(each, args[0].dtype) for each in numbers):
+            return NotImplemented
+    return decomposition(*args, **kwargs)
 
 
 def _attention(

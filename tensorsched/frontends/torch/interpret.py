@@ -11,7 +11,13 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
-from tensorsched.frontends.torch.nodes import example_of, examples_of, is_arithmetic, line_of
+from tensorsched.frontends.torch.nodes import (
+    example_of,
+    examples_of,
+    is_arithmetic,
+    line_of,
+    maker_of,
+)
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array
 
@@ -22,41 +28,54 @@ _SIZES: dict[Any, Callable[..., int]] = {
 
 
 class Refusal(Exception):
-    """An operator that we know has arguments that we cannot compile."""
+    """Operators that we know have arguments that we cannot compile."""
 
-    def __init__(self, node: Node, reason: str) -> None:
-        self.reasons = {node.target: reason}
+    def __init__(self, reasons: Mapping[Node, str]) -> None:
+        self.reasons = reasons
 
 
 def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
+    """What follows a refused operator cannot be traced. The same operator is refused there too,
+    so that a network of many equal layers is not traced once more for each."""
     values = dict(inputs)
+    refused: dict[Node, str] = {}
+    reasons: dict[Any, str] = {}  # by operator
     for node in module.graph.nodes:
         if node.op == "get_attr":
             values[node] = variable(as_array(operator.attrgetter(node.target)(module)))
+        elif refused and not all(each in values for each in node.all_input_nodes):
+            if node.target in reasons:
+                refused[node] = reasons[node.target]
         elif node.op == "call_function":
             notes.get().label = line_of(node) or node.name
-            values[node] = _value_of(node, *map_arg((node.args, node.kwargs), values.__getitem__))
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            try:
+                values[node] = _value_of(node, args, kwargs)
+            except (ComputeError, TypeError, ValueError, IndexError, ArithmeticError) as error:
+                maker = maker_of(node)
+                refused[maker] = reasons[maker.target] = str(error)
+    if refused:
+        raise Refusal(refused)
     return [values[node] for node in module.graph.output_node().args[0]]
 
 
 def _value_of(node: Node, args: Any, kwargs: Any) -> Any:
     if node.target is operator.getitem:
         results, n = args
-        if n >= len(results) and node.users:
-            raise Refusal(node.args[0], f"its result {n} is not supported")
-        return results[n] if node.users else None
+        result = results[n] if n < len(results) else None
+        if result is None and node.users:
+            raise ComputeError(f"its result {n} is not supported")
+        return result
     if is_arithmetic(node):
         return _SIZES.get(node.target, node.target)(*args, **kwargs)
     lowering, examples = lowering_of(node.target), examples_of(node)
     assert lowering is not None
-    try:
-        with np.errstate(all="ignore"):
-            result = lowering(TYPE_NAMES[examples[0].dtype], *args, **kwargs)
-        results = result if isinstance(example_of(node), list | tuple) else [result]
-        for found, example in zip(results, examples, strict=False):
+    with np.errstate(all="ignore"):
+        result = lowering(TYPE_NAMES[examples[0].dtype], *args, **kwargs)
+    results = result if isinstance(example_of(node), list | tuple) else [result]
+    for found, example in zip(results, examples, strict=False):
+        if found is not None:
             _check(found, example)
-    except (ComputeError, TypeError, ValueError, IndexError) as error:
-        raise Refusal(node, str(error)) from error
     return result
 
 

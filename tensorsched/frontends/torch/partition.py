@@ -18,7 +18,9 @@ from tensorsched.frontends.torch.segment import Segment
 from tensorsched.frontends.torch.tensors import is_dense
 
 
-def partitioned(module: GraphModule, options: Mapping[str, Any], refused: Mapping[Any, str]) -> Any:
+def partitioned(
+    module: GraphModule, options: Mapping[str, Any], refused: Mapping[Node, str]
+) -> Any:
     """A function that runs the graph. `refused` has more operators to leave, with the reasons."""
     plan = _Plan(module.graph, refused)
     report.operators(plan.reasons)
@@ -26,7 +28,7 @@ def partitioned(module: GraphModule, options: Mapping[str, Any], refused: Mappin
     for node in module.graph.find_nodes(op="placeholder"):
         whole.add(node)
 
-    def detour(part: GraphModule, more: Mapping[Any, str]) -> Any:
+    def detour(part: GraphModule, more: Mapping[Node, str]) -> Any:
         return partitioned(part, options, more)
 
     for level, nodes in sorted(plan.by_level().items(), reverse=True):
@@ -55,7 +57,7 @@ class _Plan:
     PyTorch's keep their order, since they may draw random numbers or have other effects.
     """
 
-    def __init__(self, graph: Graph, refused: Mapping[Any, str]) -> None:
+    def __init__(self, graph: Graph, refused: Mapping[Node, str]) -> None:
         self.reasons: dict[Node, str] = {}
         self.free: set[Node] = set()
         self._levels: dict[Node, int] = {graph.output_node(): 0}
@@ -68,7 +70,7 @@ class _Plan:
             if node.op != "call_function" or node.target is operator.getitem:
                 continue
             level = max(self._read_at[node], default=0)
-            if reason := refused.get(node.target) or obstacle(node) or self._has_gaps(node):
+            if reason := refused.get(node) or obstacle(node) or self._has_gaps(node):
                 self.reasons[node] = reason
                 level = max(level + _is_ours(level), earliest_of_theirs)
                 self._levels[node] = earliest_of_theirs = level

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tensorsched.errors import ComputeError, Error
 from tensorsched.frontends.jit import Jitted
@@ -16,7 +16,7 @@ from tensorsched.frontends.torch.tensors import as_tensor, inverse, order_of
 
 JittedCall = tuple[Jitted, tuple[Any, ...]]
 # Partitions a graph again, leaving these operators to PyTorch for these reasons.
-Detour = Callable[[GraphModule, Mapping[Any, str]], Callable[..., Any]]
+Detour = Callable[[GraphModule, Mapping[Node, str]], Callable[..., Any]]
 
 _calls: ContextVar[list[JittedCall] | None] = ContextVar("calls", default=None)
 
@@ -36,7 +36,7 @@ class Segment:
         try:
             results = jitted(*arguments)
         except (Refusal, ComputeError) as error:
-            every = {node.target: str(error) for node in self._module.graph.nodes}
+            every = dict.fromkeys(self._module.graph.nodes, str(error))
             refused = error.reasons if isinstance(error, Refusal) else every
             self._detours[_sizes(values)] = self._detour(self._module, refused)
         except IndexError:

@@ -10,7 +10,7 @@ import torch
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full, mapped
-from tensorsched.frontends.torch.operators.table import Lowering, cast, lowers
+from tensorsched.frontends.torch.operators.table import Lowering, cast, lowers, number
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
 from tensorsched.language import Tensor, compute, erf, where
 from tensorsched.ops.elements import working_type
@@ -20,8 +20,23 @@ def _is_float(x: Any) -> bool:
     return "float" in str(x.dtype)
 
 
-def _scaled(x: Any, alpha: float) -> Any:
-    return x if alpha == 1 else x * cast(alpha, str(x.dtype))
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def _divisor(b: Any) -> Any:
+    """PyTorch raises for an integer divisor of 0, which would give 0 in our language.
+
+    Here it makes an index out of range. The segment then has PyTorch raise its own error.
+    """
+    if _is_float(b):
+        return b
+    if not isinstance(b, Tensor):
+        if b == 0:
+            raise ComputeError("an integer is divided by zero")
+        return b
+    one_row = ops.reshape(b, (1, *b.shape))
+    return compute(b.shape, lambda *i: one_row[(b[i] == 0).astype("int64"), *i], name="divisor")
 
 
 def _was_floored(a: Any, b: Any) -> Any:
@@ -30,6 +45,7 @@ def _was_floored(a: Any, b: Any) -> Any:
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    b = _divisor(b)
     if rounding_mode == "trunc":
         return np.trunc(a / b) if _is_float(a) else a // b + _was_floored(a, b)
     return a // b if rounding_mode == "floor" else a / b
@@ -38,10 +54,13 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
 def _fmod(a: Any, b: Any) -> Any:
     if _is_float(a):
         return np.copysign(abs(a) % abs(b), a)
+    b = _divisor(b)
     return a % b - b * _was_floored(a, b)
 
 
 def _power(x: Any, exponent: Any) -> Any:
+    if not _is_float(x) and not isinstance(exponent, Tensor) and exponent < 0:
+        raise ComputeError("an integer is raised to a negative power")
     if isinstance(exponent, Tensor) or not _is_float(x) or abs(exponent) not in (0.5, 1, 2, 3):
         return np.power(x, exponent)
     power = np.sqrt(x) if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent) - 1), start=x)
@@ -60,22 +79,36 @@ def _sign(x: Any) -> Any:
 
 _SAME_IN_NUMPY = """
     abs acos acosh asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil
-    copysign cos cosh exp exp2 expm1 floor floor_divide fmax fmin log log10 log1p log2 logaddexp
-    maximum minimum reciprocal remainder round sin sinh sqrt tan tanh trunc
+    copysign cos cosh exp exp2 expm1 floor fmax fmin log log10 log1p log2 logaddexp
+    maximum minimum reciprocal round sin sinh sqrt tan tanh trunc
 """
 _ARITHMETIC: dict[str, Lowering] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
-    **{"mul": np.multiply, "div": _divide, "neg": np.negative, "fmod": _fmod, "pow": _power},
-    **{"clamp": _clamp, "clamp_min": np.maximum, "clamp_max": np.minimum},
+    "neg": np.negative,
+    "fmod": _fmod,
     **{"relu": ops.relu, "sigmoid": ops.sigmoid, "silu": ops.silu, "gelu": ops.gelu},
-    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
-    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "remainder": lambda a, b: a % _divisor(b),
     "bitwise_left_shift __lshift__": np.left_shift,
     "bitwise_right_shift __rshift__": np.right_shift,
     "erf": partial(mapped, "erf", erf),
-    "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, negative_slope=slope),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sign": _sign,
+}
+_SCALINGS: dict[str, Lowering] = {
+    "mul": np.multiply,
+    "div": _divide,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+}
+_WITH_CHECKED_NUMBERS: dict[str, Lowering] = {
+    "clamp": _clamp,
+    "clamp_min": np.maximum,
+    "clamp_max": np.minimum,
+    "pow": _power,
+}
+_SUMS: dict[str, Lowering] = {
+    "add": lambda a, b, alpha: a + _scaled(b, alpha),
+    "sub": lambda a, b, alpha: a - _scaled(b, alpha),
+    "rsub": lambda a, b, alpha: b - _scaled(a, alpha),
 }
 _COMPARISONS = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less},
@@ -84,9 +117,28 @@ _COMPARISONS = {
 _TESTS = "isinf isnan logical_and logical_not logical_or logical_xor"
 
 
+def _operand(x: Any, dtype: str) -> Any:
+    """Rounded to the result's type. 16-bit floats are then worked on in float32."""
+    return cast(cast(x, dtype), working_type(dtype))
+
+
 def _arithmetic(function: Lowering, dtype: str, *operands: Any, **options: Any) -> Any:
-    """16-bit floats are worked on in float32, and rounded once."""
-    return cast(function(*(cast(x, working_type(dtype)) for x in operands), **options), dtype)
+    return cast(function(*(_operand(x, dtype) for x in operands), **options), dtype)
+
+
+def _scaling(function: Lowering, dtype: str, a: Any, b: Any, **options: Any) -> Any:
+    """A factor or a divisor that is a single value is not rounded to 16 bits first."""
+    is_single = math.prod(getattr(b, "shape", ())) == 1
+    b = cast(b, working_type(dtype)) if is_single else _operand(b, dtype)
+    return cast(function(_operand(a, dtype), b, **options), dtype)
+
+
+def _with_checked_numbers(function: Lowering, dtype: str, *operands: Any) -> Any:
+    return _arithmetic(function, dtype, *(number(x, dtype) for x in operands))
+
+
+def _sum(function: Lowering, dtype: str, a: Any, b: Any, alpha: Any = 1) -> Any:
+    return _arithmetic(function, dtype, a, b, number(alpha, dtype))
 
 
 def _comparison(function: Lowering, _: str, *operands: Any) -> Any:
@@ -102,12 +154,22 @@ def _test(function: Lowering, _: str, *operands: Any) -> Any:
     return function(*operands)
 
 
-for _names, _function in _ARITHMETIC.items():
-    lowers(_names)(partial(_arithmetic, _function))
-for _name, _function in _COMPARISONS.items():
-    lowers(_name)(partial(_comparison, _function))
+for _rule, _table in (
+    (_arithmetic, _ARITHMETIC),
+    (_scaling, _SCALINGS),
+    (_with_checked_numbers, _WITH_CHECKED_NUMBERS),
+    (_sum, _SUMS),
+    (_comparison, _COMPARISONS),
+):
+    for _names, _function in _table.items():
+        lowers(_names)(partial(_rule, _function))
 for _name in _TESTS.split():
     lowers(_name)(partial(_test, getattr(np, _name)))
+
+
+@lowers("leaky_relu")
+def _leaky_relu(_: str, x: Any, slope: float = 0.01) -> Any:
+    return ops.leaky_relu(x, negative_slope=slope)
 
 
 @lowers("where.self")
@@ -130,7 +192,7 @@ def _fill(to: str, like: Any, value: Any, *_: Any, **__: Any) -> Any:
 
 @lowers("full")
 def _full(to: str, size: Any, value: Any, **_: Any) -> Any:
-    return full(size, _convert(to, value) if isinstance(value, Tensor) else cast(value, to), to)
+    return full(size, _convert(to, value) if isinstance(value, Tensor) else number(value, to), to)
 
 
 @lowers("empty empty_permuted empty_strided")
@@ -140,7 +202,7 @@ def _empty(to: str, size: Any, *_: Any, **__: Any) -> Any:
 
 @lowers("scalar_tensor")
 def _scalar(to: str, value: Any, **_: Any) -> Any:
-    return _full(to, (), value)
+    return _full(to, (), cast(value, to) if "float" in to else value)
 
 
 @lowers("arange.start_step")

@@ -8,7 +8,6 @@ import numpy as np
 
 from tensorsched import ops
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import LOWERINGS, cast, lowers
 from tensorsched.ops.elements import working_type
 
@@ -59,30 +58,13 @@ def _convolution(
     )
 
 
-@lowers("_native_batch_norm_legit_no_training")
-def _batch_norm(
-    dtype: str, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
-) -> Any:
-    work = working_type(dtype)
-    scale = (1 if weight is None else cast(weight, work)) / np.sqrt(cast(variance, work) + eps)
-    shift = (0 if bias is None else cast(bias, work)) - cast(mean, work) * scale
-    channels = [each.reshape(-1, *[1] * (x.ndim - 2)) for each in (scale, shift)]
-    return [mapped("batch_norm", lambda v, a, b: (v * a + b).astype(dtype), x, *channels)]
+def _softmax(function: Any, dtype: str, x: Any, dim: int, half_to_float: bool) -> Any:
+    x = cast(x, dtype)
+    return function(x, dim=dim) if x.ndim else function(x[None], dim=0)[0]
 
 
-@lowers("native_layer_norm")
-def _layer_norm(_: str, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    return [ops.layer_norm(x, shape, weight, bias, eps=eps)]
-
-
-@lowers("_softmax")
-def _softmax(dtype: str, x: Any, dim: int, half_to_float: bool) -> Any:
-    return ops.softmax(cast(x, dtype), dim=dim)
-
-
-@lowers("_log_softmax")
-def _log_softmax(dtype: str, x: Any, dim: int, half_to_float: bool) -> Any:
-    return ops.log_softmax(cast(x, dtype), dim=dim)
+lowers("_softmax")(partial(_softmax, ops.softmax))
+lowers("_log_softmax")(partial(_softmax, ops.log_softmax))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

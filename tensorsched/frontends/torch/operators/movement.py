@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import mapped
-from tensorsched.frontends.torch.operators.table import along, cast, lowers
+from tensorsched.frontends.torch.operators.table import along, cast, lowers, number
 from tensorsched.language import compute, where
 
 
@@ -123,7 +123,7 @@ def _padded(x: Any, widths: Sequence[int], mode: str, value: Any = 0) -> Any:
 
 @lowers("constant_pad_nd")
 def _pad(dtype: str, x: Any, widths: Sequence[int], value: Any = 0) -> Any:
-    return _padded(x, widths, "constant", cast(value, dtype).item())
+    return _padded(x, widths, "constant", number(value, dtype).item())
 
 
 @lowers("reflection_pad1d reflection_pad2d reflection_pad3d")
@@ -179,11 +179,15 @@ def _embedding(_: str, table: Any, indices: Any, *for_gradients: Any) -> Any:
 
 @lowers("index_select")
 def _index_select(_: str, x: Any, dim: int, indices: Any) -> Any:
+    if not x.ndim:
+        return np.take(x[None], _from_zero(indices.reshape(()), 1))
     return np.take(x, _from_zero(indices.reshape(-1), x.shape[dim]), dim)
 
 
 @lowers("gather")
 def _gather(_: str, x: Any, dim: int, indices: Any, *, sparse_grad: bool = False) -> Any:
     """The indices may cover only the start of the other axes."""
+    if not x.ndim or not indices.ndim or not indices.size:
+        return np.take(x.reshape(-1), _from_zero(indices, x.size))
     used = [slice(None if n == dim % x.ndim else size) for n, size in enumerate(indices.shape)]
     return np.take_along_axis(x[tuple(used)], _from_zero(indices, x.shape[dim]), dim)

@@ -36,7 +36,9 @@ def _with_position(extreme: Lowering, position: Lowering, to: str, *args: Any) -
 
 
 def _running(function: Lowering, to: str, x: Any, dim: int, **_: Any) -> Any:
-    totals = function(cast(x, to), _axes(x, dim), working_type(to))
+    """PyTorch keeps the running total in a wider type than a result that is float32."""
+    work = "float64" if to == "float32" else working_type(to)
+    totals = function(cast(x, to), _axes(x, dim), work)
     return cast(totals if x.ndim else totals.reshape(()), to)
 
 
@@ -52,14 +54,3 @@ _LOWERINGS: dict[str, Lowering] = {
 }
 for _names, _lowering in _LOWERINGS.items():
     lowers(_names)(_lowering)
-
-
-@lowers("var.correction")
-def _var(to: str, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    wide, less = cast(x, working_type(to)), 1 if correction is None else correction
-    return cast(np.var(wide, _axes(x, dim), ddof=less, keepdims=keepdim), to)
-
-
-@lowers("var_mean.correction")
-def _var_mean(to: str, x: Any, dim: Any = None, **options: Any) -> Any:
-    return _var(to, x, dim, **options), _total(np.mean, to, x, dim, **options)

@@ -1,9 +1,11 @@
 """The table of operators.
 
 A lowering takes the type that PyTorch gives the (first) result, and then the operator's own
-arguments, with traced tensors for PyTorch's. Of several results it may give only the first few.
+arguments, with traced tensors for PyTorch's. Of several results it may give only the first few,
+and None for any of those.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from tensorsched.errors import ComputeError
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language import Tensor
 
@@ -25,7 +28,7 @@ def lowers(names: str) -> Callable[[_F], _F]:
 
     def enter(lowering: _F) -> _F:
         for name in names.split():
-            path = name if name.startswith("prims.") else f"aten.{name}"
+            path = name if name.startswith(("prims.", "tensorsched.")) else f"aten.{name}"
             LOWERINGS[operator.attrgetter(path)(torch.ops)] = lowering
         return lowering
 
@@ -41,6 +44,22 @@ def cast(x: Any, dtype: str) -> Any:
     if isinstance(x, Tensor):
         return x if x.dtype == dtype else np.astype(x, dtype)  # type: ignore[call-overload]
     return None if x is None else np.asarray(x).astype(ELEMENT_TYPES[dtype].numpy)[()]
+
+
+def fits(x: Any, dtype: Any) -> bool:
+    """False only for a Python number that is out of the range of a type of PyTorch's."""
+    if not isinstance(x, int | float) or dtype is torch.bool or dtype.is_complex:
+        return True
+    if dtype.is_floating_point:
+        return not math.isfinite(x) or bool(abs(x) <= torch.finfo(dtype).max)
+    return bool(torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max)
+
+
+def number(x: Any, dtype: str) -> Any:
+    """As `cast`, for an argument that PyTorch may refuse if it does not fit."""
+    if not fits(x, getattr(torch, dtype)):
+        raise ComputeError(f"{x} is out of the range of {dtype}")
+    return cast(x, dtype)
 
 
 def along(x: Any, dim: int, item: Any) -> tuple[Any, ...]:
