@@ -14,7 +14,7 @@ from tensorsched.frontends.numpy.variables import fresh
 from tensorsched.frontends.torch.interpret import interpret
 from tensorsched.frontends.torch.nodes import WEIGHT, example_of
 from tensorsched.frontends.torch.tensors import Order, as_array, inverse, is_dense, order_of
-from tensorsched.frontends.torch.weights import Weights
+from tensorsched.frontends.torch.weights import SMALL_BYTES, Weights
 from tensorsched.language.tensor import borrowed_constant
 
 # A weight that has changed this often, each time within so many calls, becomes an argument.
@@ -39,7 +39,10 @@ class Programs:
         program = self._programs.get(key)
         changed = [] if program is None else program.weights.changed(values)
         if program is None or changed:
-            program = self._programs[key] = self._new(values, program, changed)
+            new = self._new(values, program, changed)
+            if self._programs.get(key) is not program:  # Another thread was first. Share its work.
+                return self.call_for(values)
+            program = self._programs[key] = new
             program.watchers += [
                 weakref.ref(values[n], lambda _: self._programs.pop(key, None))
                 for n in self._parameters
@@ -48,7 +51,7 @@ class Programs:
         return program.jitted, program.arguments(values)
 
     def _new(self, values: Sequence[Any], old: "_Program | None", changed: list[int]) -> "_Program":
-        changes = Counter[int]() if old is None else old.changes
+        changes = Counter[int]() if old is None else old.changes.copy()
         if old is not None and old.calls < _FEW_CALLS:
             changes.update(changed)
         steady = [n for n in self._weights if changes[n] < _MOST_CHANGES]
@@ -61,8 +64,13 @@ class Programs:
 
 def _can_be_constant(node: Any) -> bool:
     value = example_of(node)
-    is_weight = node.meta.get(WEIGHT, False) and isinstance(value, torch.Tensor)
-    return is_weight and all(isinstance(size, int) for size in value.shape) and is_dense(value)
+    if not node.meta.get(WEIGHT, False) or not isinstance(value, torch.Tensor) or value.is_neg():
+        return False
+    if not all(isinstance(size, int) for size in value.shape) or not is_dense(value):
+        return False
+    # A table is read in place and never packed, so watching a large one would gain nothing.
+    is_table = all(user.target is torch.ops.aten.embedding.default for user in node.users)
+    return not is_table or value.numel() * value.itemsize <= SMALL_BYTES
 
 
 class _Program:

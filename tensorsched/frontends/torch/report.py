@@ -1,4 +1,4 @@
-"""Tells the user, once, what stays with PyTorch."""
+"""Tells the user, once, what stays with PyTorch or makes calls slow."""
 
 import warnings
 from collections.abc import Hashable, Mapping
@@ -24,13 +24,25 @@ def operators(reasons: Mapping[Node, str]) -> None:
 
 
 def gradients() -> None:
-    if gradients not in _told:
-        _told.add(gradients)
-        warnings.warn(
-            "tensorsched leaves graphs that need gradients to PyTorch. For inference, call the "
-            "model under torch.no_grad() or torch.inference_mode().",
-            stacklevel=1,
-        )
+    _tell_once(
+        "tensorsched leaves graphs that need gradients to PyTorch. For inference, call the "
+        "model under torch.no_grad() or torch.inference_mode()."
+    )
+
+
+def compared_weight() -> None:
+    _tell_once(
+        "A large weight may be written to without PyTorch knowing, so tensorsched compares all of "
+        "it in each call, which is slow. It lies in shared memory or NumPy's, or a NumPy array or "
+        "a loaded state dict still refers to it. Drop that reference, or give the weight memory "
+        "of its own with p.data = p.data.clone()."
+    )
+
+
+def _tell_once(message: str) -> None:
+    if message not in _told:
+        _told.add(message)
+        warnings.warn(message, stacklevel=1)
 
 
 def forget() -> None:

@@ -1,5 +1,6 @@
 """PyTorch's tensors as NumPy's arrays and back, in the same memory."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tensorsched.frontends.torch.tripwires import is_flagged
 from tensorsched.ir.types import BFLOAT16, ELEMENT_TYPES
 
 TYPE_NAMES: dict[Any, str] = {getattr(torch, name): name for name in ELEMENT_TYPES}
@@ -47,11 +49,27 @@ def is_dense(tensor: Any) -> bool:
 
 def as_array(tensor: Any, order: Order = None) -> NDArray[Any]:
     """Through DLPack, since `.numpy()` would forbid the tensor ever to be resized."""
+    if is_flagged(tensor) and not tensor.is_neg():
+        return borrowed_array(tensor, order)
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype is torch.bfloat16:
         array = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16.numpy)
     else:
         array = np.from_dlpack(tensor)
+    return array.transpose(order) if order else array
+
+
+def borrowed_array(tensor: Any, order: Order) -> NDArray[Any]:
+    """For reading only. Unlike DLPack, this does not trip a tripwire on the tensor's storage."""
+    dtype, storage = ELEMENT_TYPES[TYPE_NAMES[tensor.dtype]].numpy, tensor.untyped_storage()
+    offset = tensor.storage_offset() * dtype.itemsize
+    if tensor.numel():
+        memory = (ctypes.c_char * storage.nbytes()).from_address(tensor.const_data_ptr() - offset)
+        vars(memory)["owner"] = storage
+        strides = [each * dtype.itemsize for each in tensor.stride()]
+        array = np.ndarray(tensor.shape, dtype, memory, offset, strides)
+    else:
+        array = np.empty(tensor.shape, dtype)
     return array.transpose(order) if order else array
 
 

@@ -1,47 +1,95 @@
-"""The tensors that a program has taken as constants, and a quick test of whether they still are."""
+"""The tensors that a program has taken as constants, and the test of whether they still are."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorsched.frontends.torch.tensors import Order, as_array
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
-# Each costs a cache miss in every call.
-_SAMPLES = 8
+from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch.tensors import Order, borrowed_array
+from tensorsched.frontends.torch.tripwires import is_flagged, tripwire_of
+
+# A weight of up to so many bytes is compared whole in each call. That covers the biases and norms
+# of common networks, and leaves their storage untouched.
+SMALL_BYTES = 1 << 14
+# From this size, comparing a weight in each call is slow enough to tell the user.
+_SLOW_BYTES = 1 << 20
 
 
 class Weights:
-    """Tensors are known by their positions among a call's values.
-
-    PyTorch counts the writes to a tensor, but not those through `.data` or NumPy, nor any to a
-    tensor made in inference mode. A few elements of each show most of these.
-    """
+    """Tensors are known by their positions among a call's values."""
 
     def __init__(self, values: Sequence[Any], orders: Mapping[int, Order]) -> None:
-        self.arrays = {n: as_array(values[n], order) for n, order in orders.items()}
-        self._counted = [n for n in orders if not values[n].is_inference()]
-        flat = [array.reshape(-1) for array in self.arrays.values()]
-        self._samples = [each[::-1][:: max(-(-each.size // _SAMPLES), 1)] for each in flat]
-        self._addresses, self._versions = self._addresses_of(values), self._versions_of(values)
-        self._contents = self._sampled()
+        tensors = {id(each): each for each in values if isinstance(each, torch.Tensor)}
+        users = Counter(each.untyped_storage()._cdata for each in tensors.values())
+        self._large = {
+            n: _Large(values[n], order, users[values[n].untyped_storage()._cdata])
+            for n, order in orders.items()
+            if values[n].nbytes > SMALL_BYTES
+        }
+        # Only now, since watching a weight may have moved its storage.
+        self.arrays = {n: borrowed_array(values[n], order) for n, order in orders.items()}
+        self._addresses = self._addresses_of(values)
+        self._small = [n for n in orders if n not in self._large]
+        self._memory = [_bytes_of(self.arrays[n]) for n in self._small]
+        self._copies = [*map(bytearray, self._memory)]
 
     def changed(self, values: Sequence[Any]) -> list[int]:
         # First, since the memory of a tensor that has moved may not be read.
         if (addresses := self._addresses_of(values)) != self._addresses:
             return _differing([*self.arrays], addresses, self._addresses)
-        if (versions := self._versions_of(values)) != self._versions:
-            return _differing(self._counted, versions, self._versions)
-        if (contents := self._sampled()) != self._contents:
-            return _differing([*self.arrays], contents, self._contents)
-        return []
+        changed = [n for n, weight in self._large.items() if not weight.is_same(values[n])]
+        if self._copies != self._memory:  # A bytearray on the left compares by memcmp.
+            changed += _differing(self._small, self._copies, self._memory)
+        return changed
 
     def _addresses_of(self, values: Sequence[Any]) -> list[int]:
-        return [values[n].data_ptr() for n in self.arrays]
+        return [values[n].const_data_ptr() for n in self.arrays]
 
-    def _versions_of(self, values: Sequence[Any]) -> list[int]:
-        return [values[n]._version for n in self._counted]
 
-    def _sampled(self) -> list[bytes]:
-        return [each.tobytes() for each in self._samples]
+class _Large:
+    """A weight that is read again only when its tripwire says that it may have changed.
+
+    Some reads trip it too, such as `torch.save`, so a digest of the contents has the last word.
+    While no tripwire can be armed, each call compares the weight with a copy.
+    """
+
+    def __init__(self, tensor: Any, order: Order, known_users: int) -> None:
+        self._wire, self._known_users = tripwire_of(tensor), known_users
+        epoch = self._wire.arm(tensor, known_users)
+        self._memory = _bytes_of(borrowed_array(tensor, order))
+        self._digest = hashlib.sha256(self._memory).digest()
+        self._copy: bytearray | None = None
+        self._trust_from(epoch)
+
+    def is_same(self, tensor: Any) -> bool:
+        if is_flagged(tensor) and self._wire.epoch == self._epoch:
+            return True
+        epoch, copy = self._wire.arm(tensor, self._known_users), self._copy
+        if copy is None:
+            is_same = hashlib.sha256(self._memory).digest() == self._digest
+        else:
+            is_same = copy == self._memory
+        if is_same:
+            self._trust_from(epoch)
+        return is_same
+
+    def _trust_from(self, epoch: int | None) -> None:
+        self._epoch = epoch
+        if epoch is not None:
+            self._copy = None
+        elif self._copy is None:
+            self._copy = bytearray(self._memory)
+            if len(self._memory) >= _SLOW_BYTES:
+                report.compared_weight()
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 def _differing(positions: Sequence[int], new: Sequence[Any], old: Sequence[Any]) -> list[int]:

@@ -7,7 +7,6 @@ import sys
 import warnings
 import weakref
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +15,7 @@ from torch import nn
 import tensorsched as ts
 from tensorsched import limits
 from tensorsched.frontends.torch import backend, calls_of, programs
-from tests.frontends.pytorch.helpers import assert_same, check, compiled, ours
+from tests.frontends.pytorch.helpers import assert_same, check, compiled, left_to_pytorch, ours
 
 
 @pytest.fixture
@@ -37,20 +36,6 @@ def traces(monkeypatch):
     monkeypatch.setattr(programs, "borrowed_constant", borrowed)
     monkeypatch.setattr(programs, "interpret", interpreted)
     return found
-
-
-def left_to_pytorch(function, *args):
-    """The one warning of two calls, both of which are right."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = compiled(function)
-        for _ in range(2):
-            torch.manual_seed(0)
-            found = model(*args)
-            torch.manual_seed(0)
-            assert_same(found, function(*args))
-    (message,) = [str(each.message) for each in caught if "tensorsched" in str(each.message)]
-    return message, model
 
 
 def test_pytorch_finds_the_back_end_by_name():
@@ -141,36 +126,6 @@ def test_symbolic_sizes_are_specialised_and_share_their_weights(traces):
         x = torch.randn(2, rows, 4)
         assert_same(ours(model, x, n), function(x, n))
     assert len(traces) == 3 and len({tuple(map(id, each)) for each in traces}) == 1
-
-
-CHANGES = {
-    "in place": lambda layer: layer.weight[2, 1].add_(1),
-    "loaded": lambda layer: layer.load_state_dict(nn.Linear(8, 8).state_dict()),
-    "through data": lambda layer: layer.weight.data.mul_(2),
-    "through numpy": lambda layer: np.copyto(layer.bias.detach().numpy(), 1),
-    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(8, 8)),
-    "moved": lambda layer: layer.share_memory().weight.data[2, 1].add_(1),
-    "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(8, 8))),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_weight_is_seen(change, traces):
-    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-    model = compiled(layer)
-    model(x)
-    CHANGES[change](layer)
-    assert_same([model(x), model(x)], [layer(x)] * 2)
-    assert [*map(len, traces)] == [2, 2]
-
-
-def test_weights_made_in_inference_mode_are_watched_too():
-    with torch.inference_mode():
-        layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-        model = compiled(layer)
-        model(x)
-        layer.weight.neg_()
-        assert_same(model(x), layer(x))
 
 
 def test_modules_share_a_graph_but_not_weights_and_are_freed(traces):
