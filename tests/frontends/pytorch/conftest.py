@@ -5,6 +5,8 @@ import pytest
 
 if importlib.util.find_spec("torch") is None and not os.environ.get("TENSORSCHED_REQUIRE_TOOLS"):
     collect_ignore_glob = ["test_*.py"]
+elif not importlib.util.find_spec("expecttest") and not os.environ.get("TENSORSCHED_REQUIRE_TOOLS"):
+    collect_ignore = ["test_opinfo.py"]  # PyTorch's samples import it.
 
 
 @pytest.fixture(autouse=True)
