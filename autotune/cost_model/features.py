@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsched.ir import index
-from tensorsched.ir.expr import MATH_FUNCTIONS, TRUE, Buffer, Expr, Op, Read, Var, is_op
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Op, Read, Var, is_op
 from tensorsched.ir.make import conjuncts
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.stmt import Accumulator, Block, For, If, Prefetch, Program, Shared, Stmt, Store
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder

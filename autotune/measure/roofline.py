@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tensorsched.ir.expr import MATH_FUNCTIONS, Buffer, Expr, Op
+from tensorsched.ir.expr import Buffer, Expr, Op
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Computation, Definition

@@ -1,28 +1,21 @@
 """What is known about a vector's lanes when the code is written."""
 
-from collections.abc import Callable
+import operator
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr, Linear, Op, Read, Var
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder
+from tensorsched.language.elementwise import meaning
 
 Table = tuple[int, ...]
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "floordiv": lambda a, b: a // b,
-    "mod": lambda a, b: a % b,
-    "mul": lambda a, b: a * b,
-    "min": min,
-    "max": max,
-    "nonneg": lambda a: a >= 0,
-    "and": lambda a, b: a and b,
-    "or": lambda a, b: a or b,
-    "not": lambda a: not a,
-    "select": lambda c, a, b: a if c else b,
-}
+# The operators of the index algebra and of its conditions.
+_FOLDED = {"floordiv", "mod", "mul", "min", "max", "nonneg", "and", "or", "not", "select"}
 
 
 def table_of(expr: Expr, lane: Var) -> Table | None:
@@ -34,23 +27,23 @@ def table_of(expr: Expr, lane: Var) -> Table | None:
 
 @lru_cache(maxsize=256)
 def _table(expr: Expr, lanes: int) -> Table | None:
-    tables: dict[Expr, Table] = {}
+    values: dict[Expr, Any] = {}
     for node in postorder([expr]):
-        rows = zip(*(tables[arg] for arg in node.args), strict=True)
         if node.dtype not in (INDEX, BOOL):
             return None
+        args = [values[arg] for arg in node.args]
+        # Indices are held as Python's integers, since a literal need not fit in an int64.
         if isinstance(node, Var):
-            tables[node] = tuple(range(lanes))
+            values[node] = np.arange(lanes, dtype=object)
         elif isinstance(node, Const):
-            tables[node] = (int(node.value),) * lanes
+            values[node] = np.full(lanes, node.value, object if node.dtype is INDEX else bool)
         elif isinstance(node, Linear):
-            weights, start = node.coefficients, node.offset
-            tables[node] = tuple(sum(map(int.__mul__, weights, row), start) for row in rows)
-        elif isinstance(node, Op) and node.name in _FOLDS:
-            tables[node] = tuple(int(_FOLDS[node.name](*row)) for row in rows)
+            values[node] = sum(map(operator.mul, args, node.coefficients), node.offset)
+        elif isinstance(node, Op) and node.name in _FOLDED:
+            values[node] = meaning(node)(*args)
         else:
             return None
-    return tables[expr]
+    return tuple(map(int, values[expr].tolist()))
 
 
 class Access(NamedTuple):

@@ -1,31 +1,7 @@
 """Expression nodes. They are immutable and interned, so equal expressions are one object.
 
 Build them through `ir.index` and `ir.make`, which keep index arithmetic canonical.
-
-Operators of `Op`, with NumPy's meaning and operands of one type unless said:
-
-    add sub mul div floordiv mod pow neg abs min max      div is for floats only
-    and or xor not shl shr                                bitwise; logical on bool
-    eq ne lt le                                           give bool
-    sqrt floor ceil trunc rint copysign
-    exp expm1 log log1p tanh erf sin cos                  expanded by `lowering.math`
-    quot rem             C's truncating division and remainder; any value where C has none
-    least greatest       min and max of floats that are known not to be NaN
-    muladd(a, b, c)      a * b + c, with one rounding or two
-    cast(x)              to the node's type; bitcast(x) keeps the bits instead
-    select(c, a, b)      both sides may be evaluated
-    rarely(c, a, b)      a select whose `a` is skipped when no lane needs it
-    nonneg(i)            index i >= 0, the only comparison of indices
-    clamp(x, n)          int64 data x as an index: wrapped once, then held in [0, n)
-    checked(read, x, n, axis)   `read`, but an IndexError unless -n <= x < n
-    @name(total, t, *operands)  an instruction; `t` counts the lanes of its operands
-
-On a GPU, the threads of a warp take these together:
-
-    shuffle(x, n)        the x of the lane whose number is this one's xor n
-    mma.TYPE(*c, *a, *b)    this lane's four totals of a matrix product
-    ldmatrix(n, read)    its words of n matrices, of which `read` starts a row; also ldmatrix.trans
-    part(x, n)           one of the values of the last two
+`ir.operators` lists the names that an `Op` may have.
 """
 
 from __future__ import annotations
@@ -41,8 +17,6 @@ from typing import Self, TypeVar, cast
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.types import BOOL, INDEX, DType, Number
-
-MATH_FUNCTIONS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow"})
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _interning = threading.RLock()

@@ -4,18 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Linear, Op, Read, Reduce, is_op
+from tensorsched.ir.operators import COMPARISONS, OPERATORS
 from tensorsched.ir.types import BOOL, INDEX, DType
-
-COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
-_INDEX_OPERATORS = {
-    "add": index.add,
-    "sub": index.sub,
-    "mul": index.mul,
-    "min": index.minimum,
-    "max": index.maximum,
-    "lt": index.less,
-    "le": index.at_most,
-}
 
 
 def op(name: str, *args: Expr) -> Expr:
@@ -33,16 +23,13 @@ def op(name: str, *args: Expr) -> Expr:
 
 
 def _index_op(name: str, args: tuple[Expr, ...]) -> Expr:
-    if name == "nonneg":
-        return index.nonneg(args[0])
+    if build := OPERATORS[name].on_indices:
+        return build(*args)
     a, b = args
-    if name in ("floordiv", "mod"):
-        return (index.floordiv if name == "floordiv" else index.mod)(a, b.lo)
     if name == "eq":
         return op("and", index.at_most(a, b), index.at_most(b, a))
-    if name == "ne":
-        return op("or", index.less(a, b), index.less(b, a))
-    return _INDEX_OPERATORS[name](a, b)
+    assert name == "ne", f"the index algebra has no operator {name}"
+    return op("or", index.less(a, b), index.less(b, a))
 
 
 def _logic(name: str, args: tuple[Expr, ...]) -> Expr:

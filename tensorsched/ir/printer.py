@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Linear, Op, Read, Reduce, Var
+from tensorsched.ir.operators import Precedence, operator_named
 from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
@@ -20,14 +21,6 @@ from tensorsched.ir.stmt import (
 )
 from tensorsched.ir.walk import postorder
 
-_COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = 1, 6, 7, 8, 9
-_INFIX = {
-    **{"eq": ("==", _COMPARE), "ne": ("!=", _COMPARE), "lt": ("<", _COMPARE)},
-    **{"le": ("<=", _COMPARE), "or": ("|", 2), "xor": ("^", 3), "and": ("&", 4)},
-    **{"shl": ("<<", 5), "shr": (">>", 5), "add": ("+", _SUM), "sub": ("-", _SUM)},
-    **{"mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT)},
-    "mod": ("%", _PRODUCT),
-}
 # Longer text gets a name if it is used twice, or is very long: sharing must not blow up.
 _SHARED_WIDTH, _ANY_WIDTH = 40, 400
 
@@ -47,7 +40,7 @@ def format_exprs(roots: Sequence[Expr]) -> tuple[list[str], list[str]]:
         text, rank = _format_node(node, texts)
         if uses[node] and len(text) > (_SHARED_WIDTH if uses[node] > 1 else _ANY_WIDTH):
             named.append(f"_{len(named)} = {text}")
-            text, rank = f"_{len(named) - 1}", _ATOM
+            text, rank = f"_{len(named) - 1}", Precedence.ATOM
         texts[node] = text, rank
     return named, [texts[root][0] for root in roots]
 
@@ -65,7 +58,10 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
     def show_sum(terms: index.Terms, offset: int) -> str:
         ordered = sorted(terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
         parts = [
-            (factor, show(atom, _PRODUCT) + (f" * {abs(factor)}" if abs(factor) != 1 else ""))
+            (
+                factor,
+                show(atom, Precedence.PRODUCT) + (f" * {abs(factor)}" if abs(factor) != 1 else ""),
+            )
             for atom, factor in ordered
         ]
         if offset or not parts:
@@ -76,35 +72,39 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
 
     if isinstance(node, Const):
         value = node.dtype.numpy.type(node.value) if node.dtype.is_float else node.value
-        return str(value), _UNARY if node.value < 0 else _ATOM
+        return str(value), Precedence.UNARY if node.value < 0 else Precedence.ATOM
     if isinstance(node, Var):
-        return quote(node.name), _ATOM
+        return quote(node.name), Precedence.ATOM
     if isinstance(node, Linear):
-        return show_sum(*index.terms_of(node)), _SUM
+        return show_sum(*index.terms_of(node)), Precedence.SUM
     if isinstance(node, Read):
         inside = ", ".join(map(show, node.indices)) or "()"
         mask = "" if node.mask is TRUE else f" if {show(node.mask)}"
-        return f"{quote(node.buffer.name)}[{inside}{mask}]", _ATOM
+        return f"{quote(node.buffer.name)}[{inside}{mask}]", Precedence.ATOM
     if isinstance(node, Reduce):
         axes = ", ".join(quote(axis.name) for axis in node.axes)
-        return f"reduce({', '.join(map(show, node.args))}, axis=[{axes}])", _ATOM
+        return f"reduce({', '.join(map(show, node.args))}, axis=[{axes}])", Precedence.ATOM
     assert isinstance(node, Op)
     if node.name == "nonneg":
         terms, offset = index.terms_of(node.args[0])
         if all(atom in texts for atom in terms):
             if all(factor < 0 for factor in terms.values()):
-                return f"{show_sum({a: -c for a, c in terms.items()}, 0)} < {offset + 1}", _COMPARE
-            return f"{show_sum(terms, 0)} >= {-offset}", _COMPARE
-    if node.name in _INFIX:
-        symbol, rank = _INFIX[node.name]
-        left = show(node.args[0], rank + (rank == _COMPARE))
-        return f"{left} {symbol} {show(node.args[1], rank + 1)}", rank
-    if node.name in ("neg", "not"):
-        return ("-" if node.name == "neg" else "~") + show(node.args[0], _UNARY), _UNARY
+                return (
+                    f"{show_sum({a: -c for a, c in terms.items()}, 0)} < {offset + 1}",
+                    Precedence.COMPARE,
+                )
+            return f"{show_sum(terms, 0)} >= {-offset}", Precedence.COMPARE
     if node.name == "checked":
         return texts[node.args[0]]
-    name = {"select": "where", "cast": node.dtype.name, "bitcast": f"{node.dtype}_from_bits"}
-    return f"{name.get(node.name, node.name)}({', '.join(map(show, node.args))})", _ATOM
+    operator = operator_named(node.name)
+    symbol, rank = operator.symbol, operator.precedence
+    if rank is None:
+        function = symbol.format(dtype=node.dtype) or node.name
+        return f"{function}({', '.join(map(show, node.args))})", Precedence.ATOM
+    if rank is Precedence.UNARY:
+        return symbol + show(node.args[0], rank), rank
+    left = show(node.args[0], rank + (rank is Precedence.COMPARE))
+    return f"{left} {symbol} {show(node.args[1], rank + 1)}", rank
 
 
 def format_buffer(buffer: Buffer) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var, is_op
+from tensorsched.ir.operators import Function
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import postorder
-from tensorsched.language.elementwise import Function, Values, meaning
+from tensorsched.language.elementwise import Values, meaning
 
 Memory = Mapping[Buffer, Values]
 

@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import ComputeError
+from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BFLOAT16, ELEMENT_TYPES, FLOAT16, FLOAT32, DType
 
 # A weak operand is known by its Python type alone, int or float, and takes on the other's type.
 Kind = DType | type
-
-_UFUNCS: dict[str, np.ufunc] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.true_divide},
-    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "neg": np.negative},
-    **{"abs": np.absolute, "min": np.minimum, "max": np.maximum, "not": np.invert},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **{"shl": np.left_shift, "shr": np.right_shift, "erf": np.tanh},
-    **{"eq": np.maximum, "ne": np.maximum, "lt": np.maximum, "le": np.maximum},
-}
 
 
 def element_type(dtype: object) -> DType:
@@ -43,7 +35,8 @@ def operand_type(operator: str, kinds: Sequence[Kind]) -> DType:
         (FLOAT16 if kind is BFLOAT16 else kind).numpy if isinstance(kind, DType) else kind
         for kind in kinds
     ]
-    ufunc = _UFUNCS.get(operator) or getattr(np, operator)
+    ufunc = OPERATORS[operator].promotes_like or OPERATORS[operator].evaluate
+    assert isinstance(ufunc, np.ufunc)
     try:
         found = ELEMENT_TYPES[ufunc.resolve_dtypes((*given, None))[0].name]
     except (TypeError, KeyError):

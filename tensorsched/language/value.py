@@ -11,6 +11,7 @@ from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr
+from tensorsched.ir.operators import COMPARISONS
 from tensorsched.ir.types import BOOL, FLOAT64, INDEX, INT64, UINT64, DType
 from tensorsched.language.promotion import Kind, element_type, operand_type
 
@@ -169,11 +170,11 @@ def apply(name: str, *operands: Operand) -> Value:
         result = _on_indices(name, exprs)
         if result is not None and max(-result.lo, result.hi) < _INDEX_RANGE:
             return Value(result)
-    if name in make.COMPARISONS and all(expr.dtype.is_integer for expr in exprs):
+    if name in COMPARISONS and all(expr.dtype.is_integer for expr in exprs):
         return Value(_compare_integers(name, *values))
     dtype = operand_type(name, tuple(kind_of(value) for value in values))
     args = [convert(value, dtype) for value in values]
-    weak = all(value._weak for value in values) and name not in make.COMPARISONS
+    weak = all(value._weak for value in values) and name not in COMPARISONS
     if not dtype.is_float and name in ("floor", "ceil", "trunc"):
         return Value(args[0], weak)
     if dtype is BOOL:
@@ -185,7 +186,7 @@ def _on_indices(name: str, args: list[Expr]) -> Expr | None:
     """The result within the index algebra, if it has one."""
     if any(max(-arg.lo, arg.hi) >= _INDEX_RANGE for arg in args):
         return None
-    if name in ("add", "sub", "mul", "min", "max", *make.COMPARISONS):
+    if name in ("add", "sub", "mul", "min", "max", *COMPARISONS):
         return make.op(name, *args)
     a, negated = args[0], index.mul(args[0], -1)
     if name in ("neg", "not", "abs"):

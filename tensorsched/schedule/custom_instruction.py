@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorsched.ir.expr import Buffer, Expr, Op, Read
+from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import DType
 from tensorsched.language.definition import Array, Computation, Definition, Reduction, combine
 from tensorsched.target import Target
-
-_COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +72,8 @@ def _bindings(pattern: Expr, expr: Expr, bound: dict[Buffer, Expr]) -> Iterator[
         if bound.get(pattern.buffer, expr) is expr:
             yield {**bound, pattern.buffer: expr}
     elif isinstance(pattern, Op) and isinstance(expr, Op) and pattern.name == expr.name:
-        for args in (expr.args, expr.args[::-1])[: 1 + (expr.name in _COMMUTATIVE)]:
+        may_swap = OPERATORS[expr.name].is_commutative
+        for args in (expr.args, expr.args[::-1]) if may_swap else (expr.args,):
             options = [bound]
             for part, arg in zip(pattern.args, args, strict=True):
                 options = [more for each in options for more in _bindings(part, arg, each)]

@@ -7,7 +7,8 @@ that were set by hand. They choose only the defaults, and the tuner measures the
 import math
 from collections.abc import Iterable
 
-from tensorsched.ir.expr import MATH_FUNCTIONS, Expr, Op, is_op
+from tensorsched.ir.expr import Expr, Op, is_op
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition

@@ -3,7 +3,8 @@
 import math
 
 import tensorsched as ts
-from tensorsched.ir.expr import MATH_FUNCTIONS, is_op
+from tensorsched.ir.expr import is_op
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.walk import postorder
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule.custom_instruction import operands_in, runs_on

@@ -10,6 +10,7 @@ from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import as_defined, can_fault, changed, reshaped_from
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Op, is_op
+from tensorsched.ir.operators import COMPARISONS
 from tensorsched.ir.types import INDEX
 from tensorsched.language.definition import Array, Definition
 
@@ -31,7 +32,7 @@ def _simpler(node: Expr) -> Expr:
         return node
     if node.name in ("neg", "not") and is_op(inner := as_defined(node.args[0]), node.name):
         return inner.args[0]
-    if len(node.args) != 2 or node.name in make.COMPARISONS:
+    if len(node.args) != 2 or node.name in COMPARISONS:
         return node
     left, right = node.args
     if node.name in ("min", "max") and left is right:

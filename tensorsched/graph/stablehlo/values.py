@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensorsched.graph.stablehlo.text import Name, Type, Writer, integers
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
+from tensorsched.ir.operators import COMPARISONS
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64
 from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.lowering.arithmetic import expand_arithmetic
@@ -89,7 +90,7 @@ class Values:
             names = [
                 self.over(index.as_index(x), axes) if isinstance(x, int) else x for x in operands
             ]
-            if name in make.COMPARISONS:
+            if name in COMPARISONS:
                 return writer.compare(name.upper(), *names)
             return writer.one(_NAMES.get(name, name), names, kind)
 

@@ -6,29 +6,13 @@ from typing import Any, TypeVar
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import MATH_FUNCTIONS, Const, Expr, Read, Var, is_op
+from tensorsched.ir.expr import Const, Expr, Read, Var, is_op
+from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64, UINT64, DType
 from tensorsched.language.definition import Array
 
 # Declared index arithmetic stays under a quarter of this, and a comparison subtracts two such.
 _INDEX_RANGE = 2**58
-
-_INTEGER = ("int", "uint")
-_NUMBER = (*_INTEGER, "float")
-# Each operator's number of operands, and the kinds of type that they may share.
-_SIGNATURES: dict[str, tuple[int, tuple[str, ...]]] = {
-    **dict.fromkeys([*MATH_FUNCTIONS, "sqrt", "floor", "ceil", "trunc", "rint"], (1, ("float",))),
-    **dict.fromkeys(["add", "sub", "pow"], (2, _NUMBER)),
-    **dict.fromkeys(["mul", "min", "max", "floordiv", "mod"], (2, (*_NUMBER, "index"))),
-    **dict.fromkeys(["neg", "abs"], (1, _NUMBER)),
-    **dict.fromkeys(["and", "or", "xor"], (2, (*_INTEGER, "bool"))),
-    **dict.fromkeys(["shl", "shr"], (2, _INTEGER)),
-    **dict.fromkeys(make.COMPARISONS, (2, (*_NUMBER, "bool"))),
-    "div": (2, ("float",)),
-    "not": (1, (*_INTEGER, "bool")),
-    "nonneg": (1, ("index",)),
-}
-_OPERATORS = {*_SIGNATURES, "select", "clamp", "checked"}
 
 _T = TypeVar("_T")
 
@@ -92,7 +76,8 @@ class NodeTable:
             require(len(args) == 1, "a cast has one operand.")
             return make.cast(args[0], dtype_named(rest[0]))
         name = expect(kind, str, "the operator")
-        require(name in _OPERATORS, f"there is no operator {name!r:.40}.")
+        is_declarable = name in OPERATORS and not OPERATORS[name].is_internal
+        require(is_declarable, f"there is no operator {name!r:.40}.")
         args = self.resolve(list(rest))
         require(_accepts(name, args), f"there is no operator {name!r} on such operands.")
         node = make.op(name, *args)
@@ -139,29 +124,16 @@ def _read(array: Array, indices: tuple[Expr, ...]) -> Expr:
     return Read(array, indices)
 
 
-def _is_count(expr: Expr, least: int) -> bool:
-    return isinstance(expr, Const) and expr.dtype is INDEX and least <= expr.lo < _INDEX_RANGE
-
-
 def _accepts(name: str, args: Sequence[Expr]) -> bool:
-    if name == "select":
-        return len(args) == 3 and args[0].dtype is BOOL and args[1].dtype is args[2].dtype
-    if name == "clamp":
-        return len(args) == 2 and args[0].dtype is INT64 and _is_count(args[1], 0)
-    if name == "checked":
-        return len(args) == 4 and _is_check(*args)
-    count, kinds = _SIGNATURES[name]
-    if len(args) != count or any(arg.dtype is not args[0].dtype for arg in args):
+    if not OPERATORS[name].signature.accepts(args):
         return False
-    if args[0].dtype is not INDEX:
-        return args[0].dtype.kind in kinds
-    divides = name in ("floordiv", "mod")
-    return "index" in kinds and all(map(_in_range, args)) and (not divides or _is_count(args[1], 1))
+    if name != "select":  # A select only passes its operands on, so they cannot overflow.
+        for arg in args:
+            _in_range(arg)
+    return name != "checked" or _checks_its_own_read(*args)
 
 
-def _is_check(element: Expr, data: Expr, size: Expr, axis: Expr) -> bool:
+def _checks_its_own_read(element: Expr, data: Expr, size: Expr, axis: Expr) -> bool:
     for _ in range(limits.RANK):
         element = element.args[0] if is_op(element, "checked") else element
-    if not (isinstance(element, Read) and _is_count(size, 0) and _is_count(axis, 0)):
-        return False
-    return data.dtype is INT64 and element.buffer.shape[axis.lo : axis.lo + 1] == (size.lo,)
+    return isinstance(element, Read) and element.buffer.shape[axis.lo : axis.lo + 1] == (size.lo,)

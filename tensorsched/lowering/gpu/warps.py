@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var
+from tensorsched.ir.operators import operator_named
 from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def is_warp_op(node: Expr) -> bool:
-    return isinstance(node, Op) and node.name.startswith(("shuffle", "mma", "ldmatrix"))
+    return isinstance(node, Op) and operator_named(node.name).is_collective
 
 
 def meets(stmt: Stmt) -> bool:
