@@ -1,6 +1,10 @@
-"""Keeps the whole run, subprocesses included, away from the user's own cache and tuning log."""
+"""Turns on the loop IR's verifier, and keeps the run away from the user's cache and tuning log."""
 
 import pytest
+
+from tensorsched.lowering import pipeline
+
+pipeline.VERIFY = True
 
 
 @pytest.fixture(autouse=True, scope="session")

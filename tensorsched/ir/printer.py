@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Linear, Op, Read, Reduce, Var
-from tensorsched.ir.operators import Precedence, operator_named
+from tensorsched.ir.operators import OPERATORS, Precedence
 from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
@@ -96,8 +96,8 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
             return f"{show_sum(terms, 0)} >= {-offset}", Precedence.COMPARE
     if node.name == "checked":
         return texts[node.args[0]]
-    operator = operator_named(node.name)
-    symbol, rank = operator.symbol, operator.precedence
+    operator = OPERATORS.get(node.name)
+    symbol, rank = (operator.symbol, operator.precedence) if operator else ("", None)
     if rank is None:
         function = symbol.format(dtype=node.dtype) or node.name
         return f"{function}({', '.join(map(show, node.args))})", Precedence.ATOM

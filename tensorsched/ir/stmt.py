@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Read, Var
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Op, Read, Var
+from tensorsched.ir.operators import operator_named
+from tensorsched.ir.walk import postorder
 
 LoopKind = Literal[
     "serial", "parallel", "unrolled", "vectorized",
@@ -75,7 +77,7 @@ FAULT_INDEX_BITS = 48
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Make the call fail if the int64 `fault` is not zero. Execution goes on."""
+    """Make the call fail if the uint64 `fault` is not zero. Execution goes on."""
 
     fault: Expr
 
@@ -209,6 +211,14 @@ def statements_in(stmt: Stmt) -> Iterator[Stmt]:
 
 def all_expressions(stmt: Stmt) -> list[Expr]:
     return [expr for part in statements_in(stmt) for expr in expressions(part)]
+
+
+def is_collective(stmt: Stmt) -> bool:
+    """Whether `stmt` has a barrier or a warp's operator, at which threads wait for each other."""
+    if any(isinstance(part, Barrier) for part in statements_in(stmt)):
+        return True
+    nodes = postorder(all_expressions(stmt), lambda node: node.reads)
+    return any(isinstance(x, Op) and operator_named(x.name).is_collective for x in nodes)
 
 
 def map_expressions(stmt: Stmt, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Stmt:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorsched.ir.expr import Const, Expr, Op, is_op
+from tensorsched.ir.stmt import Stmt
 from tensorsched.ir.types import (
     BFLOAT16,
     FLOAT16,
@@ -37,6 +38,13 @@ def widen_narrow_floats(exprs: Sequence[Expr], target: Target) -> tuple[Expr, ..
         return result.cast(node.dtype).expr
 
     return rewrite(exprs, widen)
+
+
+def computes_in_16_bits(part: Expr | Stmt) -> bool:
+    if not isinstance(part, Op) or part.name in ("select", "rarely", "bitcast"):
+        return False
+    types = {part.dtype, part.args[0].dtype}
+    return not types.isdisjoint(_NARROW) and types != {FLOAT16, FLOAT32}
 
 
 def _widened(x: Term, native: bool) -> Term:

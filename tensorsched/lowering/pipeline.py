@@ -1,31 +1,94 @@
-"""The passes, in order."""
+"""The passes in order, each with the forms that it promises to remove."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from tensorsched.ir.expr import Expr
-from tensorsched.ir.stmt import Program, Stmt, map_expressions
+from tensorsched.ir.expr import Expr, Op
+from tensorsched.ir.operators import MATH_FUNCTIONS
+from tensorsched.ir.stmt import For, Program, Stmt, map_expressions
+from tensorsched.ir.types import INDEX
+from tensorsched.ir.verify import Form, Verifier
 from tensorsched.language.definition import Computation
 from tensorsched.lowering.arithmetic import expand_arithmetic
 from tensorsched.lowering.checks import add_checks
 from tensorsched.lowering.fma import fuse_multiply_adds
 from tensorsched.lowering.math import expand_math
-from tensorsched.lowering.narrow_floats import widen_narrow_floats
+from tensorsched.lowering.narrow_floats import computes_in_16_bits, widen_narrow_floats
 from tensorsched.lowering.partition import partition, simplify
 from tensorsched.lowering.program import program_for
 from tensorsched.lowering.unroll import refuse_huge_unrolling, unroll
 from tensorsched.schedule.schedule import Schedule, state_for
 from tensorsched.target import Target
 
-Pass = Callable[[Program], Program]
+# The tests set this, to run the verifier after every pass. Users do not pay for it.
+VERIFY = False
+
+Change = Callable[[Program], Program]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """No later pass may bring back what this one `removes`."""
+
+    name: str
+    run: Change
+    removes: Mapping[str, Form] = field(default_factory=dict)
+
+
+def _is_unrolled_loop(part: Expr | Stmt) -> bool:
+    return isinstance(part, For) and part.kind == "unrolled"
+
+
+def _is_numpy_arithmetic(part: Expr | Stmt) -> bool:
+    if not isinstance(part, Op) or part.dtype is INDEX:
+        return False
+    return part.name in ("floordiv", "mod") or (part.name == "pow" and part.dtype.is_integer)
+
+
+def _is_math_function(part: Expr | Stmt) -> bool:
+    return isinstance(part, Op) and part.name in MATH_FUNCTIONS
+
+
+def passes_for(target: Target, checked: bool) -> list[Pass]:
+    def on_statements(change: Callable[[Stmt], Stmt]) -> Change:
+        return lambda program: program.map_nests(change)
+
+    def on_expressions(change: Callable[[Sequence[Expr], Target], Sequence[Expr]]) -> Change:
+        return on_statements(lambda stmt: map_expressions(stmt, lambda es: change(es, target)))
+
+    unrolling = Pass("unroll", on_statements(unroll), {"unrolled loop": _is_unrolled_loop})
+    if target.gpu:
+        # Masks cost a GPU little, so it keeps them and has one version of each tile.
+        on_loops = [unrolling, Pass("simplify", on_statements(simplify))]
+    else:
+        on_loops = [Pass("partition", on_statements(partition)), unrolling]
+        on_loops += [Pass("checks", add_checks)] if checked else []
+    return [
+        *on_loops,
+        Pass("fma", on_statements(fuse_multiply_adds)),
+        Pass(
+            "narrow_floats",
+            on_expressions(widen_narrow_floats),
+            {"arithmetic on 16-bit floats": computes_in_16_bits},
+        ),
+        Pass(
+            "arithmetic",
+            on_expressions(expand_arithmetic),
+            {"floor division, modulo or integer power of elements": _is_numpy_arithmetic},
+        ),
+        Pass("math", on_expressions(expand_math), {"math function": _is_math_function}),
+    ]
 
 
 def loop_nests(
     computation: Computation, schedule: Schedule, target: Target, checked: bool = False
 ) -> Program:
-    """The loop IR as the schedule gives it, with guards on its tails and nothing written out."""
+    """The loop IR as the schedule gives it: edge tiles are masked, and no loop is unrolled yet."""
     program = program_for(computation, state_for(computation, schedule), target, checked)
     for nest in (*program.setup, *program.nests):
         refuse_huge_unrolling(nest.body)
+    if VERIFY:
+        Verifier().check(program, "nests", {})
     return program
 
 
@@ -37,27 +100,13 @@ def lower_program(
     observe: Callable[[str, Program], None] = lambda name, program: None,
 ) -> Program:
     """The loop IR that the emitter takes. `observe` sees it after each pass."""
-
-    def on_statements(change: Callable[[Stmt], Stmt]) -> Pass:
-        return lambda program: program.map_nests(change)
-
-    def on_expressions(change: Callable[[Sequence[Expr], Target], Sequence[Expr]]) -> Pass:
-        return on_statements(lambda stmt: map_expressions(stmt, lambda es: change(es, target)))
-
-    passes: dict[str, Pass] = {
-        # A GPU keeps its masks, which cost it little, and has one version of each tile.
-        **({} if target.gpu else {"partition": on_statements(partition)}),
-        "unroll": on_statements(unroll),
-        **({"simplify": on_statements(simplify)} if target.gpu else {}),
-        **({"checks": add_checks} if checked and not target.gpu else {}),
-        "fma": on_statements(fuse_multiply_adds),
-        "narrow_floats": on_expressions(widen_narrow_floats),
-        "arithmetic": on_expressions(expand_arithmetic),
-        "math": on_expressions(expand_math),
-    }
     program = loop_nests(computation, schedule, target, checked)
     observe("nests", program)
-    for name, change in passes.items():
-        program = change(program)
-        observe(name, program)
+    verifier, removed = Verifier(), dict[str, Form]()
+    for each in passes_for(target, checked):
+        program = each.run(program)
+        observe(each.name, program)
+        if VERIFY:
+            removed |= each.removes
+            verifier.check(program, each.name, removed)
     return program

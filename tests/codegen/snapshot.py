@@ -44,6 +44,8 @@ def main(tree, scripts, folder):
     assert Path(ts.__file__).is_relative_to(tree), f"{ts.__file__} is not in {tree}"
     # The emitted text decides the machine code, so LLVM need not optimise it.
     native.optimized_llvm = lambda llvm_ir, target: llvm_ir
+    # The fuzzer turns the verifier on, which only takes time here.
+    sys.modules[builder.lower_program.__module__].VERIFY = False
     for name, script in json.loads(scripts.read_text()).items():
         try:
             (folder / f"{name}.ll").write_text(code_of(script))

@@ -19,10 +19,14 @@ import numpy as np
 import tensorsched as ts
 from benchmarks.ptxas import PTXAS, assemble
 from tensorsched.codegen import emit, native
+from tensorsched.lowering import pipeline
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 from tests.export.toolchain import call
 from tests.fuzz.avx512 import split_vectors
+
+# The fuzzer's cases run in a process of their own, which pytest does not set up.
+pipeline.VERIFY = True
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

@@ -19,6 +19,7 @@ from tensorsched.ir.stmt import (
     Shared,
     Staged,
     Stmt,
+    is_collective,
     map_children,
     map_expressions,
     statements_in,
@@ -27,7 +28,7 @@ from tensorsched.ir.stmt import (
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array
 from tensorsched.lowering.gpu.stages import ThreadLoops
-from tensorsched.lowering.gpu.warps import fit_warps, meets
+from tensorsched.lowering.gpu.warps import fit_warps
 from tensorsched.lowering.stages import Group, StageLoops
 from tensorsched.lowering.storage import Storage
 from tensorsched.lowering.vectors import fit_vectors
@@ -123,7 +124,7 @@ class Kernel(Group):
         stmt = map_children(stmt, self._in_step)
         if isinstance(stmt, For) and stmt.kind in ("vectorized", "parallel"):
             return replace(stmt, kind="unrolled" if stmt.kind == "vectorized" else "serial")
-        if isinstance(stmt, If) and self.thread in stmt.condition.vars and meets(stmt):
+        if isinstance(stmt, If) and self.thread in stmt.condition.vars and is_collective(stmt):
             parts = make.conjuncts(stmt.condition)
             return when(make.all_of(x for x in parts if self.thread not in x.vars), stmt.then)
         return NOTHING if isinstance(stmt, Prefetch) else stmt

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Op, Read, Var
-from tensorsched.ir.operators import operator_named
+from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read, Var
 from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
@@ -16,14 +15,12 @@ from tensorsched.ir.stmt import (
     Shared,
     Stmt,
     Store,
-    all_expressions,
     block,
     loop,
-    statements_in,
     when,
 )
 from tensorsched.ir.types import UINT16, UINT32
-from tensorsched.ir.walk import postorder, substitute
+from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Reduction, combine
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.plan import Loop, Plan
@@ -32,17 +29,6 @@ from tensorsched.target import Target
 
 if TYPE_CHECKING:
     from tensorsched.lowering.gpu.stages import ThreadLoops
-
-
-def is_warp_op(node: Expr) -> bool:
-    return isinstance(node, Op) and operator_named(node.name).is_collective
-
-
-def meets(stmt: Stmt) -> bool:
-    """Whether threads wait for each other somewhere in `stmt`."""
-    if any(isinstance(part, Barrier) for part in statements_in(stmt)):
-        return True
-    return any(map(is_warp_op, postorder(all_expressions(stmt), lambda node: node.reads)))
 
 
 def combine_threads(
