@@ -1,20 +1,35 @@
-"""A reduction as loops: totals grow in a tile of registers, which is then written out.
+"""Lowers a reduction so that its running totals stay in registers.
 
-for ko:                                   outer reduction loops
-  for io:
-    total[ii, ji] = 0
-    for ki: for ii: for ji:               the tile's loops are unrolled or vectorized
-      total[ii, ji] += term
-    if ko > 0: total += saved[...]
-    if ko is last: C[...] = result(total)
-    else: saved[...] = total
+The totals are a small buffer with one element for each iteration of the unrolled and vectorized
+loops inside the reduction. Once those loops are unrolled, only constants and lanes index that
+buffer, and LLVM keeps it in registers. This schedule
+
+    for k in range(64):
+      for j in unrolled(8):
+        C[j] = C[j] + A[k, j]
+
+becomes
+
+    C.total: float32[8]
+    for j in unrolled(8):
+      C.total[j] = 0.0
+    for k in range(64):
+      for j in unrolled(8):
+        C.total[j] = C.total[j] + A[k, j]
+    for j in unrolled(8):
+      C[j] = C.total[j]
+
+A vectorized reduction loop gets a partial total in each lane, and the lanes are combined pairwise
+at the end.
+
+The totals cannot stay in registers across a serial or parallel loop over results. A reduction loop
+outside such a loop therefore makes several passes: each starts from the identity, adds what the
+earlier passes saved, and saves the sum. They save it in the output if they can, and else in a
+scratch buffer. A long reduction is cut into passes too, which keeps its rounding error small.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from tensorsched import limits
 from tensorsched.ir import index, make
@@ -23,40 +38,50 @@ from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop,
 from tensorsched.ir.types import UINT16
 from tensorsched.ir.walk import replace_nodes, substitute
 from tensorsched.language.definition import Reduction, combine
+from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.schedule.custom_instruction import Instruction, operands_in
 from tensorsched.schedule.plan import Loop
 
-if TYPE_CHECKING:
-    from tensorsched.lowering.stages import StageLoops
-
-# With fewer terms, the totals of the last pass are still in cache.
+# After a pass with fewer terms than this, the saved totals are still in cache and need no prefetch.
 _LONG_PASS = 64
 
+# Makes the statement that updates the totals, given some loops and the totals' current elements.
+TotalsStep = Callable[[Sequence[Loop], tuple[Read, ...]], Stmt]
 
-def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
+
+def reduction_loops(
+    stage: LoopBuilder,
+    reduction: Reduction,
+    add_terms: TotalsStep,
+    combine_threads: TotalsStep | None = None,
+) -> Stmt:
+    """`add_terms` gets the loops of one pass. A GPU's `combine_threads` gets those of the tile."""
     plan, variables = stage.plan, stage.geometry.variables
-    outer, inner = _divide(stage)
+    outer, inner = _divide_loops(stage)
     # Each lane of each vector of a vectorized reduction loop has a partial total of its own.
     spread = inner[-2:] if plan.vector_loop and plan.vector_loop.is_reduction else ()
     tile = [each for each in inner if not each.is_reduction and each not in plan.bound]
     totals = _buffers(stage, Accumulator, "total", [*tile, *spread])
-    start = stage.bare([*tile, *spread], Store(totals, reduction.monoid.identity))
-    steps = [start, stage.accumulate(reduction, inner, totals)]
+    start = stage.plain_loops([*tile, *spread], Store(totals, reduction.monoid.identity))
+    steps = [start, add_terms(inner, totals)]
     accumulators = tuple(total.buffer for total in totals)
     if spread:
         fold, totals = _fold_lanes(reduction, totals, *(variables[each] for each in spread))
-        steps.append(stage.bare(tile, fold))
-    steps.append(stage.gather_totals(reduction, tile, totals))
+        steps.append(stage.plain_loops(tile, fold))
+    if combine_threads:
+        steps.append(combine_threads(tile, totals))
 
     whole = substitute(stage.definition.results, dict(zip(reduction.state, totals, strict=True)))
-    faults, results = stage.lowered(whole, stage.wanted)
-    finish = stage.bare(tile, block([faults, Store(stage.places, results, plan.streaming)]))
-    finish = when(stage.leads, finish)
+    faults, results = stage.lowered(whole, stage.element_guard)
+    finish = stage.plain_loops(tile, block([faults, Store(stage.places, results, plan.streaming)]))
+    finish = when(stage.is_leader, finish)
     passes = [
         x for x in outer if x.is_reduction and variables[x].extent > 1 and x not in plan.bound
     ]
     if not passes:
-        return stage.scheduled(outer, block([*steps, finish], accumulators), stage.wanted)
+        return stage.scheduled_loops(
+            outer, block([*steps, finish], accumulators), stage.element_guard
+        )
 
     at = outer.index(passes[0])
     saved, scratch = stage.places, tuple[Buffer, ...]()
@@ -70,38 +95,39 @@ def reduction_loops(stage: StageLoops, reduction: Reduction) -> Stmt:
     if not scratch and results == totals:
         last = TRUE
     if math.prod(variables[each].extent for each in inner if each.is_reduction) >= _LONG_PASS:
-        steps.insert(0, _fetch(stage, tile, saved))
-    resume = stage.bare(tile, Store(totals, combine(reduction.monoid, saved, totals)))
+        steps.insert(0, _prefetch_saved(stage, tile, saved))
+    resume = stage.plain_loops(tile, Store(totals, combine(reduction.monoid, saved, totals)))
     steps += [
         when(make.op("not", first), resume),
-        when(last, finish, stage.bare(tile, Store(saved, totals))),
+        when(last, finish, stage.plain_loops(tile, Store(saved, totals))),
     ]
-    body = stage.scheduled(outer[at:], block(steps, accumulators), stage.wanted)
-    return stage.scheduled(outer[:at], block([body], scratch), stage.wanted)
+    body = stage.scheduled_loops(outer[at:], block(steps, accumulators), stage.element_guard)
+    return stage.scheduled_loops(outer[:at], block([body], scratch), stage.element_guard)
 
 
-def _fetch(stage: StageLoops, tile: Sequence[Loop], saved: Sequence[Read]) -> Stmt:
-    """Ask for the totals of earlier passes now, so that they are here when this one ends."""
+def _prefetch_saved(stage: LoopBuilder, tile: Sequence[Loop], saved: Sequence[Read]) -> Stmt:
+    """Prefetches the totals of earlier passes, so that they are in cache when this one ends."""
     lanes = stage.plan.vector_loop
     if lanes is None or lanes.is_reduction:
         return block([])
     first_lane = {stage.geometry.variables[lanes]: ZERO}
     places = [Read(each.buffer, substitute(each.indices, first_lane)) for each in saved]
-    return stage.bare(tile[:-1], block(map(Prefetch, places)))
+    return stage.plain_loops(tile[:-1], block(map(Prefetch, places)))
 
 
-def _is_scattered(stage: StageLoops) -> bool:
+def _is_scattered(stage: LoopBuilder) -> bool:
     """Whether the lanes of a result lie apart in memory."""
     loop, place = stage.plan.vector_loop, stage.places[0]
     flat = index.flatten(place.indices, place.buffer.strides)
     return loop is not None and index.stride(flat, stage.geometry.variables[loop]) not in (0, 1)
 
 
-def _divide(stage: StageLoops) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:
-    """The loops outside the totals' life, and those inside it."""
+def _divide_loops(stage: LoopBuilder) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:
+    """The loops around a pass, and the loops within one, across which totals stay in registers."""
     plan, order = stage.plan, stage.plan.order
     cut = len(order) - (plan.vector_loop is not None)
-    # Partial totals in the lanes and vectors of a reduction loop each take one term.
+    # The lanes and vectors of a vectorized reduction loop have totals of their own, and so do not
+    # add to the number of terms in any one total.
     spread = order[-2:] if plan.vector_loop and plan.vector_loop.is_reduction else ()
     terms = 1
     for n, each in reversed(list(enumerate(order))):
@@ -117,7 +143,7 @@ def _divide(stage: StageLoops) -> tuple[tuple[Loop, ...], tuple[Loop, ...]]:
 
 
 def _buffers(
-    stage: StageLoops, kind: type[Buffer], role: str, loops: Sequence[Loop]
+    stage: LoopBuilder, kind: type[Buffer], role: str, loops: Sequence[Loop]
 ) -> tuple[Read, ...]:
     """For each component of the state, the current element of a buffer that `loops` index."""
     assert stage.definition.reduction is not None
@@ -130,27 +156,27 @@ def _buffers(
 
 
 def accumulate(
-    stage: StageLoops, reduction: Reduction, inner: Sequence[Loop], totals: tuple[Read, ...]
+    stage: LoopBuilder, reduction: Reduction, inner: Sequence[Loop], totals: tuple[Read, ...]
 ) -> Stmt:
-    if stage.counted is FALSE:
+    if stage.term_guard is FALSE:
         return block([])
-    active = make.op("and", stage.wanted, stage.counted)
+    active = make.op("and", stage.element_guard, stage.term_guard)
     faults, terms = stage.lowered(reduction.terms, active)
     pairs = zip(combine(reduction.monoid, totals, terms), totals, strict=True)
-    grown = tuple(make.select(stage.counted, new, old) for new, old in pairs)
+    grown = tuple(make.select(stage.term_guard, new, old) for new, old in pairs)
     if stage.plan.instruction is None:
-        return stage.scheduled(inner, block([faults, Store(totals, grown)]), stage.counted)
+        return stage.scheduled_loops(inner, block([faults, Store(totals, grown)]), stage.term_guard)
     update = Store(totals, (_by_instruction(stage, stage.plan.instruction, totals[0], grown[0]),))
-    body = block([stage.bare(inner[-3:], faults), stage.bare(inner[-2:], update)])
-    return stage.scheduled(inner[:-3], body, stage.counted)
+    body = block([stage.plain_loops(inner[-3:], faults), stage.plain_loops(inner[-2:], update)])
+    return stage.scheduled_loops(inner[:-3], body, stage.term_guard)
 
 
-def _by_instruction(stage: StageLoops, instruction: Instruction, total: Read, grown: Expr) -> Expr:
-    """`total` after a whole group of terms; plain steps do for a group that is cut short."""
+def _by_instruction(stage: LoopBuilder, instruction: Instruction, total: Read, grown: Expr) -> Expr:
+    """`total` after a group of terms. An incomplete last group is added one term at a time."""
     term, _, lane = (stage.geometry.variables[each] for each in stage.plan.order[-3:])
     operands = operands_in(stage.definition, instruction)
     assert operands is not None
-    _, operands = stage.lowered(operands, make.op("and", stage.wanted, stage.counted))
+    _, operands = stage.lowered(operands, make.op("and", stage.element_guard, stage.term_guard))
     wide = Var("lane", lane.extent * term.extent)
     spread = {lane: index.floordiv(wide, term.extent), term: index.mod(wide, term.extent)}
     given = [
@@ -160,9 +186,9 @@ def _by_instruction(stage: StageLoops, instruction: Instruction, total: Read, gr
     stepwise: Expr = total
     whole: Expr = TRUE
     for n in range(term.extent):
-        step, counted = substitute([grown, stage.counted], {term: index.as_index(n)})
+        step, term_guard = substitute([grown, stage.term_guard], {term: index.as_index(n)})
         (stepwise,) = replace_nodes([step], {total: stepwise})
-        whole = make.op("and", whole, counted)
+        whole = make.op("and", whole, term_guard)
     return make.select(
         whole, Op(f"@{instruction.name}", total.dtype, (total, wide, *given)), stepwise
     )
@@ -171,7 +197,7 @@ def _by_instruction(stage: StageLoops, instruction: Instruction, total: Read, gr
 def _fold_lanes(
     reduction: Reduction, totals: tuple[Read, ...], vectors: Var, lanes: Var
 ) -> tuple[Stmt, tuple[Read, ...]]:
-    """Combine the partial totals pairwise, and tell where the whole ones are."""
+    """The statement that combines the partial totals pairwise, and where it leaves the results."""
 
     def at(vector: int, lane: Expr) -> tuple[Read, ...]:
         return tuple(

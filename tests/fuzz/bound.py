@@ -5,7 +5,8 @@ from functools import partial
 
 from tensorsched import ScheduleError, limits
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from tensorsched.lowering.gpu.kernel import Kernel, fit_to_gpu
+from tensorsched.lowering.gpu.kernel import fit_to_gpu
+from tensorsched.lowering.gpu.layout import KernelLayout
 from tensorsched.schedule.custom_instruction import operands_in
 from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.online import find_softmax
@@ -60,7 +61,7 @@ class BoundSteps(Steps):
         for root in {state.root_of(stage) for stage in state.plans}:
             try:
                 geometries = infer(state, root, partial(fit_to_gpu, target=self.target))
-                kernel = Kernel(geometries, self.target)
+                kernel = KernelLayout(geometries)
             except ScheduleError:
                 raise TooCostly from None
             private = (

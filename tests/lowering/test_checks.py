@@ -8,7 +8,8 @@ import pytest
 import tensorsched as ts
 from tensorsched.ir.expr import TRUE
 from tensorsched.ir.index import as_index
-from tensorsched.lowering import stages
+from tensorsched.lowering.loops import LoopBuilder
+from tensorsched.lowering.nest import NestLayout
 from tests.fuzz.check import PAIRS, check
 
 
@@ -38,9 +39,9 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_masks(own_cache, monkeypatch):
-    element = stages.Group.element
+    element = NestLayout.element
     monkeypatch.setattr(
-        stages.Group, "element", lambda self, array, at, mask: element(self, array, at, TRUE)
+        NestLayout, "element", lambda self, array, at, mask: element(self, array, at, TRUE)
     )
 
 
@@ -52,13 +53,13 @@ def test_an_access_past_the_end_is_reported_by_tensor_and_index(no_masks):
 
 def test_an_element_that_is_never_written_comes_out_as_nan(own_cache, monkeypatch):
     x, y, s = copy_in_tiles()
-    bare = stages.StageLoops.bare
+    plain_loops = LoopBuilder.plain_loops
 
     def skipping_tiles(self, loops, body):
-        made = bare(self, loops, body)
+        made = plain_loops(self, loops, body)
         return replace(made, start=as_index(1)) if loops[0].name == "jo" else made
 
-    monkeypatch.setattr(stages.StageLoops, "bare", skipping_tiles)
+    monkeypatch.setattr(LoopBuilder, "plain_loops", skipping_tiles)
     out = np.zeros((2, 7), "float32")
     ts.build([x], y, schedule=s, checked=True)(np.ones_like(out), out=out)
     assert np.isnan(out[:, :4]).all() and (out[:, 4:] == 1).all()

@@ -1,10 +1,7 @@
 """What the 32 threads of a warp do together: combining totals, and multiplying tiles."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read, Var
@@ -22,26 +19,36 @@ from tensorsched.ir.stmt import (
 from tensorsched.ir.types import UINT16, UINT32
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Reduction, combine
+from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.threads import WARP, check_tile
 from tensorsched.target import Target
 
-if TYPE_CHECKING:
-    from tensorsched.lowering.gpu.stages import ThreadLoops
-
 
 def combine_threads(
-    stage: ThreadLoops, reduction: Reduction, tile: Sequence[Loop], totals: tuple[Read, ...]
+    stage: LoopBuilder,
+    reduction: Reduction,
+    tile: Sequence[Loop],
+    totals: tuple[Read, ...],
+    thread: Var,
+    group_size: int,
+    is_repeated: bool,
 ) -> Stmt:
-    """Gives a team's first thread its whole totals: by shuffles, then through shared memory."""
-    steps, distance = [], min(stage.team_size, WARP)
+    """Combines the totals of each `group_size` neighbouring threads in the first of them.
+
+    Threads in one warp use shuffles, and warps then use shared memory. If the statement
+    `is_repeated`, a barrier keeps it from overwriting what the last iteration is still reading.
+    """
+    steps, distance = [], min(group_size, WARP)
     while distance := distance // 2:
         theirs = [make.op("shuffle", each, index.as_index(distance)) for each in totals]
-        steps.append(stage.bare(tile, Store(totals, combine(reduction.monoid, totals, theirs))))
-    if stage.team_size <= WARP:
+        steps.append(
+            stage.plain_loops(tile, Store(totals, combine(reduction.monoid, totals, theirs)))
+        )
+    if group_size <= WARP:
         return block(steps)
-    thread, geometry = stage.kernel.thread, stage.geometry
+    geometry = stage.geometry
     shape = (*(geometry.extents[each] for each in tile), thread.extent // WARP)
     buffers = tuple(Shared(f"{each.buffer.name}.warps", shape, each.dtype) for each in totals)
 
@@ -49,16 +56,19 @@ def combine_threads(
         warp = index.add(index.floordiv(thread, WARP), warps_on)
         return tuple(Read(b, (*(geometry.values[x] for x in tile), warp)) for b in buffers)
 
-    other = Var("warp", stage.team_size // WARP - 1)
+    other = Var("warp", group_size // WARP - 1)
     add = Store(totals, combine(reduction.monoid, totals, slots(index.add(other, 1))))
-    adds = loop(other, ZERO, index.as_index(other.extent), "unrolled", stage.bare(tile, add))
-    # The last threads may be too few to make a team.
-    is_whole = index.at_most(thread, thread.extent - stage.team_size)
+    adds = loop(other, ZERO, index.as_index(other.extent), "unrolled", stage.plain_loops(tile, add))
+    # The last threads may be too few to make a whole group.
+    is_whole = index.at_most(thread, thread.extent - group_size)
     steps += [
-        Barrier(buffers) if stage.comes_again(stage.plan.order[-1]) else NOTHING,
-        when(index.less(index.mod(thread, WARP), 1), stage.bare(tile, Store(slots(ZERO), totals))),
+        Barrier(buffers) if is_repeated else NOTHING,
+        when(
+            index.less(index.mod(thread, WARP), 1),
+            stage.plain_loops(tile, Store(slots(ZERO), totals)),
+        ),
         Barrier(buffers),
-        when(make.op("and", stage.leads, is_whole), adds),
+        when(make.op("and", stage.is_leader, is_whole), adds),
     ]
     return block(steps, buffers)
 
@@ -67,7 +77,8 @@ def fit_warps(
     plan: Plan, extents: Mapping[Loop, int], target: Target
 ) -> tuple[Plan, Mapping[Loop, int]]:
     """Spreads a 16 by 8 tile over a warp as `mma` does: lane `4 * g + t` has the totals of rows
-    `g` and `g + 8`, in columns `2 * t` and `2 * t + 1`. The last five loops are then its own.
+    `g` and `g + 8`, in columns `2 * t` and `2 * t + 1`. The plan's last five loops then describe
+    one `mma`, and `multiply_tiles` replaces them by it.
     """
     assert plan.instruction is not None
     check_tile(plan, extents)
@@ -87,8 +98,8 @@ def fit_warps(
     return plan, sizes
 
 
-def multiply_tiles(stage: ThreadLoops, inner: Sequence[Loop], total: Read, faults: Stmt) -> Stmt:
-    """The reduction's steps by `mma.m16n8k16`, with each lane's share as the PTX manual has."""
+def multiply_tiles(stage: LoopBuilder, inner: Sequence[Loop], total: Read, faults: Stmt) -> Stmt:
+    """Adds the terms with `mma.m16n8k16`. Each lane holds the fragments that PTX assigns it."""
     half, group, pair, column, term = (stage.geometry.variables[each] for each in inner[-5:])
     instruction = stage.plan.instruction
     operands = instruction and operands_in(stage.definition, instruction)
@@ -100,29 +111,31 @@ def multiply_tiles(stage: ThreadLoops, inner: Sequence[Loop], total: Read, fault
     line = Var("line", 16), Var("line", 8)
     (a,) = substitute([a], {half: index.floordiv(line[0], 8), group: index.mod(line[0], 8)})
     (b,) = substitute([b], {pair: index.floordiv(line[1], 2), column: index.mod(line[1], 2)})
-    lanes = _Lanes(group, pair, term, stage.counted)
+    lanes = _Fragments(group, pair, term, stage.term_guard)
     places = tuple(
         Read(total.buffer, substitute(total.indices, {half: h, column: c}))
         for h in map(index.as_index, (0, 1))
         for c in map(index.as_index, (0, 1))
     )
-    product = make.op(instruction.name, *places, *lanes.share(a, line[0]), *lanes.share(b, line[1]))
+    product = make.op(
+        instruction.name, *places, *lanes.fragments(a, line[0]), *lanes.fragments(b, line[1])
+    )
     update = Store(places, tuple(_parts(product, 4)))
-    body = block([stage.bare(inner[-5:], faults), update])
-    return stage.scheduled(inner[:-5], body, stage.counted)
+    body = block([stage.plain_loops(inner[-5:], faults), update])
+    return stage.scheduled_loops(inner[:-5], body, stage.term_guard)
 
 
 def _parts(values: Expr, count: int) -> list[Expr]:
     return [make.op("part", values, index.as_index(n)) for n in range(count)]
 
 
-class _Lanes:
+class _Fragments:
     """An operand is cut into 8 by 8 matrices, lines first. Each fills one register of each lane."""
 
-    def __init__(self, group: Var, pair: Var, term: Var, counted: Expr) -> None:
-        self._group, self._pair, self._term, self._counted = group, pair, term, counted
+    def __init__(self, group: Var, pair: Var, term: Var, term_guard: Expr) -> None:
+        self._group, self._pair, self._term, self._term_guard = group, pair, term, term_guard
 
-    def share(self, operand: Expr, line: Var) -> list[Expr]:
+    def fragments(self, operand: Expr, line: Var) -> list[Expr]:
         """The registers of this lane, with zeros past the reduction's end."""
         corners = [(x, k) for k in (0, 8) for x in range(0, line.extent, 8)]
         loaded = self._load_matrices(operand, line)
@@ -132,19 +145,19 @@ class _Lanes:
             for side in (0, 1):
                 term = index.weighted_sum([(self._pair, 2)], k + side)
                 at = {line: index.add(self._group, x), self._term: term}
-                value, counted = substitute([operand, self._counted], at)
+                value, term_guard = substitute([operand, self._term_guard], at)
                 word = make.cast(make.bitcast(value, UINT16), UINT32)
                 bits.append(make.op("shl", word, Const(16, UINT32)) if side else word)
                 kept.append(
-                    make.select(counted, Const(0xFFFF << 16 * side, UINT32), Const(0, UINT32))
+                    make.select(term_guard, Const(0xFFFF << 16 * side, UINT32), Const(0, UINT32))
                 )
             both = loaded[n] if loaded else make.op("or", *bits)
-            is_whole = self._counted is TRUE
+            is_whole = self._term_guard is TRUE
             registers.append(both if is_whole else make.op("and", both, make.op("or", *kept)))
         return registers
 
     def _load_matrices(self, operand: Expr, line: Var) -> list[Expr] | None:
-        """By `ldmatrix`, if the matrices' rows are aligned runs in shared memory, either way."""
+        """Uses `ldmatrix` if the rows or the columns are aligned runs in shared memory."""
         if not isinstance(operand, Read) or not isinstance(operand.buffer, Shared):
             return None
         flat = index.flatten(operand.indices, operand.buffer.strides)
