@@ -23,7 +23,7 @@ class Memory:
         memory = weakref.proxy(self)
         self.values = Values(unit, code, lambda place: memory._load(place))
         self.streamed = False
-        self._access_of = cache(access_of)  # a tile's totals come up in every statement
+        self._access_of = cache(access_of)  # A tile's totals recur in every statement.
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
@@ -98,7 +98,8 @@ class Memory:
         return code.call("llvm.masked.gather", zeros, _aligned(pointers, size), mask, zeros)
 
     def find_transposes(self, reads: Sequence[Read]) -> None:
-        """Group far-strided reads of neighbouring elements, to be loaded a block at a time."""
+        """Finds strided reads of neighbouring columns. Loading those as a block and transposing
+        it in registers is faster than one gather for each."""
         lane, self._blocks = self.values.lane, {}
         columns: dict[tuple[Buffer, Access], dict[int, Read]] = {}
         for read in reads:
@@ -170,7 +171,7 @@ class Memory:
             code.do(f"call void @llvm.masked.store({value}, {_aligned(first, size)}, {mask})")
 
     def _stream(self, first: Val, value: Val, size: int) -> None:
-        """Only an aligned vector can go around the caches, and the caller chooses the array."""
+        """A non-temporal store must be aligned. The caller's array may not be, so test it."""
         code, width, self.streamed = self.code, value.lanes * size, True
         low_bits = code.binary("and", code.convert("ptrtoint", first, "i64"), width - 1)
         # LLVM would merge two stores to one place and drop the hint, unless one is volatile.

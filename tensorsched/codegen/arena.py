@@ -1,4 +1,15 @@
-"""Places the temporaries between nests in one block of memory, by their lifetimes."""
+"""Memory planning: places temporaries in one arena, so that those never alive together share it.
+
+A buffer is alive from the first step that uses it to the last. Take four steps that use the buffers
+[A], [A, B], [B, C] and [C], each of 64 bytes. Apart, they would take 192 bytes. But A is dead when
+C is first written, so they are placed like this, in 128:
+
+    A at 0, B at 64, C at 0
+
+Buffers are placed in order of first use, each in the first gap that fits. If that takes noticeably
+more than the most bytes ever alive at once, placing the largest first is tried too, and the smaller
+arena is kept. Both are heuristics. The best placement is NP-hard to find, and they may miss it.
+"""
 
 import bisect
 import itertools
@@ -8,7 +19,7 @@ from dataclasses import dataclass
 from tensorsched.ir.expr import Buffer
 
 _ALIGNMENT = 64
-# Sorting by size takes quadratic time, so it is tried only for a gain of this share.
+# Placing the largest first takes quadratic time, so it is tried only if it could save this share.
 _WORTH_SORTING = 0.02
 
 
@@ -28,25 +39,25 @@ def rounded_up(size: int) -> int:
 def place(
     steps: Sequence[Sequence[Buffer]], overwrites: Mapping[Buffer, Buffer]
 ) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer and the bytes in all, given those that each step uses.
+    """Each buffer's offset and the arena's size, given the buffers that each step uses.
 
-    A buffer takes over the memory of the one that it `overwrites`, if that is needed no longer.
+    A buffer takes over the memory of the one that it `overwrites`, if no later step uses that one.
     """
     last_use = {buffer: n for n, used in enumerate(steps) for buffer in used}
-    homes: dict[Buffer, _Block] = {}
+    block_of: dict[Buffer, _Block] = {}
     for n, used in enumerate(steps):
         for buffer in used:
-            if buffer in homes:
+            if buffer in block_of:
                 continue
-            home = homes.get(overwrites.get(buffer, buffer))
-            if home is None or home.last != n:
-                home = _Block(rounded_up(buffer.bytes), n, n)
-            homes[buffer], home.last = home, last_use[buffer]
-    blocks = list(dict.fromkeys(homes.values()))
+            block = block_of.get(overwrites.get(buffer, buffer))
+            if block is None or block.last != n:
+                block = _Block(rounded_up(buffer.bytes), n, n)
+            block_of[buffer], block.last = block, last_use[buffer]
+    blocks = list(dict.fromkeys(block_of.values()))
     offsets = _in_order_of_use(blocks)
     if _end(offsets) > _peak(blocks) * (1 + _WORTH_SORTING):
         offsets = min(offsets, _largest_first(blocks), key=_end)
-    return {buffer: offsets[home] for buffer, home in homes.items()}, _end(offsets)
+    return {buffer: offsets[block] for buffer, block in block_of.items()}, _end(offsets)
 
 
 def _end(offsets: Mapping[_Block, int]) -> int:
@@ -60,12 +71,12 @@ def _peak(blocks: Sequence[_Block]) -> int:
 
 def _in_order_of_use(blocks: Sequence[_Block]) -> dict[_Block, int]:
     offsets: dict[_Block, int] = {}
-    gaps: list[tuple[int, int]] = []  # where each starts and ends, in order
-    leaving, total = sorted(blocks, key=lambda block: -block.last), 0
+    gaps: list[tuple[int, int]] = []  # The start and end of each free range, in order.
+    by_last_use, total = sorted(blocks, key=lambda block: -block.last), 0
     for block in blocks:
-        while leaving[-1].last < block.first:
-            gone = leaving.pop()
-            _release(gaps, offsets[gone], offsets[gone] + gone.size)
+        while by_last_use[-1].last < block.first:
+            dead = by_last_use.pop()
+            _release(gaps, offsets[dead], offsets[dead] + dead.size)
         # The gap at the end can grow to any size.
         fit = next((gap for gap in gaps if gap[1] - gap[0] >= block.size or gap[1] == total), None)
         start, end = fit or (total, total)

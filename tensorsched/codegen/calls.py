@@ -1,4 +1,4 @@
-"""The code of a module that only calls others in turn, as a graph's calls its kernels'."""
+"""Emits a graph's module, which only calls the modules of its kernels, its parts, in turn."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ _OWN_SYMBOL = re.compile(r"@(?!llvm\.)(?=\w)")
 
 
 class PlannedCall(NamedTuple):
-    """An entry of a part, and what it gets in each slot."""
+    """A call of one part's entry point, with the buffer for each of its slots."""
 
     part: int
     entry: str
@@ -28,7 +28,7 @@ class PlannedCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequence:
-    """A buffer that is written may take over the memory of the one that it `overwrites`."""
+    """A graph's calls. A buffer may take over the memory of the one that it `overwrites`."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -40,14 +40,14 @@ class Sequence:
 
     @cached_property
     def program(self) -> Program:
-        """Its buffers and faults. It has no loops of its own."""
+        """A program that lists the buffers and the faults, and has no loops."""
         given = {None, *self.inputs, *self.outputs, *self.constants}
-        early, late = (
+        in_setup, in_run = (
             dict.fromkeys(b for step in steps for b in step.buffers if b and b not in given)
             for steps in (self.setup, self.run)
         )
-        derived = tuple(buffer for buffer in early if buffer in late)
-        temporaries = tuple(b for b in early | late if (b in early) != (b in late))
+        derived = tuple(buffer for buffer in in_setup if buffer in in_run)
+        temporaries = tuple(b for b in in_setup | in_run if (b in in_setup) != (b in in_run))
         faults = tuple(fault for part in self.parts for fault in part.faults)
         return Program(
             self.inputs, self.outputs, self.constants, derived, temporaries, (), (), faults
@@ -73,7 +73,7 @@ def module_of(sequence: Sequence, target: Target) -> Module:
 
 
 def joined(sequence: Sequence, texts: abc.Sequence[str]) -> Emitted:
-    """One text that stands alone, given that of each part."""
+    """One self-contained LLVM module, given the LLVM IR of each part."""
     entries = {"ts_run": sequence.run}
     if sequence.program.derived:
         entries["ts_setup"] = sequence.setup
@@ -98,7 +98,7 @@ def _emitted(
     entries: abc.Mapping[str, abc.Sequence[PlannedCall]],
     parts: abc.Sequence[str],
 ) -> Emitted:
-    """The arena holds the temporaries, and after them that of whichever part is running."""
+    """The arena holds the temporaries first, and then the arena of whichever part is running."""
     program, texts, arena_bytes, thread_bytes = sequence.program, [], 0, 0
     slots = _slots(program)
     for name, steps in entries.items():
@@ -121,7 +121,10 @@ def _function(
     offsets: abc.Mapping[Buffer, int],
     scratch: int,
 ) -> str:
-    """It stops at the first fault, whose number then counts on from the earlier parts'."""
+    """An entry point that returns at the first fault.
+
+    Each part numbers its faults from 1, so the number of faults in earlier parts is added.
+    """
     faults_before = [0, *itertools.accumulate(len(part.faults) for part in parts)]
     lines = [
         f"%table = alloca [{max((len(step.buffers) for step in steps), default=0)} x ptr]",

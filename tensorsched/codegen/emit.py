@@ -15,7 +15,7 @@ from tensorsched.target import Target, resolve_target
 
 _Call = tuple[str, Sequence[Buffer]]
 _ARENA = Val("%arena", "ptr")
-# LLVM's time grows faster than a function's length.
+# LLVM's time grows faster than a function's length, so long runs of calls are divided.
 _CALLS_A_FUNCTION = 32
 
 
@@ -32,7 +32,7 @@ class Emitted:
         return replace(self.described(), code=self._code(target))
 
     def described(self) -> Module:
-        """The module, but for its code."""
+        """The module's description, with no machine code yet."""
         program = self.program
         return Module(
             code=b"",

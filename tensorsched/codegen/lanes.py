@@ -1,4 +1,4 @@
-"""What is known about a vector's lanes when the code is written."""
+"""What is known at compile time about each lane of a vector."""
 
 import operator
 from functools import lru_cache
@@ -59,7 +59,7 @@ class Access(NamedTuple):
     everywhere: Expr
     """The part of the mask that is the same in all lanes."""
     active: Table
-    """The part of the mask that is known now."""
+    """The part of the mask that is known at compile time, for each lane."""
     varying: Expr
     """The rest of the mask."""
 

@@ -51,17 +51,18 @@ def parameters_of(buffers: Iterable[Buffer]) -> tuple[Parameter, ...]:
 
 
 class Site(NamedTuple):
-    """Where a kernel calls the simulator: before an access of `width` bytes, or a meeting."""
+    """A place where a kernel calls the simulator: an access of `width` bytes, or a barrier or
+    warp operator, at which threads synchronise."""
 
     kind: str
     space: str
-    tensor: int  # counts the launch's slots, then its own buffers; -1 for none
+    tensor: int  # A position among the launch's slots and then its own buffers, or -1.
     width: int
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel on a GPU, for the stage `name`. `slots` count in the module's `tensors`."""
+    """One kernel on a GPU, for the stage `name`. `slots` index the module's `tensors`."""
 
     name: str
     function: str
@@ -78,11 +79,11 @@ class Launches:
     setup: tuple[Launch, ...]
     run: tuple[Launch, ...]
     temporaries: tuple[Parameter, ...]
-    offsets: tuple[int, ...]  # of each in the arena
+    offsets: tuple[int, ...]  # Where each temporary starts in the arena.
 
 
 class Call(NamedTuple):
-    """An entry of a part. `slots` count in the calling module's `tensors`, and -1 is null."""
+    """A call of a part's entry point. `slots` index the caller's `tensors`, and -1 is null."""
 
     part: int
     entry: str
@@ -95,7 +96,7 @@ class Calls:
     setup: tuple[Call, ...]
     run: tuple[Call, ...]
     temporaries: tuple[Parameter, ...]
-    offsets: tuple[int, ...]  # in the arena, of each that `run` uses
+    offsets: tuple[int, ...]  # Where each temporary that `run` uses starts in the arena.
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,10 @@ class Module:
     derived: tuple[Parameter, ...]
     arena_bytes: int
     thread_bytes: int
-    faults: tuple[str, ...]  # what each says after "index N"
+    faults: tuple[str, ...]  # Each fault's message, which follows "index N".
     launches: Launches | None = None
     calls: Calls | None = None
-    setup_only: tuple[int, ...] = ()  # the constants that `ts_run` never reads, by their places
+    setup_only: tuple[int, ...] = ()  # The positions of the constants that `ts_run` never reads.
 
     @property
     def entries(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Vectors whose lanes lie in memory in a pattern known beforehand, from plain loads."""
+"""Replaces gathers by plain loads and shuffles, where each lane's offset is a constant."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
     width = min(len(picks), 1 << (span.bit_length() - 1))
     starts = [min(start, span - width) for start in range(0, span, width)]
     whole = joined(code, [load(code, pointer, element, size, width, start) for start in starts])
-    # An idle lane repeats another, as anything else might be a slow subnormal.
+    # An unused lane repeats another lane, since an arbitrary value might be a slow subnormal.
     chosen = [pick or 0 for pick in picks]
     order = [pick // width * width + pick - starts[pick // width] for pick in chosen]
     return whole if order == list(range(whole.lanes)) else code.shuffle(whole, None, order)
@@ -31,7 +31,7 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
 def interleaved(
     code: Code, pointer: Val, element: str, size: int, picks: Sequence[int], ways: int
 ) -> Val:
-    """`pointer[pick]` in each lane, where the lanes take turns among `ways` unbroken runs."""
+    """`pointer[pick]` in each lane, where the lanes alternate among `ways` contiguous runs."""
     length = len(picks) // ways
     runs = [load(code, pointer, element, size, length, start) for start in picks[:ways]]
     order = [lane % ways * length + lane // ways for lane in range(len(picks))]
@@ -39,7 +39,7 @@ def interleaved(
 
 
 def runs_in(picks: Sequence[int]) -> int | None:
-    """Among how many unbroken runs the lanes take turns, if that is a few."""
+    """2 or 4 if the lanes alternate among that many contiguous runs, and else None."""
     for ways in (2, 4):
         if len(picks) > ways and all(b == a + 1 for a, b in zip(picks, picks[ways:], strict=False)):
             return ways
@@ -47,14 +47,14 @@ def runs_in(picks: Sequence[int]) -> int | None:
 
 
 def part(code: Code, vector: Val, start: int, width: int) -> Val:
-    """Some neighbouring lanes, or for the same reason as above a scalar for one."""
+    """Some neighbouring lanes. One lane is a scalar, as LLVM can abort on a vector of one."""
     if width == 1:
         return code.let(f"extractelement {vector}, i32 {start}", vector.element)
     return code.shuffle(vector, None, range(start, start + width))
 
 
 def joined(code: Code, parts: list[Val]) -> Val:
-    """Vectors of one length, end to end, and then anything up to a power of two of them."""
+    """Concatenates vectors of one length. Their number is padded to a power of two with poison."""
     while len(parts) > 1:
         both = range(2 * parts[0].lanes)
         pairs = zip(parts[::2], [*parts[1::2], None], strict=False)
@@ -63,7 +63,7 @@ def joined(code: Code, parts: list[Val]) -> Val:
 
 
 def transposed(code: Code, pointer: Val, element: str, size: int, rows: Sequence[int]) -> list[Val]:
-    """For each n that fits a block, `pointer[row + n]` in each lane.
+    """One vector for each column n of a 16-byte block, with `pointer[row + n]` in each lane.
 
     Shuffles are cheapest within 16-byte blocks, so the loads put each row into its block.
     """

@@ -30,13 +30,15 @@ from tensorsched.ir.walk import reads_in
 FRAME = "{i64, ptr, ptr, ptr}"
 _FRAME_POINTER = Val("%frame", "ptr")
 _POOL, _SHARED, _PRIVATE = 1, 2, 3
-# On the stack, LLVM can keep a buffer in registers. But threads have small stacks.
+# LLVM can keep a buffer in registers only if it is on the stack. Threads have small stacks, so
+# these bound one buffer, one reduction's totals, and all of a function's buffers together.
 _STACK_BUFFER_BYTES, _STACK_TOTALS_BYTES, _STACK_BYTES = 1 << 10, 1 << 14, 1 << 16
-_LONG_CHAIN = 12  # operations, each of which waits for the one before
+# Chains of more dependent operations than this are interleaved with each other.
+_LONG_CHAIN = 12
 
 
 def free_buffers(stmt: Stmt) -> list[Buffer]:
-    """Those that `stmt` uses and does not make."""
+    """The buffers that `stmt` uses and does not allocate."""
     own = {b for part in statements_in(stmt) if isinstance(part, Block) for b in part.buffers}
     used = dict.fromkeys(read.buffer for read in reads_in(all_expressions(stmt)))
     return [buffer for buffer in used if buffer not in own]
@@ -102,7 +104,7 @@ class _Writer(Writer):
         if size <= small and self._stack_bytes + size <= _STACK_BYTES:
             self._stack_bytes += size
             self._on_stack[buffer] = self.code.alloca(size)
-        if buffer in self._on_stack:  # perhaps from another version of the same tile
+        if buffer in self._on_stack:  # Another copy of the same tile may have allocated it.
             return self._on_stack[buffer]
         pointer = self.code.offset(self._scratch, "i8", self._scratch_bytes)
         self._scratch_bytes += size
@@ -140,13 +142,13 @@ class _Writer(Writer):
             reads = reads_in(expr for each in statements for expr in expressions(each))
         self.memory.find_transposes([read for read in reads if read.buffer not in written])
         with values.straight_run(written):
-            # As many chains as leave registers for their constants and temporaries.
+            # Interleave only as many chains as leave registers for constants and temporaries.
             chains = self.unit.target.vector_registers // 4
             is_free = written.isdisjoint(r.buffer for r in reads_in(_values_of(statements)))
             for n, stmt in enumerate(statements):
                 if is_free and reads and n % chains == 0:
                     batch = _values_of(statements[n : n + chains])
-                    values.in_step([value for value in batch if value.depth > _LONG_CHAIN])
+                    values.interleave([value for value in batch if value.depth > _LONG_CHAIN])
                 if isinstance(stmt, Store):
                     results = [values(value) for value in stmt.values]
                     for place, result in zip(stmt.places, results, strict=True):

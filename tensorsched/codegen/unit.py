@@ -1,4 +1,4 @@
-"""The functions of one module. Those with the same text are written once."""
+"""Collects the functions of one LLVM module. Functions with the same text are emitted once."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from tensorsched.ir.printer import quote
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.target import Target
 
-# What a load reads when its mask is false. Only an instruction's operand can span more.
+# A load whose mask is false in all lanes reads these zeros, which saves a branch.
 ZEROS = Val("@zeros", "ptr")
 ZERO_BYTES = 4096
 
@@ -18,8 +18,8 @@ ZERO_BYTES = 4096
 class Unit:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.shared_bytes = self.private_bytes = 0  # the most scratch that any nest or task needs
-        self.overlapping: set[Buffer] = set()  # those that may share memory with another
+        self.shared_bytes = self.private_bytes = 0  # The most scratch for a nest, and for a task.
+        self.overlapping: set[Buffer] = set()  # These may share memory, so are not `noalias`.
         self._names: dict[tuple[str, str], str] = {}
 
     def define(self, role: str, result: str, rest: str) -> str:
@@ -49,7 +49,7 @@ class Unit:
         data = [
             f"{ZEROS.text} = private constant [{ZERO_BYTES} x i8] zeroinitializer, align 64",
             f"@private_bytes = private constant i64 {self.private_bytes}",
-            # Or LLVM would turn our loops into calls of memcpy.
+            # Without "no-builtins", LLVM would turn our loops into calls of memcpy.
             'attributes #0 = { noinline nounwind "no-builtins" }',
         ]
         return "\n\n".join([*self.functions(), "\n".join(data)])

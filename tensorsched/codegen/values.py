@@ -1,4 +1,4 @@
-"""Expressions as LLVM values. One is a vector exactly if it depends on the current lane."""
+"""Emits expressions as LLVM values. A value is a vector exactly if it depends on the lane."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ NO_LANE = Var("lane", 1)
 
 
 class Values:
-    """Writes each expression once, for as long as its value can be used and is current."""
+    """Emits each expression once, and reuses its value while that is in scope and not stale."""
 
     def __init__(self, unit: Unit, code: Code, load: Callable[[Read], Val]) -> None:
         self.unit, self.code, self._load = unit, code, load
@@ -29,8 +29,8 @@ class Values:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """For code that does not always run: what it works out is forgotten afterwards."""
-        # A mark and not a count, since older values may be forgotten meanwhile.
+        """Surrounds code that may not run. The values that it computes are forgotten afterwards."""
+        # A count of the known values would not do, since a store may remove older ones.
         mark = object()
         self.known[mark] = Val("poison", "i1")
         yield
@@ -45,7 +45,7 @@ class Values:
 
     @contextmanager
     def straight_run(self, written: Set[Buffer]) -> Iterator[None]:
-        """Statements that share what they load from the buffers that they do not write."""
+        """Surrounds straight-line statements, which share their loads from unwritten buffers."""
         self._written = written
         yield
         for node in self._from_memory:
@@ -53,6 +53,7 @@ class Values:
         self._from_memory.clear()
 
     def stored(self) -> None:
+        """Forgets the values that a store may have made stale."""
         for node in self._from_written:
             self.known.pop(node, None)
         self._from_written.clear()
@@ -66,7 +67,10 @@ class Values:
                 self._from_written.add(node)
 
     def index_type(self, lanes: int, *bounds: int) -> str:
-        """Twice as many 32-bit indices fit a vector. A CPU's scalar is as wide as an address."""
+        """Vectors and GPUs use 32-bit indices where the bounds allow, since those are faster.
+
+        A CPU's scalar index has 64 bits, so that it needs no extension to become an address.
+        """
         is_narrow = lanes or self.unit.target.gpu
         return "i32" if is_narrow and all(-(2**31) <= x < 2**31 for x in bounds) else "i64"
 
@@ -96,8 +100,11 @@ class Values:
                 self.remember(node, self.write(node))
         return known[root]
 
-    def in_step(self, roots: Sequence[Expr]) -> None:
-        """Work these out level by level: a core looks too little ahead to overlap long chains."""
+    def interleave(self, roots: Sequence[Expr]) -> None:
+        """Emits `roots` level by level, so that their operations alternate.
+
+        A core's out-of-order window is too short to overlap long chains that come one by one.
+        """
         found, pending = dict[Expr, None](), list(reversed(roots))
         while pending:
             node = pending.pop()
@@ -147,7 +154,7 @@ class Values:
             if inside is not node:
                 parts = (self._index(part, element, lanes) for part in (outside, inside))
                 return code.binary("add", *parts)
-        elif offset:  # so that neighbouring elements share the rest
+        elif offset:  # Add the constant last, so that neighbouring elements share the rest.
             rest = self._index(index.sub(node, offset), element, 0)
             return code.binary(f"add{flags}", rest, offset)
         total = None
@@ -169,7 +176,7 @@ class Values:
     def _on_indices(self, node: Op, lanes: int) -> Val:
         code, (a, b) = self.code, node.args[-2:]
         bias = 0
-        if node.name in ("floordiv", "mod"):  # a multiple of b, which lets us divide unsigned
+        if node.name in ("floordiv", "mod"):  # Add a multiple of b, so as to divide unsigned.
             bias = -min(a.lo // b.lo, 0) * b.lo
         element = self.index_type(lanes, node.lo, node.hi, a.lo, a.hi + bias, b.lo, b.hi)
         x, y = self._index(a, element, lanes), self._index(b, element, lanes)
@@ -210,7 +217,7 @@ class Values:
         return self.code.call(self.unit.instruction(node.name[1:], args), args[0], *args)
 
     def operands(self, node: Expr) -> Sequence[Expr]:
-        """Those to work out first. The others are shallow, or not needed as they stand."""
+        """The operands to emit before `node`. It emits the others itself, if it needs them."""
         if isinstance(node, Read):
             return [arg for arg in node.args if arg.reads]
         if is_op(node, "rarely"):

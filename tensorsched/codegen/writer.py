@@ -15,7 +15,7 @@ class Writer(ABC):
 
     @abstractmethod
     def run(self, statements: Sequence[Stmt]) -> None:
-        """Write statements that hold no others."""
+        """Emits consecutive statements that have no children."""
 
     def statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Block):

@@ -1,4 +1,4 @@
-"""What an index can be: over a range of inner loops, and given conditions known to hold."""
+"""The range of an index as inner loops run, and what known conditions imply about others."""
 
 import math
 from collections.abc import Iterable, Sequence, Set
@@ -27,7 +27,7 @@ class Span:
 
 
 def span(expr: Expr, outer: Set[Var]) -> Span:
-    """Cover all that `expr` can be while the `outer` variables stand still."""
+    """A span that covers every value of `expr` while the `outer` variables are fixed."""
     spans: dict[Expr, Span] = {}
 
     def moves(node: Expr) -> bool:
@@ -79,12 +79,12 @@ class Facts:
         return bool(self._nonnegative)
 
     def lowest(self, expr: Expr) -> int:
-        """A lower bound on what is left once a multiple of a fact has cancelled a term."""
+        """A lower bound on `expr`. If `f >= 0` is a fact, `expr` is at least `expr - n * f`."""
         rests = (_cancel(expr, fact, signed=True) for fact in self._nonnegative)
         return max([expr.lo, *(rest.lo for rest in rests if rest is not None)])
 
     def decide(self, condition: Expr) -> Expr:
-        """A `nonneg` condition as TRUE or FALSE, or without the part that the facts pin down."""
+        """TRUE or FALSE if the facts decide a `nonneg` condition, or else perhaps a simpler one."""
         value = condition.args[0]
         if self.lowest(value) >= 0:
             return TRUE

@@ -54,7 +54,7 @@ class Expr:
     vars: frozenset[Var]  # the free variables
     reads: bool  # whether memory is read anywhere below
     depth: int
-    serial: int  # order of creation: sorts the terms of a sum
+    serial: int  # The order of creation, by which the terms of a sum are sorted.
     lo: int
     hi: int
 

@@ -1,4 +1,4 @@
-"""Constructors for operator nodes, which fold what is certain and never change a result."""
+"""Constructors for operator nodes. They simplify only in ways that can never change a result."""
 
 from collections.abc import Iterable, Sequence
 

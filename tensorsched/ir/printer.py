@@ -21,7 +21,8 @@ from tensorsched.ir.stmt import (
 )
 from tensorsched.ir.walk import postorder
 
-# Longer text gets a name if it is used twice, or is very long: sharing must not blow up.
+# A subexpression gets a name if it is shared and longer than the first width, or longer than the
+# second. Otherwise the text could be exponentially larger than the expression.
 _SHARED_WIDTH, _ANY_WIDTH = 40, 400
 
 

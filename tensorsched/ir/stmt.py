@@ -22,15 +22,15 @@ THREAD_INDICES: tuple[LoopKind, ...] = ("threadIdx.x", "threadIdx.y", "threadIdx
 
 
 class Accumulator(Buffer):
-    """A reduction's running totals. Only constants and lanes index it, so it fits in registers."""
+    """A reduction's running totals, which LLVM can keep in registers once loops are unrolled."""
 
 
 class Shared(Buffer):
-    """One for all the threads of a GPU's block."""
+    """A buffer in a GPU's shared memory, which all the threads of a block see."""
 
 
 class Staged(Shared):
-    """What is stored here may arrive as late as the next barrier that names the buffer."""
+    """A shared buffer whose stores are asynchronous. They end at the next barrier that names it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Store:
 
     places: tuple[Read, ...]
     values: tuple[Expr, ...]
-    streaming: bool = False  # around the caches, where the hardware can
+    streaming: bool = False  # Whether to bypass the caches, where the hardware can.
 
 
 # A fault has the offending index in this many low bits, and its own number above them.
@@ -84,14 +84,14 @@ class Report:
 
 @dataclass(frozen=True, eq=False)
 class Prefetch:
-    """A hint, so its place may lie anywhere."""
+    """A hint to fetch `place` into cache. It cannot fault, so `place` may be outside its buffer."""
 
     place: Read
 
 
 @dataclass(frozen=True, eq=False)
 class Barrier:
-    """Wait for all the threads of the block, for the sake of these buffers."""
+    """Waits for all the threads of the block. `buffers` are those whose accesses it orders."""
 
     buffers: tuple[Shared, ...]
 
@@ -104,7 +104,7 @@ NOTHING = Block(())
 class Nest:
     """A root stage with all that is attached to it.
 
-    Nests may share a body, whose buffers then stand for each one's own `arguments`.
+    Several nests may share one body. `arguments` then maps the body's buffers to this nest's.
     """
 
     name: str
@@ -123,7 +123,7 @@ class Program:
     temporaries: tuple[Buffer, ...]
     setup: tuple[Nest, ...]
     nests: tuple[Nest, ...]
-    faults: tuple[str, ...]  # what each fault code, from 1, says after "index N"
+    faults: tuple[str, ...]  # The message for each fault code, from 1. It follows "index N".
 
     def map_nests(self, change: Callable[[Stmt], Stmt]) -> Program:
         setup = tuple(replace(nest, body=change(nest.body)) for nest in self.setup)
@@ -162,7 +162,7 @@ def children(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
-    """Those of the statement itself, not of its children."""
+    """The expressions of the statement itself, not of its children."""
     if isinstance(stmt, Store):
         return *stmt.places, *stmt.values
     if isinstance(stmt, For):

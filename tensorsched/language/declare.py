@@ -53,7 +53,7 @@ def scan(
     def advance(state: Sequence[Value]) -> Any:
         return _on_elements(step, tuple(state) if several else state[0], *indices)
 
-    # Types flow from one component to another in each step, so they settle within this many.
+    # A step can pass a type from one component to another, so try one step for each component.
     probe = first
     for _ in first:
         stepped = advance(probe)
@@ -73,12 +73,14 @@ def scan(
 
 
 def _on_elements(function: Callable[..., Any], *args: object) -> Any:
-    """Call a user's function, in which indexing gives an element even of a traced tensor."""
+    """Calls a user's function with tracing off, so that indexing any tensor gives one element."""
     tracing = traced_as.set(None)
     try:
         return function(*args)
     except TypeError as error:
-        if "does not support ufuncs" not in str(error):  # NumPy's words, as `Value` asks
+        if "does not support ufuncs" not in str(
+            error
+        ):  # NumPy says this when it is given a `Value`.
             raise
         raise ComputeError(
             "NumPy's functions do not take an element of a tensor. Use Python's operators and the "
@@ -139,7 +141,11 @@ def _age(var: Var) -> int:
 
 
 def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) -> Definition:
-    """Keep a lone reduction in this stage, unless that would repeat it; the rest become stages."""
+    """The definition for `results`, which may contain reductions anywhere.
+
+    A single reduction stays in this stage, unless that would compute it again for each value of
+    an axis that it does not use. All other reductions become stages of their own.
+    """
     above = postorder(results, lambda node: node.reads and not isinstance(node, Reduce))
     parts = (*results, *(arg for node in above for arg in node.args))
     outermost = dict.fromkeys(part for part in parts if isinstance(part, Reduce))
@@ -157,7 +163,7 @@ def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) 
 
 
 def _reduction(node: Reduce, terms: Sequence[Expr], renamed: dict[Var, Expr]) -> Reduction:
-    """With axes of its own, since users may reduce over one axis in many stages."""
+    """The reduction gets its own copies of the axes, since one axis may serve many stages."""
     axes = tuple(Var(axis.name, axis.extent, origin=axis) for axis in node.axes)
     state = tuple(Var("total", dtype=var.dtype) for var in node.monoid.left)
     terms = substitute(terms, {**renamed, **dict(zip(node.axes, axes, strict=True))})

@@ -19,7 +19,7 @@ from tensorsched.ir.walk import postorder, reads_in, substitute
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Array(Buffer):
-    """A declared tensor: a stage's output, a constant, or with neither a placeholder."""
+    """A declared tensor. It is a placeholder if it has neither a `producer` nor constant `data`."""
 
     producer: Definition | None = None
     data: NDArray[Any] | None = None
@@ -124,9 +124,9 @@ def combine(monoid: Monoid, left: Sequence[Expr], right: Sequence[Expr]) -> tupl
 
 
 def definitions_of(outputs: Iterable[Array], given: Container[Array] = ()) -> list[Definition]:
-    """All that `outputs` depend on, producers first, in an order that only structure decides.
+    """The stages that `outputs` depend on, producers first. Only structure decides the order.
 
-    What is `given` needs no stage.
+    The search stops at tensors that are `given`.
     """
     order: list[Definition] = []
     seen: set[Definition] = set()

@@ -27,7 +27,7 @@ def interpret(
 
 
 class Interpreter:
-    """Expressions as a function of `parameters`, which may be any of their parts."""
+    """Evaluates `exprs`, given values for `parameters`, which may be any subexpressions."""
 
     def __init__(self, exprs: Sequence[Expr], parameters: Iterable[Expr], memory: Memory) -> None:
         self._exprs, self._parameters = exprs, tuple(parameters)
@@ -77,7 +77,7 @@ def _weighted_sum(node: Linear, *atoms: Values) -> Any:
 
 
 def held_inside(read: Read, positions: Sequence[Values]) -> tuple[Values, ...]:
-    """The positions, made safe to index with: a value from outside the tensor is never used."""
+    """Clips the positions into the tensor. That is safe: a value from outside it is never used."""
     return tuple(
         position if index.lo >= 0 and index.hi < extent else np.clip(position, 0, extent - 1)
         for index, position, extent in zip(read.indices, positions, read.buffer.shape, strict=True)
@@ -93,7 +93,8 @@ def _read(node: Read, array: Values, *args: Values) -> Any:
 class _Faults:
     """Follows bad indices through an expression, so that only those whose values are used raise.
 
-    A node's code is 0 where it is sound, and elsewhere tells the check and the index that failed.
+    Each node has an array of codes. A code is 0 where the value is valid, and elsewhere identifies
+    the check and the index that failed.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,8 @@ from tensorsched.errors import ComputeError
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BFLOAT16, ELEMENT_TYPES, FLOAT16, FLOAT32, DType
 
-# A weak operand is known by its Python type alone, int or float, and takes on the other's type.
+# An operand's type. A weak one, such as a literal, is just `int` or `float`, and adopts the type of
+# the other operand.
 Kind = DType | type
 
 
@@ -30,7 +31,7 @@ def element_type(dtype: object) -> DType:
 @cache
 def operand_type(operator: str, kinds: Sequence[Kind]) -> DType:
     """The one type in which `operator` works on such operands."""
-    # NumPy does not know bfloat16. It promotes as float16 does, and the two meet in float32.
+    # NumPy does not know bfloat16. It promotes as float16 does, and mixing the two gives float32.
     given: list[Any] = [
         (FLOAT16 if kind is BFLOAT16 else kind).numpy if isinstance(kind, DType) else kind
         for kind in kinds

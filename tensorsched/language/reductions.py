@@ -43,7 +43,7 @@ def _vars_of(axis: Axes) -> tuple[Var, ...]:
 
 
 def conform(values: Any, dtypes: Sequence[DType], what: str) -> tuple[Expr, ...]:
-    """What a user's function gave for a state, which must keep the state's types."""
+    """Converts what a user's function returned to a state's types. Refuses to narrow a value."""
     given = [as_value(each) for each in (values if isinstance(values, tuple | list) else [values])]
     if len(given) != len(dtypes):
         raise ComputeError(f"{what} has {len(given)} values where {len(dtypes)} are needed.")

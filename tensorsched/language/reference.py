@@ -18,7 +18,7 @@ from tensorsched.language.interpret import Interpreter, held_inside
 from tensorsched.language.stages import Grid, block_shape, blocks, compute_stage
 from tensorsched.language.tensor import Tensor, computation_of
 
-# A scattered element costs about this many of those in a block, which share their operands.
+# Evaluating scattered elements costs about this many times more for each than evaluating a block.
 _SCATTERED_COST = 4
 
 
@@ -63,7 +63,7 @@ def values_at(
 def _run(
     computation: Computation, arrays: Sequence[object], demands: Mapping[Definition, Values | None]
 ) -> list[Values]:
-    """The outputs, right at the flat indices that `demands` gives a stage; at all, for None."""
+    """The outputs. A stage is computed at the flat indices in `demands`, or everywhere for None."""
     memory: dict[Buffer, Values] = {a: a.data for a in computation.constants if a.data is not None}
     memory.update(zip(computation.inputs, input_arrays(computation.inputs, arrays), strict=True))
     last_reader = {array: each for each in computation.definitions for array in each.inputs}
@@ -92,7 +92,7 @@ def _pick(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Value
     size = math.prod(shape)
     if size <= max(count, 1):
         return np.arange(size)
-    # Two of a shape's faces for each axis take an equal part of half of the points.
+    # Half of the points are moved onto the shape's faces, where faults at edges would show.
     faces = [(axis, end) for axis, n in enumerate(shape) if n > 1 for end in (0, n - 1)]
     points = rng.integers(shape, size=(max(count, 2 * len(faces)), len(shape)))
     for n, (axis, end) in enumerate(faces):
@@ -123,7 +123,7 @@ def _demands(
 
 def _mark(read: Read, grid: Grid, needed: Values) -> None:
     if any(each.reads for each in read.indices) or any(v.dtype is not INDEX for v in read.vars):
-        needed[...] = True  # the data that says which elements is not computed yet
+        needed[...] = True  # The indices come from data that is not computed yet.
         return
     grid = Grid(each for each in grid.dimensions if not read.vars.isdisjoint(each))
     positions = Interpreter(read.indices, grid.vars, {})

@@ -21,18 +21,22 @@ _MOST_CASES = 256
 
 def refuse_unguarded_reads(name: str, exprs: Sequence[Expr]) -> None:
     nodes = postorder(exprs, lambda node: node.reads)
-    doubts = {node: doubt for node in nodes if isinstance(node, Read) and (doubt := _doubts(node))}
-    if not doubts:
+    unproved = {
+        node: bounds
+        for node in nodes
+        if isinstance(node, Read) and (bounds := _unproved_bounds(node))
+    }
+    if not unproved:
         return
     used = _conditions_of_use(exprs, nodes)
-    for read, bounds in doubts.items():
+    for read, bounds in unproved.items():
         for bound in bounds:
             if not _implies(used[read], bound):
                 _search(name, read, make.op("and", used[read], make.op("not", bound)))
 
 
-def _doubts(read: Read) -> list[Expr]:
-    """The bounds that the ranges of the indices do not settle. Data is checked at run time."""
+def _unproved_bounds(read: Read) -> list[Expr]:
+    """The bounds that the indices' ranges do not prove. Indices from data are checked when run."""
     pairs = zip(read.indices, read.buffer.shape, strict=True)
     return [
         bound
@@ -53,7 +57,7 @@ def _conditions_of_use(roots: Sequence[Expr], nodes: list[Expr]) -> dict[Expr, E
         elif isinstance(node, Reduce) and not all(axis.extent for axis in node.axes):
             own = FALSE
         elif isinstance(node, Reduce):
-            # An axis may also serve a reduction around this one; what is known of that is no use.
+            # An outer reduction may use the same axis. Its guards say nothing about this one's.
             own = make.all_of(c for c in make.conjuncts(own) if c.vars.isdisjoint(node.axes))
         for arg, condition in zip(node.args, extra, strict=True):
             used[arg] = make.op("or", used.get(arg, FALSE), make.op("and", own, condition))
@@ -79,7 +83,7 @@ def _outcomes(condition: Expr) -> tuple[Expr, Expr]:
 
 def _implies(premise: Expr, bound: Expr) -> bool:
     """Look for a contradiction in each case of `premise and not bound`."""
-    # One guard usually settles it, and it is the nearest. That keeps long chains of guards cheap.
+    # The nearest guard alone usually proves it. Trying that first keeps long chains cheap.
     guards = reversed(make.conjuncts(premise)) if is_op(bound, "nonneg") else ()
     if any(Facts().given(guard).decide(bound) is TRUE for guard in guards):
         return True

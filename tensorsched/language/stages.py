@@ -53,7 +53,7 @@ def squeezed(block: Block) -> tuple[int, ...]:
 
 
 def block_shape(shape: Sequence[int], points: int = BLOCK_POINTS) -> list[int]:
-    """As near to a cube as may be, where an operand that lacks an axis is used most often."""
+    """A block of at most `points`, as near to a cube as may be, which reuses operands the most."""
     sizes = [max(size, 1) for size in shape]
     while math.prod(sizes) > points:
         longest = sizes.index(max(sizes))
@@ -105,7 +105,7 @@ def _reduced(
             values = terms(*whole.coordinates(part + block))
             stacked = [np.broadcast_to(x, shape).reshape(rows, *squeezed(block)) for x in values]
             totals.append(_fold(combine, stacked))
-            while count % 2 == 0:  # as in counting in binary, totals of equal weight merge
+            while count % 2 == 0:  # Merge totals that cover equally many blocks.
                 totals[-2:] = [combine(*totals[-2], *totals[-1])]
                 count //= 2
         total = identity
@@ -150,7 +150,10 @@ def _scanned(definition: Definition, scan: Scan, memory: Memory) -> Iterator[tup
 
 
 def _known_ahead(results: Sequence[Expr], state: Sequence[Var]) -> list[Expr]:
-    """The largest parts that need no state. Gathers wait, as the state may discard their faults."""
+    """The largest subexpressions that do not use the state, and so can be computed in advance.
+
+    Checked reads are left out, since a select on the state may discard their errors.
+    """
     waiting: dict[Expr, None] = dict.fromkeys(state)
     for node in postorder(results):
         if is_op(node, "checked") or any(arg in waiting for arg in node.args):

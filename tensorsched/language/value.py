@@ -15,7 +15,7 @@ from tensorsched.ir.operators import COMPARISONS
 from tensorsched.ir.types import BOOL, FLOAT64, INDEX, INT64, UINT64, DType
 from tensorsched.language.promotion import Kind, element_type, operand_type
 
-# Index arithmetic that may pass this goes on as plain wrapping int64, outside the algebra.
+# Index arithmetic whose result may exceed this leaves the index algebra, and wraps as int64 does.
 _INDEX_RANGE = 2**56
 _ON_BOOL = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 
@@ -207,7 +207,7 @@ def _on_indices(name: str, args: list[Expr]) -> Expr | None:
 
 
 def _compare_integers(name: str, left: Value, right: Value) -> Expr:
-    """Exact, as in NumPy, even where no one type holds both sides."""
+    """Compares exactly, as NumPy does, even if no one type holds both sides."""
     for own, other in ((left, right), (right, left)):
         dtype, expr = stored(own).dtype, other._expr
         fits = expr.dtype is INDEX and dtype.lowest <= expr.lo and expr.hi <= dtype.highest

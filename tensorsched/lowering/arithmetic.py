@@ -1,4 +1,4 @@
-"""NumPy's division, remainder, power and shifts, from the operators that machines have."""
+"""Expands NumPy's floor division, modulo, power and shifts into operators that chips have."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -74,7 +74,10 @@ def _check_accesses(stmt: Stmt, lane: Var | None, codes: dict[str, int]) -> Stmt
 
 
 def _by_lane(word: Expr, wide: Expr, lane: Var) -> Expr:
-    """`wide` counts the lanes of an instruction's operands: a group for each of the loop's."""
+    """Rewrites a fault word over an instruction's `wide` lanes as one over the loop's lanes.
+
+    Each of the loop's lanes reports the faults of its own group of terms.
+    """
     assert isinstance(wide, Var)
     group = wide.extent // lane.extent
     places = (index.add(index.mul(lane, group), n) for n in range(group))
@@ -82,7 +85,7 @@ def _by_lane(word: Expr, wide: Expr, lane: Var) -> Expr:
 
 
 def _poison(buffer: Buffer) -> Stmt:
-    """So that an element that is read before it is written shows in the result."""
+    """Fills a buffer with a telltale value, so that reading before writing shows in the result."""
     value = Const(float("nan") if buffer.dtype.is_float else 0x5A5A5A5A5A5A5A5A, buffer.dtype)
     flat = Var("poisoned", buffer.size)
     pairs = zip(buffer.strides, buffer.shape, strict=True)

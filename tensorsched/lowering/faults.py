@@ -1,4 +1,4 @@
-"""Run-time errors as data: a fault word, which is 0 when all is well."""
+"""Run-time errors as data. A fault word is 0, or tells which check failed and on which index."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _NONE = Const(0, UINT64)
 
 
 def fault_word(happens: Expr, code: int, position: Expr) -> Expr:
-    """The code in the top bits and the int64 `position`, saturated, in the others."""
+    """Where the fault `happens`, a word with `code` in its top bits and `position` in the rest."""
     if code >> (64 - FAULT_INDEX_BITS):
         raise ComputeError("the computation has too many checked reads. Build it in several parts.")
     limit = 1 << (FAULT_INDEX_BITS - 1)
@@ -36,7 +36,7 @@ def report(word: Expr) -> Stmt:
 
 
 def take_out_checks(exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:
-    """The report of any bad index whose element is used, and `exprs` without their checks."""
+    """A statement that reports any bad index whose element is used, and `exprs` with no checks."""
     nodes = postorder(exprs)
     if not any(is_op(node, "checked") for node in nodes):
         return NOTHING, tuple(exprs)
@@ -49,7 +49,7 @@ def take_out_checks(exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Ex
             _, position, size, code = node.args
             below = make.op("lt", position, Const(-size.lo, INT64))
             above = make.op("le", Const(size.lo, INT64), position)
-            # An element found by a bad index means nothing, and nor does a fault that it causes.
+            # If the index was itself read through a bad index, report that first fault.
             own = fault_word(make.op("or", below, above), code.lo, position)
             found = [make.select(make.op("ne", found[1], _NONE), found[1], either([own, found[0]]))]
         words[node] = either(found)

@@ -32,7 +32,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Term, Operand], Ter
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Term:
-    """Unlike a user's `Value` it never promotes and has no limit of depth."""
+    """An expression with operators. Unlike a user's `Value`, it never promotes a type."""
 
     expr: Expr
 

@@ -57,7 +57,7 @@ def _widened(x: Term, native: bool) -> Term:
         return (bits << 16).view(FLOAT32)
     fields = (bits & 0x7FFF) << 13
     normal = fields + ((BIAS[FLOAT32] - BIAS[FLOAT16]) << 23)
-    # Give a subnormal the leading one of the least normal number, and take that off as a float.
+    # Read a subnormal as if it had a leading one, and then subtract that one's value as a float.
     subnormal = ((normal + (1 << 23)).view(FLOAT32) - 2.0**-14).bits
     exponent = bits & 0x7C00
     finite = where(exponent.equals(0), subnormal, normal)
@@ -72,7 +72,7 @@ def _narrowed(x: Term, dtype: DType, native: bool) -> Term:
         x = x.cast(FLOAT32) if exact else _within_53_bits(x).cast(FLOAT64)
     if isinstance(x.expr, Const) or (native and dtype is FLOAT16 and x.dtype is FLOAT32):
         return x.cast(dtype)
-    if dtype is BFLOAT16 and x.dtype is FLOAT32:  # the same exponents, so only the fraction is cut
+    if dtype is BFLOAT16 and x.dtype is FLOAT32:  # Their exponents are alike.
         bits = where(x.differs(x), (x.bits >> 16) | 0x40, _shifted_to_nearest(x.bits, 16))
     else:
         bits = _magnitude_bits(abs(x), dtype) | ((x.bits >> (x.dtype.bits - 16)) & 0x8000)
@@ -80,7 +80,7 @@ def _narrowed(x: Term, dtype: DType, native: bool) -> Term:
 
 
 def _within_53_bits(x: Term) -> Term:
-    """Gather a large integer's low bits into one, so that rounding twice equals rounding once."""
+    """Folds a large integer's low bits into a sticky bit, so that rounding twice does no harm."""
     if x.dtype.bits < 64:
         return x
     x = x.cast(INT64) if x.dtype is INDEX else x
@@ -92,7 +92,8 @@ def _magnitude_bits(x: Term, dtype: DType) -> Term:
     dropped = FRACTION_BITS[x.dtype] - FRACTION_BITS[dtype]
     rebias = (BIAS[x.dtype] - BIAS[dtype]) << FRACTION_BITS[x.dtype]
     normal = _shifted_to_nearest(x.at_most(2.0 ** (BIAS[dtype] + 1)).bits - rebias, dropped)
-    # Beside this number, a float's last bit is worth the least subnormal of the narrow type.
+    # Adding `aligner` rounds to a multiple of the narrow type's least subnormal, and leaves that
+    # multiple in the sum's low bits.
     least_normal = 2.0 ** (1 - BIAS[dtype])
     aligner = least_normal * 2.0**dropped
     subnormal = (x + aligner).bits - bits_of(aligner, x.dtype)

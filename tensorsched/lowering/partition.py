@@ -1,4 +1,33 @@
-"""Gives full tiles code of their own, free of guards, and edge tiles code with constant masks."""
+"""Loop partitioning: full tiles get code with no masks, and edge tiles code with constant masks.
+
+A split need not divide its loop, so at first every access carries a mask that depends on the outer
+loops. Working it out in each iteration would slow the full tiles for the sake of the last one.
+
+    for io in range(4):
+      for iii in vectorized(8):
+        C[io * 8 + iii if io * 8 + iii < 30] = A[io * 8 + iii if io * 8 + iii < 30] * 2.0
+
+becomes
+
+    for io in range(3):
+      for iii in vectorized(8):
+        C[io * 8 + iii] = A[io * 8 + iii] * 2.0
+    for io in range(3, 4):
+      for iii in vectorized(8):
+        C[io * 8 + iii if iii < 6] = A[io * 8 + iii if iii < 6] * 2.0
+
+The pass finds each tile, and derives tests on the outer loops that decide the tile's masks. It
+copies the tile for each outcome and simplifies the copies. Then it turns a test that surrounds a
+loop's whole body into that loop's bounds.
+
+It gives up in these ways, none of which changes a result:
+
+- A condition that reads memory is left alone.
+- If there would be too many copies, or an edge's masks would still depend on the outer loops, only
+  the interior gets a copy. All the edges then share the original code.
+- A test with an `else` stays a branch if the loop is parallel, or if the test bounds the loop at
+  both ends. So does any test that is not linear in the loop's variable.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,26 +55,27 @@ from tensorsched.ir.stmt import (
 from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.lowering.unroll import unrolled_size
 
-# The copies of one tile's code may add up to this many nodes. There are always two if need be,
-# and of a reduction's four, for the edges of its rows and of its columns.
+# The copies of one tile may add up to this many nodes, which bounds the time that LLVM takes.
+# However large a tile is, it may have two copies. A reduction's tile may have four, so that its
+# last rows and its last columns can both be edges.
 _NODE_BUDGET = 6_000
 _MOST_VERSIONS = 16
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Context:
     """What is known at a point in the nest."""
 
     facts: Facts
     outer: frozenset[Var] = frozenset()
-    settled: bool = False  # whether the code here was versioned already, with no loop since
+    is_versioned: bool = False  # Whether a tile was copied above, with no rolled loop in between.
 
-    def given(self, condition: Expr) -> "_Place":
+    def given(self, condition: Expr) -> "_Context":
         return replace(self, facts=self.facts.given(condition))
 
 
 def partition(stmt: Stmt) -> Stmt:
-    return _visit(simplify(stmt), _Place(Facts()))
+    return _visit(simplify(stmt), _Context(Facts()))
 
 
 def simplify(stmt: Stmt) -> Stmt:
@@ -53,7 +83,7 @@ def simplify(stmt: Stmt) -> Stmt:
 
 
 def _simplify(stmt: Stmt, facts: Facts) -> Stmt:
-    """Settle the conditions that `facts` and the enclosing tests decide."""
+    """Replaces each condition that `facts` and the enclosing tests decide by its value."""
     exprs: Sequence[Expr] = expressions(stmt)
     if facts:
         exprs = rewrite(exprs, lambda node: facts.decide(node) if is_op(node, "nonneg") else node)
@@ -69,64 +99,66 @@ def _is_rolled(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.kind in ("serial", "parallel")
 
 
-def _visit(stmt: Stmt, place: _Place) -> Stmt:
-    """A tile is a reduction's life in registers, or code with no rolled loop."""
+def _visit(stmt: Stmt, context: _Context) -> Stmt:
+    """Finds the tiles. A tile is a block that holds a reduction's totals, or else the outermost
+    statement whose loops are all unrolled or vectorized."""
     totals = isinstance(stmt, Block) and any(isinstance(b, Accumulator) for b in stmt.buffers)
     if not isinstance(stmt, If) and (totals or not any(map(_is_rolled, statements_in(stmt)))):
-        if not place.settled:
+        if not context.is_versioned:
             least = 4 if totals else 2
             versions = min(max(_NODE_BUDGET // max(unrolled_size(stmt), 1), least), _MOST_VERSIONS)
-            return _versions(stmt, replace(place, settled=True), versions)
+            return _versions(stmt, replace(context, is_versioned=True), versions)
         if not totals:
             return stmt
-    return _descend(stmt, place)
+    return _descend(stmt, context)
 
 
-def _descend(stmt: Stmt, place: _Place) -> Stmt:
+def _descend(stmt: Stmt, context: _Context) -> Stmt:
     if isinstance(stmt, If):
-        then = _visit(stmt.then, place.given(stmt.condition))
-        otherwise = _visit(stmt.otherwise, place.given(make.op("not", stmt.condition)))
+        then = _visit(stmt.then, context.given(stmt.condition))
+        otherwise = _visit(stmt.otherwise, context.given(make.op("not", stmt.condition)))
         return when(stmt.condition, then, otherwise)
     if isinstance(stmt, For) and stmt.kind != "vectorized":
-        inside = _Place(
-            place.facts, place.outer | {stmt.var}, place.settled and not _is_rolled(stmt)
+        inside = _Context(
+            context.facts, context.outer | {stmt.var}, context.is_versioned and not _is_rolled(stmt)
         )
         body = _visit(stmt.body, inside)
         if _is_rolled(stmt):
-            return _cut(stmt, stmt.start, stmt.stop, body)
+            return _tests_to_bounds(stmt, stmt.start, stmt.stop, body)
         return remake(stmt, expressions(stmt), [body])
-    return stmt if isinstance(stmt, For) else map_children(stmt, lambda part: _visit(part, place))
+    return stmt if isinstance(stmt, For) else map_children(stmt, lambda part: _visit(part, context))
 
 
-def _versions(tile: Stmt, place: _Place, budget: int) -> Stmt:
-    tests = _tests(tile, place)
+def _versions(tile: Stmt, context: _Context, budget: int) -> Stmt:
+    """At most `budget` simplified copies of `tile`, each behind its tests."""
+    tests = _tests(tile, context)
     if not tests:
-        return _descend(tile, place)
+        return _descend(tile, context)
     if 2 ** len(tests) <= budget:
         for test, conditions in tests.items():
-            edge = place.given(make.op("not", test))
-            if all(edge.facts.decide(each).vars.isdisjoint(place.outer) for each in conditions):
-                sides = place.given(test), edge
+            edge = context.given(make.op("not", test))
+            if all(edge.facts.decide(each).vars.isdisjoint(context.outer) for each in conditions):
+                sides = context.given(test), edge
                 return when(
                     test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in sides)
                 )
     interior = make.all_of(tests)
-    full = place.given(interior)
-    return when(interior, _descend(_simplify(tile, full.facts), full), _descend(tile, place))
+    full = context.given(interior)
+    return when(interior, _descend(_simplify(tile, full.facts), full), _descend(tile, context))
 
 
-def _tests(tile: Stmt, place: _Place) -> dict[Expr, list[Expr]]:
-    """Tests on the outer loops, each with the tile's conditions that it settles by holding."""
+def _tests(tile: Stmt, context: _Context) -> dict[Expr, list[Expr]]:
+    """Tests on the outer loops, each with the tile's conditions that are decided if it holds."""
     stores = [part for part in statements_in(tile) if isinstance(part, Store)]
     groups: dict[Expr, list[tuple[int, Expr]]] = {}
     for node in postorder([expr for store in stores for expr in expressions(store)]):
         if not is_op(node, "nonneg") or node.reads:
             continue
-        outside, inside = index.separate(node.args[0], node.vars - place.outer)
+        outside, inside = index.separate(node.args[0], node.vars - context.outer)
         always, never = index.add(outside, inside.lo), index.sub(-1 - inside.hi, outside)
-        possible = [each for each in (always, never) if _may_hold(each, place.facts)]
+        possible = [each for each in (always, never) if _may_hold(each, context.facts)]
         if possible and outside.vars:
-            # The outcome that more iterations have is the one to make fast.
+            # Specialise for whichever outcome more iterations have.
             terms, offset = index.terms_of(max(possible, key=lambda each: each.hi))
             groups.setdefault(index.weighted_sum(terms.items()), []).append((offset, node))
     return {
@@ -140,8 +172,8 @@ def _may_hold(value: Expr, facts: Facts) -> bool:
     return test is not FALSE and (test is TRUE or facts.decide(test) is not FALSE)
 
 
-def _cut(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
-    """Turn a test of the loop's variable, around all its body, into the bounds of loops."""
+def _tests_to_bounds(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
+    """If the loop's whole body is a test of its variable, turns that test into loop bounds."""
     var, low, high, left = whole.var, start, stop, []
     if not isinstance(body, If):
         return loop(var, start, stop, whole.kind, body)
@@ -159,7 +191,7 @@ def _cut(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
     if body.otherwise is NOTHING:
         if (low, high) == (start, stop):
             return loop(var, start, stop, whole.kind, body)
-        return _cut(whole, low, high, when(rest, body.then))
+        return _tests_to_bounds(whole, low, high, when(rest, body.then))
     if var in rest.vars or whole.kind == "parallel" or (low is not start and high is not stop):
         return loop(var, start, stop, whole.kind, body)
     if low is start:
@@ -174,4 +206,9 @@ def _cut(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
             body.otherwise,
             body.then,
         )
-    return block([_cut(whole, start, middle, before), _cut(whole, middle, stop, after)])
+    return block(
+        [
+            _tests_to_bounds(whole, start, middle, before),
+            _tests_to_bounds(whole, middle, stop, after),
+        ]
+    )

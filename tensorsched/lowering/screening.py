@@ -1,7 +1,25 @@
-"""Lets a contraction by minimum or maximum, such as min-plus, skip its tests for NaN.
+"""Screens the operands of a min-plus product, or the like, so that it can skip its tests for NaN.
 
-On x86 those tests double the work. Whether one operation on two elements can give NaN follows from
-the ranges of its operands, which are cheap to find. So the nest comes twice, behind that question.
+Our `min` and `max` pass a NaN on. x86's instructions do not, and the extra test doubles the work.
+But whether `a + b` can be NaN follows from the least and greatest elements of the two operands, and
+finding those takes far less time than the product. So the nest is emitted twice. In outline,
+
+    total = min(total, A[i, k] + B[k, j])
+
+becomes
+
+    find the least and the greatest element of A, and of B
+    if no sum of those extremes or of zero is NaN:
+      total = least(total, A[i, k] + B[k, j])
+    else:
+      total = min(total, A[i, k] + B[k, j])
+
+where `least` is the bare instruction.
+
+This is done only on x86, and for at most one stage of a nest. That stage must reduce by `min` or
+`max`, in float32 or float64. Its term must be one add, sub, mul, min or max, perhaps under `abs` or
+`neg`, of elements of two tensors from outside the nest, or of padded copies of them. If the stage
+uses each element only a few times, the extra pass would not pay, and it is left alone.
 """
 
 import itertools
@@ -18,7 +36,7 @@ from tensorsched.schedule.regions import Geometry
 from tensorsched.schedule.state import State
 from tensorsched.target import Target
 
-# How often each element must be used for one more pass over it not to matter.
+# Each element must be used this many times, so that one more pass over it costs little.
 _LEAST_REUSE = 16
 Geometries = Mapping[int, Geometry]
 
@@ -74,7 +92,7 @@ def _operation(
 
 
 def _source(expr: Expr, made: Mapping[Array, Definition]) -> Array | None:
-    """The tensor from outside the nest that `expr` is an element of, or else zero."""
+    """The tensor from outside the nest of which `expr` is an element, unless it is zero padding."""
     while True:
         if is_op(expr, "select") and expr.args[2] is Const(0, expr.dtype):
             expr = expr.args[1]
@@ -87,7 +105,8 @@ def _source(expr: Expr, made: Mapping[Array, Definition]) -> Array | None:
 
 
 def _range_of(array: Array) -> Definition:
-    """Its least and greatest elements, stretched to take in zero, and then the number 1."""
+    """A stage with three results: the least and the greatest of `array`'s elements and zero, and
+    the number 1, which `_without_tests` needs to have in memory."""
     left, right, state = (tuple(Var(n, 1, array.dtype) for n in ("low", "high")) for _ in range(3))
     combined = make.op("min", left[0], right[0]), make.op("max", left[1], right[1])
     monoid = Monoid(left, right, combined, (Const(0, array.dtype),) * 2)
@@ -98,7 +117,7 @@ def _range_of(array: Array) -> Definition:
 
 
 def _critical_values(extremes: Definition) -> list[Expr]:
-    """A NaN comes only from a NaN, from two infinities, or from an infinity and zero."""
+    """The values to try. A result is NaN only for a NaN, two infinities, or infinity times zero."""
     return [
         *(Read(array, ()) for array in extremes.outputs[:2]),
         Const(0, extremes.outputs[0].dtype),
@@ -113,9 +132,11 @@ def _vectorized(definition: Definition) -> State:
 
 
 def _without_tests(definition: Definition, one: Expr | None) -> Definition:
-    """AMD's adders also take the minima, so sums move to its multipliers as `a * one + b`.
+    """The same reduction with `least` or `greatest`.
 
-    That is exact. LLVM would undo it if it knew what `one` holds.
+    On AMD's chips, minima and additions compete for the same ports. Given `one`, a sum is written
+    as `a * one + b`, which is exact and runs on the multipliers. `one` is read from memory, since
+    LLVM would simplify a literal away.
     """
     assert definition.reduction is not None
     reduction = definition.reduction

@@ -1,4 +1,30 @@
-"""Where the elements of each tensor are kept."""
+"""Storage for attached stages, with sliding windows and storage folding.
+
+An attached stage's buffer holds only its region. If the stage is stored at a loop further out than
+the one at which it is computed, consecutive regions may overlap, and the overlap need not be
+computed again. For `C[i] = P[i] + P[i + 2]`, computing and storing `P` at the same loop gives
+
+    for ii in range(32):
+      P: float32[3]
+      for i in range(3):
+        P[i] = A[ii + i] * 2.0
+      C[ii] = P[0] + P[2]
+
+Stored further out, the buffer is folded into a ring whose length is a power of two. Each iteration
+after the first then computes only the new element:
+
+    P: float32[4]
+    for ii in range(32):
+      for i in range(3):
+        if i - where(ii < 1, 0, 2) >= 0:
+          P[(ii + i) % 4 if i - where(ii < 1, 0, 2) >= 0] = A[ii + i] * 2.0
+      C[ii] = P[ii % 4] + P[(ii + 2) % 4]
+
+A region that does not move at all is computed in the first iteration only. Otherwise the window
+must move along one dimension, forwards, by a constant step that is shorter than the window. That
+dimension must not be the last one of a vectorized stage. If any of this fails, each iteration
+computes its whole region.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +42,9 @@ class Storage:
 
     buffers: dict[Array, Buffer]
     starts: tuple[Expr, ...]
-    ring: int | None  # the dimension that wraps around
-    is_new: Expr  # whether the stage's current element is not left from an earlier iteration
-    still: frozenset[Var]  # the loops outside the stage
+    ring: int | None  # The dimension that is folded, so that its index wraps around.
+    is_new: Expr  # False where an earlier iteration has computed the current element.
+    enclosing: frozenset[Var]  # The variables of the loops outside the stage.
 
     def locate(self, array: Array, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
         buffer = self.buffers[array]
@@ -28,7 +54,7 @@ class Storage:
         )
 
     def holds(self, array: Array, indices: Sequence[Expr]) -> bool:
-        """Whether `indices` stay in the buffer, where the bounds of their parts would not tell."""
+        """Whether `indices` are sure to stay in the buffer, so that the access needs no mask."""
         if self.ring is not None:
             return False
         for position, start, size in zip(
@@ -36,7 +62,7 @@ class Storage:
         ):
             local = index.sub(position, start)
             if local.lo < 0 or local.hi >= size:
-                covered = span(position, self.still)
+                covered = span(position, self.enclosing)
                 first = index.sub(covered.start, start)
                 if first.lo < 0 or first.hi + covered.extent > size:
                     return False
@@ -52,13 +78,14 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
         shape[ring] = 1 << (shape[ring] - 1).bit_length()
     lanes = geometry.variables[plan.vector_loop] if plan.vector_loop else None
     if lanes and shape and index.stride(geometry.values[plan.axes[-1]], lanes) == 1:
-        # Rows of whole vectors are aligned, and give the last vector room to be stored whole.
+        # Pad each row to whole vectors, so that rows are aligned and the last store needs no mask.
         shape[-1] += -shape[-1] % lanes.extent
     buffers = {a: Buffer(a.name, tuple(shape), a.dtype) for a in plan.definition.outputs}
     return Storage(buffers, tuple(part.start for part in region), ring, is_new, geometry.enclosing)
 
 
 def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:
+    """The `ring` and `is_new` of the stage's storage."""
     plan, region = geometry.plan, geometry.region
     if plan.stored_at in (None, plan.computed_at) or step.extent == 1:
         return None, TRUE
@@ -77,6 +104,9 @@ def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:
 
 
 def safe_to_read(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """A mask for memory's sake alone: a value from the wrong place is never used."""
+    """A mask that only keeps a read inside the buffer.
+
+    It may let an index stray into another row, since the value of such a read is never used.
+    """
     flat = index.flatten(indices, buffer.strides)
     return TRUE if flat.lo >= 0 and flat.hi < buffer.size else make.within(indices, buffer.shape)

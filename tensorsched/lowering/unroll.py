@@ -1,4 +1,4 @@
-"""Writes out unrolled loops, which turns their masks and indices into constants."""
+"""Replaces unrolled loops by copies of their bodies, in which masks and indices then fold."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +14,7 @@ _Substitution = Callable[[Sequence[Expr], Mapping[Var, Expr]], Sequence[Expr]]
 
 
 def unrolled_size(stmt: Stmt) -> int:
-    """The number of expression nodes, were all unrolled loops written out."""
+    """The number of expression nodes that `stmt` will have after unrolling."""
     parts = children(stmt)
     if not parts:
         return len(postorder(expressions(stmt)))
@@ -35,7 +35,7 @@ def refuse_huge_unrolling(stmt: Stmt) -> None:
 
 
 def unroll(stmt: Stmt) -> Stmt:
-    # Copies have most of their reads in common, and those are the costly part to rebuild.
+    # Most reads recur in several copies and are costly to rebuild, so they are memoised.
     reads: dict[tuple[Expr | None, ...], Expr] = {}
 
     def written_out(exprs: Sequence[Expr], values: Mapping[Var, Expr]) -> Sequence[Expr]:
@@ -71,7 +71,7 @@ def _unrolled(stmt: Stmt, values: Mapping[Var, Expr], written_out: _Substitution
 
 
 def _join_vectors(stmt: Stmt) -> Stmt:
-    """Neighbouring vector loops over one variable become one, whose reads can be shared."""
+    """Fuses neighbouring vector loops over one variable, so that they can share their loads."""
     if not isinstance(stmt, Block):
         return stmt
     runs: list[tuple[Stmt, list[Stmt]]] = []

@@ -1,4 +1,24 @@
-"""Cuts each vector loop, of any length, into the target's own vectors."""
+"""Cuts a vectorized loop of any length into the target's own vectors.
+
+A schedule may vectorize a loop of any extent, so that it suits every chip. With 8 lanes,
+
+    for i in vectorized(24):
+      C[i] = A[i] * 2.0
+
+becomes
+
+    for io in unrolled(3):
+      for ii in vectorized(8):
+        C[io * 8 + ii] = A[io * 8 + ii] * 2.0
+
+This works on the plan, before any loop IR exists. An incomplete last vector is therefore the edge
+of an ordinary split, and is masked like any other. A loop that is shorter than a vector gets the
+next power of two as its lanes.
+
+A loop of more than 16 vectors is not fully unrolled, and gets a serial loop outside. A tensorized
+stage takes its instruction's lanes. If the target lacks the instruction or the loops do not fit it,
+the instruction is dropped and plain vector code remains.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +31,16 @@ from tensorsched.schedule.custom_instruction import runs_on
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.target import Target
 
-# A longer loop goes round, with enough vectors in each turn to hide a reduction's latency.
 _MOST_UNROLLED_VECTORS = 16
-_VECTORS_A_TURN = 4
+# A long reduction keeps this many vectors of totals, which hides the latency of each addition.
+_REDUCTION_VECTORS = 4
 
 
 def lanes_for(definition: Definition, target: Target) -> int:
-    """As many as a register holds of the widest type in the stage's main work."""
+    """How many elements fit a register, for the widest type in the stage's innermost loop."""
     reduction = definition.reduction
     nodes = postorder(reduction.terms if reduction else definition.results)
-    least = 1 if target.gpu else 4  # a CPU's lanes hold narrow floats as float32
+    least = 1 if target.gpu else 4  # A CPU computes 16-bit floats as float32.
     sizes = [
         max(node.dtype.bytes, least * node.dtype.is_float)
         for node in nodes
@@ -32,7 +52,7 @@ def lanes_for(definition: Definition, target: Target) -> int:
 def fit_vectors(
     plan: Plan, extents: Mapping[Loop, int], target: Target
 ) -> tuple[Plan, Mapping[Loop, int]]:
-    """Afterwards the two innermost loops count unrolled vectors and their lanes, a power of two."""
+    """In the new plan, the two innermost loops run over unrolled vectors and over their lanes."""
     loop, instruction = plan.vector_loop, plan.instruction
     if loop is None:
         return plan, extents
@@ -45,9 +65,9 @@ def fit_vectors(
     kinds: dict[Loop, LoopKind] = {each: k for each, k in plan.kinds.items() if each is not loop}
     plan, sizes = replace(plan, loops=plan.order, kinds={}, instruction=instruction), dict(extents)
     if size > lanes * _MOST_UNROLLED_VECTORS:
-        step = lanes * (_VECTORS_A_TURN if loop.is_reduction else 1)
-        plan, turns, loop = plan.split(loop, step)
-        sizes[turns], sizes[loop] = -(-size // step), step
+        step = lanes * (_REDUCTION_VECTORS if loop.is_reduction else 1)
+        plan, outer, loop = plan.split(loop, step)
+        sizes[outer], sizes[loop] = -(-size // step), step
     plan, vectors, lane = plan.split(loop, lanes)
     sizes[vectors], sizes[lane] = -(-sizes[loop] // lanes), lanes
     return replace(plan, kinds={**kinds, vectors: "unrolled", lane: "vectorized"}), sizes

@@ -22,7 +22,7 @@ class Instruction:
     _reduction: Reduction
     _llvm: str
     _features: frozenset[str]
-    rows: int = 1  # of `lanes` totals each; a tensor core has several
+    rows: int = 1  # A tensor core has several rows of `lanes` totals.
 
     @property
     def _operands(self) -> tuple[Array, ...]:

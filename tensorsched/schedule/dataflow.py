@@ -93,16 +93,16 @@ def inline(state: State, stage: int) -> None:
 def _merge_reduction(
     state: State, plan: Plan, reduction: Reduction, expand: Callable[[Read], Expr]
 ) -> None:
-    """Give the only consumer this stage's reduction, so that it finishes each total."""
+    """Moves a reduction into its only consumer, whose results then use the totals directly."""
     definition = plan.definition
     first, *others = (state.plans[stage] for stage in state.consumers(plan.stage))
-    host = first.definition
-    reads = [read for read in reads_in(host.expressions) if read.buffer in definition.outputs]
+    consumer = first.definition
+    reads = [read for read in reads_in(consumer.expressions) if read.buffer in definition.outputs]
     indices = reads[0].indices
     if (
         others
-        or host.reduction
-        or host.scan
+        or consumer.reduction
+        or consumer.scan
         or any(read.indices != indices for read in reads)
         or make.within(indices, definition.shape) is not TRUE
     ):
@@ -112,8 +112,8 @@ def _merge_reduction(
             "Use compute_at to keep it small."
         )
     terms = substitute(reduction.terms, dict(zip(definition.axes, indices, strict=True)))
-    results = replace_nodes(host.results, {read: expand(read) for read in reads})
-    merged = replace(host, results=results, reduction=replace(reduction, terms=terms))
+    results = replace_nodes(consumer.results, {read: expand(read) for read in reads})
+    merged = replace(consumer, results=results, reduction=replace(reduction, terms=terms))
     state.put(first.with_reduction_of(_not_too_deep(merged)))
 
 
@@ -155,10 +155,10 @@ def cache_read(
 
 
 def without_reduction(state: State, plan: Plan, step: str) -> Plan:
-    """`plan` with its spatial loops alone, which keep all that was done to them."""
+    """`plan` without its reduction loops. The other loops keep their splits, order and kinds."""
     for loop in plan.history:
         if loop.is_reduction:
-            state.fates[loop] = f"was consumed by step {len(state.trace) + 1}, {step}"
+            state.removal_notes[loop] = f"was consumed by step {len(state.trace) + 1}, {step}"
     return replace(
         plan,
         reduce_axes=(),
@@ -214,7 +214,7 @@ def rfactor(state: State, loop: Loop) -> int:
 def _terms_by_loop(
     plan: Plan, reduction: Reduction, extents: Mapping[Loop, int], variables: Mapping[Loop, Var]
 ) -> tuple[Expr, ...]:
-    """The terms over the reduction's current loops: the identity where those overshoot."""
+    """The terms as functions of the current loops. Past a split's end they are the identity."""
     region = tuple(Span(ZERO, size) for size in plan.definition.shape)
     values = Geometry(plan, region, extents, variables, frozenset()).values
     valid = make.all_of(

@@ -29,16 +29,17 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
         for each in plan.lookaheads:
             if each.loop is loop:
                 lines.append(f"{indent}prefetch {quote(each.array.name)}, {each.distance} ahead")
-        for guest, other in reversed(list(geometries.items())):
+        for inner_stage, other in reversed(list(geometries.items())):
             if (other.plan.stored_at or other.plan.computed_at) is loop:
                 shape = tuple(part.extent for part in other.region)
                 kind = Shared if other.plan.is_shared else Buffer
                 for array in other.plan.definition.outputs:
                     lines.append(indent + format_buffer(kind(array.name, shape, array.dtype)))
             if other.plan.computed_at is loop:
-                lines += _nest(geometries, guest, indent)
+                lines += _nest(geometries, inner_stage, indent)
     step, finish = _statements(plan)
-    # The finish stands after the innermost reduction loops; with others around, in their last turn.
+    # Results are stored after the innermost reduction loops. If there are more reduction loops
+    # further out, that happens only in their last iteration.
     outside = list(dropwhile(lambda loop: loop.is_reduction, reversed(plan.order)))
     if finish and any(loop.is_reduction for loop in outside):
         finish[-1] += "  # at the end"

@@ -1,4 +1,4 @@
-"""Defining instructions, and those that come defined. Traces know an instruction by its name."""
+"""`ts.instruction`, and the built-in instructions. A trace refers to one by its name."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -72,7 +72,7 @@ def _define(
 
 
 def defined_by_users() -> list[list[Any]]:
-    """As JSON. It is all that compiled code depends on beside an instruction's name."""
+    """The users' instructions as JSON, for cache keys and for other processes."""
     return [
         [serial.to_json(each._meaning), name, each._llvm, sorted(each._features)]
         for name, each in _defined.items()
@@ -80,7 +80,7 @@ def defined_by_users() -> list[list[Any]]:
 
 
 def define_again(definitions: Sequence[Sequence[Any]]) -> None:
-    """Takes what `defined_by_users` gave in another process."""
+    """Defines the instructions that `defined_by_users` listed in another process."""
     for data, name, llvm, features in definitions:
         meaning = serial.outline(data)
         inputs, (output,) = [*map(Tensor, meaning.inputs)], map(Tensor, meaning.outputs)
@@ -99,7 +99,7 @@ def instruction_named(name: object) -> Instruction:
 
 @cache
 def built_in() -> dict[str, Instruction]:
-    """Where several fit a stage and a target, the first is the fastest."""
+    """The CPUs' instructions. If several fit a stage and a target, the first is fastest."""
     found = {}
     for name, left, right, lanes, group, features, llvm in (*_x86(), *_arm()):
         a, b = (placeholder((lanes, group), t, name=n) for t, n in ((left, "a"), (right, "b")))

@@ -1,4 +1,4 @@
-"""Layouts for a copy of a tensor: each new index is one digit of an old one."""
+"""Layouts for `cache_read`. Each index of the copy is a mixed-radix digit of an original index."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Digit(NamedTuple):
 
 
 def digits_of(layout: Callable[..., Any] | None, array: Array) -> list[Digit]:
-    """Read a user's function, on indices too large for any division to fold away."""
+    """Traces a user's layout function. The indices get huge ranges, so that no division folds."""
     if layout is None:
         return [Digit(axis) for axis in range(len(array.shape))]
     axes = [Var(f"i{n}", limits.TENSOR_ELEMENTS) for n in range(len(array.shape))]
@@ -64,7 +64,7 @@ def digits_of(layout: Callable[..., Any] | None, array: Array) -> list[Digit]:
 
 
 def check_digits(digits: Sequence[Digit], array: Array) -> None:
-    """The digits of each axis must follow on from each other, and reach its end."""
+    """Each axis's digits must leave no gap, must not overlap, and must cover the whole axis."""
     fits = all(digit.axis < len(array.shape) for digit in digits)
     for axis, size in enumerate(array.shape):
         reach = 1

@@ -23,7 +23,8 @@ def refusal(state: State, loop: Loop, problem: str, mend: str) -> ScheduleError:
 
 
 def verify(state: State, changed: list[int]) -> None:
-    # A stage that has just moved comes first: until it is cleared, its host may lie inside it.
+    # Check the moved stages first. An illegal move can attach a stage inside itself, and the walks
+    # below would then never end.
     for stage in changed:
         _check_placement(state, state.plans[stage])
     moved = dict.fromkeys(each for stage in changed for each in state.inside(stage))
@@ -41,9 +42,9 @@ def _check_placement(state: State, plan: Plan) -> None:
     if loop is None:
         return
     where = f"{name} cannot be computed at {state.describe(loop)}"
-    host = state.plans[loop.stage]
-    covered = host.order[-2 - host.uses_tensor_cores :] if host.instruction else ()
-    if loop is host.vector_loop or loop in covered:
+    parent = state.plans[loop.stage]
+    covered = parent.order[-2 - parent.uses_tensor_cores :] if parent.instruction else ()
+    if loop is parent.vector_loop or loop in covered:
         raise ScheduleError(
             f"{where}, whose iterations run at once, as one instruction. Use a loop further out."
         )
@@ -54,11 +55,11 @@ def _check_placement(state: State, plan: Plan) -> None:
                 f"{where}: {other} reads it outside that loop. Compute {other} inside the loop "
                 f"first, inline it, or compute {name} at a loop around both."
             )
-    if host.definition.reduction and any(each.is_reduction for each in _up_to(host, loop)):
-        after = {read.buffer for read in reads_in(host.definition.results)}
+    if parent.definition.reduction and any(each.is_reduction for each in _up_to(parent, loop)):
+        after = {read.buffer for read in reads_in(parent.definition.results)}
         if not after.isdisjoint(plan.definition.outputs):
             raise ScheduleError(
-                f"{where}: {quote(host.name)} reads it after its reduction has ended. "
+                f"{where}: {quote(parent.name)} reads it after its reduction has ended. "
                 "Use a loop outside all the reduction's loops."
             )
     if plan.stored_at:
@@ -94,10 +95,12 @@ def _check_sizes(state: State, plan: Plan) -> None:
             f"{limits.LOOP_DEPTH}. Fuse some, or attach it further out."
         )
     unrolled = [loop for loop in loops if state.plans[loop.stage].kind(loop) == "unrolled"]
-    # Whole tensors give a quick bound on the extents; only past that do we need the true ones.
-    hosts = [state.plans[stage] for stage in {loop.stage for loop in unrolled}]
+    # The extents for whole tensors are an upper bound, which usually saves bounds inference.
+    parents = [state.plans[stage] for stage in {loop.stage for loop in unrolled}]
     extents: Mapping[Loop, int] = {
-        loop: size for host in hosts for loop, size in host.extents(host.definition.shape).items()
+        loop: size
+        for parent in parents
+        for loop, size in parent.extents(parent.definition.shape).items()
     }
     if math.prod(extents[loop] for loop in unrolled) > limits.UNROLLED_COPIES:
         geometries = infer(state, state.root_of(plan.stage))
@@ -117,7 +120,7 @@ def _check_threads(state: State, plan: Plan) -> None:
 
     if plan.bound or plan.uses_tensor_cores:
         check_bindings(plan)
-        # As for unrolling, the true extents are needed only if the whole tensor's fail.
+        # Bounds inference is needed only if the check fails with the whole tensor's extents.
         with suppress(ScheduleError):
             return check(plan.extents(plan.definition.shape))
         check(extents_of(state, plan.stage))

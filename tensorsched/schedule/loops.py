@@ -16,23 +16,23 @@ from tensorsched.schedule.regions import extents_of
 from tensorsched.schedule.state import State
 
 
-def _plain(state: State, loop: Loop, action: str) -> Plan:
-    """The plan of a loop that is about to be replaced, so nothing may depend on it."""
+def _consume(state: State, loop: Loop, action: str) -> Plan:
+    """The plan of a loop that `action` replaces. Refuses if the loop is marked or holds a stage."""
     plan = state.plans[loop.stage]
     users = [f"is {plan.kind(loop)}"] if loop in plan.kinds else []
     users += [f"prefetches {quote(a.array.name)}" for a in plan.lookaheads if a.loop is loop]
-    for guest in (state.plans[stage] for stage in state.inside(loop.stage)[1:]):
-        if loop in (guest.computed_at, guest.stored_at):
-            users.append(f"holds {quote(guest.name)}")
+    for other in (state.plans[stage] for stage in state.inside(loop.stage)[1:]):
+        if loop in (other.computed_at, other.stored_at):
+            users.append(f"holds {quote(other.name)}")
     if users:
         problem = f"cannot {action} {state.describe(loop)}: it {users[0]}."
         raise refusal(state, loop, problem, f"{action.capitalize()} it before that step.")
-    state.fates[loop] = f"was consumed by step {len(state.trace) + 1}, {action}"
+    state.removal_notes[loop] = f"was consumed by step {len(state.trace) + 1}, {action}"
     return plan
 
 
 def split(state: State, loop: Loop, size: int, into_parts: bool = False) -> tuple[Loop, Loop]:
-    plan, outer, inner = _plain(state, loop, "split").split(loop, size, into_parts)
+    plan, outer, inner = _consume(state, loop, "split").split(loop, size, into_parts)
     state.put(plan)
     return outer, inner
 
@@ -44,7 +44,7 @@ def split_into(state: State, loop: Loop, parts: int) -> tuple[Loop, Loop]:
 def fuse(state: State, loops: Sequence[Loop]) -> Loop:
     plan, outer = state.plans[loops[0].stage], loops[0]
     for before, inner in pairwise(loops):
-        _plain(state, before, "fuse"), _plain(state, inner, "fuse")
+        _consume(state, before, "fuse"), _consume(state, inner, "fuse")
         what = f"cannot fuse {state.describe(before)} with {quote(inner.name)}"
         at = plan.loops.index(outer)
         if plan.loops[at + 1 : at + 2] != (inner,):
@@ -120,7 +120,7 @@ def tensorize(state: State, loop: Loop, instruction: Instruction) -> None:
     plan = state.plans[loop.stage]
     what = f"cannot tensorize {state.describe(loop)} with {quote(instruction.name)}"
     covered = plan.loops[plan.loops.index(loop) :]
-    if instruction.rows > 1:  # the rules that hold after every step look at its loops
+    if instruction.rows > 1:  # `legality` checks a tensor core's loops after every step.
         if len(covered) != 3:
             problem = f"{what}: it stands for the three innermost loops: rows, columns and terms."
             raise refusal(state, loop, problem, "Split and reorder to get those loops.")

@@ -1,4 +1,10 @@
-"""Online softmax: sums of exponentials in one pass, as if their maximum were known already."""
+"""Online softmax: computes `softmax(x) @ v` in one pass over each row.
+
+The plain form needs a row's maximum before any weight, so the whole row must be stored. Here the
+row is cut into pieces. Each piece has its own maximum, and its weights and sums are relative to
+that. The pieces are then combined by a reduction that rescales whichever side has the lower
+maximum. `find_softmax` says which stages this applies to.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +24,11 @@ from tensorsched.schedule.state import State
 
 @dataclass(frozen=True)
 class Softmax:
-    """Of weights `exp(score - shift(peak))`: `total` sums them, `mixed` sums `weight * factor`."""
+    """The parts of a softmax whose weights are `exp(score - shift(peak))`.
+
+    `peak` is the row's maximum and `total` the sum of its weights. The stage `mixed` sums
+    `weight * factor`.
+    """
 
     score: Expr
     peak: Read
@@ -94,7 +104,7 @@ def _reduces(state: State, read: Read, operator: str, term: Expr, along: Var) ->
 
 
 def _finished(state: State, read: Read, total: Expr) -> Expr:
-    """The element that is read, if its reduction comes to `total`."""
+    """The value of the element that `read` names, with `total` in place of its reduction."""
     source = _source(state, read)
     assert source.reduction is not None
     names = (*source.axes, *source.reduction.state)
@@ -153,12 +163,12 @@ def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
 
 
 def _finite(peak: Expr) -> Expr:
-    """So that a piece of nothing but -inf has weights of 0."""
+    """Raises -inf to the lowest float, so that a fully masked piece has weights of 0, not NaN."""
     return make.op("max", peak, Const(float(np.finfo(peak.dtype.numpy).min), peak.dtype))
 
 
 def _rescaling(dtype: DType) -> Monoid:
-    """Of a peak and two sums that are relative to it. The side with the lower peak shrinks."""
+    """Combines (peak, sum, weighted sum) triples, scaling down the side with the lower peak."""
     left, right = (tuple(Var(side, 1, dtype) for _ in range(3)) for side in "ab")
     zero, one = Const(0, dtype), Const(1, dtype)
     gap = make.op("sub", _finite(left[0]), _finite(right[0]))

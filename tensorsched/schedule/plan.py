@@ -14,10 +14,10 @@ from tensorsched.schedule.custom_instruction import Instruction
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Its extent is not here: that depends on how much of the stage is computed at a time."""
+    """A loop's identity. Its extent depends on where the stage is computed, so is not kept here."""
 
     stage: int
-    number: int  # among all the loops that the stage ever had
+    number: int  # Its position in the plan's `history`.
     name: str
     is_reduction: bool
 
@@ -28,7 +28,7 @@ class Split:
     outer: Loop
     inner: Loop
     size: int
-    into_parts: bool  # whether `size` is the outer loop's extent rather than the inner's
+    into_parts: bool  # Whether `size` is the outer loop's extent, and not the inner's.
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Fuse:
 
 @dataclass(frozen=True)
 class Lookahead:
+    """A request to prefetch what `loop` will read of `array` in `distance` iterations."""
+
     array: Array
     loop: Loop
     distance: int
@@ -47,23 +49,23 @@ class Lookahead:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Immutable, so that a refused step is undone by putting the old plan back."""
+    """One stage's schedule. It is immutable, so a refused step just puts the old plan back."""
 
     stage: int
     definition: Definition
     axes: tuple[Loop, ...] = ()
     reduce_axes: tuple[Loop, ...] = ()
     relations: tuple[Split | Fuse, ...] = ()
-    loops: tuple[Loop, ...] = ()  # outermost first
-    history: tuple[Loop, ...] = ()
+    loops: tuple[Loop, ...] = ()  # The current loops, outermost first.
+    history: tuple[Loop, ...] = ()  # Every loop that the stage ever had.
     kinds: Mapping[Loop, LoopKind] = field(default_factory=dict)
     computed_at: Loop | None = None
     stored_at: Loop | None = None
     scope: str = "global"
     lookaheads: tuple[Lookahead, ...] = ()
     streaming: bool = False
-    instruction: Instruction | None = None  # stands for the two or three innermost loops
-    padding: int = 0  # elements after each row in shared memory
+    instruction: Instruction | None = None  # It replaces the two or three innermost loops.
+    padding: int = 0  # The number of unused elements after each row in shared memory.
     double_buffered: bool = False
 
     @property
@@ -118,7 +120,7 @@ class Plan:
         return frozenset(found)
 
     def extents(self, shape: Sequence[int]) -> dict[Loop, int]:
-        """Of every loop, when `shape` is computed at a time. An empty axis counts as one step."""
+        """Every loop's extent when a region of `shape` is computed. An empty axis counts as 1."""
         sizes = (*shape, *(axis.extent for axis in self.definition.reduce_axes))
         roots = (*self.axes, *self.reduce_axes)
         found = {loop: max(size, 1) for loop, size in zip(roots, sizes, strict=True)}
@@ -139,7 +141,7 @@ class Plan:
         return replace(self, history=self.history + made), made
 
     def with_reduction_of(self, definition: Definition) -> Plan:
-        """For a stage that had no reduction: compute `definition`, with its reduction innermost."""
+        """Gives a plan with no reduction loops those of `definition`, as its innermost loops."""
         plan, added = self.new_loops([axis.name for axis in definition.reduce_axes], True)
         return replace(plan, definition=definition, reduce_axes=added, loops=plan.loops + added)
 

@@ -1,4 +1,23 @@
-"""Bounds inference: which part of each stage is computed at a time, and by which loop values."""
+"""Bounds inference: how much of an attached stage one iteration of its consumer's loop needs.
+
+A stage that is computed at a loop only has to make the elements that are read inside that loop.
+With `C[i] = P[i] + P[i + 2]`, `i` split by 8, and `P` computed at the outer loop `io`, an iteration
+reads `P` from `io * 8` to `io * 8 + 9`. That region gives `P` its buffer and its loop:
+
+    for io in range(4):
+      P: float32[10]
+      for i in range(10):
+        P[i] = A[io * 8 + i] * 2.0
+      for ii in range(8):
+        C[io * 8 + ii] = P[ii] + P[ii + 2]
+
+Stages are visited consumers first. The loops outside the attachment are held fixed and those inside
+it range freely, and `ir.bounds.span` gives each index a symbolic start and a constant extent.
+
+A region is one box around all the reads, so it may hold elements that nothing reads, as between two
+distant reads or beside a diagonal. An index that comes from data needs its whole dimension. So does
+a scan's own axis, since each element depends on all those before it.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -18,36 +37,44 @@ Region = tuple[Span, ...]
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """A plan with its sizes. Loops may overshoot `region`, and that may overhang the tensor."""
+    """A plan with its sizes.
+
+    The loops may count past the end of `region`, and `region` may reach outside the tensor.
+    Lowering masks both.
+    """
 
     plan: Plan
     region: Region
     extents: Mapping[Loop, int]
-    variables: Mapping[Loop, Var]  # of the loops that run
-    enclosing: frozenset[Var]
+    variables: Mapping[Loop, Var]  # Only the loops that are not split or fused have one.
+    enclosing: frozenset[Var]  # The variables of other stages' loops around this one.
 
     @cached_property
     def values(self) -> dict[Loop, Expr]:
-        """Where each loop stands, those that were split or fused included."""
+        """Each loop's value in terms of `variables`, for split and fused loops too."""
         return self._values(set())
 
-    def _values(self, sweeping: set[Loop]) -> dict[Loop, Expr]:
-        """A loop made up wholly of `sweeping` ones gets its own variable, with no overshoot."""
+    def _values(self, free: set[Loop]) -> dict[Loop, Expr]:
+        """If all the parts of a loop are `free`, the loop gets one fresh variable in their place.
+
+        That variable has the loop's true extent, so a split that does not divide adds nothing to
+        the region.
+        """
 
         def own(loop: Loop) -> Expr:
-            sweeping.add(loop)
+            free.add(loop)
             return Var(loop.name, self.extents[loop])
 
         values: dict[Loop, Expr]
         values = {loop: var if var.extent > 1 else ZERO for loop, var in self.variables.items()}
         for step in reversed(self.plan.relations):
             size = self.extents[step.inner]
-            if isinstance(step, Fuse) and step.whole in sweeping:
+            if isinstance(step, Fuse) and step.whole in free:
                 values[step.outer], values[step.inner] = own(step.outer), own(step.inner)
             elif isinstance(step, Fuse):
                 values[step.outer] = index.floordiv(values[step.whole], size)
                 values[step.inner] = index.mod(values[step.whole], size)
-            elif step.outer in sweeping and step.inner in sweeping:
+            elif step.outer in free and step.inner in free:
                 values[step.whole] = own(step.whole)
             else:
                 values[step.whole] = index.add(
@@ -56,7 +83,7 @@ class Geometry:
         return values
 
     def position(self, values: Mapping[Loop, Expr]) -> dict[Var, Expr]:
-        """What the definition's axes stand for."""
+        """The value of each of the definition's axes, given those of the loops."""
         plan, definition = self.plan, self.plan.definition
         spatial = zip(definition.axes, plan.axes, self.region, strict=True)
         found = {axis: index.add(part.start, values[loop]) for axis, loop, part in spatial}
@@ -64,17 +91,17 @@ class Geometry:
         return found | {axis: values[loop] for axis, loop in pairs}
 
     def variables_around(self, loop: Loop) -> frozenset[Var]:
-        """Those that stand still during one iteration of `loop`."""
+        """The variables that are fixed during one iteration of `loop`."""
         order = self.plan.order
         return self.enclosing.union(self.variables[each] for each in order[: order.index(loop) + 1])
 
-    def accesses(self, arrays: Sequence[Array], still: Set[Var]) -> Iterable[Region]:
-        """What each read of `arrays` covers while the variables in `still` keep their values."""
-        sweeping = {loop for loop, var in self.variables.items() if var not in still}
-        position = self.position(self._values(sweeping))
+    def accesses(self, arrays: Sequence[Array], fixed: Set[Var]) -> Iterable[Region]:
+        """What each read of `arrays` covers while the variables in `fixed` keep their values."""
+        free = {loop for loop, var in self.variables.items() if var not in fixed}
+        position = self.position(self._values(free))
         for read in reads_in(self.plan.definition.expressions):
             if read.buffer in arrays:
-                yield tuple(span(each, still) for each in substitute(read.indices, position))
+                yield tuple(span(each, fixed) for each in substitute(read.indices, position))
 
 
 def cover(accesses: Iterable[Region], shape: Sequence[int]) -> Region:
@@ -101,7 +128,7 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         enclosing: frozenset[Var] = frozenset()
         if plan.computed_at:
             enclosing = found[plan.computed_at.stage].variables_around(plan.computed_at)
-            if plan.is_shared:  # it holds what any thread of the block reads
+            if plan.is_shared:  # It must hold what any thread of the block reads.
                 enclosing -= threads
             accesses = [
                 access

@@ -64,7 +64,7 @@ class Schedule:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """Those that are not inlined, producers first."""
+        """The stages that are not inlined, producers first."""
         return tuple(Stage(self._state, number) for number in self._state.stages())
 
     @property
@@ -115,7 +115,8 @@ def state_for(computation: Computation, schedule: object) -> State:
         raise ScheduleError(f"schedule= takes a ts.Schedule, got {type(schedule).__name__}.")
     if tuple(schedule._state.outputs) == computation.outputs:
         return schedule._state
-    # An output that is an input, or is repeated, is a copy, which each call makes anew.
+    # An output that is also an input, or is listed twice, is replaced by a copy. The schedule and
+    # the computation each made their own, so compare what they are copies of.
     ours = zip(schedule._given, schedule._state.outputs, computation.outputs, strict=False)
     if len(schedule._given) == len(computation.outputs) and all(
         theirs is made

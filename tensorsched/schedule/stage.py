@@ -41,7 +41,7 @@ class Axis:
         extents = extents_of(self._state, live_stage(self._state, self._loop.stage))
         if self._loop not in extents:
             raise ScheduleError(
-                f"{self._state.describe(self._loop)} {self._state.fates[self._loop]}."
+                f"{self._state.describe(self._loop)} {self._state.removal_notes[self._loop]}."
             )
         return extents[self._loop]
 
@@ -191,7 +191,7 @@ class Stage:
     def unroll(self, axis: AxisLike) -> None:
         """Write out a loop's iterations.
 
-        Results that only unrolled and vector loops tell apart are reduced in registers.
+        A reduction keeps the totals of its inner unrolled and vectorized loops in registers.
         """
         take_step(self._state, "unroll", self._own(axis))
 
@@ -224,7 +224,7 @@ class Stage:
         take_step(self._state, "prefetch", array, self._own(axis), _whole(distance))
 
     def stream(self) -> None:
-        """Write whole vectors of the result around the caches: for one too large to stay there."""
+        """Store whole vectors past the caches. This suits a result too large to stay in them."""
         take_step(self._state, "stream", self._number)
 
     def inline(self) -> None:
@@ -260,8 +260,9 @@ class Stage:
         take_step(self._state, "store_at", self._number, self._host_loop(stage, axis))
 
     def online_softmax(self, size: SupportsIndex) -> tuple[Tensor, ...]:
-        """For weights `exp(x - max(x))` that are summed both plain and times a factor: one pass.
+        """Compute a softmax and its weighted sum, as in attention, in one pass over each row.
 
+        This stage must be the weights `exp(x - max(x))`, summed both plain and times a factor.
         Rows are cut into pieces of `size`. Gives each piece's maximum, weights, sum and weighted
         sum. The stage of the weighted sum then reduces over pieces, and rescales as it goes.
         """
@@ -293,7 +294,7 @@ def known_array(state: State, tensor: object) -> Array:
 
 
 def _whole(value: Any) -> Any:
-    """NumPy's integers as Python's. The step itself refuses what is no integer."""
+    """Converts NumPy's integers to Python's. Anything else is left for the step to refuse."""
     with suppress(TypeError):
         return operator.index(value)
     return value

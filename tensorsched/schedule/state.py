@@ -1,4 +1,4 @@
-"""All the plans of a schedule, with the indexes that keep each step's cost local."""
+"""All the plans of a schedule, with indexes so that a step costs only as much as it touches."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from tensorsched.schedule.plan import Loop, Plan, plain_plan
 class State:
     """Stages and tensors are known by their numbers, which depend on structure alone.
 
-    Steps rewrite definitions, so only `producers` tells who makes an array: not the array itself.
+    Steps rewrite definitions, so `Array.producer` goes out of date. Use `producers` here.
     """
 
     def __init__(self, outputs: Sequence[Array]) -> None:
@@ -29,12 +29,13 @@ class State:
         self.array_numbers: dict[Array, int] = {}
         self.producers: dict[Array, int] = {}
         self.readers: defaultdict[Array, set[int]] = defaultdict(set)
-        self.guests: defaultdict[Loop, set[int]] = defaultdict(set)
-        # What each fault code, from 1, says. It is a `checked` node's last operand from here on.
+        self.attached: defaultdict[Loop, set[int]] = defaultdict(set)
+        # Each index error's message and its code, from 1. In a schedule, the last operand of a
+        # `checked` node is that code, in place of the axis.
         self.faults: dict[str, int] = {}
         self.trace: list[list[Any]] = []
-        # For errors: what became of a stage or a loop that is gone.
-        self.fates: dict[int | Loop, str] = {}
+        # What became of each stage or loop that is gone, for error messages.
+        self.removal_notes: dict[int | Loop, str] = {}
         self._journal: list[tuple[int, Plan | None]] = []
         self._depth = 0
         for definition in definitions_of(outputs):
@@ -70,23 +71,23 @@ class State:
         self._journal.append((plan.stage, self.plans.get(plan.stage)))
         self._set(plan.stage, plan)
 
-    def remove(self, stage: int, fate: str) -> None:
+    def remove(self, stage: int, note: str) -> None:
         self._journal.append((stage, self.plans[stage]))
         self._set(stage, None)
-        self.fates[stage] = fate
+        self.removal_notes[stage] = note
 
     def _set(self, stage: int, plan: Plan | None) -> None:
         if old := self.plans.pop(stage, None):
             for array in old.definition.inputs:
                 self.readers[array].discard(stage)
             if old.computed_at:
-                self.guests[old.computed_at].discard(stage)
+                self.attached[old.computed_at].discard(stage)
         if plan:
             self.plans[stage] = plan
             for array in plan.definition.inputs:
                 self.readers[array].add(stage)
             if plan.computed_at:
-                self.guests[plan.computed_at].add(stage)
+                self.attached[plan.computed_at].add(stage)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -109,9 +110,9 @@ class State:
             if not self._depth:
                 self._journal.clear()
 
-    def settle(self) -> list[int]:
-        """Drop stages whose last read was folded away, and tell which others have changed."""
-        for stage, old in self._journal:  # which grows as we go
+    def finish_step(self) -> list[int]:
+        """Drops the stages that nothing reads any more, and returns those that have changed."""
+        for stage, old in self._journal:  # Removing a stage adds to the journal.
             new = self.plans.get(stage)
             if old is None or (new and new.definition is old.definition):
                 continue
@@ -121,10 +122,10 @@ class State:
         for stage, old in self._journal:
             kept = self.plans[stage].loops if stage in self.plans else ()
             for loop in old.loops if old else ():
-                if loop not in kept and (guests := self.guests.get(loop)):
+                if loop not in kept and (attached := self.attached.get(loop)):
                     raise ScheduleError(
                         f"this step removes {self.describe(loop)}, which holds "
-                        f"{quote(self.stage_names[min(guests)])}. Take it before compute_at."
+                        f"{quote(self.stage_names[min(attached)])}. Take it before compute_at."
                     )
         return [stage for stage in dict(self._journal) if stage in self.plans]
 
@@ -147,9 +148,9 @@ class State:
         """`loop` and all the loops outside it, outermost first."""
         found: list[Loop] = []
         while loop is not None:
-            host = self.plans[loop.stage]
-            found[:0] = host.order[: host.order.index(loop) + 1]
-            loop = host.computed_at
+            parent = self.plans[loop.stage]
+            found[:0] = parent.order[: parent.order.index(loop) + 1]
+            loop = parent.computed_at
         return found
 
     def root_of(self, stage: int) -> int:
@@ -160,9 +161,9 @@ class State:
     def inside(self, stage: int) -> list[int]:
         """The stage, and all that is attached to it, directly or not."""
         found = [stage]
-        for host in found:
-            for loop in self.plans[host].loops:
-                found += sorted(self.guests.get(loop, ()))
+        for parent in found:
+            for loop in self.plans[parent].loops:
+                found += sorted(self.attached.get(loop, ()))
         return found
 
     def in_order(self, ends: Iterable[int], among: set[int] | None = None) -> list[int]:

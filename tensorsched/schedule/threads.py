@@ -15,9 +15,10 @@ WARP = 32
 
 
 def thread_digits(plan: Plan, extents: Mapping[Loop, int]) -> dict[Loop, int]:
-    """The loops on threads, fastest first, with the threads that each takes.
+    """The loops that are bound to threads, fastest-varying first, and each one's thread count.
 
-    Threads that combine totals come in whole warps, or in a power of two within one.
+    For a reduction loop the count is rounded up to whole warps, or to a power of two within one
+    warp, so that shuffles can combine the totals.
     """
     lanes = [loop for loop in reversed(plan.loops) if plan.kind(loop) == "lane"]
     bound = [loop for index in THREAD_INDICES for loop in plan.bound if plan.kind(loop) == index]
@@ -29,7 +30,7 @@ def thread_digits(plan: Plan, extents: Mapping[Loop, int]) -> dict[Loop, int]:
 
 
 def count_threads(plan: Plan, extents: Mapping[Loop, int]) -> int:
-    """Those that the stage keeps busy, if a block can have so many."""
+    """The number of threads that the stage uses. Refuses more than a block can have."""
     count = math.prod(thread_digits(plan, extents).values())
     if plan.uses_tensor_cores and "lane" not in plan.kinds.values():
         count *= WARP

@@ -66,7 +66,7 @@ def replay_step(state: State, step: Any) -> Any:
     name, arguments = decode_step(state, step)
     with state.all_or_nothing():
         result = PRIMITIVES[name][0](state, *arguments)
-        verify(state, state.settle())
+        verify(state, state.finish_step())
     state.trace.append([name, *(_encode(state, each) for each in arguments)])
     return result
 
@@ -133,7 +133,7 @@ def _decode(state: State, kind: str, value: Any) -> Any:
 def live_stage(state: State, stage: int) -> int:
     if stage not in state.plans:
         name = quote(state.stage_names[stage])
-        raise ScheduleError(f"{name} {state.fates[stage]}. Schedule its consumers instead.")
+        raise ScheduleError(f"{name} {state.removal_notes[stage]}. Schedule its consumers instead.")
     return stage
 
 
@@ -143,8 +143,8 @@ def _loop(state: State, value: Any) -> Loop:
     loop = plan.history[_number(number, "a loop", 0, len(plan.history) - 1)]
     if loop not in plan.loops:
         names = ", ".join(quote(each.name) for each in plan.loops) or "none"
-        fate = state.fates.get(loop, "was fused")
-        raise ScheduleError(f"{state.describe(loop)} {fate}. Its loops are now: {names}.")
+        note = state.removal_notes.get(loop, "was fused")
+        raise ScheduleError(f"{state.describe(loop)} {note}. Its loops are now: {names}.")
     return loop
 
 

@@ -121,7 +121,7 @@ class _KernelWriter(Writer):
         stores = [(place, value) for place, value in stores if place not in copies]
         reads = reads_in(value for _, value in stores)
         memory.expect_loads(read for read in reads if read.buffer not in written)
-        # A store may wait for its neighbours only if nothing here reads it back.
+        # A store may be delayed and joined with its neighbours only if nothing here reads it.
         read_back = {read.buffer for read in reads}
         runs = runs_of(memory.joinable(x for x, _ in stores if x.buffer not in read_back))
         waiting: dict[Read, Val] = {}
@@ -160,7 +160,7 @@ class _KernelWriter(Writer):
     def _barrier(self, stmt: Barrier) -> None:
         if self.unit.target.has("cp.async") and any(isinstance(b, Staged) for b in stmt.buffers):
             self.code.do("call void @llvm.nvvm.cp.async.wait.all()")
-        self.memory.hook_meeting("barrier", stmt.buffers[0])
+        self.memory.hook_sync("barrier", stmt.buffers[0])
         self.code.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
 

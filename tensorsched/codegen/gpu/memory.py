@@ -15,7 +15,7 @@ GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _SPACES = {GLOBAL: "global", SHARED: "shared", "ptr": "local"}
 _LEAST_ASYNC_BYTES = 4
 
-Row = tuple[Read, ...]  # places that move together, as a copy's destination and source do
+Row = tuple[Read, ...]  # One access, or the destination and the source of one copy.
 
 
 def _flat(place: Read) -> tuple[Expr, int]:
@@ -78,7 +78,7 @@ class ThreadMemory:
     def hook(
         self, kind: str, place: Read, address: Val, count: int, active: Val | None = None
     ) -> None:
-        """Tell the simulator of an access. What stays in registers is none."""
+        """Tells the simulator of an access, unless it is to a value that stays in a register."""
         start = self.pointers[place.buffer]
         if self.sites is None or (self._is_local(place) and isinstance(_flat(place)[0], Const)):
             return
@@ -87,7 +87,7 @@ class ThreadMemory:
         width, number = count * place.dtype.bytes, self._numbers[place.buffer]
         self.sites.append(Site(kind, _SPACES[start.element], number, width))
 
-    def hook_meeting(self, kind: str, buffer: Buffer | None = None) -> None:
+    def hook_sync(self, kind: str, buffer: Buffer | None = None) -> None:
         if self.sites is not None:
             self.code.do(f"call void @ts_meet(i32 {len(self.sites)})")
             self.sites.append(Site(kind, "", -1 if buffer is None else self._numbers[buffer], 0))
@@ -102,7 +102,7 @@ class ThreadMemory:
         self._loads = runs_of(self.joinable(reads))
 
     def load(self, place: Read) -> Val:
-        """Gives zero where the mask is false, and notes the values of the rest of its run."""
+        """Gives zero where the mask is false. Neighbours loaded with it are remembered."""
         run = [row[0] for row in self._loads.get((place,), [(place,)])]
         code, values, element = self.code, self.values, memory_type(place.dtype)
         whole = zero = Val("zeroinitializer", element, len(run) if len(run) > 1 else 0)
@@ -141,7 +141,7 @@ class ThreadMemory:
             code.do(f"store {whole}, {address}, align {len(run) * place.dtype.bytes}")
 
     def async_copies(self, stores: Iterable[tuple[Read, Expr]]) -> dict[Read, list[Row]]:
-        """The stores that `cp.async` can do: an element of global memory, or else zero."""
+        """The stores that `cp.async` can do, which copy from global memory and pad with zeros."""
         rows: list[Row] = []
         for place, value in stores:
             tests = []
@@ -168,6 +168,6 @@ class ThreadMemory:
         with code.only_if(None if place.mask is TRUE else self.values(place.mask)):
             self.hook("read", source, start, len(run), present)
             self.hook("copy", place, to, len(run))
-            caches = "cg" if size == ALIGNMENT else "ca"  # only the widest may skip the first cache
+            caches = "cg" if size == ALIGNMENT else "ca"  # Only a 16-byte copy may bypass L1.
             copy = f"llvm.nvvm.cp.async.{caches}.shared.global.{size}.s"
             code.do(f"call void @{copy}({to}, {start}, {count})")

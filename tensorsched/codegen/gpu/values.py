@@ -63,7 +63,7 @@ class ThreadValues(Values):
 
     def operands(self, node: Expr) -> Sequence[Expr]:
         if is_op(node, "ldmatrix", "ldmatrix.trans"):
-            return ()  # its read is only an address
+            return ()  # Its read stands for an address, and is not loaded.
         return super().operands(node)
 
     def write(self, node: Expr) -> Val:
@@ -88,13 +88,13 @@ class ThreadValues(Values):
         return super().write(node)
 
     def _shuffle(self, value: Val, distance: int) -> Val:
-        """A word at a time."""
+        """A shuffle moves 32 bits, so a 64-bit value takes two."""
         code = self.code
         bits = code.convert("bitcast", value, _INTEGERS.get(value.element, value.element))
 
         def moved(word: Val) -> Val:
             word = code.freeze(code.resize(word, "i32"))
-            self._memory.hook_meeting("shuffle")
+            self._memory.hook_sync("shuffle")
             lanes = "i32 -1", word, literal(distance, "i32"), "i32 31"
             return code.resize(
                 code.call("llvm.nvvm.shfl.sync.bfly.i32", word, *lanes), bits.element, False
@@ -109,7 +109,7 @@ class ThreadValues(Values):
     def _multiply(self, node: Op) -> Val:
         (intrinsic, word), args = MMA[node.name], [self(arg) for arg in node.args]
         factors = [self.code.convert("bitcast", each, word) for each in args[4:]]
-        self._memory.hook_meeting("mma")
+        self._memory.hook_sync("mma")
         return self.code.call(intrinsic, Val("", TOTALS), *factors, *args[:4])
 
     def _load_matrices(self, node: Op) -> Val:
@@ -117,6 +117,6 @@ class ThreadValues(Values):
         assert isinstance(row, Read) and isinstance(count, Const)
         address = self._memory.address(row)
         self._memory.hook("warp read", row, address, 8)
-        self._memory.hook_meeting("ldmatrix", row.buffer)
+        self._memory.hook_sync("ldmatrix", row.buffer)
         intrinsic = load_matrices(int(count.value), node.name.endswith("trans"))
         return self.code.call(intrinsic, Val("", words(int(count.value))), address)

@@ -138,7 +138,10 @@ def _reduce_axes(reduce: Json) -> tuple[Var, ...]:
 
 
 def _fill_constants(computation: Computation) -> None:
-    """Small positive numbers, which suit roots and divisors; zeros where they serve as indices."""
+    """Fills constants with small positive numbers, which suit roots and divisors.
+
+    A constant that serves as an index stays zero, which is always in range.
+    """
     nodes = postorder(expr for stage in computation.definitions for expr in stage.expressions)
     positions = [node.args[1] for node in nodes if is_op(node, "checked")]
     indexing = {read.buffer for read in reads_in(positions)}

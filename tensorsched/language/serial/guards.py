@@ -21,7 +21,7 @@ Unguarded = Mapping[Buffer, tuple[tuple[Var, ...], Expr]]
 def refuse_unguarded_stages(computation: Computation) -> Unguarded:
     """Refuse as a declaration would, or return the reductions that rely on their readers."""
     unguarded: dict[Buffer, tuple[tuple[Var, ...], Expr]] = {}
-    # Declared reductions go back into one place each, so only a forged stage outgrows this.
+    # A declared reduction is put back in one place only. Only forged data can grow past this size.
     most = 8 * sum(len(postorder(stage.expressions)) for stage in computation.definitions)
     for stage in computation.definitions:
         if not all(stage.shape):

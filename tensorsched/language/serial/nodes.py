@@ -11,7 +11,7 @@ from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64, UINT64, DType
 from tensorsched.language.definition import Array
 
-# Declared index arithmetic stays under a quarter of this, and a comparison subtracts two such.
+# A declared index stays under a quarter of this, which leaves room for the difference of two.
 _INDEX_RANGE = 2**58
 
 _T = TypeVar("_T")

@@ -35,9 +35,9 @@ _EXPM1_RANGE = {FLOAT32: (-18.0, 89.0), FLOAT64: (-38.0, 710.0)}
 def exp(x: Term) -> Term:
     if x.dtype is FLOAT64:
         return exp_of_sum(x)
-    # The root of any result is a normal number, so squaring it last rounds subnormals and
-    # overflows rightly in one instruction. At the lower bound the scale is exactly 0, so the -inf
-    # of a mask makes no subnormal, on which some chips stall.
+    # This computes exp(x / 2), which is always a normal number, and squares it. That one product
+    # then underflows or overflows correctly. At the lower bound the scale is exactly 0, so the -inf
+    # of an attention mask never makes a subnormal, on which some chips stall.
     x = x.at_least(-176.0).at_most(89.0)
     n, field = nearest_multiple(x, 2 * math.log(2), BIAS[FLOAT32])
     r = take_multiple(x, n, [2 * piece for piece in LOG2[FLOAT32]])

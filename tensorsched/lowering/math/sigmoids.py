@@ -1,4 +1,4 @@
-"""tanh and erf. Each is one quotient whose sides share the errors that would matter near 1."""
+"""tanh and erf. Each is a quotient, written so that its two sides' errors cancel near 1."""
 
 import math
 
@@ -60,5 +60,5 @@ def erf(x: Term) -> Term:
     square = x * x
     p, q = x * polynomial(square, numerator), polynomial(square, denominator)
     result = p * (q + q) / muladd(q, q, p * p)
-    # Rounding takes no float32 past 1, as trying each shows. For float64 that cannot be tried.
+    # An exhaustive test shows that no float32 result exceeds 1. float64 has no such test, so clip.
     return result if x.dtype is FLOAT32 else result.at_least(-1.0).at_most(1.0)

@@ -30,8 +30,9 @@ _COS = {
         *(-2.755731233771236e-07, 2.08754843345003e-09, -1.1348502273746948e-11),
     ),
 }
-# By type and by whether muladd is fused: up to which argument it is enough to take off pi / 2 in
-# pieces, and their widths. Unless fused, the product of a leading piece and n has to be exact.
+# Cody and Waite's reduction subtracts n * pi / 2 in pieces. For each type, and for whether muladd
+# is fused, this gives the largest argument that it serves and the pieces' widths in bits. Without
+# fusing, the product of n and each leading piece has to be exact.
 _ORDINARY = {
     (FLOAT32, True): (2.0**17, (24, 24, 24)),
     (FLOAT32, False): (2.0**10, (14, 14, 14, 24)),
@@ -80,13 +81,13 @@ def _in_quadrant(r: Term, quadrant: Term) -> Term:
 
 
 def _reduce_huge(x: Term) -> tuple[Term, Term]:
-    """r and n % 4, by Payne and Hanek's way: the fraction of `x / (2 * pi)` in fixed point."""
+    """r and n % 4 by Payne and Hanek's reduction, which takes `x / (2 * pi)` in fixed point."""
     width, bits = FRACTION_BITS[x.dtype], x.bits.cast(UINT64)
     significand = (bits & ((1 << width) - 1)) | (1 << width)
     factors = [significand & _DIGIT, significand >> 32] if width >= 32 else [significand]
     window = _window((bits >> width) - BIAS[x.dtype], x.dtype)
 
-    # Long multiplication, lowest digit first. What passes the highest is whole turns.
+    # Long multiplication, lowest digit first. Carries out of the top are whole turns.
     digits, carry = [], bits.literal(0)
     for place in range(len(window)):
         column, carry = carry, bits.literal(0)
@@ -96,7 +97,7 @@ def _reduce_huge(x: Term) -> tuple[Term, Term]:
         digits.append(column & _DIGIT)
         carry = carry + (column >> 32)
 
-    # The two highest bits count quarter turns. An eighth, added and taken off, rounds them.
+    # The top two bits count quarter turns. Adding an eighth of a turn rounds them to the nearest.
     top = digits.pop() + 2**29
     total = small_to_float(top & (2**30 - 1), FLOAT64, 2**29)
     tail = total.literal(0)
