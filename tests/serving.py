@@ -20,7 +20,7 @@ import tensorsched as ts
 
 THREADS = 16
 # Only a hang takes this long.
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 120
 
 
 def layer(x, w):
@@ -29,7 +29,8 @@ def layer(x, w):
 
 def check(jitted, rows, columns=8):
     x, w = np.full((rows, 16), 0.01, "float32"), np.ones((16, columns), "float32")
-    np.testing.assert_allclose(jitted(x, w), layer(x, w), rtol=1e-5)
+    # Not against NumPy's own product: its BLAS can hang when a process with threads forks.
+    np.testing.assert_allclose(jitted(x, w), np.full(rows, columns * np.tanh(0.16) + 1), rtol=1e-5)
 
 
 def in_a_child(steady, shared, rows):

@@ -2,13 +2,18 @@
 
 import pytest
 
-from tests.frontends import programs
+from tests.frontends import hard_programs, programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_programs_agree_with_numpy(first):
     for seed in range(first, first + 20):
         programs.check(seed)
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_programs_with_hard_values_and_state_agree_with_numpy(first):
+    assert sum(hard_programs.check(seed) for seed in range(first, first + 20)) > 100
 
 
 def test_every_template_is_drawn():
