@@ -186,12 +186,14 @@ def _judge(node, known):
 
 
 def from_runtime(model, inputs):
-    """None if it has no kernel for one of the nodes."""
+    """None if it lacks a kernel for a node, or its optimiser breaks the graph."""
+    onnx.checker.check_model(model, full_check=True)
+    errors = onnxruntime.capi.onnxruntime_pybind11_state
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+    except (errors.NotImplemented, errors.InvalidArgument, errors.Fail):
         return None
     return session.run(None, inputs)
 

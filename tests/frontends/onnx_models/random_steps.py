@@ -34,9 +34,9 @@ def step(types, rounding, least_rank=0, weight=1):
     return register
 
 
-@step(FLOATS, "result", weight=4)
+@step(FLOATS, "result", 1, weight=4)
 def function(g, x):
-    names = """Exp Log Sqrt Reciprocal Tanh Sigmoid Softplus Softsign Erf Elu Selu Celu Mish
+    names = """Exp Log Sqrt Reciprocal Tanh Sigmoid Softplus Softsign Erf Elu Selu Mish
         HardSigmoid HardSwish LeakyRelu Gelu Atan Asinh Sinh Cosh"""
     return g.node(g.pick(names.split()), x)
 
