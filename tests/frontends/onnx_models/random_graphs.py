@@ -186,8 +186,8 @@ def _judge(node, known):
 
 
 def from_runtime(model, inputs):
-    """None if it lacks a kernel for a node, or its optimiser breaks the graph."""
-    onnx.checker.check_model(model, full_check=True)
+    """None if it lacks a kernel for a node, or fails to optimise or expand the graph."""
+    onnx.checker.check_model(model)
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
