@@ -32,7 +32,6 @@ from tensorsched.language.elementwise import Values
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
-from tensorsched.runtime.mapped import check_files
 from tensorsched.target import Target, resolve_target
 
 Run = Callable[..., tuple[Any, ...]]
@@ -142,7 +141,6 @@ class Compiled:
             steps = [(part.segment, part.kernels) for part in self._parts]
             return picture(self._traced, self._graph, steps)
         if kind == "stablehlo":
-            check_files(a.data for a in self._graph.constants if a.data is not None)
             return stablehlo(self._graph)
         return str(self._traced if kind == "traced" else self._graph)
 

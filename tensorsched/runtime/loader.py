@@ -10,7 +10,6 @@ from tensorsched.runtime.entry import HostArray, make_plan
 from tensorsched.runtime.fallback import callable_for
 from tensorsched.runtime.kernel import Kernel, signature_of
 from tensorsched.runtime.linker import Library
-from tensorsched.runtime.mapped import MappedFile, files_of
 from tensorsched.runtime.weights import prepared
 from tensorsched.target import Target, resolve_target
 
@@ -51,16 +50,7 @@ def _entry(
         libraries.append(Library(module.code, ["ts_run"], imports))
     buffers = [None if array is None else array.ctypes.data for array in held]
     run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
-    return _checking(files_of(held), callable_for(run, module, keep=(libraries, held)))
-
-
-def _checking(files: Sequence[MappedFile], call: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(*inputs: object, **options: object) -> Any:
-        for file in files:
-            file.check()
-        return call(*inputs, **options)
-
-    return checked if files else call
+    return callable_for(run, module, keep=(libraries, held))
 
 
 def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoReturn:

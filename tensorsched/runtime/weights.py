@@ -13,7 +13,7 @@ from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.fallback import bound
 from tensorsched.runtime.linker import Library
-from tensorsched.runtime.mapped import MappedFile, check_files, hand_back, mapping_of
+from tensorsched.runtime.mapped import Snapshot, hand_back, mapping_of
 from tensorsched.runtime.sources import HUGE_PAGE
 
 _ALIGNMENT = 64
@@ -31,7 +31,6 @@ def prepared(
 ) -> list[HostArray | None]:
     """What `ts_run` needs in each slot. `libraries` has the code of its parts, or else its own."""
     tensors, first = module.tensors, len(module.inputs) + len(module.outputs)
-    check_files(constants)
     given = dict(enumerate(map(_checked, module.constants, constants), first))
     end = first + len(module.constants) + len(module.derived)
     kept = set(range(first, end)) - {first + n for n in module.setup_only}
@@ -92,10 +91,10 @@ class _Store:
         return twin
 
     def own(self, array: HostArray, parameter: Parameter) -> HostArray:
-        """A constant that calls read. A big one stays in its file, where a table of which calls
+        """A constant that calls read. A big one stays in its mapping, where a table of which calls
         look up a few rows takes no memory. Every chip that we know reads it at any alignment."""
         mapping = mapping_of(array)
-        if isinstance(mapping, MappedFile) and array.nbytes >= _STAYS_IN_ITS_FILE:
+        if isinstance(mapping, Snapshot) and array.nbytes >= _STAYS_IN_ITS_FILE:
             return array
         if mapping is None and _is_aligned(array):
             return array

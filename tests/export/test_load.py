@@ -14,8 +14,7 @@ import pytest
 import tensorsched as ts
 from tensorsched import system
 from tensorsched.codegen import native
-from tensorsched.runtime.export import manifest, weights
-from tensorsched.runtime.mapped import MappedFile
+from tensorsched.runtime.export import manifest
 from tensorsched.target import resolve_target
 from tests.export import examples
 from tests.export.toolchain import BASELINE, HOST, OTHER
@@ -189,12 +188,11 @@ def test_a_named_chips_loops_are_divided_for_threads_that_this_machine_lacks(tmp
     assert len(os.listdir("/proc/self/task")) <= threads
 
 
-def test_weights_whose_own_file_has_changed_are_not_exported(tmp_path):
-    (tmp_path / "source").write_bytes(bytes(64))
-    constant = np.frombuffer(MappedFile(tmp_path / "source"), "uint8")
-    (tmp_path / "source").write_bytes(b"")
-    with pytest.raises(ts.Error, match="written to since"):
-        weights.write(tmp_path / "out", weights.Layout([(False, 0)], 64, 0, 64), [constant])
+def test_a_loaded_export_has_no_need_of_its_files(saved):
+    kernel = ts.load(saved)
+    for file in saved.iterdir():
+        file.write_bytes(b"")
+    assert kernel(AT)[0].tolist() == [40, 40, 0]
 
 
 def test_bad_names_and_folders_are_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""What a loaded module keeps of its constants, and weights that are read from a file in place."""
+"""What a loaded module keeps of its constants, and weights that are read from a mapping."""
 
 import gc
 import mmap
@@ -11,7 +11,7 @@ import pytest
 import tensorsched as ts
 from tensorsched.language.tensor import borrowed_constant
 from tensorsched.runtime import load, loader, weights
-from tensorsched.runtime.mapped import MappedFile, mapping_of
+from tensorsched.runtime.mapped import Snapshot, mapping_of, snapshot
 
 W = np.random.default_rng(0).standard_normal((256, 256), "float32")
 X = np.random.default_rng(1).standard_normal((64, 256), "float32")
@@ -43,11 +43,12 @@ def assert_multiplies(function, w, rows=64):
 
 def mapped(path, array, offset=0):
     path.write_bytes(bytes(offset) + array.tobytes())
-    return np.frombuffer(MappedFile(path), array.dtype, offset=offset).reshape(array.shape)
+    return np.frombuffer(snapshot(path), array.dtype, offset=offset).reshape(array.shape)
 
 
-def resident_bytes(path):
-    after = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+def resident_bytes(array):
+    start = np.frombuffer(mapping_of(array), "uint8").ctypes.data
+    after = Path("/proc/self/smaps").read_text().partition(f"\n{start:x}-")[2]
     return 1024 * int(after.partition("Rss:")[2].split()[0])
 
 
@@ -115,21 +116,20 @@ def test_the_room_of_a_shared_weight_is_used_again_with_no_harm(held):
 @pytest.mark.parametrize("offset", [0, 3])
 def test_packing_leaves_none_of_a_file_in_memory_and_no_need_of_it(tmp_path, offset):
     path = tmp_path / "weights"
-    function = product(mapped(path, W, offset))
+    function = product(w := mapped(path, W, offset))
     assert_multiplies(function, W)
-    assert resident_bytes(path) == 0
+    assert resident_bytes(w) == 0
     path.write_bytes(b"")
     assert_multiplies(function, W)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
-def test_a_file_that_changes_between_tracing_and_loading_is_refused(tmp_path, target):
+def test_a_file_that_changes_between_tracing_and_loading_does_no_harm(tmp_path, target):
     path = tmp_path / "weights"
     function = product(mapped(path, W), target)
     function.graph(X)
     path.write_bytes(bytes(W.nbytes + 1))
-    with pytest.raises(ts.Error, match=r"written to since.*Load it again"):
-        function(X)
+    assert_multiplies(function, W)
 
 
 def test_a_small_table_is_copied_from_its_file(tmp_path):
@@ -140,14 +140,13 @@ def test_a_small_table_is_copied_from_its_file(tmp_path):
 
 
 @pytest.mark.parametrize("offset", [0, 3])
-def test_a_large_table_stays_in_its_file_which_each_call_checks(tmp_path, held, offset):
+def test_a_large_table_stays_in_a_mapping_that_no_writer_reaches(tmp_path, held, offset):
     path, table = tmp_path / "table", table_of(8 << 20)
     look_up = lookup(mapped(path, table, offset))
     np.testing.assert_array_equal(look_up(ROWS), table[ROWS])
-    assert isinstance(mapping_of(held[0][0]()), MappedFile)
+    assert isinstance(mapping_of(held[0][0]()), Snapshot)
     path.write_bytes(b"")
-    with pytest.raises(ts.Error, match="written to since"):
-        look_up(ROWS)
+    np.testing.assert_array_equal(look_up(ROWS), table[ROWS])
 
 
 def test_another_file_may_take_the_name(tmp_path):

@@ -1,7 +1,8 @@
-"""A model's file and its external data. Weights are views of read-only mappings of those."""
+"""A model's file and its external data. Weights are views of private snapshots of those."""
 
 import math
 import os
+import stat
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -12,9 +13,9 @@ from tensorsched.errors import Error
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.values import SMALL, Known, Unsupported, numpy_type
 from tensorsched.frontends.onnx.wire import without_weights
-from tensorsched.runtime.mapped import MappedFile
+from tensorsched.runtime.mapped import Snapshot, snapshot
 
-# A mapping holds two descriptors, and some exporters write a file for each tensor.
+# A mapping holds a descriptor, and some exporters write a file for each tensor.
 _MOST_MAPPINGS = 200
 # No file has this name, so it cannot hide one of external data.
 _OWN = "."
@@ -33,16 +34,15 @@ class Files:
     """Where a model's tensors come from. With no `path`, the model must hold them itself."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path, self._opened = path, dict[str, MappedFile | bytes]()
-        self._lent: dict[str, MappedFile | bytes] = {}
+        self._path, self._opened = path, dict[str, Snapshot | bytes]()
+        self._lent: dict[str, Snapshot | bytes] = {}
 
-    def _open(self, location: str, path: Path) -> MappedFile | bytes:
-        size = path.stat().st_size
-        if not path.is_file():
+    def _open(self, location: str, path: Path) -> Snapshot | bytes:
+        if not stat.S_ISREG(path.stat().st_mode):
             raise OSError(0, "it is not a regular file")
-        is_mapped = size and len(self._opened) < _MOST_MAPPINGS
+        data = snapshot(path)
         return self._opened.setdefault(
-            location, MappedFile(path) if is_mapped else path.read_bytes()
+            location, data if len(self._opened) < _MOST_MAPPINGS else data[:]
         )
 
     def model(self) -> pb.ModelProto:
@@ -96,7 +96,7 @@ class Files:
         self._lent[location] = data
         return np.frombuffer(data, dtype, count, start)
 
-    def _contents(self, location: str, name: str) -> MappedFile | bytes:
+    def _contents(self, location: str, name: str) -> Snapshot | bytes:
         if location in self._opened:
             return self._opened[location]
         what = f"the tensor {name!r} has its external data in {location!r}"
@@ -117,8 +117,3 @@ class Files:
 
     def close_unused(self) -> None:
         self._opened = self._lent
-
-    def refuse_changes(self) -> None:
-        for each in self._opened.values():
-            if isinstance(each, MappedFile):
-                each.check()

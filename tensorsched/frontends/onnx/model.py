@@ -52,8 +52,8 @@ class _ModelFunction:
     """What is traced. It is no method of the model, which would then hold itself, and keep its
     weights and files until the garbage collector ran."""
 
-    def __init__(self, files: Files, ports: dict[str, Port], program: NodeGraph) -> None:
-        self._files, self._ports, self._program = files, ports, program
+    def __init__(self, ports: dict[str, Port], program: NodeGraph) -> None:
+        self._ports, self._program = ports, program
 
     def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By name: the inputs in order, and then any initializers that the call overrides."""
@@ -72,7 +72,6 @@ class _ModelFunction:
         return {name: converted(value, self._ports[name]) for name, value in ordered.items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._files.refuse_changes()
         given = self.bound(args, kwargs)
         values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
         refuse_misfits(self._ports, values)
@@ -106,7 +105,7 @@ class Model(Jitted):
         self._files.close_unused()
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
-        self._model = _ModelFunction(self._files, self._ports, self._program)
+        self._model = _ModelFunction(self._ports, self._program)
         super().__init__(self._model, (), options)
         self._names = list(self._program.inputs)
         self.__name__ = self.__qualname__ = proto.graph.name or "model"

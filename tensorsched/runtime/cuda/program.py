@@ -10,7 +10,6 @@ from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
 from tensorsched.runtime.cuda.context import GpuContext
 from tensorsched.runtime.entry import HostArray, raise_fault
 from tensorsched.runtime.fallback import buffers_of
-from tensorsched.runtime.mapped import check_files
 
 _SHARED_BYTES_UNASKED = 48 << 10
 
@@ -23,7 +22,6 @@ class DeviceModule:
         self.device, self.module, self._plan = device, module, module.launches
         self.inputs, self.outputs = buffers_of(module.inputs), buffers_of(module.outputs)
         self._functions: dict[str, Any] = {}
-        check_files(constants)
         self._held = [upload(device, *x) for x in zip(module.constants, constants, strict=True)]
         self._held += [DeviceArray(device, each) for each in module.derived]
         if self._plan.run:

@@ -14,7 +14,7 @@ from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime.entry import HostArray
-from tensorsched.runtime.mapped import check_files, hand_back
+from tensorsched.runtime.mapped import hand_back
 
 # A mark, the version, and of all that follows: its CRC-32, its length and its SHA-256.
 _HEADER = struct.Struct("<8sIIQ32s8x")
@@ -56,7 +56,6 @@ def layout_of(module: Module) -> Layout:
 
 def write(path: Path, layout: Layout, constants: Sequence[HostArray]) -> bytes:
     """Gives the header."""
-    check_files(constants)
     crc, digest = 0, hashlib.sha256()
     with open(path, "wb") as file:
         file.seek(HEADER_BYTES)

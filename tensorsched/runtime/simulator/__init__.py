@@ -9,7 +9,6 @@ from tensorsched.codegen.module import Launch, Module, Parameter
 from tensorsched.runtime.entry import HostArray, new_array, raise_fault
 from tensorsched.runtime.fallback import Fallback
 from tensorsched.runtime.kernel import Kernel
-from tensorsched.runtime.mapped import check_files
 from tensorsched.runtime.simulator.launch import Simulator
 from tensorsched.runtime.simulator.traffic import Counter, Traffic
 
@@ -42,7 +41,6 @@ class _Runner:
         assert module.launches is not None
         self._module, self._plan, self._single = module, module.launches, single
         self._simulator = Simulator(module)
-        check_files(constants)
         self._held = [*map(_copy, module.constants, constants), *map(new_array, module.derived)]
         self._run(self._plan.setup, [0] * (len(module.inputs) + len(module.outputs)), None)
 

@@ -1,8 +1,11 @@
 """Models on disk: weights read in place, external data, and files that are not right."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tensorsched as ts
+from tensorsched.runtime import mapped
 from tensorsched.runtime.mapped import mapping_of
 from tests.frontends.onnx_models.helpers import evaluated, floats, parsed
 
@@ -127,11 +131,66 @@ def test_a_file_that_is_deleted_still_serves(tmp_path):
     assert_is_the_layer(model)
 
 
-def test_a_file_that_is_written_to_is_noticed(tmp_path):
-    model = ts.from_onnx(saved(tmp_path, "data"))
-    os.truncate(tmp_path / "data", 10)
-    with pytest.raises(ts.Error, match="data' has been written to"):
-        model(floats(3, 64))
+@pytest.mark.parametrize("location", [None, "data"])
+def test_files_that_are_overwritten_during_calls_and_compilations(tmp_path, location):
+    graph = "g (int64[n] i) => (float[n, 48] y) { rows = Gather(t, i)  y = Gemm(rows, w, b) }"
+    table, external = floats(60_000, 64), {"save_as_external_data": True, "location": location}
+    for folder, factor in (("live", 1), ("new", 2)):
+        (tmp_path / folder).mkdir()
+        proto = parsed(graph, t=table * factor, w=W * factor, b=B)
+        onnx.save(proto, tmp_path / folder / "model.onnx", **external if location else {})
+    model = ts.from_onnx(tmp_path / "live/model.onnx")
+    has_copied, is_done = threading.Event(), threading.Event()
+
+    def overwrite():
+        while not is_done.wait(0.01):
+            for file in (tmp_path / "new").iterdir():
+                shutil.copyfile(file, tmp_path / "live" / file.name)  # in place, as cp does
+            has_copied.set()
+
+    model(np.arange(500))
+    (writer := threading.Thread(target=overwrite)).start()
+    try:
+        assert has_copied.wait(60)
+        for count in [500] * 200 + [7]:
+            rows = np.random.default_rng(count).integers(len(table), size=count)
+            np.testing.assert_allclose(model(rows), table[rows] @ W + B, rtol=1e-4, atol=1e-4)
+    finally:
+        is_done.set()
+        writer.join()
+
+
+def test_a_file_that_is_touched_serves_new_shapes(tmp_path):
+    assert_is_the_layer(model := ts.from_onnx(path := saved(tmp_path)))
+    os.utime(path, (1, 1))
+    assert_is_the_layer(model, rows=1)
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_file_that_changes_while_it_is_opened(tmp_path, monkeypatch, is_rewritten):
+    path, append, stamps = saved(tmp_path), mapped._append, iter(range(99))
+
+    def disturbed(*arguments):
+        if not (count := append(*arguments)) and is_rewritten:
+            onnx.save(parsed(LAYER, w=-W, b=B), path)
+        return count
+
+    monkeypatch.setattr(mapped, "_append", disturbed)
+    monkeypatch.setattr(mapped, "_stamp", lambda _: next(stamps))  # The real clock is too coarse.
+    if is_rewritten:
+        with pytest.raises(ts.Error, match="was written to while it was being opened"):
+            ts.from_onnx(path)
+    else:
+        assert_is_the_layer(ts.from_onnx(path))
+
+
+def test_with_no_temporary_folder_the_copy_is_in_memory(tmp_path, monkeypatch):
+    path = saved(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+        model = ts.from_onnx(path)
+    os.truncate(path, 0)
+    assert_is_the_layer(model)
 
 
 def test_a_truncated_file(tmp_path):
