@@ -14,6 +14,18 @@ from benchmarks import peers
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def source_tree(version: str, scratch: Path) -> Path:
+    """The folder that `version` names, or else that commit's files, written to `scratch`."""
+    if Path(version, "tensorsched").is_dir():
+        return Path(version).resolve()
+    archive = subprocess.run(["git", "archive", version], cwd=ROOT, stdout=subprocess.PIPE)
+    if archive.returncode:
+        raise SystemExit(f"{version!r} is neither a commit nor a folder that holds tensorsched.")
+    scratch.mkdir()
+    subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+    return scratch
+
+
 class Worker:
     """Stopped between requests, since an idle library's threads spin and would take a core."""
 
@@ -23,6 +35,7 @@ class Worker:
         cache: Path,
         python: Path | None = None,
         module: str = "benchmarks.worker",
+        root: Path = ROOT,
     ) -> None:
         environment = {key: value for key, value in os.environ.items() if key not in peers.UNSET}
         if system in peers.PEERS:
@@ -35,7 +48,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            cwd=ROOT,
+            cwd=root,
             env=environment,
             process_group=0,
         )

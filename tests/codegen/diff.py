@@ -18,6 +18,7 @@ from pathlib import Path
 from benchmarks.cases import EVERY_CASE, GPU_SUITE
 from benchmarks.functions import FUNCTIONS
 from benchmarks.models.zoo import MODELS
+from benchmarks.process import source_tree
 from tests.fuzz.cases import make_case
 from tests.fuzz.dice import Dice
 
@@ -71,18 +72,6 @@ def scripts_for(pattern, models=None):
         for number in range(count):
             makers[f"fuzz.{kind}.{number}"] = partial(_random_script, kind, number)
     return {name: make() for name, make in makers.items() if re.search(pattern, name)}
-
-
-def source_tree(version, scratch):
-    """The folder that `version` names, or else that commit's files, written to `scratch`."""
-    if Path(version, "tensorsched").is_dir():
-        return Path(version).resolve()
-    archive = subprocess.run(["git", "archive", version], cwd=ROOT, stdout=subprocess.PIPE)
-    if archive.returncode:
-        raise SystemExit(f"{version!r} is neither a commit nor a folder that holds tensorsched.")
-    scratch.mkdir()
-    subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
-    return scratch
 
 
 def write_code(trees, scripts, folders):

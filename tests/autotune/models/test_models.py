@@ -84,7 +84,12 @@ def test_bad_arguments():
         autotune.profile(layers, X)
 
 
-def test_finalists_meet_again_in_the_model(tmp_path):
+def test_finalists_meet_again_in_the_model(tmp_path, monkeypatch):
+    def counted(*args, seconds, **options):
+        """A busy machine would leave a run of some seconds with no rival for the default."""
+        return autotune.tune(*args, trials=4, **options)
+
+    monkeypatch.setattr(tuning, "tune", counted)
     model, log, reports = ts.jit(layers, log=False), tmp_path / "model.jsonl", []
     autotune.tune_model(model, X, seconds=4, log=log, progress=reports.append)
     (kernel, *_) = bound_kernels(calls_of(model, [X], {}))
