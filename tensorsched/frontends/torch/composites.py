@@ -15,8 +15,7 @@ aten = torch.ops.aten
 
 RMS_NORM = "tensorsched.rms_norm"
 _NEAREST = "upsample_nearest2d", "upsample_nearest3d"
-_LINEAR = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"
-_BICUBIC = "upsample_bicubic2d"
+_SMOOTH = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
 # PyTorch's CPU code picks its channels-last kernel for images with so many channels, and for any
 # result whose height and width add up to no more than this.
 _MANY_CHANNELS, _SMALL_IMAGE = 4, 128
@@ -46,11 +45,11 @@ class AsInEager(TorchFunctionMode):  # type: ignore[misc]
             with self:  # These only check their arguments, and call the functions below.
                 return redispatch_function(function, types, args, kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
-        if name in (*_NEAREST, *_LINEAR, _BICUBIC) and not kwargs and args[0].is_cpu:
-            return _interpolated(name, function, *args)
-        if name == "rms_norm" and not kwargs and _is_for_inference(args):
+        if name not in (*_NEAREST, *_SMOOTH, "rms_norm") or kwargs or not _is_for_inference(args):
+            return function(*args, **kwargs)
+        if name == "rms_norm":
             return _whole_rms_norm(*args, *[None] * (4 - len(args)))
-        return function(*args, **kwargs)
+        return (_nearest if name in _NEAREST else _smooth)(getattr(aten, name).default, *args)
 
 
 def _is_for_inference(args: Sequence[Any]) -> bool:
@@ -59,34 +58,34 @@ def _is_for_inference(args: Sequence[Any]) -> bool:
     return args[0].is_cpu and not needs_gradients
 
 
-def _interpolated(name: str, function: Callable[..., Any], x: Any, size: Any, *rest: Any) -> Any:
-    """Either `size` is None and the last argument lists the scales, or the scales come singly."""
-    count = 0 if name in _NEAREST else 1  # of arguments before the scales: align_corners
-    options, scales = rest[:count], list(rest[count:])
-    lengths = x.shape[2:]
+def _size_and_scales(x: Any, size: Any, scales: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Either the scales come singly, or one argument lists them, and then `size` may be None."""
+    if scales and isinstance(scales[0], list | tuple):
+        scales = scales[0]
     if size is None:
-        (scales,) = scales
-        size = [torch.sym_int(n * scale) for n, scale in zip(lengths, scales, strict=True)]
-    elif not any(scales) and x.is_floating_point():
-        return function(x, size, *rest)
-    scales = [*scales, *[None] * (len(lengths) - len(scales))]
-    for axis, scale in enumerate(scales):
-        if scale is not None and scale != int(scale):
-            for factor in _factors_that_override(name, x, size):
-                if size[axis] == factor * lengths[axis]:
-                    scales[axis] = float(factor)
-    operator = getattr(aten, name).default
-    if x.is_floating_point() or name in _NEAREST:
-        return operator(x, size, *options, *scales)
-    # The kernels round bytes after each axis. They stay whole if autograd does not see them.
+        size = [torch.sym_int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+    return list(size), [*scales, *[None] * (len(size) - len(scales))]
+
+
+def _smooth(operator: Any, x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
+    """The operator stays whole if autograd does not see it."""
+    size, each_scale = _size_and_scales(x, size, scales)
     with torch._C._AutoDispatchBelowAutograd():
-        return operator(x, size, *options, *scales)
+        return operator(x, size, align_corners, *each_scale)
 
 
-def _factors_that_override(name: str, x: Any, size: Sequence[int]) -> Sequence[int]:
-    """Where an axis grows by exactly one of these, PyTorch's kernel ignores the given scale."""
-    if name not in _NEAREST:
-        return [1] if name in _LINEAR else []
+def _nearest(operator: Any, x: Any, size: Any, *scales: Any) -> Any:
+    """The channels-last kernel ignores the scale of an axis that keeps or doubles its length."""
+    size, each_scale = _size_and_scales(x, size, scales)
+    for axis, scale in enumerate(each_scale):
+        if scale is not None and scale != int(scale):
+            for factor in 1, 2:
+                if size[axis] == factor * x.shape[axis + 2] and _is_channels_last_kernel(x, size):
+                    each_scale[axis] = float(factor)
+    return operator(x, size, *each_scale)
+
+
+def _is_channels_last_kernel(x: Any, size: Sequence[int]) -> bool:
     layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
     is_channels_last = x.shape[1] >= _MANY_CHANNELS and x.is_contiguous(memory_format=layout)
-    return [1, 2] if is_channels_last or (x.ndim == 4 and sum(size) <= _SMALL_IMAGE) else []
+    return bool(is_channels_last or (x.ndim == 4 and sum(size) <= _SMALL_IMAGE))

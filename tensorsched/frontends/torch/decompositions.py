@@ -15,27 +15,31 @@ from tensorsched.frontends.torch.tensors import TYPE_NAMES
 # Beyond those that PyTorch takes apart to reach its core set.
 _MORE = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
-    addmv adaptive_max_pool2d diagonal_scatter elu grid_sampler_2d hardtanh linalg_vector_norm
-    native_batch_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    addmv adaptive_max_pool2d diagonal_scatter elu hardtanh linalg_vector_norm native_batch_norm
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
-# PyTorch's kernels for integers round at other steps than these decompositions do.
-_OF_FLOATS = "upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d"
+# These decompositions mask by multiplying with 0, which an infinity turns into NaN.
+_FAULTY = "multi_margin_loss multilabel_margin_loss_forward"
 _KEYS_OF_EACH_SEQUENCE = 1  # a type of mask
 
 
 @cache
 def decompositions() -> dict[Any, Any]:
     """Random operators stay whole, so that a seed gives the numbers that it gives without us."""
-    more = _named(_MORE)
-    more |= {key: partial(_of_floats, function) for key, function in _named(_OF_FLOATS).items()}
+    table = _core_aten_decompositions_post_autograd() | _named(_MORE)
+    mends = {"upsample_bicubic2d linspace logspace": _of_floats, "grid_sampler_2d": _grid_sample}
+    for names, mend in mends.items():
+        table |= {key: partial(mend, function) for key, function in _named(names).items()}
+    for operator in _named(_FAULTY):
+        table.pop(operator, None)
     fused = {
         torch.ops.aten._native_multi_head_attention.default: _attention,
         torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
     return fused | {
         operator: partial(_if_numbers_fit, operator, function)
-        for operator, function in (_core_aten_decompositions_post_autograd() | more).items()
+        for operator, function in table.items()
         if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
     }
 
@@ -44,8 +48,25 @@ def _named(names: str) -> dict[Any, Any]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in names.split()]))
 
 
-def _of_floats(decomposition: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return decomposition(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
+def _of_floats(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
+    """For integers, PyTorch's kernels round at other steps than these decompositions do."""
+    dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
+    return decomposition(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _grid_sample(decomposition: Any, x: Any, grid: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's decomposition reads the first pixel, times 0, for every point outside the image.
+
+    A NaN there would spread to all of those, so that pixel's share is added apart.
+    """
+    height, width = x.shape[2:]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    grid = grid.to(wide.dtype)
+    is_first = (torch.arange(height * width, device=x.device) == 0).view(height, width)
+    marked = is_first.to(wide.dtype).expand(x.shape[0], 1, height, width)
+    share = decomposition(marked, grid, *args, **kwargs)
+    others = decomposition(wide.masked_fill(is_first, 0), grid, *args, **kwargs)
+    return others.where(share == 0, others + share * wide[..., :1, :1]).to(x.dtype)
 
 
 def _if_numbers_fit(operator: Any, decomposition: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,14 +3,16 @@
 `python -m tests.frontends.pytorch.opinfo` runs them all, and fails if any answer is wrong.
 
 Many samples share one graph, which is handed to the back end as Dynamo would hand it over. If that
-fails or gives a wrong answer, they are run again one by one.
+fails, each half of them is run again.
 """
 
 import argparse
 import copy
 import gc
+import itertools
 import json
 import logging
+import math
 import random
 import re
 import sys
@@ -25,6 +27,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -180,8 +183,8 @@ def judge(samples):
         results = compiled_results(samples, witness)
     except Exception as error:
         if len(samples) > 1:
-            for sample in samples:
-                judge([sample])
+            judge(samples[: len(samples) // 2])
+            judge(samples[len(samples) // 2 :])
         else:
             samples[0].verdict = WRONG if witness.has_begun else UNCAPTURED
             samples[0].detail = f"{type(error).__name__}: {error}"[:300]
@@ -200,13 +203,41 @@ def is_offered(info, dtype):
 def samples_of(info, dtype, *, extremes=False):
     if not is_offered(info, dtype):
         return []
-    # OpInfo's own methods wrap these functions in bookkeeping that costs more than the samples.
-    make = (extremes and info.reference_inputs_func) or info.sample_inputs_func
     torch.default_generator.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
-    given = make(info, "cpu", getattr(torch, dtype), False)
+    # OpInfo's own method wraps this function in bookkeeping that costs more than the samples.
+    given = list(info.sample_inputs_func(info, "cpu", getattr(torch, dtype), False))
+    if extremes:
+        given = extreme_samples(info, given, getattr(torch, dtype))
+        dtype += " extreme"
     return [Sample(info, dtype, number, each) for number, each in enumerate(given)]
+
+
+def extreme_samples(info, given, dtype):
+    """Element-wise operators get every extreme value. Others get a few in their largest sample."""
+    if dtype.is_floating_point:
+        sizes = 0, 1e-30, 1e-7, 0.5, 1, 2, 3, 20, 100, 1e4, 1e30, math.inf
+        values = torch.tensor([math.nan, *sizes, *(-float(each) for each in sizes)]).to(dtype)
+    else:
+        ends = [] if dtype is torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+        values = torch.tensor([*ends, -65, -3, -1, 1, 2, 64, 2**24 + 1]).to(dtype)
+    if "attention" in info.name:  # Eager's kernel turns a query with a NaN into zeros. We keep it.
+        values = values[1:]
+    given = [each for each in given if getattr(each.input, "dtype", None) is dtype]
+    given = [each for each in given if each.input.layout is torch.strided and each.input.numel()]
+    if not given:
+        return []
+    sample = max(given, key=lambda each: each.input.numel())
+    if isinstance(info, UnaryUfuncInfo):
+        sample.input = values
+    elif isinstance(info, BinaryUfuncInfo):
+        sample.input, sample.args = values, (values[:, None].clone(),)
+    else:
+        sample.input = sample.input.clone(memory_format=torch.contiguous_format)
+        flat = sample.input.view(-1)
+        flat[0], flat[len(flat) // 2], flat[-1] = values[[-1, len(values) // 2, 0]]
+    return [sample]
 
 
 def run(samples):
@@ -219,12 +250,18 @@ def run(samples):
             judge(waiting[start : start + SAMPLES_A_GRAPH])
 
 
+def chosen_samples(infos, dtype, most, extremes):
+    for info in infos:
+        samples = samples_of(info, dtype, extremes=extremes)
+        yield from random.Random(0).sample(samples, min(most, len(samples))) if most else samples
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=".*", help="a pattern for the operators' whole names")
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--most", type=int, help="a seeded choice of each operator's samples")
-    parser.add_argument("--extremes", action="store_true", help="OpInfo's larger reference inputs")
+    parser.add_argument("--extremes", action="store_true", help="huge, tiny and infinite values")
     parser.add_argument("--journal", type=Path, help="keeps each verdict, so that a run can resume")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -234,12 +271,11 @@ def main():
     done = {}
     if options.journal and options.journal.exists():
         done = {name: rest for name, *rest in map(json.loads, options.journal.open())}
+    infos = [each for each in op_db if re.fullmatch(options.only, each.full_name)]
     counts = {dtype: Counter() for dtype in options.types}
     for dtype in options.types:
-        for info in (each for each in op_db if re.fullmatch(options.only, each.full_name)):
-            samples = samples_of(info, dtype, extremes=options.extremes)
-            if options.most and len(samples) > options.most:
-                samples = random.Random(0).sample(samples, options.most)
+        chosen = chosen_samples(infos, dtype, options.most, options.extremes)
+        while samples := list(itertools.islice(chosen, 4 * SAMPLES_A_GRAPH)):
             run(new := [each for each in samples if each.name not in done])
             done |= {each.name: [each.verdict, each.detail] for each in new}
             if options.journal:

@@ -67,12 +67,11 @@ def test_scale_factors_that_keep_or_double_a_length():
     check(resized, *small, *wide, *channels_last)
 
 
-def test_bytes_are_interpolated_by_pytorch():
-    def resized(x):
-        return [F.interpolate(x, (9, 5), mode=mode) + 1 for mode in ("bilinear", "bicubic")]
-
-    message, _ = left_to_pytorch(resized, torch.randint(255, (1, 3, 7, 8), dtype=torch.uint8))
-    assert "upsample_bilinear2d" in message and "upsample_bicubic2d" in message
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_interpolated_by_pytorch(mode):
+    x = torch.randint(255, (1, 3, 7, 8), dtype=torch.uint8)
+    message, _ = left_to_pytorch(lambda x: F.interpolate(x, (9, 5), mode=mode) + 1, x)
+    assert f"upsample_{mode}2d" in message
 
 
 def with_a_number(x, n):
@@ -140,3 +139,25 @@ def test_a_buffer_whose_sign_is_a_lazy_flag():
 def test_each_call_draws_fresh_noise():
     model, x = compiled(lambda x: (x + torch.randn(64), F.dropout(x + 1))), torch.zeros(64)
     assert not any(map(torch.equal, model(x), model(x)))
+
+
+def test_an_infinite_pixel_reaches_only_its_neighbours():
+    def resampled(x, grid):
+        wider = F.interpolate(x, (4, 7), mode="bilinear")
+        return wider, F.grid_sample(x, grid, align_corners=False)
+
+    x = torch.randn(1, 2, 3, 4)
+    x[0, 0, 0, 0] = torch.inf
+    check(resampled, x, torch.randn(1, 5, 5, 2))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_functions_that_stay_whole_with_symbolic_sizes(mode):
+    def function(x):
+        resized = [F.interpolate(x, scale_factor=1.2, mode=how) for how in ("nearest", "bilinear")]
+        return resized, F.rms_norm(x, x.shape[-1:])
+
+    model = compiled(function, dynamic=True)
+    with mode():
+        for x in torch.randn(2, 2, 3, 7), torch.randn(2, 2, 6, 8):
+            assert_same(ours(model, x), function(x))

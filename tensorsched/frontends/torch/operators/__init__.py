@@ -2,6 +2,7 @@
 
 from tensorsched.frontends.torch.operators import (
     elementwise,
+    interpolation,
     layers,
     movement,
     normalization,
@@ -9,4 +10,12 @@ from tensorsched.frontends.torch.operators import (
 )
 from tensorsched.frontends.torch.operators.table import lowering_of
 
-__all__ = ["elementwise", "layers", "lowering_of", "movement", "normalization", "reductions"]
+__all__ = [
+    "elementwise",
+    "interpolation",
+    "layers",
+    "lowering_of",
+    "movement",
+    "normalization",
+    "reductions",
+]

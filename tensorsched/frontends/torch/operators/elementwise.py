@@ -96,7 +96,7 @@ _ARITHMETIC: dict[str, Lowering] = {
 }
 _SCALINGS: dict[str, Lowering] = {
     "mul": np.multiply,
-    "div": _divide,
+    "div true_divide": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
 }
 _WITH_CHECKED_NUMBERS: dict[str, Lowering] = {
