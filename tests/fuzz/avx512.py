@@ -25,7 +25,7 @@ _DOT_PRODUCT = re.compile(r"<(\d+) x \w+> @llvm\.(x86\.[\w.]*(pmadd|vpdpbusd|dpb
 _MEANINGS = {
     "pmadd": ("i32", "i16", ("sext", "sext"), 2),
     "vpdpbusd": ("i32", "i8", ("zext", "sext"), 4),
-    "dpbf16ps": ("float", "bfloat", ("fpext", "fpext"), 2),
+    "dpbf16ps": ("float", "i16", ("zext", "zext"), 2),
 }
 
 
@@ -58,6 +58,8 @@ def split_vectors():
 def _portable(llvm_ir):
     """The same IR with no intrinsic of x86's."""
     llvm_ir = llvm_ir.replace("call void @llvm.x86.sse.sfence()", "fence seq_cst")
+    # For a chip with no bfloat16, LLVM may handle that type with calls into a compiler's library.
+    llvm_ir = llvm_ir.replace("<32 x bfloat>", "<32 x i16>")
     for lanes, name, meaning in sorted(set(_DOT_PRODUCT.findall(llvm_ir))):
         llvm_ir = llvm_ir.replace(f"@llvm.{name}(", f"@{name}(")
         llvm_ir += _dot_product(name, int(lanes), meaning)
@@ -71,11 +73,15 @@ def _dot_product(name, lanes, meaning):
     totals = f"<{lanes} x {element}>"
     operand, products = (f"<{lanes * group} x {each}>" for each in (narrow, element))
     parameters = [f"{operand} %a", f"{operand} %b"]
-    lines = [
-        f"%wide_a = {widen_a} {operand} %a to {products}",
-        f"%wide_b = {widen_b} {operand} %b to {products}",
-        f"%products = {multiply} {products} %wide_a, %wide_b",
-    ]
+    integers, lines = f"<{lanes * group} x i32>", []
+    for each, widen in ("a", widen_a), ("b", widen_b):
+        shift = 16 if element == "float" else 0  # A bfloat16 is the upper half of a float32.
+        lines += [
+            f"%low_{each} = {widen} {operand} %{each} to {integers}",
+            f"%bits_{each} = shl {integers} %low_{each}, splat (i32 {shift})",
+            f"%wide_{each} = bitcast {integers} %bits_{each} to {products}",
+        ]
+    lines.append(f"%products = {multiply} {products} %wide_a, %wide_b")
     if meaning == "pmadd":  # It alone takes no totals.
         lines.append(f"%sum0 = freeze {totals} zeroinitializer")
     else:
