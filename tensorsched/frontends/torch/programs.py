@@ -11,10 +11,11 @@ from torch.fx import GraphModule
 
 from tensorsched.frontends.jit import Jitted, jit
 from tensorsched.frontends.numpy.variables import fresh
+from tensorsched.frontends.torch.constants import constant_positions
 from tensorsched.frontends.torch.interpret import interpret
-from tensorsched.frontends.torch.nodes import WEIGHT, example_of
-from tensorsched.frontends.torch.tensors import Order, as_array, inverse, is_dense, order_of
-from tensorsched.frontends.torch.weights import SMALL_BYTES, Weights
+from tensorsched.frontends.torch.nodes import example_of
+from tensorsched.frontends.torch.tensors import Order, as_array, inverse, order_of
+from tensorsched.frontends.torch.weights import Weights
 from tensorsched.language.tensor import borrowed_constant
 
 # A weight that has changed this often, each time within so many calls, becomes an argument.
@@ -27,13 +28,13 @@ class Programs:
 
     def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
         self._module, self._options = module, options
-        inputs = module.graph.find_nodes(op="placeholder")
-        self._weights = [n for n, node in enumerate(inputs) if _can_be_constant(node)]
+        self._weights: list[int] = []
         self._parameters: list[int] | None = None
         self._programs: dict[tuple[int, ...], _Program] = {}
 
     def call_for(self, values: Sequence[Any]) -> tuple[Jitted, tuple[Any, ...]]:
         if self._parameters is None:
+            self._weights = constant_positions(self._module.graph, values)
             self._parameters = [n for n in self._weights if type(values[n]) is torch.nn.Parameter]
         key = tuple([id(values[n]) for n in self._parameters])
         program = self._programs.get(key)
@@ -60,17 +61,6 @@ class Programs:
             self._options if old is None else {**self._options, "log": old.jitted._options.log}
         )
         return _Program(self._module, values, steady, changes, options)
-
-
-def _can_be_constant(node: Any) -> bool:
-    value = example_of(node)
-    if not node.meta.get(WEIGHT, False) or not isinstance(value, torch.Tensor) or value.is_neg():
-        return False
-    if not all(isinstance(size, int) for size in value.shape) or not is_dense(value):
-        return False
-    # A table is read in place and never packed, so watching a large one would gain nothing.
-    is_table = all(user.target is torch.ops.aten.embedding.default for user in node.users)
-    return not is_table or value.numel() * value.itemsize <= SMALL_BYTES
 
 
 class _Program:

@@ -76,6 +76,8 @@ class _Large:
             is_same = copy == self._memory
         if is_same:
             self._trust_from(epoch)
+            if epoch is None and len(self._memory) >= _SLOW_BYTES:
+                report.compared_weight()
         return is_same
 
     def _trust_from(self, epoch: int | None) -> None:
@@ -84,8 +86,6 @@ class _Large:
             self._copy = None
         elif self._copy is None:
             self._copy = bytearray(self._memory)
-            if len(self._memory) >= _SLOW_BYTES:
-                report.compared_weight()
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:

@@ -199,6 +199,16 @@ def test_a_large_table_is_read_in_place():
     assert program_of(model, at) is first
 
 
+def test_a_large_buffer_is_a_constant_only_if_it_is_packed():
+    layer, x = nn.Module(), torch.randn(LARGE, LARGE)
+    layer.shift, layer.basis = nn.Buffer(x.clone()), nn.Buffer(x.to(torch.int16))
+    model = compiled(lambda x: x @ (layer.basis * 0.5).T + layer.shift[:LARGE])
+    model(x)
+    assert tripwires.is_flagged(layer.basis)
+    layer.shift.resize_(2 * LARGE, LARGE).fill_(1)
+    assert_same(model(x), x @ (layer.basis * 0.5).T + 1)
+
+
 def test_threads_make_first_calls_while_the_process_forks():
     layer, x = nn.Linear(LARGE, LARGE), torch.randn(3, LARGE)
     model = compiled(lambda layer, x: layer(x))
