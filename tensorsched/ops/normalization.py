@@ -1,16 +1,21 @@
 """Means, variances and the normalisations that stand on them, for `ops` and every front end.
 
 The moments come from the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983). The first
-pass only estimates the mean, since a long sum of floats is rounded at each step. The second adds
-up the deviations from that estimate beside their squares. Their average is the estimate's error,
-which is then taken out of both the mean and the variance. Without this, a row of equal values
-would have that error as its only deviation, and the normalisation would magnify it.
+pass only estimates the mean. The second adds up the deviations from that estimate beside their
+squares. Their average is the estimate's error, which is then taken out of both the mean and the
+variance. Without this, a row of equal values would have the rounding error of its sum as its only
+deviation, and the normalisation would magnify it.
+
+The estimate is the mean of a quarter of the row, which pays for the second sum. Whatever the row
+holds, the square of its error is then at most three times the variance, so taking it out cancels
+two bits at most. A single element would not do as the estimate, since it may be an outlier.
 
 A row is all the elements that differ only along the given axes. A statistic has one element for
 each row, so it lacks those axes, and it is float32 where the input has 16 bits.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,9 +25,6 @@ from tensorsched.language import (
     Tensor,
     Value,
     compute,
-    isnan,
-    maximum,
-    minimum,
     reducer,
     sqrt,
     where,
@@ -31,6 +33,8 @@ from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read, total, widened
 from tensorsched.ops.rows import Rows
 
+# The share of a row that the estimate reads, and a multiple of every chip's number of lanes.
+_SAMPLED_PART, _WHOLE_VECTORS = 4, 16
 _sum_both = reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 0))
 
 
@@ -47,19 +51,18 @@ class Moments:
     mean_square: Tensor
 
     def mean(self) -> Tensor:
-        def element(*row: Value) -> Value:
-            # A row with an infinity has that as its estimate, and NaN among its deviations.
-            estimate, error = self.estimate[row], self.error[row]
-            return where(isnan(error), estimate, estimate + error)
-
-        return compute(self.rows.shape, element, name=f"{self.name}.mean")
+        return compute(
+            self.rows.shape,
+            lambda *row: self.estimate[row] + self.error[row],
+            name=f"{self.name}.mean",
+        )
 
     def variance(self, *, correction: float = 0) -> Tensor:
         """The sum of squared deviations, over the row's length less `correction`."""
         length = self.rows.length
 
         def element(*row: Value) -> Value:
-            biased = self._variance(row)
+            biased = where(abs(self.error[row]) < math.inf, self._variance(row), math.nan)
             return biased * length / float(max(length - correction, 0)) if correction else biased
 
         return compute(self.rows.shape, element, name=f"{self.name}.variance")
@@ -107,18 +110,22 @@ class Moments:
 
     def _variance(self, row: Sequence[Index]) -> Value:
         # Squares that overflow must give infinity, and rounding must not give less than zero.
-        excess = minimum(self.error[row] * self.error[row], float(np.finfo(self.error.dtype).max))
-        return maximum(self.mean_square[row] - excess, 0)
+        excess, most = self.error[row] * self.error[row], float(np.finfo(self.error.dtype).max)
+        difference = self.mean_square[row] - where(excess < most, excess, most)
+        return where(difference < 0, 0, difference)
 
 
 def moments(x: Tensor, axes: Sequence[int], *, name: str) -> Moments:
     """Of the floats in `x`, over `axes`, which count from 0."""
     rows = Rows(x.shape, axes)
-    estimate = rows.reduced(
-        lambda value, along: total(value, along) / rows.length,
-        lambda i: widened(x[i]),
-        f"{name}.estimate",
-    )
+    sample = Rows(_sampled_shape(x.shape, axes), axes)
+
+    def finite_average(value: Value, along: Iterable[Index]) -> Value:
+        # Deviations from an infinity would be NaN, where the mean is that infinity.
+        average = total(value, along) * (1 / max(sample.length, 1))
+        return where(abs(average) < math.inf, average, 0)
+
+    estimate = sample.reduced(finite_average, lambda i: widened(x[i]), f"{name}.estimate")
 
     def deviations(*row: Value) -> tuple[Value, Value]:
         along = rows.running()
@@ -129,6 +136,16 @@ def moments(x: Tensor, axes: Sequence[int], *, name: str) -> Moments:
 
     error, mean_square = compute(rows.shape, deviations, name=f"{name}.deviations")
     return Moments(x, rows, name, estimate, error, mean_square)
+
+
+def _sampled_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    """The outermost of `axes` that is long enough is cut, so that inner loops stay whole."""
+    sampled = list(shape)
+    if long := [axis for axis in sorted(axes) if shape[axis] >= _SAMPLED_PART]:
+        step = _WHOLE_VECTORS if long[0] == len(shape) - 1 else 1
+        size = shape[long[0]]
+        sampled[long[0]] = min(math.ceil(size / _SAMPLED_PART / step) * step, size)
+    return sampled
 
 
 def rms_normalized(
