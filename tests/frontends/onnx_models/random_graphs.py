@@ -175,6 +175,8 @@ def _declared(name, dtype, shape):
 
 def _judge(node, known):
     """A function from all values by name to the node's result."""
+    if node.op_type in ("LayerNormalization", "RMSNormalization"):
+        return lambda given: _row_norm(node, *(given[name] for name in node.input))
     names = [name for name in dict.fromkeys(node.input) if name]
     own = onnx.NodeProto.FromString(node.SerializeToString())
     if node.op_type == "GroupNormalization":
@@ -183,6 +185,14 @@ def _judge(node, known):
     outputs = [helper.make_empty_tensor_value_info(node.output[0])]
     evaluator = ReferenceEvaluator(helper.make_graph([own], "one", inputs, outputs), {"": OPSET})
     return lambda given: np.asarray(evaluator.run(None, {x: given[x] for x in names})[0])
+
+
+def _row_norm(node, x, scale):
+    """The evaluator computes these in float32, whatever it is given."""
+    axes = tuple(range(helper.get_node_attr_value(node, "axis") % x.ndim, x.ndim))
+    x = x - x.mean(axes, keepdims=True) if node.op_type == "LayerNormalization" else x
+    padded = (x * x).mean(axes, keepdims=True) + helper.get_node_attr_value(node, "epsilon")
+    return x / np.sqrt(padded) * scale
 
 
 def from_runtime(model, inputs):
