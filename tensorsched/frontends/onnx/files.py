@@ -3,11 +3,12 @@
 import math
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from tensorsched.errors import Error
 from tensorsched.frontends.onnx.messages import pb
@@ -31,11 +32,32 @@ def _listed(tensor: pb.TensorProto, dtype: np.dtype[Any]) -> bytes:
 
 
 class Files:
-    """Where a model's tensors come from. With no `path`, the model must hold them itself."""
+    """Where a model's tensors come from: the file at `path`, or else `contents`.
 
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._opened = path, dict[str, Snapshot | bytes]()
-        self._lent: dict[str, Snapshot | bytes] = {}
+    `contents` has the bytes of each file by its location, and the model's own under ".".
+    """
+
+    def __init__(self, path: Path | None, contents: Mapping[str, bytes] | None = None) -> None:
+        self._path, self._opened = path, dict[str, Snapshot | bytes](contents or {})
+        self._lent: set[str] = set()
+
+    @staticmethod
+    def of(model: pb.ModelProto) -> "Files":
+        """A copy of a model in memory. It has no contents if the model is past protobuf's 2 GB."""
+        try:
+            return Files(None, {_OWN: model.SerializeToString()})
+        except (ValueError, EncodeError):
+            return Files(None)
+
+    @property
+    def has_model(self) -> bool:
+        return self._path is not None or _OWN in self._opened
+
+    def contents(self) -> dict[str, bytes]:
+        """All that it takes to open the model again, with no file."""
+        if not self.has_model:
+            raise Error("a ModelProto of over 2 GB cannot be pickled. Open the model by its path.")
+        return {location: data[:] for location, data in self._opened.items()}
 
     def _open(self, location: str, path: Path) -> Snapshot | bytes:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -47,10 +69,9 @@ class Files:
 
     def model(self) -> pb.ModelProto:
         """Without its large tensors' bytes."""
-        path = self._path
-        assert path is not None
+        path = self._path or "the ModelProto"
         try:
-            data = self._open(_OWN, path)
+            data = self._open(_OWN, self._path) if self._path else self._opened[_OWN]
         except OSError as error:
             raise Error(f"cannot read the model {path}: {error.strerror}.") from None
         if data[:24] == b"version https://git-lfs.":
@@ -93,7 +114,7 @@ class Files:
             )
         if count <= SMALL:
             return np.frombuffer(data[start : start + needed], dtype)
-        self._lent[location] = data
+        self._lent.add(location)
         return np.frombuffer(data, dtype, count, start)
 
     def _contents(self, location: str, name: str) -> Snapshot | bytes:
@@ -116,4 +137,6 @@ class Files:
             ) from None
 
     def close_unused(self) -> None:
-        self._opened = self._lent
+        """A file that lends no weights is small. Held as bytes, it needs no descriptor."""
+        for location in self._opened.keys() - self._lent:
+            self._opened[location] = self._opened[location][:]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched import pickling
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
@@ -52,8 +53,8 @@ class _ModelFunction:
     """What is traced. It is no method of the model, which would then hold itself, and keep its
     weights and files until the garbage collector ran."""
 
-    def __init__(self, ports: dict[str, Port], program: NodeGraph) -> None:
-        self._ports, self._program = ports, program
+    def __init__(self, ports: dict[str, Port], program: NodeGraph, target: str) -> None:
+        self._ports, self._program, self._target = ports, program, target
 
     def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By name: the inputs in order, and then any initializers that the call overrides."""
@@ -75,24 +76,29 @@ class _ModelFunction:
         given = self.bound(args, kwargs)
         values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
         refuse_misfits(self._ports, values)
-        results = self._program.run({name: _operand(x) for name, x in values.items()})
+        results = self._program.run({name: _operand(x) for name, x in values.items()}, self._target)
         return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
 
 
 class Model(Jitted):
     """An ONNX model. `inputs` are those that a call must give, in order."""
 
-    def __init__(self, source: str | os.PathLike[str] | pb.ModelProto, options: Options) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str] | pb.ModelProto | Files, options: Options
+    ) -> None:
+        is_path = isinstance(source, str | os.PathLike)
         if isinstance(source, str | os.PathLike):
             self._files = Files(Path(source).absolute())
-            proto = self._files.model()
+        elif isinstance(source, Files):
+            self._files = source
         elif type(source).__name__ == "ModelProto":
-            self._files, proto = Files(None), source
+            self._files = Files.of(source)
         else:
             raise TypeError(f"from_onnx takes a path or a ModelProto, got {type(source).__name__}")
+        proto: Any = self._files.model() if self._files.has_model else source
         if not proto.graph.output or not proto.opset_import:
             raise Error(
-                f"{'the ModelProto' if source is proto else source} is empty or truncated, or is "
+                f"{source if is_path else 'the ModelProto'} is empty or truncated, or is "
                 "not an ONNX model: it lacks a graph with outputs, or the list of its opsets."
             )
         reader = Reader(self._files, proto.functions)
@@ -105,7 +111,7 @@ class Model(Jitted):
         self._files.close_unused()
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
-        self._model = _ModelFunction(self._ports, self._program)
+        self._model = _ModelFunction(self._ports, self._program, options.target)
         super().__init__(self._model, (), options)
         self._names = list(self._program.inputs)
         self.__name__ = self.__qualname__ = proto.graph.name or "model"
@@ -113,6 +119,16 @@ class Model(Jitted):
     def __repr__(self) -> str:
         inputs, outputs = ([x.name for x in ports] for ports in (self.inputs, self.outputs))
         return f"<ONNX model from {inputs} to {outputs}>"
+
+    def __reduce__(self) -> pickling.Recipe:
+        """The weights travel too, since the file may change or go before the pickle arrives."""
+        return pickling.recipe(_restored, self._files.contents(), self._options)
+
+    def __deepcopy__(self, memo: object = None) -> Model:
+        """A model's weights never change, so it is its own copy."""
+        return self
+
+    __copy__ = __deepcopy__
 
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
@@ -145,6 +161,10 @@ class Model(Jitted):
         if len(self.outputs) == len(entry.compiled._graph.outputs):  # Sequences have several.
             entry.compiled._output_names = [port.name for port in self.outputs]
         return entry
+
+
+def _restored(contents: dict[str, bytes], options: Options) -> Model:
+    return Model(Files(None, contents), options)
 
 
 def _ports(infos: Iterable[pb.ValueInfoProto], role: str, reader: Reader) -> Iterable[Port]:

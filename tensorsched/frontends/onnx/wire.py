@@ -34,21 +34,23 @@ def without_weights(data: memoryview, location: str) -> bytes:
 
     Raises a ValueError for bytes that are no message.
     """
+    return _message(data, location, "model", _Field(0, 0, 0, len(data)), 0)
 
-    def message(kind: str, start: int, end: int, depth: int) -> bytes:
-        fields = list(_fields(data, start, end))
-        if kind == "tensor":
-            return _tensor(data, fields, location)
-        parts: list[bytes | memoryview] = []
-        for field in fields:
-            inner = _INSIDE[kind].get(field.number)
-            if inner and field.end - field.payload >= _LEAST_BYTES and depth < 3 * NESTING:
-                parts.append(data[start : field.start])
-                body, start = message(inner, field.payload, field.end, depth + 1), field.end
-                parts += [_encoded(field.number << 3 | 2), _encoded(len(body)), body]
-        return b"".join([*parts, data[start:end]])
 
-    return message("model", 0, len(data), 0)
+def _message(data: memoryview, location: str, kind: str, own: _Field, depth: int) -> bytes:
+    """The payload of the field `own`, which is a message of this `kind`."""
+    start, end = own.payload, own.end
+    fields = list(_fields(data, start, end))
+    if kind == "tensor":
+        return _tensor(data, fields, location)
+    parts: list[bytes | memoryview] = []
+    for field in fields:
+        inner = _INSIDE[kind].get(field.number)
+        if inner and field.end - field.payload >= _LEAST_BYTES and depth < 3 * NESTING:
+            parts.append(data[start : field.start])
+            body, start = _message(data, location, inner, field, depth + 1), field.end
+            parts += [_encoded(field.number << 3 | 2), _encoded(len(body)), body]
+    return b"".join([*parts, data[start:end]])
 
 
 def _tensor(data: memoryview, fields: list[_Field], location: str) -> bytes:
