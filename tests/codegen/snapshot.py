@@ -24,6 +24,7 @@ def code_of(script):
         if schedule is None:
             schedule = builder.schedule_for(computation, None, chip)
         emitted = builder.emitted_for(computation, schedule, chip, checked)
+        texts.append(f"; record key: {builder.serial.key_of(computation)}")
         texts.append(f"; arena: {emitted.arena_bytes} + {emitted.thread_bytes} for each thread")
         for launch in emitted.launches.run if emitted.launches else ():
             texts.append(f"; launch: {launch.blocks} x {launch.threads}, {launch.shared_bytes}")
