@@ -7,17 +7,11 @@ from typing import Any
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import Const, Expr, Linear, Monoid, Op, Read, Reduce, Var, is_op
+from tensorsched.ir.operators import OPERATORS, Precedence
 from tensorsched.ir.types import BOOL, FLOAT32, INDEX, INT64, DType
 from tensorsched.ir.walk import postorder
 
-_COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = 1, 6, 7, 8, 9
-_INFIX = {
-    **{"eq": ("==", _COMPARE), "ne": ("!=", _COMPARE), "lt": ("<", _COMPARE)},
-    **{"le": ("<=", _COMPARE), "or": ("|", 2), "xor": ("^", 3), "and": ("&", 4)},
-    **{"shl": ("<<", 5), "shr": (">>", 5), "add": ("+", _SUM), "sub": ("-", _SUM)},
-    **{"mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT)},
-    "mod": ("%", _PRODUCT),
-}
+# The operators whose public functions have other names.
 _FUNCTIONS = {"select": "where", "min": "minimum", "max": "maximum"}
 # Longer text goes into a variable, which bounds the length of lines and the depth of brackets.
 _SHARED_WIDTH, _ANY_WIDTH = 24, 72
@@ -51,7 +45,7 @@ class PythonWriter:
             text, rank = self._node(node)
             width = _SHARED_WIDTH if uses[node] > 1 else _ANY_WIDTH
             if node.args and uses[node] and len(text) > width:
-                text, rank = self._name(text), _ATOM
+                text, rank = self._name(text), Precedence.ATOM
             self._texts[node] = text, rank
         return self._steps, self._tuple(roots)
 
@@ -70,20 +64,24 @@ class PythonWriter:
         if isinstance(node, Const):
             return _weak_literal(node) if node.dtype in (INDEX, BOOL) else _typed_literal(node)
         if isinstance(node, Var):
-            return self._variables[node], _ATOM
+            return self._variables[node], Precedence.ATOM
         if isinstance(node, Linear):
-            return self._sum(*index.terms_of(node)), _SUM
+            return self._sum(*index.terms_of(node)), Precedence.SUM
         if isinstance(node, Read) or is_op(node, "checked"):
-            return self._read(node), _ATOM
+            return self._read(node), Precedence.ATOM
         if isinstance(node, Reduce):
-            return self._reduce(node), _ATOM
+            return self._reduce(node), Precedence.ATOM
         assert isinstance(node, Op)
         return self._operator(node)
 
     def _sum(self, terms: index.Terms, offset: int) -> str:
         # A product is bracketed so that Python does not regroup it with its factor or its sign.
         parts = [
-            (n, f"{abs(n)} * " * (abs(n) != 1) + self._show(atom, _SUM + 1 if n == 1 else _UNARY))
+            (
+                n,
+                f"{abs(n)} * " * (abs(n) != 1)
+                + self._show(atom, Precedence.SUM + 1 if n == 1 else Precedence.UNARY),
+            )
             for atom, n in terms.items()
         ] + [(offset, str(abs(offset)))] * bool(offset)
         text = "".join(f" {'+' if sign > 0 else '-'} {part}" for sign, part in parts)
@@ -114,22 +112,28 @@ class PythonWriter:
         if name == "nonneg":
             terms, offset = index.terms_of(first)
             if max(terms.values()) > 0:
-                return f"{self._sum(terms, 0)} >= {-offset}", _COMPARE
-            return f"{self._sum({a: -n for a, n in terms.items()}, 0)} < {offset + 1}", _COMPARE
+                return f"{self._sum(terms, 0)} >= {-offset}", Precedence.COMPARE
+            return (
+                f"{self._sum({a: -n for a, n in terms.items()}, 0)} < {offset + 1}",
+                Precedence.COMPARE,
+            )
         if name == "cast" and first.dtype is INDEX and node.dtype not in (INT64, BOOL):
             # `astype` would go by way of int64.
             zero, _ = _typed_literal(Const(0, node.dtype))
-            return f"ts.where(True, {self._show(first)}, {zero})", _ATOM
+            return f"ts.where(True, {self._show(first)}, {zero})", Precedence.ATOM
         if name == "cast":
-            return f'{self._show(first, _ATOM)}.astype("{node.dtype}")', _ATOM
+            return f'{self._show(first, Precedence.ATOM)}.astype("{node.dtype}")', Precedence.ATOM
         operands = self._operands(node)
-        if name in ("neg", "not"):
-            return ("-" if name == "neg" else "~") + _bracketed(operands[0], _UNARY), _UNARY
-        if name in _INFIX:
-            symbol, rank = _INFIX[name]
-            left = _bracketed(operands[0], rank + (rank == _COMPARE))
+        symbol, rank = OPERATORS[name].symbol, OPERATORS[name].precedence
+        if rank is Precedence.UNARY:
+            return symbol + _bracketed(operands[0], rank), rank
+        if rank is not None:
+            left = _bracketed(operands[0], rank + (rank == Precedence.COMPARE))
             return f"{left} {symbol} {_bracketed(operands[1], rank + 1)}", rank
-        return f"ts.{_FUNCTIONS.get(name, name)}({', '.join(text for text, _ in operands)})", _ATOM
+        return (
+            f"ts.{_FUNCTIONS.get(name, name)}({', '.join(text for text, _ in operands)})",
+            Precedence.ATOM,
+        )
 
     def _operands(self, node: Op) -> list[Text]:
         """Beside an operand that fixes the type, a literal or an index can stand bare."""
@@ -147,7 +151,7 @@ class PythonWriter:
             del bare[values[0]]
         texts = [bare.get(n, text) for n, text in enumerate(texts)]
         if all(isinstance(arg, Const) for arg in node.args):  # or NumPy would do the arithmetic
-            texts[0] = f"ts.where(True, {texts[0][0]}, {texts[0][0]})", _ATOM
+            texts[0] = f"ts.where(True, {texts[0][0]}, {texts[0][0]})", Precedence.ATOM
         return texts
 
 
@@ -162,11 +166,11 @@ def _weak_literal(node: Const) -> Text:
     elif node.dtype is FLOAT32:
         short = float(str(node.dtype.numpy.type(node.value)))
         text = repr(short) if Const(short, FLOAT32) is node else text
-    return text, _UNARY if text.startswith("-") else _ATOM
+    return text, Precedence.UNARY if text.startswith("-") else Precedence.ATOM
 
 
 def _typed_literal(node: Const) -> Text:
-    return f"{_scalar_type(node.dtype)}({_weak_literal(node)[0]})", _ATOM
+    return f"{_scalar_type(node.dtype)}({_weak_literal(node)[0]})", Precedence.ATOM
 
 
 def _scalar_type(dtype: DType) -> str:
