@@ -141,7 +141,7 @@ def relative_tolerance(computation: Computation) -> float:
         for node in postorder(exprs):
             if isinstance(node, Op) and node.dtype.is_float:
                 coarsest = max(coarsest, _epsilon(node.dtype))
-        chain = [each.axes[each.scan.axis]] if each.scan else each.reduce_axes
+        chain = [each.scan_var] if each.scan_var else each.reduce_axes
         longest = max(longest, math.prod(axis.extent for axis in chain))
     accumulator = min(coarsest, _epsilon(FLOAT32))
     return 4 * coarsest + accumulator * (32 + 4 * math.sqrt(longest))

@@ -8,6 +8,7 @@ from autotune.report.expressions import PythonWriter, string
 from tensorsched.ir.expr import Const, Expr, Monoid, Op, Reduce, Var
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.kinds import Scan
 from tensorsched.language.serial.guards import as_declared, refuse_unguarded_stages
 
 _RESERVED = {"ts", "np", "s", "kernel", "previous", "element", "start", "merge", "__debug__"}
@@ -92,11 +93,11 @@ def _stage(
                 identity = "start()" if identity == "start" else identity.removeprefix("lambda: ")
                 lines.append(f"{reducers[monoid]} = ts.reducer({combine}, {identity})")
     axes, count = [variables[axis] for axis in stage.axes], len(stage.results)
-    if scan := stage.scan:
+    if isinstance(scan := stage.kind, Scan):
         variables |= _components("previous", scan.state)
-        init = function("start", axes[: scan.axis] + axes[scan.axis + 1 :], exprs[:count])
+        init = function("start", axes[: scan.scan_axis] + axes[scan.scan_axis + 1 :], exprs[:count])
         step = function("element", ["previous", *axes], exprs[count:])
-        call = f"ts.scan({stage.shape}, {step}, axis={scan.axis}, init={init}"
+        call = f"ts.scan({stage.shape}, {step}, axis={scan.scan_axis}, init={init}"
     else:
         call = f"ts.compute({stage.shape}, {function('element', axes, exprs)}"
     assigned = ", ".join(tensors[array] for array in stage.outputs)

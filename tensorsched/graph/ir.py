@@ -106,8 +106,8 @@ def _formulas(stage: Definition, names: Mapping[Array, Buffer]) -> list[str]:
         combined = ", ".join(map(repr, stage.reduction.monoid.combined))
         over = ", ".join(f"{quote(axis.name)} < {axis.extent}" for axis in stage.reduce_axes)
         lines.append(f"total = reduce({combined}; {first}; {over})")
-    elif stage.scan:
-        lines.append(f"previous = {first}, then along {quote(stage.axes[stage.scan.axis].name)}:")
+    elif stage.scan_var:
+        lines.append(f"previous = {first}, then along {quote(stage.scan_var.name)}:")
     return [*lines, f"[{', '.join(quote(axis.name) for axis in stage.axes)}] = {results}"]
 
 
@@ -152,8 +152,7 @@ class Editor:
 def verify(graph: Graph) -> None:
     """Check the invariants that every pass must keep, beyond those that `Graph` checks itself."""
     for stage in graph.definitions:
-        recurrence = stage.reduction or stage.scan
-        own = {*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ())}
+        own = set(stage.variables)
         pairs = zip(stage.outputs, stage.results, strict=True)
         checks = {
             "uses another's index": all(expr.vars <= own for expr in stage.expressions),

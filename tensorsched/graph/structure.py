@@ -48,7 +48,7 @@ def data_of(arrays: Iterable[Array]) -> dict[Buffer, Values]:
 
 
 def is_elementwise(stage: Definition) -> bool:
-    return not (stage.reduction or stage.scan)
+    return stage.is_map
 
 
 def can_fault(stage: Definition) -> bool:
@@ -108,13 +108,12 @@ def _standard(position: int, extent: int, dtype: DType) -> Var:
 
 def in_standard_variables(stage: Definition, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
     """Rename the variables of `stage` by their positions, so that operators can be compared."""
-    recurrence = stage.reduction or stage.scan
-    own = (*stage.axes, *stage.reduce_axes, *(recurrence.state if recurrence else ()))
+    own = stage.variables
     return substitute(exprs, {v: _standard(n, v.extent, v.dtype) for n, v in enumerate(own)})
 
 
 def meaning_of(stage: Definition) -> Hashable:
     """A key that is equal for operators that compute the same thing from the same arrays."""
     over = tuple(axis.extent for axis in stage.reduce_axes)
-    how = stage.reduction.monoid if stage.reduction else stage.scan and stage.scan.axis
+    how = stage.reduction.monoid if stage.reduction else stage.kind.scan_axis
     return stage.shape, over, how, in_standard_variables(stage, stage.expressions)

@@ -9,7 +9,8 @@ from tensorsched.ir.expr import Expr, Read, Reduce, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, replace_nodes, rewrite, substitute
-from tensorsched.language.definition import Definition, Reduction, Scan
+from tensorsched.language.definition import Definition
+from tensorsched.language.kinds import Reduction, Scan
 from tensorsched.language.reductions import conform
 from tensorsched.language.safety import refuse_unguarded_reads
 from tensorsched.language.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
@@ -68,7 +69,7 @@ def scan(
     initial = conform(first, dtypes, f"the init of {quote(name)}")
     results = conform(advance([Value(var) for var in state]), dtypes, f"the step of {quote(name)}")
     _check(name, axes, (*initial, *results), state)
-    definition = Definition(name, axes, results, scan=Scan(axis, initial, state))
+    definition = Definition(name, axes, results, kind=Scan(axis, initial, state))
     return _handles(definition.map_expressions(lambda exprs: _hoisted(name, exprs)), start)
 
 
@@ -159,7 +160,7 @@ def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) 
         return Definition(name, axes, _hoisted(name, results))
     reduction = _reduction(kept, _hoisted(name, kept.args), {})
     totals: dict[Expr, Expr] = {each: reduction.state[each.component] for each in outermost}
-    return Definition(name, axes, replace_nodes(results, totals), reduction=reduction)
+    return Definition(name, axes, replace_nodes(results, totals), kind=reduction)
 
 
 def _reduction(node: Reduce, terms: Sequence[Expr], renamed: dict[Var, Expr]) -> Reduction:
@@ -189,7 +190,7 @@ def _hoisted(name: str, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
             checked_shape([var.extent for var in free], label)
             axes = tuple(Var(var.name, var.extent) for var in free)
             reduction = _reduction(node, node.args, dict(zip(free, axes, strict=True)))
-            stage = Definition(label, axes, reduction.state, reduction=reduction)
+            stage = Definition(label, axes, reduction.state, kind=reduction)
             stages[key] = stage.with_new_outputs()
         return Read(stages[key].outputs[node.component], free)
 

@@ -15,6 +15,7 @@ from tensorsched.errors import ComputeError
 from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import postorder, reads_in, substitute
+from tensorsched.language.kinds import MAP, Map, Reduction, StageKind
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,25 +24,6 @@ class Array(Buffer):
 
     producer: Definition | None = None
     data: NDArray[Any] | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Reduction:
-    """`terms` combined over `axes`. The stage's results know the total as `state`."""
-
-    monoid: Monoid
-    axes: tuple[Var, ...]
-    terms: tuple[Expr, ...]
-    state: tuple[Var, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Scan:
-    """The results know those one step back along `axis` as `state`; at first, it is `initial`."""
-
-    axis: int
-    initial: tuple[Expr, ...]
-    state: tuple[Var, ...]
 
 
 class _OwnOutputs:
@@ -69,7 +51,7 @@ class _OwnOutputs:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Definition:
-    """`outputs[n][axes] = results[n]`, with at most one of a reduction and a scan.
+    """`outputs[n][axes] = results[n]`, where `kind` defines any state that the results use.
 
     A read leaves its tensor only where a select discards its value.
     """
@@ -78,21 +60,39 @@ class Definition:
     axes: tuple[Var, ...]
     results: tuple[Expr, ...]
     outputs: tuple[Array, ...] = cast("tuple[Array, ...]", _OwnOutputs())
-    reduction: Reduction | None = None
-    scan: Scan | None = None
+    kind: StageKind = MAP
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
 
     @property
+    def is_map(self) -> bool:
+        return isinstance(self.kind, Map)
+
+    @property
+    def reduction(self) -> Reduction | None:
+        """The stage's kind, if that is a reduction."""
+        return self.kind if isinstance(self.kind, Reduction) else None
+
+    @property
     def reduce_axes(self) -> tuple[Var, ...]:
-        return self.reduction.axes if self.reduction else ()
+        return self.kind.reduce_axes
+
+    @property
+    def scan_var(self) -> Var | None:
+        """The axis along which the elements must be computed in order, if there is one."""
+        position = self.kind.scan_axis
+        return None if position is None else self.axes[position]
+
+    @property
+    def variables(self) -> tuple[Var, ...]:
+        """All that the stage's expressions may use."""
+        return *self.axes, *self.kind.reduce_axes, *self.kind.state
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        extra = self.reduction.terms if self.reduction else self.scan.initial if self.scan else ()
-        return *extra, *self.results
+        return *self.kind.expressions, *self.results
 
     @cached_property
     def inputs(self) -> tuple[Array, ...]:
@@ -105,10 +105,8 @@ class Definition:
 
     def map_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Definition:
         changed = tuple(change(self.expressions))
-        extra, results = changed[: -len(self.results)], changed[-len(self.results) :]
-        reduction = self.reduction and replace(self.reduction, terms=extra)
-        scan = self.scan and replace(self.scan, initial=extra)
-        return replace(self, results=results, reduction=reduction, scan=scan)
+        own, results = changed[: -len(self.results)], changed[-len(self.results) :]
+        return replace(self, results=results, kind=self.kind.with_expressions(own))
 
     def with_new_outputs(self) -> Definition:
         """This definition as the producer of fresh tensors."""

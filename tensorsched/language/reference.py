@@ -112,7 +112,7 @@ def _demands(
     for definition in reversed(computation.definitions):
         marks = needed.pop(definition)
         few = np.count_nonzero(marks) * _SCATTERED_COST < marks.size
-        scattered = few and definition.axes and not definition.scan
+        scattered = few and definition.axes and definition.scan_var is None
         demands[definition] = np.flatnonzero(marks) if scattered else None
         grid = _grid(definition, demands[definition]) + Grid.over(definition.reduce_axes)
         for read in reads_in(definition.expressions):

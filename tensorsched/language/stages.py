@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
 from tensorsched.ir.expr import Expr, Var, is_op
 from tensorsched.ir.walk import postorder
-from tensorsched.language.definition import Definition, Reduction, Scan
+from tensorsched.language.definition import Definition
 from tensorsched.language.elementwise import Values
 from tensorsched.language.interpret import Interpreter, Memory, interpret
+from tensorsched.language.kinds import Map, Reduction, Scan
 
 # Small enough that a block's intermediates stay in cache, large enough to hide Python's cost.
 BLOCK_POINTS = 2**17
@@ -72,19 +73,26 @@ def blocks(shape: Sequence[int], sizes: Sequence[int]) -> Iterator[Block]:
 def compute_stage(definition: Definition, grid: Grid, memory: Memory) -> list[Values]:
     """The stage's outputs in the shape of `grid`, which for a scan must be over all its axes."""
     outputs = [np.empty(grid.shape, result.dtype.numpy) for result in definition.results]
-    if definition.scan:
-        found = _scanned(definition, definition.scan, memory)
-    elif definition.reduction:
-        found = _reduced(definition.results, definition.reduction, grid, memory)
-    else:
-        results = Interpreter(definition.results, grid.vars, memory)
-        parts = blocks(grid.shape, block_shape(grid.shape))
-        found = ((block, results(*grid.coordinates(block))) for block in parts)
+    match kind := definition.kind:
+        case Map():
+            found = _mapped(definition.results, grid, memory)
+        case Reduction():
+            found = _reduced(definition.results, kind, grid, memory)
+        case Scan():
+            found = _scanned(definition, kind, memory)
+        case _:
+            assert_never(kind)
     for block, values in found:
         view: Any = (*block, ...)
         for output, each in zip(outputs, values, strict=True):
             output[view].squeeze()[...] = each
     return outputs
+
+
+def _mapped(exprs: Sequence[Expr], grid: Grid, memory: Memory) -> Iterator[tuple[Block, State]]:
+    results = Interpreter(exprs, grid.vars, memory)
+    for block in blocks(grid.shape, block_shape(grid.shape)):
+        yield block, results(*grid.coordinates(block))
 
 
 def _reduced(
@@ -127,7 +135,7 @@ def _fold(combine: Interpreter, values: Sequence[Values]) -> State:
 
 def _scanned(definition: Definition, scan: Scan, memory: Memory) -> Iterator[tuple[Block, State]]:
     """Only what depends on the previous value is computed a step at a time."""
-    along = definition.axes[scan.axis]
+    along = definition.axes[scan.scan_axis]
     grid = Grid.over(axis for axis in definition.axes if axis is not along)
     whole = Grid.over([along]) + grid
     known = _known_ahead(definition.results, scan.state)
@@ -136,7 +144,7 @@ def _scanned(definition: Definition, scan: Scan, memory: Memory) -> Iterator[tup
     step = Interpreter(definition.results, (*scan.state, *known), memory)
     for block in blocks(grid.shape, block_shape(grid.shape)) if along.extent else ():
         state, shape = initial(*grid.coordinates(block)), squeezed(block)
-        before = len(squeezed(block[: scan.axis]))
+        before = len(squeezed(block[: scan.scan_axis]))
         for (part,) in blocks([along.extent], [BLOCK_POINTS // math.prod(shape)]):
             run = (part.stop - part.start, *shape)
             given = [np.broadcast_to(x, run) for x in ahead(*whole.coordinates((part, *block)))]
@@ -145,7 +153,7 @@ def _scanned(definition: Definition, scan: Scan, memory: Memory) -> Iterator[tup
                 state = step(*state, *[x[n] for x in given])
                 for x, value in zip(found, state, strict=True):
                     x[n] = value
-            place = (*block[: scan.axis], part, *block[scan.axis :])
+            place = (*block[: scan.scan_axis], part, *block[scan.scan_axis :])
             yield place, tuple(np.moveaxis(x, 0, before).squeeze() for x in found)
 
 

@@ -37,7 +37,8 @@ from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var
 from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop, when
 from tensorsched.ir.types import UINT16
 from tensorsched.ir.walk import replace_nodes, substitute
-from tensorsched.language.definition import Reduction, combine
+from tensorsched.language.definition import combine
+from tensorsched.language.kinds import Reduction
 from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.schedule.custom_instruction import Instruction, operands_in
 from tensorsched.schedule.plan import Loop
@@ -146,10 +147,9 @@ def _buffers(
     stage: LoopBuilder, kind: type[Buffer], role: str, loops: Sequence[Loop]
 ) -> tuple[Read, ...]:
     """For each component of the state, the current element of a buffer that `loops` index."""
-    assert stage.definition.reduction is not None
     shape = tuple(stage.geometry.extents[each] for each in loops)
     indices = tuple(stage.geometry.values[each] for each in loops)
-    state = stage.definition.reduction.state
+    state = stage.definition.kind.state
     names = [f"{stage.plan.name}.{role}{n if len(state) > 1 else ''}" for n in range(len(state))]
     pairs = zip(names, state, strict=True)
     return tuple(Read(kind(name, shape, var.dtype), indices) for name, var in pairs)

@@ -30,7 +30,8 @@ from dataclasses import replace
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Monoid, Read, Var, is_op
 from tensorsched.ir.stmt import Stmt, block, when
-from tensorsched.language.definition import Array, Definition, Reduction
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.kinds import Reduction
 from tensorsched.schedule import loops
 from tensorsched.schedule.regions import Geometry
 from tensorsched.schedule.state import State
@@ -113,7 +114,7 @@ def _range_of(array: Array) -> Definition:
     axes = tuple(Var(f"i{n}", size) for n, size in enumerate(array.shape))
     reduction = Reduction(monoid, axes, (Read(array, axes),) * 2, state)
     results = (*state, Const(1, array.dtype))
-    return Definition(f"{array.name}.range", (), results, reduction=reduction).with_new_outputs()
+    return Definition(f"{array.name}.range", (), results, kind=reduction).with_new_outputs()
 
 
 def _critical_values(extremes: Definition) -> list[Expr]:
@@ -145,4 +146,4 @@ def _without_tests(definition: Definition, one: Expr | None) -> Definition:
         term = make.op("muladd", term.args[0], one, term.args[1])
     name = "least" if is_op(combined, "min") else "greatest"
     monoid = replace(reduction.monoid, combined=(make.op(name, *combined.args),))
-    return replace(definition, reduction=replace(reduction, monoid=monoid, terms=(term,)))
+    return replace(definition, kind=replace(reduction, monoid=monoid, terms=(term,)))

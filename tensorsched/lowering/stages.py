@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import assert_never
 
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Expr, Read
 from tensorsched.ir.stmt import NOTHING, Stmt, Store, block
 from tensorsched.ir.walk import substitute
-from tensorsched.language.definition import Reduction, Scan
+from tensorsched.language.kinds import Map, Reduction, Scan
 from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.reductions import accumulate, reduction_loops
@@ -22,11 +23,15 @@ class StageBuilder(LoopBuilder):
         definition = self.definition
         if 0 in definition.shape:
             return NOTHING
-        if definition.reduction:
-            return self._reduction(definition.reduction)
-        if definition.scan:
-            return self._map(self._scan_results(definition.scan))
-        return self._map(definition.results)
+        match kind := definition.kind:
+            case Map():
+                return self._map(definition.results)
+            case Reduction():
+                return self._reduction(kind)
+            case Scan():
+                return self._map(self._scan_results(kind))
+            case _:
+                assert_never(kind)
 
     def _map(self, results: Sequence[Expr]) -> Stmt:
         faults, values = self.lowered(results, self.element_guard)
@@ -39,8 +44,8 @@ class StageBuilder(LoopBuilder):
     def _scan_results(self, scan: Scan) -> Sequence[Expr]:
         """A scan runs like a map whose results read the stage's own previous element."""
         definition = self.definition
-        axes, step = list[Expr](definition.axes), definition.axes[scan.axis]
-        axes[scan.axis] = index.sub(step, 1)
+        axes, step = list[Expr](definition.axes), definition.axes[scan.scan_axis]
+        axes[scan.scan_axis] = index.sub(step, 1)
         previous = [
             make.select(index.less(step, 1), initial, Read(array, tuple(axes)))
             for initial, array in zip(scan.initial, definition.outputs, strict=True)

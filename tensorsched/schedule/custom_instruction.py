@@ -7,7 +7,8 @@ from tensorsched.ir.expr import Buffer, Expr, Op, Read
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import DType
-from tensorsched.language.definition import Array, Computation, Definition, Reduction, combine
+from tensorsched.language.definition import Array, Computation, Definition, combine
+from tensorsched.language.kinds import Reduction
 from tensorsched.target import Target
 
 

@@ -10,7 +10,8 @@ from tensorsched.ir.bounds import Span
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Read, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in, replace_nodes, rewrite, substitute
-from tensorsched.language.definition import Array, Definition, Reduction
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.kinds import Reduction
 from tensorsched.language.tensor import checked_shape
 from tensorsched.schedule.layout import Digit, check_digits, source_indices
 from tensorsched.schedule.legality import refusal
@@ -72,7 +73,7 @@ def _not_too_deep(definition: Definition) -> Definition:
 def inline(state: State, stage: int) -> None:
     plan = movable(state, stage, "inline")
     definition = plan.definition
-    if definition.scan:
+    if definition.scan_var:
         raise ScheduleError(
             f"cannot inline {quote(plan.name)}: each step of a scan needs the one before. "
             "Use compute_at to keep it small."
@@ -101,8 +102,7 @@ def _merge_reduction(
     indices = reads[0].indices
     if (
         others
-        or consumer.reduction
-        or consumer.scan
+        or not consumer.is_map
         or any(read.indices != indices for read in reads)
         or make.within(indices, definition.shape) is not TRUE
     ):
@@ -113,7 +113,7 @@ def _merge_reduction(
         )
     terms = substitute(reduction.terms, dict(zip(definition.axes, indices, strict=True)))
     results = replace_nodes(consumer.results, {read: expand(read) for read in reads})
-    merged = replace(consumer, results=results, reduction=replace(reduction, terms=terms))
+    merged = replace(consumer, results=results, kind=replace(reduction, terms=terms))
     state.put(first.with_reduction_of(_not_too_deep(merged)))
 
 
@@ -199,12 +199,12 @@ def rfactor(state: State, loop: Loop) -> int:
     name, axes = f"{plan.name}.partial", (*definition.axes, kept)
     if rest:
         inner = replace(reduction, axes=rest, terms=terms)
-        partial = Definition(name, axes, reduction.state, reduction=inner)
+        partial = Definition(name, axes, reduction.state, kind=inner)
     else:
         partial = Definition(name, axes, terms)
     made = new_stage(state, partial, "global", like=plan)
     partials = tuple(Read(array, axes) for array in made.definition.outputs)
-    outer = replace(definition, reduction=replace(reduction, axes=(kept,), terms=partials))
+    outer = replace(definition, kind=replace(reduction, axes=(kept,), terms=partials))
     loops = tuple(each for each in plan.loops if each is loop or not each.is_reduction)
     bare = without_reduction(state, plan, "rfactor")
     state.put(replace(bare, definition=outer, reduce_axes=(loop,), loops=loops))

@@ -69,6 +69,6 @@ def can_run_ahead(plan: Plan, kernel: Mapping[int, Plan]) -> bool:
         loop is not None
         and plan.is_shared
         and loop not in kernel[loop.stage].bound
-        and not (definition.reduction or definition.scan)
+        and definition.is_map
         and made.isdisjoint(definition.inputs)
     )

@@ -17,7 +17,8 @@ from tensorsched.ir.expr import ZERO, Const, Expr, Monoid, Read, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import reads_in, replace_nodes, substitute
-from tensorsched.language.definition import Array, Definition, Reduction
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.kinds import Reduction
 from tensorsched.schedule.dataflow import new_stage, without_reduction
 from tensorsched.schedule.state import State
 
@@ -41,7 +42,7 @@ class Softmax:
 def find_softmax(state: State, stage: int) -> Softmax | None:
     weights = state.plans[stage].definition
     (result, *others), (array, *_) = weights.results, weights.outputs
-    if others or weights.reduction or weights.scan or not (array.size and weights.axes):
+    if others or not weights.is_map or not (array.size and weights.axes):
         return None
     if array.dtype not in (FLOAT32, FLOAT64) or not is_op(result, "exp"):
         return None
@@ -132,7 +133,7 @@ def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
         (at_key,) = substitute([term], {var: key})
         padded = make.select(index.less(key, along.extent), at_key, like.monoid.identity[0])
         reduction = replace(like, axes=(step,), terms=(padded,))
-        made = Definition(f"{old.name}.{name}", (*axes, piece), like.state, reduction=reduction)
+        made = Definition(f"{old.name}.{name}", (*axes, piece), like.state, kind=reduction)
         return new_stage(state, made, "global").definition.outputs[0]
 
     peaks = by_piece("peaks", rows, _source(state, found.peak).reduction, found.score, along)
@@ -157,7 +158,7 @@ def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
     }
     terms = Read(peaks, (*row, piece)), Read(sums, (*row, piece)), Read(parts, (*mixed.axes, piece))
     reduction = Reduction(_rescaling(dtype), (piece,), terms, totals)
-    online = replace(mixed, results=replace_nodes(mixed.results, whole), reduction=reduction)
+    online = replace(mixed, results=replace_nodes(mixed.results, whole), kind=reduction)
     state.put(without_reduction(state, plan, "online_softmax").with_reduction_of(online))
     return peaks, weights, sums, parts
 

@@ -109,9 +109,9 @@ class Plan:
     @cached_property
     def sequential(self) -> frozenset[Loop]:
         """The loops that step along a scan's axis."""
-        if self.definition.scan is None:
+        if (position := self.definition.kind.scan_axis) is None:
             return frozenset()
-        found = {self.axes[self.definition.scan.axis]}
+        found = {self.axes[position]}
         for step in self.relations:
             if isinstance(step, Split) and step.whole in found:
                 found |= {step.outer, step.inner}

@@ -135,7 +135,7 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
                 for consumer in state.consumers(stage)
                 for access in found[consumer].accesses(definition.outputs, enclosing)
             ]
-            whole = definition.scan.axis if definition.scan else None
+            whole = definition.kind.scan_axis
             needed = cover(accesses, definition.shape)
             region = tuple(region[n] if n == whole else part for n, part in enumerate(needed))
         extents: Mapping[Loop, int] = plan.extents([part.extent for part in region])

@@ -45,8 +45,8 @@ _SCAN_BYTES_PER_ELEMENT = 16
 
 def schedule_elementwise(loops: StageLoops) -> None:
     threads = loops.choose_threads()
-    if loops.definition.scan:
-        _scan(loops, loops.definition.axes[loops.definition.scan.axis], threads)
+    if loops.definition.scan_var:
+        _scan(loops, loops.definition.scan_var, threads)
     elif not loops.spatial:
         loops.place_inner([])
     elif transposed := transposed_read(loops):

@@ -152,7 +152,7 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
     The latest producer is tried first, so all its consumers have been decided by then.
     """
     state, head = context.state, context.definition(anchor)
-    scanned = head.axes[head.scan.axis] if head.scan else None
+    scanned = head.scan_var
     axes = _batches_first(head) if contractions else head.axes
     all_axes = [axis for axis in axes if axis.extent > 1 and axis is not scanned]
     group = Group(all_axes, {anchor: {axis: MatchedAxis(axis) for axis in all_axes}})
@@ -222,7 +222,7 @@ def _match_axes(context: Context, group: Group, number: int, max_halo: int) -> A
                 for reader, read in reads
             ]
             halo = _halo(uses)
-            is_scanned = member.scan is not None and member.scan.axis == n
+            is_scanned = member.kind.scan_axis == n
             if halo is not None and halo <= max_halo and not is_scanned:
                 found[shared] = MatchedAxis(axis, halo)
     return found

@@ -76,7 +76,7 @@ def _moves_work_into_calls(context: Context, producer: Definition, consumer: Def
 def _recomputations(context: Context, number: int) -> float | None:
     """How many extra times inlining would compute each element, or None if it is ruled out."""
     producer = context.definition(number)
-    if producer.reduction or producer.scan:
+    if not producer.is_map:
         return None
     evaluations, nodes = 0, producer.node_count
     consumers = [context.definition(each) for each in context.state.consumers(number)]
@@ -132,7 +132,7 @@ def _has_epilogue(context: Context, number: int) -> bool:
     if not producer.reduction or len(consumers) != 1 or context.state.is_output(number):
         return False
     consumer = context.definition(consumers[0])
-    if consumer.reduction or consumer.scan or _moves_work_into_calls(context, producer, consumer):
+    if not consumer.is_map or _moves_work_into_calls(context, producer, consumer):
         return False
     first, *others = _reads_of(producer, consumer.results)
     varying = [axis for axis in consumer.axes if axis.extent > 1]

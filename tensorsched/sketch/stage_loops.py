@@ -112,7 +112,7 @@ class StageLoops:
         return [
             producer
             for producer in context.producers(self.number)
-            if not (context.definition(producer).reduction or context.definition(producer).scan)
+            if context.definition(producer).is_map
             and context.can_attach(producer)
             and context.state.consumers(producer) == [self.number]
             and costs.points(context.definition(producer))

@@ -208,7 +208,7 @@ class Steps:
 
     def inline(self, stage):
         definition = stage._plan.definition
-        hard = definition.scan or (definition.reduction and self.dice.chance(50))
+        hard = definition.scan_var or (definition.reduction and self.dice.chance(50))
         return "t.inline()" if self.wild or (self._may_move(stage) and not hard) else None
 
     def compute_at(self, stage):

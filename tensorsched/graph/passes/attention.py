@@ -40,7 +40,7 @@ def _divided_late(stage: Definition, weight: Read) -> Definition | None:
     terms = (make.op("mul", *(exponential if each is weight else each for each in term.args)),)
     results = substitute(stage.results, {total: make.op("div", total, divisor)})
     reduction = replace(stage.reduction, terms=terms)
-    return replace(stage, results=results, reduction=reduction).with_new_outputs()
+    return replace(stage, results=results, kind=reduction).with_new_outputs()
 
 
 def _sums_exponentials(divisor: Expr, exponential: Expr) -> bool:

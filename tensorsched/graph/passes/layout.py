@@ -53,13 +53,14 @@ def choose_layouts(graph: Graph) -> Graph:
         if wanted is not None and is_elementwise(stage):
             own = [stage.axes[wanted]]
         stage = changed(stage, bypass_view) if reads else stage
-        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan:
+        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var:
             return stage.outputs if reads else None
         channel = stage.axes.index(own[0])
-        reduction = stage.reduction and replace(
-            stage.reduction, axes=tuple(sorted(stage.reduce_axes, key=channels.__contains__))
-        )
-        moved = replace(stage, axes=_moved_last(stage.axes, channel), reduction=reduction)
+        kind = stage.kind
+        if stage.reduction:
+            channels_last = tuple(sorted(stage.reduce_axes, key=channels.__contains__))
+            kind = replace(stage.reduction, axes=channels_last)
+        moved = replace(stage, axes=_moved_last(stage.axes, channel), kind=kind)
         return [view(array, stage, channel) for array in moved.with_new_outputs().outputs]
 
     def view(array: Array, stage: Definition, channel: int) -> Array:

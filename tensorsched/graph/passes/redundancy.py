@@ -29,7 +29,7 @@ def drop_dead_results(graph: Graph) -> Graph:
         stage = editor.current(old)
         live = [n for n, array in enumerate(old.outputs) if graph.uses[array]]
         # A scan's results are also its state, so it needs even the ones that nothing reads.
-        if len(live) < len(old.outputs) and not stage.scan:
+        if len(live) < len(old.outputs) and not stage.scan_var:
             kept = replace(stage, results=tuple(stage.results[n] for n in live)).with_new_outputs()
             arrays = dict(enumerate(stage.outputs)) | dict(zip(live, kept.outputs, strict=True))
             editor.replace(old, list(arrays.values()))

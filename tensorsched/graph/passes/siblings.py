@@ -14,7 +14,8 @@ from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import in_standard_variables, is_elementwise
 from tensorsched.ir.expr import Expr, Monoid, Var
 from tensorsched.ir.walk import reads_in, substitute
-from tensorsched.language.definition import Array, Definition, Reduction, combine
+from tensorsched.language.definition import Array, Definition, combine
+from tensorsched.language.kinds import Reduction
 from tensorsched.sketch.groups import is_contraction
 
 # With more totals than this, too few registers would be left to unroll. It is set by hand.
@@ -80,4 +81,4 @@ def _merged(stages: Sequence[Definition]) -> Definition:
     monoid = Monoid(tuple(left), tuple(right), tuple(combined), tuple(identity))
     reduction = Reduction(monoid, first.reduce_axes, tuple(terms), tuple(state))
     name = "_".join(stage.name for stage in stages)
-    return Definition(name, first.axes, tuple(results), reduction=reduction).with_new_outputs()
+    return Definition(name, first.axes, tuple(results), kind=reduction).with_new_outputs()

@@ -122,7 +122,7 @@ def _transformed(
     over = tuple(axis for axis in stage.reduce_axes if axis is not tap)
     reduction = replace(stage.reduction, axes=over, terms=(term,))
     axes = (*stage.axes[:-2], tile, point, stage.axes[-1])
-    products = Definition(f"{stage.name}.points", axes, reduction.state, reduction=reduction)
+    products = Definition(f"{stage.name}.points", axes, reduction.state, kind=reduction)
     (sums,) = products.with_new_outputs().outputs
     *before, _, channel = stage.axes
     position = (*before, index.floordiv(column, _RESULTS))

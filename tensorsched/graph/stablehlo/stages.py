@@ -7,7 +7,8 @@ from tensorsched.graph.stablehlo.text import Name, Type, Writer, integers, param
 from tensorsched.graph.stablehlo.values import Value, Values, legalized, shape_of
 from tensorsched.graph.structure import is_sum
 from tensorsched.ir.expr import Buffer, Var, is_op
-from tensorsched.language.definition import Definition, Reduction, Scan
+from tensorsched.language.definition import Definition
+from tensorsched.language.kinds import Reduction, Scan
 
 Arrays = Mapping[Buffer, Name]
 
@@ -32,8 +33,8 @@ def stablehlo(graph: Graph) -> str:
 def _outputs(writer: Writer, arrays: Arrays, stage: Definition) -> list[Name]:
     if 0 in stage.shape:
         return [writer.zeros(Type(stage.shape, result.dtype)) for result in stage.results]
-    if stage.scan:
-        return _scanned(writer, arrays, stage, stage.scan)
+    if isinstance(stage.kind, Scan):
+        return _scanned(writer, arrays, stage, stage.kind)
     totals: dict[Var, Value] = {}
     if reduction := stage.reduction:
         found = _totals(writer, Values(writer, arrays, {}), stage, reduction)
@@ -86,7 +87,7 @@ def _dot(writer: Writer, left: Value, right: Value, summed: Sequence[Var]) -> Va
 
 def _scanned(writer: Writer, arrays: Arrays, stage: Definition, scan: Scan) -> list[Name]:
     """The loop carries its step, the state and the outputs so far."""
-    along, count = stage.axes[scan.axis], len(scan.state)
+    along, count = stage.axes[scan.scan_axis], len(scan.state)
     across = tuple(axis for axis in stage.axes if axis is not along)
     zero, one, end = (writer.number(n) for n in (0, 1, along.extent))
     first = Values(writer, arrays, {})

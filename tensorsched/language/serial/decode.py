@@ -13,7 +13,8 @@ from tensorsched.ir.expr import Expr, Monoid, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import DType
 from tensorsched.ir.walk import postorder, reads_in
-from tensorsched.language.definition import Array, Computation, Definition, Reduction, Scan
+from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.kinds import MAP, Reduction, Scan, StageKind
 from tensorsched.language.serial.encode import VERSION, Json, variables
 from tensorsched.language.serial.guards import refuse_unguarded_stages
 from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, require
@@ -102,7 +103,7 @@ def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
     require(len(kinds) == bool(carried), "a state goes with one reduction or one scan.")
     state = tuple(Var("total" if "reduce" in kinds else "previous", dtype=t) for t in carried)
     named = variables(i=axes, s=state)
-    reduction = scan = None
+    kind: StageKind = MAP
     if "reduce" in kinds:
         reduce = expect(data["reduce"], dict, '"reduce"')
         over = _reduce_axes(reduce)
@@ -121,14 +122,14 @@ def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
         identity = roots(reduce, "identity", carried, ())
         require(not any(e.reads for e in (*combined, *identity)), "its reducer reads a tensor.")
         terms = roots(reduce, "terms", carried, (*axes, *over))
-        reduction = Reduction(Monoid(left, right, combined, identity), over, terms, state)
+        kind = Reduction(Monoid(left, right, combined, identity), over, terms, state)
     elif "scan" in kinds:
         along = pick(axes, expect(data["scan"], dict, '"scan"').get("axis"), "the scan's axis")
         require([dtype for _, dtype in types] == carried, "a scan's state is its outputs.")
         initial = roots(data["scan"], "initial", carried, set(axes) - {along})
-        scan = Scan(axes.index(along), initial, state)
+        kind = Scan(axes.index(along), initial, state)
     results = roots(data, "results", [dtype for _, dtype in types], (*axes, *state))
-    return Definition(name, axes, results, reduction=reduction, scan=scan).with_new_outputs()
+    return Definition(name, axes, results, kind=kind).with_new_outputs()
 
 
 def _reduce_axes(reduce: Json) -> tuple[Var, ...]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Computation, Definition
+from tensorsched.language.kinds import Map, Reduction, Scan
 
 VERSION = 1
 
@@ -39,13 +40,12 @@ def to_json(computation: Computation) -> Json:
 
 
 def _stage(stage: Definition, numbers: Mapping[Buffer, int]) -> Json:
-    reduction, scan = stage.reduction, stage.scan
-    state = reduction.state if reduction else scan.state if scan else ()
+    kind, state = stage.kind, stage.kind.state
     roots, named = stage.expressions, variables(i=stage.axes, s=state)
-    if reduction:
-        monoid = reduction.monoid
+    if isinstance(kind, Reduction):
+        monoid = kind.monoid
         roots += (*monoid.combined, *monoid.identity)
-        named |= variables(k=reduction.axes, a=monoid.left, b=monoid.right)
+        named |= variables(k=kind.axes, a=monoid.left, b=monoid.right)
     references: dict[Expr, Reference] = {var: name for name, var in named.items()}
     nodes: list[list[Any]] = []
     order = postorder(roots)
@@ -65,15 +65,20 @@ def _stage(stage: Definition, numbers: Mapping[Buffer, int]) -> Json:
     }
     if state:
         data["state"] = [var.dtype.name for var in state]
-    if reduction:
-        data["reduce"] = {
-            "axes": [[axis.name, axis.extent] for axis in reduction.axes],
-            "terms": refer(reduction.terms),
-            "combine": refer(reduction.monoid.combined),
-            "identity": refer(reduction.monoid.identity),
-        }
-    if scan:
-        data["scan"] = {"axis": scan.axis, "initial": refer(scan.initial)}
+    match kind:
+        case Map():
+            pass
+        case Reduction():
+            data["reduce"] = {
+                "axes": [[axis.name, axis.extent] for axis in kind.axes],
+                "terms": refer(kind.terms),
+                "combine": refer(kind.monoid.combined),
+                "identity": refer(kind.monoid.identity),
+            }
+        case Scan():
+            data["scan"] = {"axis": kind.scan_axis, "initial": refer(kind.initial)}
+        case _:
+            assert_never(kind)
     return data | {"nodes": nodes, "results": refer(stage.results)}
 
 

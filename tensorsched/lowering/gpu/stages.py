@@ -7,7 +7,8 @@ from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, ZERO, Expr, Read
 from tensorsched.ir.stmt import NOTHING, Barrier, Stmt, Store, block, map_expressions, when
 from tensorsched.ir.walk import substitute
-from tensorsched.language.definition import Array, Reduction, combine
+from tensorsched.language.definition import Array, combine
+from tensorsched.language.kinds import Reduction
 from tensorsched.lowering.gpu.layout import KernelLayout
 from tensorsched.lowering.gpu.warps import combine_threads, multiply_tiles
 from tensorsched.lowering.reductions import reduction_loops
@@ -26,7 +27,7 @@ class ThreadBuilder(StageBuilder):
         self.kernel, plan = kernel, geometry.plan
         self.is_private = plan.computed_at is not None and not plan.is_shared
         # A scan reads its own results, and an idle thread must not read another's.
-        self.masks_unused_accesses = self.definition.scan is not None and not self.is_private
+        self.masks_unused_accesses = self.definition.scan_var is not None and not self.is_private
         digits = thread_digits(plan, geometry.extents)
         # The loop whose threads combine their totals, and how many of them there are.
         self.reduced_loop = next((loop for loop in digits if loop.is_reduction), None)

@@ -18,7 +18,8 @@ from tensorsched.ir.stmt import (
 )
 from tensorsched.ir.types import UINT16, UINT32
 from tensorsched.ir.walk import substitute
-from tensorsched.language.definition import Reduction, combine
+from tensorsched.language.definition import combine
+from tensorsched.language.kinds import Reduction
 from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.plan import Loop, Plan

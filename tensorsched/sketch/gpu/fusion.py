@@ -82,7 +82,7 @@ def schedule_row_group(anchor: StageLoops, rank: Mapping[int, int]) -> bool:
 
     kept = sum(array.bytes for each in members.values() for array in each.outputs) * rows // count
     for number, member in members.items():
-        if kept > _MAX_KEPT_BYTES and not (member.reduction or member.scan):
+        if kept > _MAX_KEPT_BYTES and member.is_map:
             context.stage(number).inline()
     map_to_threads(anchor, threads)
     for number in members:

@@ -138,10 +138,8 @@ def _vector_width(loops: StageLoops, dim: Dim) -> int:
 
 
 def _threads_along_results(loops: StageLoops, threads: int) -> None:
-    scan, read = loops.definition.scan, _largest_read(loops)
-    steps = [
-        dim for dim in loops.spatial if scan and dim.vars[0] is loops.definition.axes[scan.axis]
-    ]
+    scanned, read = loops.definition.scan_var, _largest_read(loops)
+    steps = [dim for dim in loops.spatial if scanned and dim.vars[0] is scanned]
     dims = [dim for dim in loops.spatial if dim not in steps]
     # A reduction reads more than it writes, so the threads follow its read and not its result.
     if loops.reducing and read:
@@ -215,7 +213,7 @@ def _threads_along_terms(loops: StageLoops, along: Dim, threads: int) -> None:
 
 def schedule_transpose(loops: StageLoops) -> bool:
     """A tile goes through shared memory, so that both its reads and its writes run along rows."""
-    is_map = loops.spatial and not loops.reducing and not loops.definition.scan
+    is_map = loops.spatial and not loops.reducing and not loops.definition.scan_var
     transposed = transposed_read(loops) if is_map else None
     if transposed is None or not can_stage(loops, transposed[0]):
         return False

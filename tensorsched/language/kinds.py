@@ -1,0 +1,75 @@
+"""The kinds of stage. A kind holds what a stage has besides its axes and its results.
+
+Every kind answers the same questions, so code that only walks or rewrites a stage needs no cases:
+
+- `expressions` are the kind's own, and `with_expressions` gives a copy that has others.
+- `reduce_axes` and `state` are the variables that it binds. The results may use `state`.
+- `scan_axis` is the position of an axis whose elements must be computed in order, if there is one.
+
+Code that must treat each kind in its own way uses a `match` that ends in `assert_never`. When a
+kind is added to `StageKind`, the type checker then lists those places.
+"""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from tensorsched.ir.expr import Expr, Monoid, Var
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """Each element is computed on its own."""
+
+    expressions: ClassVar[tuple[Expr, ...]] = ()
+    reduce_axes: ClassVar[tuple[Var, ...]] = ()
+    state: ClassVar[tuple[Var, ...]] = ()
+    scan_axis: ClassVar[None] = None
+
+    def with_expressions(self, expressions: tuple[Expr, ...]) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """`terms` are combined over `axes`. In the stage's results, `state` stands for the totals."""
+
+    monoid: Monoid
+    axes: tuple[Var, ...]
+    terms: tuple[Expr, ...]
+    state: tuple[Var, ...]
+    scan_axis: ClassVar[None] = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.terms
+
+    @property
+    def reduce_axes(self) -> tuple[Var, ...]:
+        return self.axes
+
+    def with_expressions(self, expressions: tuple[Expr, ...]) -> Self:
+        return replace(self, terms=expressions)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """In the stage's results, `state` stands for the results one step back along `scan_axis`.
+
+    In the first step, it stands for `initial`.
+    """
+
+    scan_axis: int
+    initial: tuple[Expr, ...]
+    state: tuple[Var, ...]
+    reduce_axes: ClassVar[tuple[Var, ...]] = ()
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.initial
+
+    def with_expressions(self, expressions: tuple[Expr, ...]) -> Self:
+        return replace(self, initial=expressions)
+
+
+StageKind = Map | Reduction | Scan
+MAP = Map()
