@@ -109,7 +109,12 @@ def parse_arguments(argv):
     add("--only", default="", metavar="REGEX", help="cases such as 'conv.*znver3' or '^fuzz'")
     add("--models", type=Path, metavar="FOLDER", help="add what benchmarks.models.zoo wrote there")
     add("--keep", type=Path, metavar="FOLDER", help="leave the code in FOLDER/old and FOLDER/new")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    try:
+        re.compile(arguments.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
+    return arguments
 
 
 def main(argv=None):
