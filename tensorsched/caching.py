@@ -19,5 +19,8 @@ class cached_property(Generic[_Value]):
     def __get__(self, instance: object, owner: object = None) -> _Value:
         if instance is None:
             return self  # type: ignore[return-value]
-        value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-        return value
+        name, value = self._compute.__name__, self._compute(instance)
+        if getattr(type(instance), name) is not self:
+            return value  # An override asks through `super()`, and will store its own value.
+        stored: _Value = vars(instance).setdefault(name, value)
+        return stored

@@ -6,7 +6,7 @@ arguments, then the graph's outputs, and then the containers that the function m
 their identity as they do in plain Python, so an entry that is only moved is never copied.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorsched.frontends.trees import (
@@ -53,6 +53,9 @@ class Watch:
             for n, each in enumerate(self.objects)
             if type(each) is list or _is_dict(each)
         }
+
+    def includes_any(self, values: Iterable[object]) -> bool:
+        return not set(map(id, self.objects)).isdisjoint(id(x) for x in values if x is not None)
 
     def changed(self) -> list[int]:
         return [n for n, old in self._before.items() if not _is_same(old, self.objects[n])]

@@ -16,12 +16,13 @@ from tensorsched import pickling, records
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
 from tensorsched.forks import ProcessLock
-from tensorsched.frontends.captures import Captures, warn_of_changes
+from tensorsched.frontends import outer_state
+from tensorsched.frontends.captures import Captures
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
 from tensorsched.frontends.randomness import traced_without_noise
 from tensorsched.frontends.specialization import Specialization
-from tensorsched.frontends.statics import Static
-from tensorsched.frontends.trees import Form, form_of, forms_of, static_form
+from tensorsched.frontends.statics import RecentStatics, Static
+from tensorsched.frontends.trees import Form, form_of, forms_of
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
 from tensorsched.graph.passes import Switches, chosen
@@ -38,6 +39,7 @@ _OWN_NAME = "._by_own_name"
 _clock = itertools.count()
 # A lock lives as long as any thread is tracing that function for that signature.
 _tracing_locks: WeakValueDictionary[tuple[int, Signature], ProcessLock] = WeakValueDictionary()
+_finding_lock = ProcessLock()
 
 
 class Jitted:
@@ -49,6 +51,7 @@ class Jitted:
         self._names = _positional_names(function, static)
         self._static = {*static, *(n for n, name in enumerate(self._names) if name in static)}
         self._entries: dict[Signature, Specialization] = {}
+        self._statics = RecentStatics()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if traced_as.get():  # Inside another traced function, this one is part of that graph.
@@ -62,6 +65,11 @@ class Jitted:
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __copy__(self) -> Jitted:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
+        return new
+
     def __reduce__(self) -> pickling.Recipe:
         """Only the function and its options travel. The code is compiled again, or is on disk."""
         function = self._by_own_name if _named_like(self) is self else self._function
@@ -69,15 +77,18 @@ class Jitted:
 
     @cached_property
     def _by_own_name(self) -> Function:
-        """The function, under a name by which `pickle` finds it. A decorator took its own."""
+        """The function, under a name by which `pickle` finds it.
+
+        After `@ts.jit def f`, the name `f` is this object's, and the function is `f._by_own_name`.
+        """
         old = self._function
         if not isinstance(old, types.FunctionType):
             return old
         new = types.FunctionType(
             old.__code__, old.__globals__, None, old.__defaults__, old.__closure__
         )
-        functools.update_wrapper(new, old, assigned=("__module__", "__name__", "__kwdefaults__"))
-        del new.__wrapped__  # type: ignore[attr-defined]
+        new.__module__, new.__name__ = old.__module__, old.__name__
+        new.__kwdefaults__, new.__dict__ = old.__kwdefaults__, dict(vars(old))
         new.__qualname__ = f"{old.__qualname__}{_OWN_NAME}"
         return new
 
@@ -105,7 +116,7 @@ class Jitted:
         if not kwargs and not self._static:
             return forms_of(args, arrays), (), scope
         forms = [
-            static_form(value) if key in self._static else form_of(value, arrays)
+            (None, self._statics.of(value), None) if key in self._static else form_of(value, arrays)
             for key, value in (*enumerate(args), *kwargs.items())
         ]
         return tuple(forms), tuple(kwargs), scope
@@ -114,7 +125,8 @@ class Jitted:
         entries = self._entries
         if (entry := entries.get(signature)) is None:
             # Threads that need one signature share one trace. Those that need others do not wait.
-            lock = _tracing_locks.setdefault((id(self), signature), ProcessLock())
+            with _finding_lock.held():
+                lock = _tracing_locks.setdefault((id(self), signature), ProcessLock())
             with lock.held():
                 if (entry := entries.get(signature)) is None:
                     entry = entries[signature] = self._new_entry(signature)
@@ -143,14 +155,16 @@ class Jitted:
         before = Captures(self._function, statics)
         frozen = before.digests()
         label = getattr(self, "__name__", "the function")
-        warn_of_changes(label, frozen, [each.frozen for each in self._entries.copy().values()])
+        earlier = [each.frozen for each in self._entries.copy().values()]
+        outer_state.warn_of_changes(label, frozen, earlier)
         try:
             traced = traced_without_noise(trace_once, before, label)
         finally:
-            before.refuse_traced_stores(after := Captures(self._function, statics))
-        for place in before.replaced_in(after):  # by the function itself, as a count of its traces
-            frozen.pop(place, None)
-        with tracing():  # which users' passes need too
+            outer_state.refuse_traced_stores(before, after := Captures(self._function, statics))
+        outer_state.warn_of_writes(label, before, after)
+        # What the function changes by itself must not be reported again at its next trace.
+        frozen = {x: digest for x, digest in frozen.items() if after.is_as_in(before, x)}
+        with tracing():  # A user's pass may use NumPy's functions on tensors too.
             compiled = Compiled(traced.graph, self._options)
         return Specialization(forms, traced, compiled, frozen, next(_clock))
 

@@ -35,10 +35,13 @@ def traced_without_noise(trace: Callable[[], Trace], captures: Captures, name: s
         return first
     middle = _states(captures.generators)
     if not _are_equal(first, trace()):
-        raise ComputeError(f"{name} draws random numbers while it is traced. {_MEND}")
+        raise ComputeError(
+            f"{name} draws random numbers while it is traced, or uses up an iterator: two traces "
+            f"of it differ. {_MEND}"
+        )
     if _states(captures.generators) != middle:
         # Two tosses of a coin may agree. But another thread may be the one that is drawing.
-        message = f"random numbers were drawn while {name} was traced. If it uses them, take note. "
+        message = f"random numbers were drawn while {name} was traced, perhaps by it. "
         warnings.warn(message + _MEND, RuntimeWarning, stacklevel=1)
     return first
 

@@ -43,7 +43,9 @@ def forms_of(values: Iterable[Any], arrays: list[Any]) -> tuple[Form, ...]:
 def form_of(value: Any, arrays: list[Any]) -> Form:
     kind = type(value)
     if kind in _DICTS:
-        keys = tuple([key if type(key) is str else Static(key) for key in value])
+        keys = tuple(
+            [key if type(key) is str or type(key) is int else Static(key) for key in value]
+        )
         return kind, keys, forms_of(value.values(), arrays)
     if kind in _NUMBERS:
         arrays.append(np.array(value, _NUMBERS[kind]))
@@ -54,7 +56,8 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
         return None, value, kind
     if isinstance(value, Tensor) and traced_as.get():
         arrays.append(value)
-        return getattr(value, "kind", ndarray), value.shape, None
+        is_python_bool = getattr(value, "slot", None) is not None and value.dtype == "bool"
+        return int if is_python_bool else getattr(value, "kind", ndarray), value.shape, None
     arrays.append(array := _as_array(value))
     return np.generic if isinstance(value, np.generic) else ndarray, array.shape, array.dtype
 
@@ -87,11 +90,6 @@ def _as_array(value: Any) -> ndarray[Any, Any]:
         f"tuples, lists and dicts of them; got {type(value).__name__}. Convert it, or name the "
         "argument in static="
     )
-
-
-def static_form(value: object) -> Form:
-    """The form of a value that is part of the program."""
-    return None, Static(value), None
 
 
 def _unwrapped(value: object) -> Any:

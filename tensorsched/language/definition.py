@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensorsched import limits
 from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
+from tensorsched.forks import ProcessLock
 from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import postorder, reads_in, substitute
@@ -24,6 +25,9 @@ class Array(Buffer):
 
     producer: Definition | None = None
     data: NDArray[Any] | None = None
+
+
+_making_outputs = ProcessLock()
 
 
 class _OwnOutputs:
@@ -43,8 +47,9 @@ class _OwnOutputs:
         for n, reference in enumerate(held):
             if (array := reference()) is None:
                 name = f"{definition.name}.{n}" if len(held) > 1 else definition.name
-                array = Array(name, definition.shape, definition.results[n].dtype, definition)
-                held[n] = weakref.ref(array)
+                new = Array(name, definition.shape, definition.results[n].dtype, definition)
+                with _making_outputs.held():  # Another thread may have made it meanwhile.
+                    held[n] = weakref.ref(array := held[n]() or new)
             outputs.append(array)
         return tuple(outputs)
 

@@ -4,8 +4,9 @@
     (x * 2.0 + 3.0) * x + 4.0        becomes      muladd(x * 2.0 + 3.0, x, 4.0)
 
 Only these two forms are fused: a reduction's step, and the later steps of a polynomial in Horner's
-form. Anywhere else the addend may be the same product, already rounded and negated. Fusing would
-then give that rounding error in place of 0, and `sqrt(a * a - b * b)` would be NaN for a == b.
+form, whose addend is a constant. Anywhere else the addend may be the same product, already rounded
+and negated. Fusing would then give that rounding error in place of 0, and `sqrt(a * a - b * b)`
+would be NaN for a == b.
 """
 
 from collections.abc import Callable, Sequence

@@ -94,7 +94,7 @@ class Moments:
 
         def factors(*row: Value) -> tuple[Value, Value, Value]:
             # One float cannot hold a large mean as finely as the deviations need it. What its
-            # rounding loses is added after scaling, where a fused multiply-add makes that free.
+            # rounding loses is added after scaling.
             estimate, error = self.estimate[row], self.error[row]
             mean, scale = estimate + error, 1 / sqrt(self._variance(row) + eps)
             return mean, scale, (mean - estimate - error) * scale

@@ -3,12 +3,15 @@
 import collections
 import copy
 import dataclasses
+import decimal
 import enum
 import functools
 import random
 import threading
 import types
 import warnings
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -284,3 +287,132 @@ def test_state_outside_the_arguments_is_refused_and_kept():
     with pytest.raises(ts.ComputeError, match=r"stores a traced value in self\.value"):
         mean.update(X)
     assert type(state["total"]) is np.ndarray and mean.value == 1.0
+
+
+def test_a_traced_value_left_outside_gives_a_warning():
+    moments, holder = {}, types.SimpleNamespace(sum=None)
+
+    def step(x):
+        moments["w"] = 0.9 * moments.get("w", 0) + x
+        holder.sum = x if holder.sum is None else holder.sum + x
+        return x + 1
+
+    with pytest.warns(RuntimeWarning, match="step writes to .*in no later call") as seen:
+        ts.jit(step)(X)
+    assert all(place in str(seen[0].message) for place in ("moments['w']", "holder.sum"))
+    assert seen[0].filename == __file__
+
+
+def test_a_step_count_that_the_result_uses_gives_a_warning():
+    optimiser = types.SimpleNamespace(t=0)
+
+    def step(x):
+        optimiser.t += 1
+        return x / (1 - 0.9**optimiser.t)
+
+    with pytest.warns(RuntimeWarning, match=r"writes to optimiser\.t"):
+        ts.jit(step)(X)
+
+
+class Base:
+    def __getitem__(self, key):
+        return self.table[key]
+
+
+class Settings(Base):
+    def __init__(self):
+        self.mode, self.bias, self.act, self.helper = "a", None, np.sin, lambda: 1
+        self.terms, self.table = collections.deque([1.0]), [1.0]
+
+    def __getitem__(self, key):
+        return super().__getitem__(key)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"mode": "b"},
+        {"bias": 5.0},
+        {"act": np.exp},
+        {"helper": lambda: 2},
+        {"terms": collections.deque([1.0, 1.0])},
+        {"table": [2.0]},
+    ],
+)
+def test_changes_to_other_kinds_of_values_are_found(change):
+    c = Settings()
+    f = ts.jit(lambda x: c.act(x) + (c.mode == "a") + (c.bias or c.helper()) + sum(c.terms) + c[0])
+    f(X)
+    vars(c).update(change)
+    with pytest.warns(RuntimeWarning, match=rf"c\.{next(iter(change))}\S* changed"):
+        f(X[:2])
+
+
+def test_closures_of_one_function_are_told_apart():
+    def layer(w):
+        return lambda x: x * w
+
+    first, second = layer(np.ones(1)), layer(w := np.ones(1))
+    f = ts.jit(lambda x: second(first(x)))
+    f(X)
+    w += 1
+    with pytest.warns(RuntimeWarning, match="w changed"):
+        f(X[:2])
+
+
+def test_an_attribute_is_not_taken_for_a_global(monkeypatch):
+    f = ts.jit(lambda x: x / x.size)
+    for n in 2, 3:
+        monkeypatch.setitem(globals(), "size", n)
+        assert_array_equal(f(X[:n]), X[:n] / n)
+
+
+def test_objects_that_raise_when_looked_at_are_passed_over():
+    class Proxy:
+        __slots__ = ("empty",)
+
+        def __getattribute__(self, name):
+            raise LookupError(name)
+
+        def __call__(self):
+            return 2
+
+    unused = Proxy(), weakref.proxy(Base()), mock.Mock(spec=dict)
+    assert_array_equal(ts.jit(lambda x: x * unused[0]())(X), X * 2)
+
+
+def test_a_cache_inside_a_static_object_makes_no_other_program():
+    traces, options = [], Custom(2)
+    f = ts.jit(lambda x, c: traces.append(0) or x * c.scale, static="c")
+    for options.calls in range(3):
+        assert_array_equal(f(X, options), X * 2)
+    options.scale = 3
+    assert_array_equal(f(X, options), X * 3)
+    assert len(traces) == 2
+
+
+def test_statics_of_built_in_types_keep_their_sign():
+    f = ts.jit(lambda x, c: x * float(c), static="c")
+    signs = [np.signbit(f(X, decimal.Decimal(text))[1]) for text in ("0", "-0")]
+    assert signs == [False, True]
+
+
+def test_an_argument_that_is_changed_and_returned_is_the_callers_own():
+    def f(state):
+        state["w"] -= 1
+        return state, state["w"], state["n"] > 1
+
+    state = {"w": X.copy(), "n": 2}
+    returned, w, is_done = ts.jit(f)(state)
+    assert returned is state and w is state["w"] and is_done is True
+    assert_array_equal(w, X - 1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("rows", [384, 4097])
+def test_flat_columns_are_standardised_to_zero(dtype, rows):
+    def standardised(a):
+        return (a - a.mean(0)) / (a.std(0, keepdims=True) + 1e-4)
+
+    a = np.tile(np.array([3.3, 20.1, 1000.1], dtype), (rows, 1))
+    assert not ts.jit(lambda a: standardised(standardised(a) + a))(a).any()

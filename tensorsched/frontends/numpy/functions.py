@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tensorsched.frontends.numpy import indexing, joining, reductions, ufuncs
+from tensorsched.frontends.numpy import indexing, joining, reductions, statistics, ufuncs
 from tensorsched.frontends.numpy.variables import fresh
 from tensorsched.frontends.numpy.views import reshape, viewed
 
@@ -58,7 +58,8 @@ FUNCTIONS: dict[Function, Function] = {
         getattr(np, name): getattr(module, name)
         for module, names in (
             (ufuncs, "astype clip full full_like result_type where"),
-            (reductions, "count_nonzero dot einsum mean outer std tensordot var"),
+            (reductions, "count_nonzero dot einsum outer tensordot"),
+            (statistics, "mean std var"),
             (indexing, "repeat take take_along_axis"),
             (joining, "concatenate diff hstack pad roll stack tile vstack"),
         )

@@ -47,20 +47,24 @@ class Tape:
     def operation(self, function: Callable[..., Any], operands: Sequence[int], array: Array) -> int:
         """One of Python's operators, whose result the graph holds in `array`."""
         slot, last = self.step(function, *operands), self._values[operands[-1]]
+        if function is operator.pow:
+            self.step(_refuse_complex, slot)
         if array.dtype is INT64:
             self._integers[array] = slot
+        # The remainder by a power of two is right even if its operand has wrapped around.
         takes_low_bits = function is operator.mod and type(last) is int and last.bit_count() == 1
         if function in _WRAPPING or takes_low_bits:
             self._wrapping.add(array)
         return slot
 
     def conversion(self, slot: int, array: Array, dtype: np.dtype[Any]) -> None:
-        """NumPy converts the number in `slot` and `array`, and so has it fit an integer type."""
+        """The number, which the graph holds in `array`, must fit the integer type `dtype`."""
         self.step(np.array, slot, self.literal(dtype))
         self._integers.pop(array, None)
 
     def finished(self, graph: Computation) -> Callable[[Sequence[Any]], None] | None:
         """The check of a call's arrays, if any can fail."""
+        # An int may pass 64 bits where only wrapping operators use it. Others need all of it.
         exact = [stage for stage in graph.definitions if stage.outputs[0] not in self._wrapping]
         for array in {*graph.outputs, *(array for stage in exact for array in stage.inputs)}:
             if array in self._integers:
@@ -74,6 +78,14 @@ class Tape:
             values[slot] = arrays[position].item()
         for slot, function, operands in self._steps:
             values[slot] = function(*[values[each] for each in operands])
+
+
+def _refuse_complex(value: object) -> None:
+    if isinstance(value, complex):
+        raise ValueError(
+            "Python's ** gives a complex number here, which compiled code cannot hold. Use "
+            "np.power, which gives NaN"
+        )
 
 
 def _refuse_wide(value: int) -> None:

@@ -1,6 +1,5 @@
 """Reductions, running totals and products of arrays."""
 
-import math
 import string
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,20 +14,18 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
 from tensorsched.language import Tensor, Value, compute, reductions, scan
-from tensorsched.language.promotion import element_type
-from tensorsched.ops.elements import Index, running_over, widened
-from tensorsched.ops.normalization import moments
+from tensorsched.ops.elements import Index, running_over
 
 _Reduce = Callable[[Value, list[Value]], Value]
 
 
-def _axes(x: Tensor, axis: Any) -> list[int]:
+def axes_of(x: Tensor, axis: Any) -> list[int]:
     is_all = axis is None or (not x.ndim and axis in (0, -1))
     return sorted(range(x.ndim) if is_all else normalize_axis_tuple(axis, x.ndim))
 
 
 def reduced(name: str, x: Tensor, axis: Any, keepdims: bool, reduce: _Reduce) -> Tensor:
-    axes = _axes(x, axis)
+    axes = axes_of(x, axis)
     loops = running_over({f"k{n}": x.shape[n] for n in axes}).values()
     along = dict(zip(axes, loops, strict=True))
     kept = [n for n in range(x.ndim) if keepdims or n not in along]
@@ -55,7 +52,7 @@ def total(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: b
 def extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """A "max", "min", "argmax" or "argmin"."""
     x = variable(a)
-    if not all(x.shape[n] for n in _axes(x, axis)):
+    if not all(x.shape[n] for n in axes_of(x, axis)):
         raise ComputeError(f"the shape {x.shape} has no element to take the {name} of.")
     return reduced(name, x, axis, keepdims, getattr(reductions, name))
 
@@ -70,60 +67,12 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return total("sum", ufuncs.astype(a, "bool"), axis, keepdims=keepdims)
 
 
-def _mean_type(x: Tensor, dtype: Any) -> np.dtype[Any]:
-    return element_type(dtype or (x.dtype if "float" in x.dtype else "float64")).numpy
-
-
-def _average(name: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool, less: float) -> Tensor:
-    dtype = _mean_type(x, dtype)
-    count = max(math.prod(x.shape[n] for n in _axes(x, axis)) - less, 0)
-
-    def reduce(value: Value, along: list[Value]) -> Value:
-        return (reductions.sum(widened(value.astype(dtype)), along) / float(count)).astype(dtype)
-
-    return reduced(name, x, axis, keepdims, reduce)
-
-
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _average("mean", variable(a), axis, dtype, keepdims, 0)
-
-
-def _variance(x: Tensor, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> Tensor:
-    """In float32 for 16-bit floats, whose squares soon overflow."""
-    if "float" not in dtype.name:  # NumPy then truncates the mean too.
-        centred = ufuncs.call(np.subtract, x, mean(x, axis, dtype, keepdims=True))
-        return _average("var", ufuncs.call(np.square, centred), axis, dtype, keepdims, ddof)
-    axes = _axes(x, axis)
-    floats = x if "float" in x.dtype else ufuncs.astype(x, "float64")
-    wide = ufuncs.astype(floats, dtype) if dtype.itemsize > dtype_of(floats).itemsize else floats
-    found = moments(wide, axes, name="var").variance(correction=ddof)
-    kept = [1 if n in axes else size for n, size in enumerate(x.shape)]
-    return ops.reshape(found, kept, name="var") if keepdims else found
-
-
-def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Tensor:
-    x = variable(a)
-    dtype = _mean_type(x, dtype)
-    return ufuncs.astype(_variance(x, axis, dtype, ddof, keepdims), dtype, copy=False)
-
-
-def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Tensor:
-    x = variable(a)
-    dtype = _mean_type(x, dtype)
-    root = ufuncs.call(np.sqrt, _variance(x, axis, dtype, ddof, keepdims))
-    return ufuncs.astype(root, dtype, copy=False)
-
-
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = variable(x)
-    is_vector = len(_axes(x, axis)) == 1
+    is_vector = len(axes_of(x, axis)) == 1
     if ord not in (None, *((1, 2, np.inf) if is_vector else ("fro",))):
         raise ComputeError(
-            f"the norm of order {ord!r} over {len(_axes(x, axis))} axes is not traced."
+            f"the norm of order {ord!r} over {len(axes_of(x, axis))} axes is not traced."
         )
     x = x if "float" in x.dtype else ufuncs.astype(x, "float64")
     if ord in (1, np.inf):

@@ -283,7 +283,10 @@ class Traced(Variable):
             "functions in place of math's; for a size, name the argument in static=."
         )
 
-    __index__ = __int__ = __float__
+    __index__ = __int__ = __round__ = __float__
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ComputeError(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.containers import Changes, Watch
+from tensorsched.frontends.containers import Changes, Watch, objects_in
+from tensorsched.frontends.numpy.statistics import with_means_from_moments
 from tensorsched.frontends.numpy.traced import Traced
 from tensorsched.frontends.numpy.variables import (
     Notes,
@@ -68,8 +69,11 @@ def trace(function: Callable[..., object], forms: Sequence[Form], names: Sequenc
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]
     outputs: list[Any] = [arguments[n] for n in changed]
     result = form_of(returned, outputs)
-    containers = Changes(watch, returned, outputs) if watch.changed() else None
+    # In plain Python, `w -= g; return w` gives the caller's own array.
+    returns_own = changed and watch.includes_any(objects_in([result], [returned]))
+    containers = Changes(watch, returned, outputs) if returns_own or watch.changed() else None
     # A graph needs an output, even where the function has none.
     arrays = [variable(each)._array for each in outputs or [np.zeros(0)]]
     graph = Graph(inputs, arrays, notes.get().origins)
-    return Trace(graph, result, changed, containers, tape.finished(graph))
+    check_numbers = tape.finished(graph)
+    return Trace(with_means_from_moments(graph), result, changed, containers, check_numbers)

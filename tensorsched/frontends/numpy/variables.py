@@ -26,6 +26,7 @@ from tensorsched.language.tensor import Tensor, constant
 _LIBRARIES = tuple(
     os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("tensorsched", "numpy")
 )
+Rows = tuple[Array, tuple[int, ...]]  # an array, and the axes that a row runs along
 
 
 @dataclass
@@ -36,6 +37,9 @@ class Notes:
     origins: WeakKeyDictionary[Definition, Origin] = field(default_factory=WeakKeyDictionary)
     tape: Tape = field(default_factory=Tape)
     constants: defaultdict[Hashable, list[Array]] = field(default_factory=lambda: defaultdict(list))
+    # The rows that each mean is taken of, and the rows whose variance is taken.
+    means: WeakKeyDictionary[Array, Rows] = field(default_factory=WeakKeyDictionary)
+    variances: set[Rows] = field(default_factory=set)
     # Where new operators come from, if that is no line of the user's Python.
     label: str = ""
 
@@ -162,7 +166,8 @@ def require_fit(operand: object, dtype: np.dtype[Any]) -> None:
             np.array(operand, dtype)
         except OverflowError:
             raise _LiteralOverflow(
-                f"{operand} does not fit in {dtype}. Widen the array with .astype() first."
+                f"{operand} does not fit in {dtype}. Give the other operand a wider type, with "
+                ".astype() or as a NumPy scalar."
             ) from None
     elif operand.slot is not None and dtype != dtype_of(operand):
         notes.get().tape.conversion(operand.slot, operand._array, dtype)
