@@ -24,7 +24,9 @@ def constant_positions(graph: Graph, values: Sequence[Any]) -> list[int]:
     inputs, packed = graph.find_nodes(op="placeholder"), _packed(graph)
 
     def gains(node: Node, value: Any) -> bool:
-        if value.nbytes <= SMALL_BYTES or node in packed:
+        # A file may leave a weight at an odd address. As an argument, each call would copy it.
+        is_misaligned = value.const_data_ptr() % value.element_size()
+        if value.nbytes <= SMALL_BYTES or node in packed or is_misaligned:
             return True
         is_table = all(user.target is aten.embedding.default for user in node.users)
         return type(value) is torch.nn.Parameter and not is_table

@@ -199,6 +199,17 @@ def test_a_large_table_is_read_in_place():
     assert program_of(model, at) is first
 
 
+def test_a_table_at_a_misaligned_address_is_not_copied_in_each_call(tmp_path):
+    table, at = nn.Embedding(LARGE, LARGE), torch.tensor([2, 5])
+    (tmp_path / "weights").write_bytes(b"\0" + table.weight.detach().numpy().tobytes())
+    mapped = np.memmap(tmp_path / "weights", np.uint8, "c")
+    table.weight.data = torch.frombuffer(mapped, dtype=torch.float32, offset=1).view(LARGE, LARGE)
+    model = compiled(table)
+    ((_, arguments),) = calls_of(model, [at], {})
+    assert all(np.size(each) < LARGE for each in arguments)
+    assert_same(model(at), table(at))
+
+
 def test_a_large_buffer_is_a_constant_only_if_it_is_packed():
     layer, x = nn.Module(), torch.randn(LARGE, LARGE)
     layer.shift, layer.basis = nn.Buffer(x.clone()), nn.Buffer(x.to(torch.int16))
