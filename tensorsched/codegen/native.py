@@ -82,7 +82,9 @@ def _translated(llvm_ir: str, output: str, settings: _Settings) -> bytes:
     ):
         if settings.level:
             _optimize(module, machine)
-        return str(module).encode() if output == "llvm" else _emitted(module, machine, output)
+        if output == "object":
+            return bytes(machine.emit_object(module))
+        return str(module if output == "llvm" else machine.emit_assembly(module)).encode()
 
 
 def _translated_elsewhere(llvm_ir: str, output: str, settings: _Settings) -> bytes:
@@ -124,6 +126,7 @@ def _machine(settings: _Settings) -> Iterator[llvm.TargetMachine]:
         machine = llvm.Target.from_triple(settings.triple).create_target_machine(
             settings.cpu, settings.feature_flags, settings.level, reloc="pic", codemodel="small"
         )
+        machine.__class__ = _UnlockedMachine
     try:
         yield machine
     finally:
@@ -160,19 +163,20 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
             passes.detach()
 
 
-def _emitted(module: llvm.ModuleRef, machine: llvm.TargetMachine, output: str) -> bytes:
-    with ffi.OutputString() as problem:
-        buffer = _unlocked(
-            "TargetMachineEmitToMemory", machine, module, output == "object", problem
-        )
-        if not buffer:
-            raise RuntimeError(str(problem))
-    try:
-        return string_at(
-            ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
-        )
-    finally:
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+class _UnlockedMachine(llvm.TargetMachine):  # type: ignore[misc]
+    """A machine whose `emit_object` and `emit_assembly` do not take llvmlite's lock."""
+
+    def _emit_to_memory(self, module: llvm.ModuleRef, use_object: bool = False) -> bytes:
+        with ffi.OutputString() as problem:
+            buffer = _unlocked("TargetMachineEmitToMemory", self, module, use_object, problem)
+            if not buffer:
+                raise RuntimeError(str(problem))
+        try:
+            return string_at(
+                ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+            )
+        finally:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def _unlocked(name: str, *arguments: object) -> Any:

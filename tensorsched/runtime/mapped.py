@@ -23,14 +23,14 @@ class Snapshot(mmap.mmap):
 
 
 def snapshot(path: str | os.PathLike[str]) -> Snapshot | bytes:
-    """The file's contents as they are now. An empty file cannot be mapped, and gives bytes."""
+    """The file's contents as they are now. They are bytes if no copy can be mapped."""
     with open(path, "rb", buffering=0) as file:
         try:
             with tempfile.TemporaryFile() as copy:
                 return _copied(file, copy)
         except OSError:  # The temporary folder may be missing, read-only or full.
-            with open(os.memfd_create("weights"), "r+b") as copy:
-                return _copied(file, copy)
+            file.seek(0)
+            return file.read()
 
 
 def _copied(file: IO[bytes], copy: IO[bytes]) -> Snapshot | bytes:

@@ -219,4 +219,4 @@ def test_numbers_that_vary():
 def test_a_graph_past_the_limits_is_left(monkeypatch):
     monkeypatch.setattr(limits, "STAGES", 2)
     message, _ = left_to_pytorch(lambda x: x.sin().cos().exp().tanh(), torch.ones(2))
-    assert "aten.cos" in message and "limit" in message
+    assert "aten.exp" in message and "limit" in message
