@@ -170,6 +170,7 @@ def module_key(computation: Computation, trace: Trace | None, target: Target, ch
     """All that decides a module. Names are in its messages."""
     made = [array for each in computation.definitions for array in each.outputs]
     names = [array.name for array in (*computation.inputs, *computation.constants, *made)]
+    names += [repr((x.name, x.lo, x.hi, x.typical)) for x in computation.sizes]
     if target != target.unsimulated:  # its code is for this machine
         names.append(resolve_target("cpu").feature_flags)
     parts = serial.key_of(computation), names, trace, repr(target), checked, defined_by_users()

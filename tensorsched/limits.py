@@ -18,6 +18,8 @@ BLOCK_THREADS = 1_024
 KERNEL_BLOCKS = 2**31 - 1
 KERNEL_TENSORS = 500
 THREAD_BYTES = 1 << 18
+# Versions of one schedule, for different ranges of its sizes.
+VERSIONS = 64
 TRACE_STEPS = 200_000
 # One line of a tuning log: room for the most stages and the longest trace.
 LOG_LINE_BYTES = 2**25

@@ -9,9 +9,10 @@ from tensorsched.codegen.lanes import Access, access_of
 from tensorsched.codegen.text import Code, Val, literals, memory_type
 from tensorsched.codegen.unit import ZERO_BYTES, ZEROS, Unit
 from tensorsched.codegen.values import Values
-from tensorsched.ir import index
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read, is_op
 from tensorsched.ir.types import BOOL
+from tensorsched.ir.walk import substitute
 
 
 class Memory:
@@ -108,12 +109,19 @@ class Memory:
             ):
                 continue
             access = self._access_of(read, lane)
-            plain = access.everywhere is TRUE and access.varying is TRUE and any(access.active)
-            if plain and access.offsets and not access.is_contiguous and not access.base.reads:
+            if access.base.reads or access.spread.reads or not any(access.active):
+                continue
+            if read.sizes or access.spread.sizes or access.base.sizes:
+                is_strided = access.spread.sizes or (access.offsets and not access.is_contiguous)
+                is_strided = is_strided and not read.mask.reads
+            else:
+                plain = access.everywhere is TRUE and access.varying is TRUE
+                is_strided = plain and access.offsets and not access.is_contiguous
+            if is_strided:
                 columns.setdefault((read.buffer, access._replace(shift=0)), {})[access.shift] = read
         for (buffer, access), found in columns.items():
             count = shuffles.BLOCK_BYTES // buffer.dtype.bytes
-            if lane.extent < count or len(set(access.offsets or ())) < lane.extent:
+            if lane.extent < count or (access.offsets and len(set(access.offsets)) < lane.extent):
                 continue
             for shift in sorted(found):
                 if all(shift + n in found for n in range(count)):
@@ -122,12 +130,15 @@ class Memory:
 
     def _load_block(self, place: Read) -> Val:
         access, block = self._blocks[place]
-        assert access.offsets is not None
-        spare = access.offsets[access.active.index(1)]
-        rows = [x if on else spare for x, on in zip(access.offsets, access.active, strict=True)]
         element, size = memory_type(place.dtype), place.dtype.bytes
         start = self.address(place.buffer, access)
-        vectors = shuffles.transposed(self.code, start, element, size, rows)
+        if access.offsets and access.everywhere is TRUE and access.varying is TRUE:
+            spare = access.offsets[access.active.index(1)]
+            pairs = zip(access.offsets, access.active, strict=True)
+            rows = [(start, x if on else spare) for x, on in pairs]
+        else:
+            rows = [(self._row(start, element, access, n), 0) for n in range(len(access.active))]
+        vectors = shuffles.transposed(self.code, rows, element, size)
         for read, vector in zip(block, vectors, strict=True):
             if read is not place:
                 is_bool = read.dtype is BOOL
@@ -135,6 +146,15 @@ class Memory:
                     read, self.code.compare("icmp ne", vector, 0) if is_bool else vector
                 )
         return vectors[block.index(place)]
+
+    def _row(self, start: Val, element: str, access: Access, lane: int) -> Val:
+        """One lane's address, where sizes decide it or its mask."""
+        if not access.active[lane]:
+            return ZEROS
+        mask = make.op("and", access.everywhere, access.varying)
+        offset, mask = substitute([access.spread, mask], {self.values.lane: index.as_index(lane)})
+        pointer = self.code.offset(start, element, self.values(offset))
+        return pointer if mask is TRUE else self.code.select(self.values(mask), pointer, ZEROS)
 
     def store(self, place: Read, value: Val, streaming: bool) -> None:
         code, buffer, access = self.code, place.buffer, self._access_of(place, self.values.lane)
@@ -166,9 +186,34 @@ class Memory:
             for start, width in _pieces(access.active):
                 piece = shuffles.part(code, value, start, width)
                 code.do(f"store {piece}, {code.offset(first, value.element, start)}, align {size}")
+        elif (count := self._prefix(access)) and not self._has_masked_moves(size, storing=True):
+            self._store_prefix(first, value, size, count)
         else:
             mask = self._mask(access, access.varying)
             code.do(f"call void @llvm.masked.store({value}, {_aligned(first, size)}, {mask})")
+
+    def _prefix(self, access: Access) -> Val | None:
+        """If sizes decide the mask, and it holds in the first so many lanes, how many."""
+        lane, count = self.values.lane, index.as_index(sum(access.active))
+        if not access.varying.sizes or not all(access.active[: count.lo]):
+            return None
+        for part in make.conjuncts(access.varying):
+            if not is_op(part, "nonneg") or index.stride(part.args[0], lane) != -1:
+                return None
+            count = index.minimum(count, index.weighted_sum([(part.args[0], 1), (lane, 1)], 1))
+        return self.values(index.maximum(count, 0))
+
+    def _store_prefix(self, first: Val, value: Val, size: int, count: Val) -> None:
+        """Stores a piece for each bit of `count`, since a masked store is slow on some chips."""
+        code, width = self.code, value.lanes
+        with code.only_if(code.compare("icmp eq", count, width)):
+            code.do(f"store {value}, {first}, align {size}")
+        while width := width // 2:
+            low, high = (shuffles.part(code, value, start, width) for start in (0, width))
+            is_stored = code.compare("icmp ne", piece := code.binary("and", count, width), 0)
+            with code.only_if(is_stored):
+                code.do(f"store {low}, {first}, align {size}")
+            value, first = code.select(is_stored, high, low), code.offset(first, low.element, piece)
 
     def _stream(self, first: Val, value: Val, size: int) -> None:
         """A non-temporal store must be aligned. The caller's array may not be, so test it."""

@@ -9,6 +9,9 @@ C is first written, so they are placed like this, in 128:
 Buffers are placed in order of first use, each in the first gap that fits. If that takes noticeably
 more than the most bytes ever alive at once, placing the largest first is tried too, and the smaller
 arena is kept. Both are heuristics. The best placement is NP-hard to find, and they may miss it.
+
+With sizes, the buffers are placed for the typical ones. That fixes which lie below which. At any
+sizes, a buffer then starts where the last of those below it ends, among those alive beside it.
 """
 
 import bisect
@@ -17,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorsched.ir.expr import Buffer
+from tensorsched.ir.extents import ceil_div, greatest, is_fixed, larger, typical
 
 _ALIGNMENT = 64
 # Placing the largest first takes quadratic time, so it is tried only if it could save this share.
@@ -27,13 +31,14 @@ _WORTH_SORTING = 0.02
 class _Block:
     """Memory that is in use from step `first` to step `last`."""
 
-    size: int
+    size: int  # at the typical sizes
     first: int
     last: int
+    real_size: int
 
 
 def rounded_up(size: int) -> int:
-    return max(size + -size % _ALIGNMENT, _ALIGNMENT)
+    return larger(ceil_div(size, _ALIGNMENT), 1) * _ALIGNMENT
 
 
 def place(
@@ -51,13 +56,38 @@ def place(
                 continue
             block = block_of.get(overwrites.get(buffer, buffer))
             if block is None or block.last != n:
-                block = _Block(rounded_up(buffer.bytes), n, n)
+                size = rounded_up(buffer.bytes)
+                block = _Block(typical(size), n, n, size)
             block_of[buffer], block.last = block, last_use[buffer]
     blocks = list(dict.fromkeys(block_of.values()))
     offsets = _in_order_of_use(blocks)
     if _end(offsets) > _peak(blocks) * (1 + _WORTH_SORTING):
         offsets = min(offsets, _largest_first(blocks), key=_end)
-    return {buffer: offsets[block] for buffer, block in block_of.items()}, _end(offsets)
+    end = _end(offsets)
+    if not is_fixed(*(block.real_size for block in blocks)):
+        offsets, end = _stacked(offsets)
+    return {buffer: offsets[block] for buffer, block in block_of.items()}, end
+
+
+def _stacked(typical_offsets: Mapping[_Block, int]) -> tuple[dict[_Block, int], int]:
+    """The offsets and the end at any sizes."""
+    beside: dict[_Block, list[_Block]] = {block: [] for block in typical_offsets}
+    alive: list[_Block] = []
+    for block in sorted(beside, key=lambda block: block.first):
+        alive = [other for other in alive if other.last >= block.first]
+        for other in alive:
+            lower, upper = sorted((block, other), key=typical_offsets.__getitem__)
+            beside[upper].append(lower)
+        alive.append(block)
+    offsets: dict[_Block, int] = {}
+    ends: dict[_Block, int] = {}
+    for block in sorted(beside, key=typical_offsets.__getitem__):
+        # A block that lies below another of these cannot be the one that ends last.
+        covered = {lower for other in beside[block] for lower in beside[other]}
+        offsets[block] = greatest(ends[other] for other in beside[block] if other not in covered)
+        ends[block] = offsets[block] + block.real_size
+    covered = {lower for others in beside.values() for lower in others}
+    return offsets, greatest(end for block, end in ends.items() if block not in covered)
 
 
 def _end(offsets: Mapping[_Block, int]) -> int:

@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from tensorsched.codegen import arena
 from tensorsched.codegen.module import Launches, Module, parameters_of
 from tensorsched.codegen.native import assembly, compile_object
-from tensorsched.codegen.statements import FRAME, define_nest, free_buffers
+from tensorsched.codegen.sizing import SIZES, define_sizes, values_of_sizes
+from tensorsched.codegen.statements import define_nest, free_buffers
 from tensorsched.codegen.text import Code, Val, literal
 from tensorsched.codegen.unit import Unit
+from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer
 from tensorsched.ir.stmt import NOTHING, Nest, Program
+from tensorsched.language.arguments import size_sources
 from tensorsched.target import Target, resolve_target
 
 _Call = tuple[str, Sequence[Buffer]]
-_ARENA = Val("%arena", "ptr")
+_BUFFERS, _ARENA = Val("%buffers", "ptr"), Val("%arena", "ptr")
 # LLVM's time grows faster than a function's length, so long runs of calls are divided.
 _CALLS_A_FUNCTION = 32
 
@@ -45,6 +48,7 @@ class Emitted:
             faults=program.faults,
             launches=self.launches,
             setup_only=self.setup_only,
+            sizes=size_sources(program.inputs, program.sizes),
         )
 
     def _code(self, target: Target) -> bytes:
@@ -68,50 +72,106 @@ def emit(program: Program, target: Target, overlapping: Collection[int] = ()) ->
     given = (*program.inputs, *program.outputs, *program.constants, *program.derived)
     slots = {buffer: n for n, buffer in enumerate(given)}
     unit.overlapping.update(given[n] for n in overlapping)
-    entries = {"ts_run": _calls(unit, program.nests)}
+    if program.sizes:
+        return _with_sizes(unit, program, slots)
+    entries = {"ts_run": _Run(unit, program.nests, slots)}
     if program.derived:
-        entries["ts_setup"] = _calls(unit, program.setup)
-    placed = {
-        name: arena.place([[b for b in used if b not in slots] for _, used in calls], {})
-        for name, calls in entries.items()
-    }
-    temporary_bytes = max(size for _, size in placed.values())
+        entries["ts_setup"] = _Run(unit, program.setup, slots)
+    temporary_bytes = max(each.temporary_bytes for each in entries.values())
     arena_bytes = temporary_bytes + unit.shared_bytes
-    texts = []
-    for name, calls in entries.items():
-        code, frame = Code(), Val("%frame", "ptr")
-        code.do(f"{frame.text} = alloca {FRAME}")
-        scratch = [code.offset(_ARENA, "i8", start) for start in (temporary_bytes, arena_bytes)]
-        for n, field in enumerate([literal(0), Val("%pool", "ptr"), *scratch]):
-            code.do(f"store {field}, {code.offset(frame, 'i64', n)}")
-        for start in range(0, len(calls), _CALLS_A_FUNCTION):
-            part = _define_calls(unit, calls[start:][:_CALLS_A_FUNCTION], slots, placed[name][0])
-            code.do(f"call void @{part}(ptr %buffers, {_ARENA}, {frame})")
-        code.do(f"ret {code.let(f'load i64, {frame}', 'i64')}")
-        texts.append(f"define i64 @{name}(ptr %buffers, {_ARENA}, ptr %pool) #0 {{\n{code}\n}}")
-    read = {buffer for _, used in entries["ts_run"] for buffer in used}
-    setup_only = tuple(n for n, each in enumerate(program.constants) if each not in read)
+    texts = [each.fixed_entry(name, temporary_bytes, arena_bytes) for name, each in entries.items()]
     llvm_ir = "\n\n".join([*texts, str(unit)])
+    setup_only = _unread(program, [entries["ts_run"]])
     return Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
 
 
-def _calls(unit: Unit, nests: Sequence[Nest]) -> list[_Call]:
-    used = [(nest.body, free_buffers(nest.body)) for nest in nests if nest.body is not NOTHING]
-    return [(define_nest(unit, body, buffers), buffers) for body, buffers in used]
+def _unread(program: Program, runs: Sequence["_Run"]) -> tuple[int, ...]:
+    read = {buffer for run in runs for _, used in run.calls for buffer in used}
+    return tuple(n for n, each in enumerate(program.constants) if each not in read)
 
 
-def _define_calls(
-    unit: Unit, calls: Sequence[_Call], slots: dict[Buffer, int], offsets: dict[Buffer, int]
-) -> str:
-    code, table = Code(), Val("%buffers", "ptr")
+def _with_sizes(unit: Unit, program: Program, slots: dict[Buffer, int]) -> Emitted:
+    """`ts_run` tests the sizes, and each version lays out the arena for itself."""
+    code, runs = Code(), []
+    table = code.let(f"load ptr, {code.offset(_BUFFERS, 'ptr', len(slots))}", "ptr")
+    values = values_of_sizes(unit, code, table, program)
+    unit.sizes, needs = [size.name for size in program.sizes], []
+    for version in program.all_versions:
+        unit.shared_bytes = unit.private_bytes = 0
+        runs.append(run := _Run(unit, version.nests, slots))
+        needs.append((run.temporary_bytes + unit.shared_bytes, unit.private_bytes))
+        with code.only_if(values(version.condition)), values.scope():
+            starts = map(values.extent, (run.temporary_bytes, needs[-1][0]))
+            fields = [*(code.offset(_ARENA, "i8", start) for start in starts), table]
+            run.write(code, [*fields, values(index.as_index(unit.private_bytes))], program)
+            code.start(code.name("unreached"))
+    code.do("unreachable")
+    texts = [_entry("ts_run", code)]
 
-    def pointer(buffer: Buffer) -> Val:
-        if buffer in slots:
-            return code.let(f"load ptr, {code.offset(table, 'ptr', slots[buffer])}", "ptr")
-        return code.offset(_ARENA, "i8", offsets[buffer])
+    chosen = [*map(index.as_index, needs.pop())]
+    for version, own in zip(reversed(program.versions), reversed(needs), strict=True):
+        pairs = zip(map(index.as_index, own), chosen, strict=True)
+        chosen = [make.select(version.condition, *pair) for pair in pairs]
+    values = values_of_sizes(unit, Code(), SIZES, program)
+    texts.append(define_sizes(values, program, [*map(values, chosen)], literal(0)))
 
-    for function, buffers in calls:
-        args = "".join(f"{pointer(buffer)}, " for buffer in buffers)
-        code.do(f"call void @{function}({args}ptr %frame)")
-    code.do("ret void")
-    return unit.define("calls", "void", f"({table}, {_ARENA}, ptr %frame) #0 {{\n{code}\n}}")
+    unit.sizes, unit.shared_bytes, unit.private_bytes = (), 0, 0
+    setup = _Run(unit, program.setup if program.derived else (), slots)
+    arena_bytes = setup.temporary_bytes + unit.shared_bytes
+    if program.derived:
+        texts.append(setup.fixed_entry("ts_setup", setup.temporary_bytes, arena_bytes))
+    llvm_ir, setup_only = "\n\n".join([*texts, str(unit)]), _unread(program, runs)
+    return Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
+
+
+def _entry(name: str, code: Code) -> str:
+    return f"define i64 @{name}({_BUFFERS}, {_ARENA}, ptr %pool) #0 {{\n{code}\n}}"
+
+
+class _Run:
+    """Nests that run in turn: the calls of their functions, and the places of their buffers."""
+
+    def __init__(self, unit: Unit, nests: Sequence[Nest], slots: dict[Buffer, int]) -> None:
+        self._unit, self._slots = unit, slots
+        self.calls: list[_Call] = []
+        for nest in (each for each in nests if each.body is not NOTHING):
+            own = free_buffers(nest.body)
+            self.calls.append(
+                (define_nest(unit, nest, own), [nest.arguments.get(b, b) for b in own])
+            )
+        temporaries = [[b for b in used if b not in slots] for _, used in self.calls]
+        self._offsets, self.temporary_bytes = arena.place(temporaries, {})
+
+    def fixed_entry(self, name: str, temporary_bytes: int, arena_bytes: int) -> str:
+        code = Code()
+        self.write(code, [code.offset(_ARENA, "i8", x) for x in (temporary_bytes, arena_bytes)])
+        return _entry(name, code)
+
+    def write(self, code: Code, fields: Sequence[Val], sized: Program | None = None) -> None:
+        """`fields` are those of the frame after the pool."""
+        frame = code.alloca(8 * (2 + len(fields)))
+        for n, field in enumerate([literal(0), Val("%pool", "ptr"), *fields]):
+            code.do(f"store {field}, {code.offset(frame, 'i64', n)}")
+        for start in range(0, len(self.calls), _CALLS_A_FUNCTION):
+            part = self._define_calls(self.calls[start:][:_CALLS_A_FUNCTION], sized)
+            code.do(f"call void @{part}({_BUFFERS}, {_ARENA}, {frame})")
+        code.do(f"ret {code.let(f'load i64, {frame}', 'i64')}")
+
+    def _define_calls(self, calls: Sequence[_Call], sized: Program | None) -> str:
+        code, slots = Code(), self._slots
+        if sized:
+            table = code.let(f"load ptr, {code.offset(_BUFFERS, 'ptr', len(slots))}", "ptr")
+            values = values_of_sizes(self._unit, code, table, sized)
+
+        def pointer(buffer: Buffer) -> Val:
+            if buffer in slots:
+                return code.let(f"load ptr, {code.offset(_BUFFERS, 'ptr', slots[buffer])}", "ptr")
+            offset = self._offsets[buffer]
+            return code.offset(_ARENA, "i8", values.extent(offset) if sized else offset)
+
+        for function, buffers in calls:
+            args = "".join(f"{pointer(buffer)}, " for buffer in buffers)
+            code.do(f"call void @{function}({args}ptr %frame)")
+        code.do("ret void")
+        rest = f"({_BUFFERS}, {_ARENA}, ptr %frame) #0 {{\n{code}\n}}"
+        return self._unit.define("calls", "void", rest)

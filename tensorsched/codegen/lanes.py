@@ -20,7 +20,12 @@ _FOLDED = {"floordiv", "mod", "mul", "min", "max", "nonneg", "and", "or", "not",
 
 def table_of(expr: Expr, lane: Var) -> Table | None:
     """The value in each lane, for an index or a condition that depends on nothing else."""
-    if expr.reads or expr.dtype not in (INDEX, BOOL) or len(expr.vars) > (lane in expr.vars):
+    if (
+        expr.reads
+        or expr.sizes
+        or expr.dtype not in (INDEX, BOOL)
+        or len(expr.vars) > (lane in expr.vars)
+    ):
         return None
     return _table(expr, lane.extent)
 

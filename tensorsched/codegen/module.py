@@ -17,6 +17,11 @@ them from the constants; its input and output slots are null.
 - The result is 0, or a fault: its number in `faults`, counting from 1, in the top 16 bits and the
   offending index, signed, in the other 48.
 
+With sizes, `%buffers` has one more slot, which points to an i64 for each of `sizes`. The module's
+`arena_bytes` and `thread_bytes` are then those of `ts_setup`, and those of a call come from
+`i64 @ts_sizes(ptr %sizes, ptr %answers)`. That writes those two, and then every extent of every
+input and output, as i64. It returns 0, `TOO_LARGE`, or `UNFIT` for sizes that break a condition.
+
 A graph's module only calls its kernels' modules, as `calls` lists, and imports the entry of part
 `n` as `part{n}.ts_run`. Its setup is left to the runtime, which can free each weight as it goes.
 
@@ -27,15 +32,22 @@ kernel takes a pointer for each of its `slots`, aligned to 16 bytes, and then on
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorsched.ir.expr import Buffer
+from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.arguments import SizeSource
+
+TOO_LARGE, UNFIT = 1, 2
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One buffer of a module. `dtype` is a NumPy name or "bfloat16"."""
+    """One buffer of a module. `dtype` is a NumPy name or "bfloat16".
+
+    An extent that depends on sizes is its formula, as text for people to read.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -47,7 +59,10 @@ class Parameter:
 
 
 def parameters_of(buffers: Iterable[Buffer]) -> tuple[Parameter, ...]:
-    return tuple(Parameter(each.name, each.shape, each.dtype.name) for each in buffers)
+    def described(shape: tuple[int, ...]) -> tuple[Any, ...]:
+        return tuple([extent if is_fixed(extent) else str(extent) for extent in shape])
+
+    return tuple(Parameter(x.name, described(x.shape), x.dtype.name) for x in buffers)
 
 
 class Site(NamedTuple):
@@ -114,10 +129,12 @@ class Module:
     launches: Launches | None = None
     calls: Calls | None = None
     setup_only: tuple[int, ...] = ()  # The positions of the constants that `ts_run` never reads.
+    # Where a call's sizes come from. A graph's part is told them, so it has -1 for each argument.
+    sizes: tuple[SizeSource, ...] = ()
 
     @property
     def entries(self) -> tuple[str, ...]:
-        return ("ts_run", "ts_setup") if self.derived else ("ts_run",)
+        return "ts_run", *["ts_setup"] * bool(self.derived), *["ts_sizes"] * bool(self.sizes)
 
     def scratch_bytes(self, threads: int) -> int:
         """The size of a call's `%arena`."""
@@ -128,3 +145,8 @@ class Module:
         steps = self.launches or self.calls
         temporaries = steps.temporaries if steps else ()
         return *self.inputs, *self.outputs, *self.constants, *self.derived, *temporaries
+
+
+def answer_count(module: Module) -> int:
+    """How many numbers the module's `ts_sizes` writes."""
+    return 2 + sum(len(each.shape) for each in (*module.inputs, *module.outputs))

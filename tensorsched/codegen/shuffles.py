@@ -62,14 +62,15 @@ def joined(code: Code, parts: list[Val]) -> Val:
     return parts[0]
 
 
-def transposed(code: Code, pointer: Val, element: str, size: int, rows: Sequence[int]) -> list[Val]:
-    """One vector for each column n of a 16-byte block, with `pointer[row + n]` in each lane.
+def transposed(code: Code, rows: Sequence[tuple[Val, int]], element: str, size: int) -> list[Val]:
+    """One vector for each column n of a 16-byte block, with `pointer[offset + n]` in each lane,
+    given a pointer and an offset for each.
 
     Shuffles are cheapest within 16-byte blocks, so the loads put each row into its block.
     """
     count = BLOCK_BYTES // size
     vectors = [
-        joined(code, [load(code, pointer, element, size, count, row) for row in rows[n::count]])
+        joined(code, [load(code, at, element, size, count, row) for at, row in rows[n::count]])
         for n in range(count)
     ]
     half, lanes = count // 2, len(rows)

@@ -1,7 +1,8 @@
 """Statements as LLVM functions: one for each nest, and one for each parallel loop's body.
 
-Each takes its buffers, and then `%frame`, which points to `FRAME`: the call's fault word, the
-thread pool, the nests' scratch memory and the start of the threads' own.
+Each takes its buffers, and then `%frame`, which points to the call's fault word, the
+thread pool, the nests' scratch memory and the start of the threads' own. With sizes it also has
+the table of those, and the length of each thread's scratch.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import NO_LANE
 from tensorsched.codegen.writer import Writer
-from tensorsched.ir.expr import Buffer, Expr, Read, Var
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Read, Var
+from tensorsched.ir.extents import greatest, is_fixed
 from tensorsched.ir.stmt import (
     Accumulator,
     Block,
     For,
+    Nest,
     Prefetch,
     Report,
     Stmt,
@@ -27,9 +30,8 @@ from tensorsched.ir.stmt import (
 )
 from tensorsched.ir.walk import reads_in
 
-FRAME = "{i64, ptr, ptr, ptr}"
 _FRAME_POINTER = Val("%frame", "ptr")
-_POOL, _SHARED, _PRIVATE = 1, 2, 3
+_POOL, _SHARED, _PRIVATE, _SIZES, _PRIVATE_BYTES = 1, 2, 3, 4, 5
 # LLVM can keep a buffer in registers only if it is on the stack. Threads have small stacks, so
 # these bound one buffer, one reduction's totals, and all of a function's buffers together.
 _STACK_BUFFER_BYTES, _STACK_TOTALS_BYTES, _STACK_BYTES = 1 << 10, 1 << 14, 1 << 16
@@ -44,16 +46,22 @@ def free_buffers(stmt: Stmt) -> list[Buffer]:
     return [buffer for buffer in used if buffer not in own]
 
 
-def define_nest(unit: Unit, body: Stmt, buffers: Sequence[Buffer]) -> str:
-    writer = _Writer(unit, buffers, [], in_task=False)
-    writer.statement(body)
+def define_nest(unit: Unit, nest: Nest, buffers: Sequence[Buffer]) -> str:
+    writer = _Writer(unit, nest, buffers, [], in_task=False)
+    writer.statement(nest.body)
     return writer.finish("nest")
 
 
 class _Writer(Writer):
     def __init__(
-        self, unit: Unit, buffers: Sequence[Buffer], variables: Sequence[Var], in_task: bool
+        self,
+        unit: Unit,
+        nest: Nest,
+        buffers: Sequence[Buffer],
+        variables: Sequence[Var],
+        in_task: bool,
     ) -> None:
+        self._nest = nest
         self.unit, self.code, self._in_task = unit, Code(), in_task
         pointers = {buffer: Val(f"%buffer{n}", "ptr") for n, buffer in enumerate(buffers)}
         indices = {var: Val(f"%index{n}", "i64") for n, var in enumerate(variables)}
@@ -61,7 +69,9 @@ class _Writer(Writer):
         self.values = self.memory.values
         self.values.known.update(indices.items())
         self._parameters = [
-            str(pointer) if buffer in unit.overlapping else f"ptr noalias {pointer.text}"
+            str(pointer)
+            if nest.arguments.get(buffer, buffer) in unit.overlapping
+            else f"ptr noalias {pointer.text}"
             for buffer, pointer in pointers.items()
         ]
         self._parameters += [*map(str, indices.values()), str(_FRAME_POINTER)]
@@ -70,8 +80,13 @@ class _Writer(Writer):
         self._on_stack: dict[Buffer, Val] = {}
         self._stack_bytes = self._scratch_bytes = 0
         self._scratch = self._field(_PRIVATE if in_task else _SHARED)
+        if unit.sizes:
+            self.values.load_sizes(self._field(_SIZES), unit.sizes)
         if in_task:
-            size = self.code.let("load i64, ptr @private_bytes", "i64")
+            place = Val("@private_bytes", "ptr")
+            if unit.sizes:
+                place = self.code.offset(_FRAME_POINTER, "i64", _PRIVATE_BYTES)
+            size = self.code.let(f"load i64, {place}", "i64")
             before = self.code.binary("mul", size, Val("%slot", "i64"))
             self._scratch = self.code.offset(self._scratch, "i8", before)
 
@@ -101,17 +116,17 @@ class _Writer(Writer):
     def _allocate(self, buffer: Buffer) -> Val:
         size = rounded_up(buffer.bytes)
         small = _STACK_TOTALS_BYTES if isinstance(buffer, Accumulator) else _STACK_BUFFER_BYTES
-        if size <= small and self._stack_bytes + size <= _STACK_BYTES:
+        if is_fixed(size) and size <= small and self._stack_bytes + size <= _STACK_BYTES:
             self._stack_bytes += size
             self._on_stack[buffer] = self.code.alloca(size)
         if buffer in self._on_stack:  # Another copy of the same tile may have allocated it.
             return self._on_stack[buffer]
-        pointer = self.code.offset(self._scratch, "i8", self._scratch_bytes)
+        pointer = self.code.offset(self._scratch, "i8", self.values.extent(self._scratch_bytes))
         self._scratch_bytes += size
         if self._in_task:
-            self.unit.private_bytes = max(self.unit.private_bytes, self._scratch_bytes)
+            self.unit.private_bytes = greatest([self.unit.private_bytes, self._scratch_bytes])
         else:
-            self.unit.shared_bytes = max(self.unit.shared_bytes, self._scratch_bytes)
+            self.unit.shared_bytes = greatest([self.unit.shared_bytes, self._scratch_bytes])
         return pointer
 
     def _parallel(self, loop: For) -> None:
@@ -119,7 +134,7 @@ class _Writer(Writer):
         used = {var for expr in all_expressions(loop.body) for var in expr.vars}
         outer = [var for var in self.values.known if isinstance(var, Var) and var in used]
         outer = [var for var in outer if not self.values.known[var].lanes]
-        body = _Writer(self.unit, buffers, outer, in_task=True)
+        body = _Writer(self.unit, self._nest, buffers, outer, in_task=True)
         body.loop(loop, Val("%begin", "i64"), Val("%end", "i64"))
         start = self.values(loop.start)
         count = code.binary("sub", self.values(loop.stop), start)
@@ -129,10 +144,15 @@ class _Writer(Writer):
         for n, value in enumerate(given):
             code.do(f"store {value}, {code.offset(closure, 'i64', n)}")
         task = _define_task(self.unit, body.finish("body"), given)
+        pay = None if self._nest.threads_pay is TRUE else self.values(self._nest.threads_pay)
         with code.only_if(code.compare("icmp sgt", count, 0)):
-            pool = self._field(_POOL)
-            share = code.let(f"load ptr, {pool}", "ptr")
-            code.do(f"call void {share.text}({pool}, ptr @{task}, {closure}, {count})")
+            with code.only_if(pay):
+                pool = self._field(_POOL)
+                share = code.let(f"load ptr, {pool}", "ptr")
+                code.do(f"call void {share.text}({pool}, ptr @{task}, {closure}, {count})")
+            if pay:
+                with code.only_if(code.binary("xor", pay, 1)):
+                    code.do(f"call void @{task}({closure}, i64 0, {count}, i64 0)")
 
     def run(self, statements: Sequence[Stmt]) -> None:
         code, values = self.code, self.values

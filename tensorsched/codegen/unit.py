@@ -19,6 +19,9 @@ class Unit:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.shared_bytes = self.private_bytes = 0  # The most scratch for a nest, and for a task.
+        # The names of the sizes that the code being written gets. With any, a task finds the size
+        # of its scratch in the frame.
+        self.sizes: Sequence[str] = ()
         self.overlapping: set[Buffer] = set()  # These may share memory, so are not `noalias`.
         self._names: dict[tuple[str, str], str] = {}
 

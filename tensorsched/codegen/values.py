@@ -10,7 +10,7 @@ from tensorsched.codegen.lanes import table_of
 from tensorsched.codegen.text import Code, Val, constant, literals
 from tensorsched.codegen.unit import Unit
 from tensorsched.ir import index
-from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var, is_op
+from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, SizeVar, Var, is_op
 from tensorsched.ir.types import BOOL, INDEX
 
 NO_LANE = Var("lane", 1)
@@ -22,10 +22,17 @@ class Values:
     def __init__(self, unit: Unit, code: Code, load: Callable[[Read], Val]) -> None:
         self.unit, self.code, self._load = unit, code, load
         self.lane = NO_LANE
+        self.sizes: dict[str, Val] = {}
         self.known: dict[Hashable, Val] = {}
         self._written: Set[Buffer] = frozenset()
         self._from_memory: list[Expr] = []
         self._from_written: set[Expr] = set()
+
+    def load_sizes(self, table: Val, names: Sequence[str]) -> None:
+        for n, name in enumerate(names):
+            self.sizes[name] = self.code.let(
+                f"load i64, {self.code.offset(table, 'i64', n)}", "i64"
+            )
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -73,6 +80,9 @@ class Values:
         """
         is_narrow = lanes or self.unit.target.gpu
         return "i32" if is_narrow and all(-(2**31) <= x < 2**31 for x in bounds) else "i64"
+
+    def extent(self, extent: int) -> Val | int:
+        return extent if isinstance(extent, int) else self(extent)
 
     def lanes_of(self, expr: Expr) -> int:
         return self.lane.extent if self.lane in expr.vars else 0
@@ -123,6 +133,8 @@ class Values:
             return constant(node.value, node.dtype)
         if isinstance(node, Read):
             return self._load(node)
+        if isinstance(node, SizeVar):
+            return self.sizes[node.name]
         if isinstance(node, Linear):
             return self._sum(node, lanes)
         assert isinstance(node, Op), f"{node} is not bound by any loop"
@@ -167,8 +179,14 @@ class Values:
 
     def _nonneg(self, value: Expr, lanes: int) -> Val:
         outside, inside = index.separate(value, [self.lane])
-        if not lanes or not outside.vars:
+        if not lanes or not (outside.vars or outside.sizes):
             return self.code.compare("icmp sge", self(value), 0)
+        if outside.sizes:  # Limiting the scalar side lets the lanes be compared in 32 bits.
+            outside = (
+                index.minimum(index.maximum(outside, -inside.hi - 1), -inside.lo)
+                if not inside.sizes
+                else outside
+            )
         element = self.index_type(lanes, inside.lo, inside.hi, -outside.lo, -outside.hi)
         parts = (self._index(part, element, lanes) for part in (inside, index.mul(outside, -1)))
         return self.code.compare("icmp sge", *parts)
@@ -176,6 +194,8 @@ class Values:
     def _on_indices(self, node: Op, lanes: int) -> Val:
         code, (a, b) = self.code, node.args[-2:]
         bias = 0
+        if node.name in ("size_div", "size_mod") or (node.name in ("floordiv", "mod") and a.sizes):
+            return self._divided(node, lanes)
         if node.name in ("floordiv", "mod"):  # Add a multiple of b, so as to divide unsigned.
             bias = -min(a.lo // b.lo, 0) * b.lo
         element = self.index_type(lanes, node.lo, node.hi, a.lo, a.hi + bias, b.lo, b.hi)
@@ -193,10 +213,26 @@ class Values:
                 result = code.binary("sub", result, bias // b.lo)
         return code.resize(result, self.index_type(lanes, node.lo, node.hi))
 
+    def _divided(self, node: Op, lanes: int) -> Val:
+        """Floor division where the dividend has no useful bound, and the divisor may be 0."""
+        code, (a, b) = self.code, node.args
+        element = self.index_type(lanes, a.lo, a.hi, b.hi)
+        x, y = self._index(a, element, lanes), self._index(index.maximum(b, 1), element, lanes)
+        if a.lo >= 0:
+            result = code.binary("udiv", x, y)
+        else:  # For a negative x, x // y == ~(~x // y), and ~x is not negative.
+            flip = code.binary("ashr", x, int(element[1:]) - 1)
+            result = code.binary("xor", code.binary("udiv", code.binary("xor", x, flip), y), flip)
+        if node.name in ("mod", "size_mod"):
+            result = code.binary("sub", x, code.binary("mul", result, y))
+        return code.resize(result, self.index_type(lanes, node.lo, node.hi))
+
     def _clamp(self, node: Op) -> Val:
-        code, x = self.code, self.code.freeze(self(node.args[0]))
-        wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, node.hi + 1), x)
-        return code.call("llvm.umin", x, wrapped, x.like(node.hi))
+        code, x, extent = self.code, self.code.freeze(self(node.args[0])), node.args[1]
+        last = index.maximum(index.sub(extent, 1), 0)
+        size, highest = (self._index(each, "i64", x.lanes) for each in (index.add(last, 1), last))
+        wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, size), x)
+        return code.call("llvm.umin", x, wrapped, highest)
 
     def _rarely(self, node: Op, lanes: int) -> Val:
         code, (condition, rare, usual) = self.code, node.args

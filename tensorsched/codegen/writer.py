@@ -28,7 +28,7 @@ class Writer(ABC):
             with self.values.on_lanes(stmt.var):
                 self.statement(stmt.body)
         else:
-            element = self.values.index_type(0, stmt.var.extent)
+            element = self.values.index_type(0, stmt.var.hi + 1)
             bounds = (self.code.resize(self.values(x), element) for x in (stmt.start, stmt.stop))
             self.loop(stmt, *bounds)
 

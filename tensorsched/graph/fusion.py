@@ -26,8 +26,9 @@ from tensorsched.ir.expr import is_op
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.tensor import Tensor
+from tensorsched.lowering import costs
 from tensorsched.schedule import Schedule
-from tensorsched.sketch import Knobs, costs, derive
+from tensorsched.sketch import Knobs, derive
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction

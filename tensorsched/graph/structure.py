@@ -1,11 +1,9 @@
 """What an operator's index expressions tell about it, and small ways to change them."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
-from tensorsched.ir.types import DType
 from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.elementwise import Values
@@ -99,21 +97,3 @@ def factors_of(stage: Definition) -> tuple[Read, Read] | None:
         return None
     left, right = term.args
     return (left, right) if isinstance(left, Read) and isinstance(right, Read) else None
-
-
-@cache
-def _standard(position: int, extent: int, dtype: DType) -> Var:
-    return Var(f"v{position}", extent, dtype)
-
-
-def in_standard_variables(stage: Definition, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Rename the variables of `stage` by their positions, so that operators can be compared."""
-    own = stage.variables
-    return substitute(exprs, {v: _standard(n, v.extent, v.dtype) for n, v in enumerate(own)})
-
-
-def meaning_of(stage: Definition) -> Hashable:
-    """A key that is equal for operators that compute the same thing from the same arrays."""
-    over = tuple(axis.extent for axis in stage.reduce_axes)
-    how = stage.reduction.monoid if stage.reduction else stage.kind.scan_axis
-    return stage.shape, over, how, in_standard_variables(stage, stage.expressions)

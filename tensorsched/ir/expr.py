@@ -2,6 +2,11 @@
 
 Build them through `ir.index` and `ir.make`, which keep index arithmetic canonical.
 `ir.operators` lists the names that an `Op` may have.
+
+An *extent*, such as an item of `Buffer.shape`, is an int or an index expression of sizes alone.
+Both are annotated as `int`: most of the compiler only adds, multiplies and compares them for
+equality, which `Expr` does too. `extent == 1` and `if extent` then ask what is certain at compile
+time. To order extents, use the functions of `ir.extents`, since `<` on an expression raises.
 """
 
 from __future__ import annotations
@@ -11,9 +16,9 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.types import BOOL, INDEX, DType, Number
@@ -22,6 +27,7 @@ _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictio
 _interning = threading.RLock()
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
+_NO_SIZES: frozenset[SizeVar] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +51,27 @@ class Buffer:
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
+def _on_extents(name: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
+    def method(self: Expr, other: Any) -> Any:
+        from tensorsched.ir.extents import arithmetic
+
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return arithmetic(name, other, self) if swapped else arithmetic(name, self, other)
+
+    return method
+
+
 class Expr:
     """`lo` and `hi` bound an expression of type INDEX, inclusively; elsewhere they mean nothing."""
 
-    __slots__ = ("__weakref__", "args", "depth", "dtype", "hi", "lo", "reads", "serial", "vars")
+    __slots__ = (
+        "__weakref__", "args", "depth", "dtype", "hi", "lo", "reads", "serial", "sizes", "vars"
+    )  # fmt: skip
     dtype: DType
     args: tuple[Expr, ...]
     vars: frozenset[Var]  # the free variables
+    sizes: frozenset[SizeVar]  # those below it, and in the extents of its variables
     reads: bool  # whether memory is read anywhere below
     depth: int
     serial: int  # The order of creation, by which the terms of a sum are sorted.
@@ -63,21 +83,38 @@ class Expr:
 
         return format_expr(self)
 
+    @property
+    def is_of_sizes(self) -> bool:
+        """Whether the value depends on sizes and on nothing else, so is fixed during a call."""
+        return bool(self.sizes) and not self.vars and not self.reads
+
+    __add__ = __radd__ = _on_extents("add")
+    __mul__ = __rmul__ = _on_extents("mul")
+    __sub__, __rsub__ = _on_extents("sub"), _on_extents("sub", True)
+    __floordiv__, __rfloordiv__ = _on_extents("floordiv"), _on_extents("floordiv", True)
+    __mod__, __rmod__ = _on_extents("mod"), _on_extents("mod", True)
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
 
 _Node = TypeVar("_Node", bound=Expr)
 
 
 def new_node(cls: type[_Node], dtype: DType, args: tuple[Expr, ...]) -> _Node:
     node = object.__new__(cls)
-    free, reads, depth = _NO_VARS, False, 0
+    free, sizes, reads, depth = _NO_VARS, _NO_SIZES, False, 0
     for arg in args:
         if not arg.vars <= free:
             free = free | arg.vars if free else arg.vars
+        if arg.sizes and not arg.sizes <= sizes:
+            sizes = sizes | arg.sizes if sizes else arg.sizes
         if arg.depth > depth:
             depth = arg.depth
         reads = reads or arg.reads
     node.dtype, node.args, node.vars, node.reads = dtype, args, free, reads
     node.depth, node.serial, node.lo, node.hi = depth + 1, next(_serials), 0, 0
+    node.sizes = sizes
     return node
 
 
@@ -131,9 +168,32 @@ class Var(Expr):
         cls, name: str, extent: int = 1, dtype: DType = INDEX, origin: Var | None = None
     ) -> Self:
         node = new_node(cls, dtype, ())
-        node.name, node.extent, node.hi = name, extent, max(extent - 1, 0)
-        node.origin = origin
+        node.name, node.extent, node.origin = name, extent, origin
         node.vars = frozenset((node,))
+        if isinstance(bound := cast(object, extent), Expr):
+            node.sizes, extent = bound.sizes, bound.hi
+        node.hi = max(extent - 1, 0)
+        return node
+
+
+class SizeVar(Expr):
+    """A size that each call gives, from `lo` to `hi`. The rules aim at `typical`, if it is set.
+
+    It is fixed during a call, so it does not count among an expression's `vars`.
+    """
+
+    __slots__ = ("name", "typical")
+    name: str
+    typical: int | None
+
+    def __new__(cls, name: str, lo: int, hi: int, typical: int | None = None) -> SizeVar:
+        key = ("size", name, lo, hi, typical)
+        node = _interned.get(key)
+        if not isinstance(node, SizeVar):
+            node = new_node(cls, INDEX, ())
+            node.name, node.lo, node.hi, node.typical = name, lo, hi, typical
+            node.sizes = frozenset((node,))
+            node = _intern(key, node)
         return node
 
 

@@ -2,11 +2,15 @@
 
 An atom is a variable or an operator that does not distribute over a sum, such as floor division.
 Every constructor folds what the bounds decide, so substituting a narrower variable simplifies.
+
+A product with a size is multiplied out, so `(i + 1) * n` is `i * n + n`. `ir.polynomials` has that
+form and division by a size, and `ir.inequalities` decides what numeric bounds cannot, as `i < n`.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 
+from tensorsched.ir import inequalities, polynomials
 from tensorsched.ir.expr import FALSE, TRUE, Const, Expr, Linear, Op, is_op
 from tensorsched.ir.types import BOOL, INDEX
 
@@ -81,6 +85,12 @@ def mul(a: Index, b: Index) -> Expr:
         return weighted_sum(((a, b.lo),))
     if a.lo == a.hi:
         return weighted_sum(((b, a.lo),))
+    if a.is_of_sizes or b.is_of_sizes:
+        return polynomials.product(a, b)
+    return product_atom(a, b)
+
+
+def product_atom(a: Expr, b: Expr) -> Expr:
     corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
     return atom("mul", (a, b), min(corners), max(corners))
 
@@ -107,8 +117,10 @@ def _low_digit(expr: Expr, n: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
-def floordiv(expr: Expr, n: int) -> Expr:
-    """`expr // n` for a positive n."""
+def floordiv(expr: Expr, n: Index) -> Expr:
+    """`expr // n` for a positive n, or for an expression of sizes."""
+    if not isinstance(n, int):
+        return floordiv(expr, n.lo or 1) if n.lo == n.hi else polynomials.quotient(expr, n)
     if n == 1:
         return expr
     quotient, rest = _take_multiples(expr, n)
@@ -121,8 +133,10 @@ def floordiv(expr: Expr, n: int) -> Expr:
     return add(quotient, atom("floordiv", (rest, as_index(n)), rest.lo // n, rest.hi // n))
 
 
-def mod(expr: Expr, n: int) -> Expr:
-    """`expr % n` for a positive n."""
+def mod(expr: Expr, n: Index) -> Expr:
+    """`expr % n` for a positive n, or for an expression of sizes."""
+    if not isinstance(n, int):
+        return mod(expr, n.lo or 1) if n.lo == n.hi else polynomials.remainder(expr, n)
     _, rest = _take_multiples(expr, n)
     if rest.lo // n == rest.hi // n:
         return sub(rest, rest.lo // n * n)
@@ -134,19 +148,26 @@ def mod(expr: Expr, n: int) -> Expr:
     return atom("mod", (rest, as_index(n)), 0, n - 1)
 
 
+def _sign(gap: Expr) -> int:
+    """-1 if `gap` is never positive, 1 if it is never negative, and 0 if neither is sure."""
+    if gap.hi <= 0 or gap.lo >= 0 or not gap.sizes:
+        return -1 if gap.hi <= 0 else int(gap.lo >= 0)
+    return -1 if inequalities.is_nonneg(mul(gap, -1)) else int(inequalities.is_nonneg(gap))
+
+
 def minimum(a: Index, b: Index) -> Expr:
     a, b = as_index(a), as_index(b)
     gap = sub(a, b)
-    if gap.hi <= 0 or gap.lo >= 0:
-        return a if gap.hi <= 0 else b
+    if order := _sign(gap):
+        return a if order < 0 else b
     return atom("min", (a, b), min(a.lo, b.lo), min(a.hi, b.hi))
 
 
 def maximum(a: Index, b: Index) -> Expr:
     a, b = as_index(a), as_index(b)
     gap = sub(a, b)
-    if gap.hi <= 0 or gap.lo >= 0:
-        return b if gap.hi <= 0 else a
+    if order := _sign(gap):
+        return b if order < 0 else a
     return atom("max", (a, b), max(a.lo, b.lo), max(a.hi, b.hi))
 
 
@@ -161,6 +182,10 @@ def nonneg(expr: Expr) -> Expr:
         elif len(terms) == 1 and is_op(first, "floordiv"):
             n = first.args[1].lo
             expr = weighted_sum(((first.args[0], sign),), offset * n + (n - 1) * (sign < 0))
+        elif expr.sizes and inequalities.is_nonneg(expr):
+            return TRUE
+        elif expr.sizes and inequalities.is_nonneg(sub(-1, expr)):
+            return FALSE
         else:
             return Op("nonneg", BOOL, (expr,))
     return TRUE if expr.lo >= 0 else FALSE
@@ -175,7 +200,12 @@ def at_most(a: Index, b: Index) -> Expr:
 
 
 def flatten(indices: Sequence[Expr], strides: Sequence[int]) -> Expr:
-    return weighted_sum(zip(indices, strides, strict=True))
+    pairs = zip(indices, strides, strict=True)
+    if all(isinstance(step, int) for step in strides):
+        flat = weighted_sum(pairs)
+    else:
+        flat = weighted_sum((mul(position, step), 1) for position, step in pairs)
+    return polynomials.rejoined(flat) if flat.sizes else flat
 
 
 def separate(expr: Expr, inner: Iterable[Expr]) -> tuple[Expr, Expr]:

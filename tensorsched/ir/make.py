@@ -14,7 +14,7 @@ def op(name: str, *args: Expr) -> Expr:
     if name in ("select", "rarely"):
         return select(*args, name=name)
     if name == "clamp":
-        return index.atom(name, args, 0, max(args[1].lo - 1, 0))
+        return index.atom(name, args, 0, max(args[1].hi - 1, 0))
     if first.dtype is INDEX:
         return _index_op(name, args)
     if first.dtype is BOOL and name in ("and", "or", "not"):
@@ -97,7 +97,7 @@ def within(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return all_of(
         bound
         for position, extent in zip(indices, shape, strict=True)
-        if position.lo < 0 or position.hi >= extent
+        if position.lo < 0 or position.hi >= index.as_index(extent).lo
         for bound in (index.at_most(ZERO, position), index.less(position, extent))
     )
 

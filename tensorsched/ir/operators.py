@@ -54,7 +54,7 @@ class Operator:
     is_collective: bool = False  # All the threads of a GPU's warp must execute it together.
 
 
-_T, _ANY, _COUNT = Slot.T, Slot.ANY, Slot.COUNT
+_T, _ANY, _COUNT, _EXTENT = Slot.T, Slot.ANY, Slot.COUNT, Slot.EXTENT
 _FLOAT, _INTEGER = ("float",), ("int", "uint")
 _NUMBER, _BITS = (*_INTEGER, "float"), (*_INTEGER, "bool")
 _ELEMENT = (*_NUMBER, "bool")
@@ -87,6 +87,7 @@ _BINARY, _BITWISE, _SHIFT = _uniform(2, *_NUMBER), _uniform(2, *_BITS), _uniform
 # The index algebra keeps sums in `Linear` nodes, so only these can be an `Op` on indices.
 _BINARY_OR_INDEX = _uniform(2, *_NUMBER, "index")
 _DIVISION = replace(_BINARY_OR_INDEX, requires=_has_constant_divisor)
+_BY_SIZE = Signature((INDEX, _EXTENT), INDEX, requires=lambda args: args[1].is_of_sizes)
 _SELECT = Signature((BOOL, _T, _T), _T, (*_ELEMENT, "index"))
 _MMA = Signature((FLOAT32,) * 4 + (UINT32,) * 6, FLOAT32)
 _LDMATRIX = Signature((UINT32, _ANY), UINT32, requires=lambda args: isinstance(args[1], Read))
@@ -104,9 +105,13 @@ _ROWS = (
              on_indices=index.mul, is_commutative=True),
     Operator("div", _BINARY_FLOAT, np.true_divide, "/", Precedence.PRODUCT),
     Operator("floordiv", _DIVISION, np.floor_divide, "//", Precedence.PRODUCT,
-             on_indices=lambda a, n: index.floordiv(a, n.lo)),
+             on_indices=index.floordiv),
     Operator("mod", _DIVISION, np.remainder, "%", Precedence.PRODUCT,
-             on_indices=lambda a, n: index.mod(a, n.lo)),
+             on_indices=index.mod),
+    # The same two on indices, where the divisor is an expression of sizes.
+    Operator("size_div", _BY_SIZE, np.floor_divide, "//", Precedence.PRODUCT,
+             on_indices=index.floordiv),
+    Operator("size_mod", _BY_SIZE, np.remainder, "%", Precedence.PRODUCT, on_indices=index.mod),
     Operator("neg", _uniform(1, *_NUMBER), np.negative, "-", Precedence.UNARY),
     Operator("abs", _uniform(1, *_NUMBER), np.absolute),
     Operator("min", _BINARY_OR_INDEX, np.minimum, on_indices=index.minimum, is_commutative=True),
@@ -153,9 +158,9 @@ _ROWS = (
              is_internal=True),
 
     # clamp(x, n) makes an index from data: it adds n if x is negative, and clips to [0, n).
-    Operator("clamp", Signature((INT64, _COUNT), INDEX), numerics.clamp),
+    Operator("clamp", Signature((INT64, _EXTENT), INDEX), numerics.clamp),
     # checked(element, x, n, axis) is `element`, but raises an IndexError unless -n <= x < n.
-    Operator("checked", Signature((_T, INT64, _COUNT, _COUNT), _T, _ELEMENT),
+    Operator("checked", Signature((_T, INT64, _EXTENT, _COUNT), _T, _ELEMENT),
              lambda element, *check: element),
 
     # C's truncating division and remainder. They give any value where C's are undefined.

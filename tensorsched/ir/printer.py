@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorsched.ir import index
-from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Linear, Op, Read, Reduce, Var
+from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Linear, Op, Read, Reduce, SizeVar, Var
 from tensorsched.ir.operators import OPERATORS, Precedence
 from tensorsched.ir.stmt import (
     NOTHING,
@@ -56,8 +56,14 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
         text, rank = texts[arg]
         return text if rank >= least else f"({text})"
 
+    def by_text(atom: Expr) -> tuple[bool, bool, str]:
+        """Products with sizes are made anew by each rewrite, so their age is no steady order."""
+        return (atom.is_of_sizes, not atom.args, show(atom)) if atom.sizes else (False, True, "~")
+
     def show_sum(terms: index.Terms, offset: int) -> str:
-        ordered = sorted(terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
+        ordered = sorted(
+            terms.items(), key=lambda term: (term[1] < 0, -abs(term[1]), by_text(term[0]))
+        )
         parts = [
             (
                 factor,
@@ -74,7 +80,7 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
     if isinstance(node, Const):
         value = node.dtype.numpy.type(node.value) if node.dtype.is_float else node.value
         return str(value), Precedence.UNARY if node.value < 0 else Precedence.ATOM
-    if isinstance(node, Var):
+    if isinstance(node, Var | SizeVar):
         return quote(node.name), Precedence.ATOM
     if isinstance(node, Linear):
         return show_sum(*index.terms_of(node)), Precedence.SUM
@@ -89,6 +95,12 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
     if node.name == "nonneg":
         terms, offset = index.terms_of(node.args[0])
         if all(atom in texts for atom in terms):
+            sizes = {a: c for a, c in terms.items() if a.is_of_sizes}
+            if sizes and len(sizes) < len(terms):  # The indices go on the left, as in i < n.
+                rest = {a: c for a, c in terms.items() if a not in sizes}
+                if all(factor < 0 for factor in rest.values()):
+                    left = show_sum({a: -c for a, c in rest.items()}, 0)
+                    return f"{left} < {show_sum(sizes, offset + 1)}", Precedence.COMPARE
             if all(factor < 0 for factor in terms.values()):
                 return (
                     f"{show_sum({a: -c for a, c in terms.items()}, 0)} < {offset + 1}",
@@ -152,4 +164,12 @@ def format_program(program: Program) -> str:
     if program.setup:
         lines.append("once, when built:")
         lines += [line for nest in program.setup for line in format_stmt(nest.body, "  ")]
-    return "\n".join(lines + [line for nest in program.nests for line in format_stmt(nest.body)])
+    for n, version in enumerate(program.all_versions):
+        indent = "  " * bool(program.versions)
+        lines += [format_version(n, version.condition)] * bool(indent)
+        lines += [line for nest in version.nests for line in format_stmt(nest.body, indent)]
+    return "\n".join(lines)
+
+
+def format_version(number: int, condition: Expr) -> str:
+    return "else:" if condition is TRUE else f"{'elif' if number else 'if'} {condition}:"

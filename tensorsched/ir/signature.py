@@ -14,6 +14,7 @@ class Slot(Enum):
     T = auto()  # The same type wherever it stands, of one of the signature's kinds.
     ANY = auto()
     COUNT = auto()  # A constant index that is not negative.
+    EXTENT = auto()  # A count, or an index that depends on sizes alone.
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Signature:
         if shared and ("index" if shared is INDEX else shared.kind) not in self.kinds:
             return False
         for slot, arg in zip(self.operands, args, strict=False):
-            if slot is Slot.COUNT:
-                if not is_count(arg):
+            if slot is Slot.COUNT or slot is Slot.EXTENT:
+                is_symbolic = slot is Slot.EXTENT and arg.dtype is INDEX and arg.is_of_sizes
+                if not (is_symbolic or is_count(arg)):
                     return False
             elif slot is not Slot.ANY and arg.dtype is not (shared if slot is Slot.T else slot):
                 return False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Op, Read, Var
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Op, Read, SizeVar, Var
 from tensorsched.ir.operators import operator_named
 from tensorsched.ir.walk import postorder
 
@@ -110,11 +110,23 @@ class Nest:
     name: str
     body: Stmt
     arguments: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    threads_pay: Expr = TRUE  # Where this test of the sizes fails, parallel loops run in order.
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """The nests that a call runs if its sizes pass this test, and that of no earlier version."""
+
+    condition: Expr
+    nests: tuple[Nest, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`setup` runs once and fills `derived` from the constants; `nests` run on every call."""
+    """`setup` runs once and fills `derived` from the constants; `nests` run on every call.
+
+    A call whose sizes suit one of the `versions` runs that one's nests instead.
+    """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -124,11 +136,24 @@ class Program:
     setup: tuple[Nest, ...]
     nests: tuple[Nest, ...]
     faults: tuple[str, ...]  # The message for each fault code, from 1. It follows "index N".
+    sizes: tuple[SizeVar, ...] = ()  # in the order in which a call passes them
+    versions: tuple[Version, ...] = ()
+
+    @property
+    def all_versions(self) -> tuple[Version, ...]:
+        return *self.versions, Version(TRUE, self.nests)
+
+    @property
+    def all_nests(self) -> list[Nest]:
+        return [*self.setup, *(nest for version in self.all_versions for nest in version.nests)]
+
+    def with_nests(self, change: Callable[[Nest], Nest]) -> Program:
+        setup, nests = tuple(map(change, self.setup)), tuple(map(change, self.nests))
+        versions = tuple(replace(v, nests=tuple(map(change, v.nests))) for v in self.versions)
+        return replace(self, setup=setup, nests=nests, versions=versions)
 
     def map_nests(self, change: Callable[[Stmt], Stmt]) -> Program:
-        setup = tuple(replace(nest, body=change(nest.body)) for nest in self.setup)
-        nests = tuple(replace(nest, body=change(nest.body)) for nest in self.nests)
-        return replace(self, setup=setup, nests=nests)
+        return self.with_nests(lambda nest: replace(nest, body=change(nest.body)))
 
 
 def block(statements: Iterable[Stmt], buffers: tuple[Buffer, ...] = ()) -> Stmt:
@@ -179,7 +204,7 @@ def remake(stmt: Stmt, exprs: Sequence[Expr], parts: Sequence[Stmt]) -> Stmt:
     if isinstance(stmt, Store):
         count = len(stmt.places)
         places = tuple([place for place in exprs[:count] if isinstance(place, Read)])
-        if all(place.mask is FALSE for place in places):
+        if all(place.mask is FALSE for place in places) or places == tuple(exprs[count:]):
             return NOTHING
         return Store(places, tuple(exprs[count:]), stmt.streaming)
     if isinstance(stmt, For):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
+from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, SizeVar, Var
+from tensorsched.ir.extents import most
 from tensorsched.ir.operators import OPERATORS, operator_named
 from tensorsched.ir.printer import format_stmt, quote
 from tensorsched.ir.stmt import (
@@ -84,6 +85,7 @@ def _fits_signature(node: Op) -> bool:
 
 _EXPRESSION_RULES: dict[type, dict[str, Callable[[Any], bool]]] = {
     Const: {},
+    SizeVar: {},
     Var: {"a variable is an index": lambda var: var.dtype is INDEX},
     Linear: {
         "the terms of a sum are indices, and none is a sum": lambda node: all(
@@ -126,7 +128,7 @@ _STATEMENT_RULES: dict[type, dict[str, Callable[[Any, Scope], bool]]] = {
         "a loop's bounds are indices": lambda loop, _: loop.start.dtype is loop.stop.dtype is INDEX,
         # A bound may lie outside the range where the loop is empty, so only a sure fault counts.
         "a loop stays within its variable's range": lambda loop, _: (
-            loop.start.hi >= 0 and loop.stop.lo <= loop.var.extent
+            loop.start.hi >= 0 and loop.stop.lo <= most(loop.var.extent)
         ),
         "only a serial or parallel loop covers part of that range": lambda loop, _: (
             loop.kind in ("serial", "parallel")
@@ -230,8 +232,11 @@ def _nests_of(program: Program) -> Iterator[tuple[Nest, Scope]]:
         always.union(program.inputs, program.outputs),
         frozenset((*program.inputs, *program.constants, *program.derived)),
     )
-    yield from ((nest, in_setup) for nest in program.setup)
-    yield from ((nest, in_calls) for nest in program.nests)
+    for nest in program.all_nests:
+        scope = in_setup if nest in program.setup else in_calls
+        sets = scope.visible, scope.read_only
+        own = ({a for a, b in nest.arguments.items() if b in each} for each in sets)
+        yield nest, Scope(scope.visible | next(own), scope.read_only | next(own))
 
 
 def _with_scopes(stmt: Stmt, scope: Scope) -> Iterator[tuple[Stmt, Scope]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tensorsched.ir.expr import Expr, Read, Var
+from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.make import rebuild
 
 
@@ -65,3 +65,10 @@ def replace_nodes(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> tuple[E
 
 def reads_in(roots: Iterable[Expr]) -> list[Read]:
     return [node for node in postorder(roots, lambda node: node.reads) if isinstance(node, Read)]
+
+
+def checked_read(node: Expr) -> Read | None:
+    """The read that a "checked" node is about. Other checks may stand between the two."""
+    while is_op(node, "checked", "select"):
+        node = node.args[is_op(node, "select")]
+    return node if isinstance(node, Read) else None

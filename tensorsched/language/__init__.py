@@ -22,17 +22,18 @@ from tensorsched.language.functions import (
     trunc,
     where,
 )
+from tensorsched.language.ranges import reduce_axis
 from tensorsched.language.reductions import (
     argmax,
     argmin,
     max,
     min,
     prod,
-    reduce_axis,
     reducer,
     sum,
 )
 from tensorsched.language.reference import evaluate
+from tensorsched.language.sizes import size
 from tensorsched.language.tensor import Tensor, constant, placeholder
 from tensorsched.language.value import Value
 
@@ -66,6 +67,7 @@ __all__ = [
     "rint",
     "scan",
     "sin",
+    "size",
     "sqrt",
     "sum",
     "tanh",

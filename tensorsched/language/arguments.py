@@ -1,11 +1,13 @@
 """The arrays that a computation is called with, checked against its declaration."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsched.ir.expr import Buffer
+from tensorsched.errors import ComputeError
+from tensorsched.ir import index
+from tensorsched.ir.expr import Buffer, SizeVar
 from tensorsched.ir.printer import quote
 from tensorsched.language.elementwise import Values
 
@@ -13,6 +15,78 @@ from tensorsched.language.elementwise import Values
 def input_arrays(inputs: Sequence[Buffer], given: Sequence[object]) -> list[Values]:
     """Views of the arguments where possible, with whatever strides they have."""
     return list(map(checked_array, inputs, given, input_labels(inputs, given)))
+
+
+class SizeSource(NamedTuple):
+    """A size, its range, and the argument and axis that a call reads it from."""
+
+    name: str
+    least: int
+    most: int
+    argument: int
+    axis: int
+
+
+def size_sources(inputs: Sequence[Buffer], sizes: Sequence[SizeVar]) -> tuple[SizeSource, ...]:
+    places: dict[str, tuple[int, int]] = {}
+    for n, buffer in enumerate(inputs):
+        for axis, extent in enumerate(map(index.as_index, buffer.shape)):
+            if isinstance(extent, SizeVar):
+                places.setdefault(extent.name, (n, axis))
+    return tuple(SizeSource(x.name, x.lo, x.hi, *places.get(x.name, (-1, -1))) for x in sizes)
+
+
+def refuse_hidden_sizes(inputs: Sequence[Buffer], sizes: Sequence[SizeVar]) -> None:
+    for source in size_sources(inputs, sizes):
+        if source.argument < 0:
+            raise ComputeError(
+                f"no input has the size {quote(source.name)} alone as an extent, so a call could "
+                "not tell its value. Give some input that extent, and write the others in its terms."
+            )
+
+
+class CallSizes:
+    """The sizes that one call's arguments have. `declared` inputs may be buffers or parameters."""
+
+    def __init__(
+        self, declared: Sequence[Any], sources: Sequence[SizeSource], given: Sequence[object]
+    ) -> None:
+        self._declared, self._sources = declared, sources
+        self._labels = input_labels(declared, given)
+        self._shapes = [
+            () if type(x) in (bool, int, float) else _shape_of(x, label)
+            for x, label in zip(given, self._labels, strict=True)
+        ]
+        for n, (each, shape) in enumerate(zip(declared, self._shapes, strict=True)):
+            if len(shape) != len(each.shape):
+                raise ValueError(self._misfit(n))
+        self.values = {x.name: self._shapes[x.argument][x.axis] for x in sources}
+        for x in sources:
+            if not x.least <= self.values[x.name] <= x.most:
+                raise ValueError(f"{self._origin(x)}, and must be from {x.least} to {x.most}")
+
+    def _origin(self, source: SizeSource) -> str:
+        return (
+            f"{quote(source.name)} is {self.values[source.name]}, from axis {source.axis} of "
+            f"{self._labels[source.argument]}"
+        )
+
+    def _misfit(self, n: int) -> str:
+        wanted = ", ".join(map(str, shape := self._declared[n].shape)) + "," * (len(shape) == 1)
+        return f"{self._labels[n]} must have shape ({wanted}), got {self._shapes[n]}"
+
+    def refuse_others(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """`shapes` are the inputs' shapes at these sizes."""
+        for n, (wanted, shape) in enumerate(zip(shapes, self._shapes, strict=True)):
+            if wanted != shape:
+                extents = zip(self._declared[n].shape, wanted, shape, strict=True)
+                wrong = " ".join(str(text) for text, a, b in extents if a != b)
+                named = [x for x in self._sources if quote(x.name) in wrong]
+                raise ValueError(". ".join([self._misfit(n), *map(self._origin, named)]))
+
+
+def _shape_of(value: Any, label: str) -> tuple[int, ...]:
+    return tuple(value.shape if hasattr(value, "shape") else _view(value, label).shape)
 
 
 def input_labels(inputs: Sequence[Buffer], given: Sequence[object]) -> list[str]:

@@ -12,7 +12,7 @@ from tensorsched.ir.walk import postorder, replace_nodes, rewrite, substitute
 from tensorsched.language.definition import Definition
 from tensorsched.language.kinds import Reduction, Scan
 from tensorsched.language.reductions import conform
-from tensorsched.language.safety import refuse_unguarded_reads
+from tensorsched.language.safety import with_safe_reads
 from tensorsched.language.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
 from tensorsched.language.value import Operand, Value, as_value, stored
 
@@ -27,8 +27,7 @@ def compute(shape: Shape, body: Callable[..., Any], *, name: str = "compute") ->
     """The tensor whose element at `i, j, ...` is `body(i, j, ...)`; several if that is a tuple."""
     axes = _axes(checked_shape(shape, checked_name(name)), body, name, skipped=0)
     result = _on_elements(body, *map(Value, axes))
-    results = _stored(result, name)
-    _check(name, axes, results, ())
+    results = _checked(name, axes, _stored(result, name), ())
     return _handles(_with_reductions(name, axes, results), result)
 
 
@@ -68,8 +67,8 @@ def scan(
     state = tuple(Var("previous", dtype=dtype) for dtype in dtypes)
     initial = conform(first, dtypes, f"the init of {quote(name)}")
     results = conform(advance([Value(var) for var in state]), dtypes, f"the step of {quote(name)}")
-    _check(name, axes, (*initial, *results), state)
     definition = Definition(name, axes, results, kind=Scan(axis, initial, state))
+    definition = definition.map_expressions(lambda exprs: _checked(name, axes, exprs, state))
     return _handles(definition.map_expressions(lambda exprs: _hoisted(name, exprs)), start)
 
 
@@ -126,15 +125,16 @@ def _handles(definition: Definition, like: object) -> Tensor | tuple[Tensor, ...
     return tensors if isinstance(like, tuple | list) else tensors[0]
 
 
-def _check(name: str, axes: Sequence[Var], exprs: Sequence[Expr], state: Sequence[Var]) -> None:
+def _checked(
+    name: str, axes: Sequence[Var], exprs: Sequence[Expr], state: Sequence[Var]
+) -> Sequence[Expr]:
     known = {*axes, *state}
     for var in sorted({var for expr in exprs for var in expr.vars} - known, key=_age):
         raise ComputeError(
             f"{quote(name)} uses {quote(var.name)}, which is not one of its indices and which no "
             "reduction around it runs over. Add it to that reduction's axis=."
         )
-    if all(axis.extent for axis in axes):
-        refuse_unguarded_reads(name, exprs)
+    return with_safe_reads(name, axes, exprs)
 
 
 def _age(var: Var) -> int:
@@ -156,7 +156,7 @@ def _with_reductions(name: str, axes: tuple[Var, ...], results: Sequence[Expr]) 
     alone = all(result.vars <= kept.vars for result in results) and not any(
         isinstance(node, Read) for node in above
     )
-    if not alone and any(axis.extent > 1 and axis not in kept.vars for axis in axes):
+    if not alone and any(axis.hi and axis not in kept.vars for axis in axes):
         return Definition(name, axes, _hoisted(name, results))
     reduction = _reduction(kept, _hoisted(name, kept.args), {})
     totals: dict[Expr, Expr] = {each: reduction.state[each.component] for each in outermost}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, cast
 
 from numpy.typing import NDArray
@@ -13,8 +14,10 @@ from tensorsched import limits
 from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
 from tensorsched.forks import ProcessLock
-from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
+from tensorsched.ir.expr import Buffer, Expr, Monoid, SizeVar, Var
+from tensorsched.ir.extents import sizes_in
 from tensorsched.ir.printer import quote
+from tensorsched.ir.types import DType
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.kinds import MAP, Map, Reduction, StageKind
 
@@ -105,6 +108,12 @@ class Definition:
         return tuple(buffer for buffer in buffers if isinstance(buffer, Array))
 
     @cached_property
+    def sizes(self) -> tuple[SizeVar, ...]:
+        """All that the stage's shape, its expressions or its inputs' shapes depend on."""
+        shapes = [extent for array in self.inputs for extent in array.shape]
+        return tuple(sizes_in([*shapes, *self.axes, *self.reduce_axes, *self.expressions]))
+
+    @cached_property
     def node_count(self) -> int:
         return len(postorder(self.expressions))
 
@@ -124,6 +133,24 @@ class Definition:
 def combine(monoid: Monoid, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
     operands = zip((*monoid.left, *monoid.right), (*left, *right), strict=True)
     return substitute(monoid.combined, dict(operands))
+
+
+@lru_cache(maxsize=4096)
+def _standard(position: int, extent: int, dtype: DType) -> Var:
+    return Var(f"v{position}", extent, dtype)
+
+
+def in_standard_variables(stage: Definition, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Rename the variables of `stage` by their positions, so that operators can be compared."""
+    own = stage.variables
+    return substitute(exprs, {v: _standard(n, v.extent, v.dtype) for n, v in enumerate(own)})
+
+
+def meaning_of(stage: Definition) -> Hashable:
+    """A key that is equal for stages that compute the same thing from the same arrays."""
+    over = tuple(axis.extent for axis in stage.reduce_axes)
+    how = stage.reduction.monoid if stage.reduction else stage.kind.scan_axis
+    return stage.shape, over, how, in_standard_variables(stage, stage.expressions)
 
 
 def definitions_of(outputs: Iterable[Array], given: Container[Array] = ()) -> list[Definition]:
@@ -175,6 +202,23 @@ class Computation:
         if missing:
             names = ", ".join(quote(array.name) for array in missing)
             raise ComputeError(f"the outputs read {names}, not among the inputs. Add to the list.")
+
+    @cached_property
+    def sizes(self) -> tuple[SizeVar, ...]:
+        """In the order of their first use. One name may stand twice, with different options."""
+        given = [extent for array in self.inputs for extent in array.shape]
+        return tuple(sizes_in([*given, *(x for each in self.definitions for x in each.sizes)]))
+
+    @cached_property
+    def distinct_sizes(self) -> tuple[SizeVar, ...]:
+        """One for each name, with the narrowest range. A call passes their values in this order."""
+        found: dict[str, SizeVar] = {}
+        for x in self.sizes:
+            y = found.get(x.name, x)
+            found[x.name] = SizeVar(
+                x.name, max(x.lo, y.lo), min(x.hi, y.hi), y.typical or x.typical
+            )
+        return tuple(found.values())
 
     @property
     def constant_values(self) -> list[NDArray[Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tensorsched.ir import make
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.language.promotion import operand_type
+from tensorsched.language.sizes import as_size_if_so
 from tensorsched.language.value import Operand, Value, apply, as_value, convert, kind_of
 
 
@@ -14,19 +15,19 @@ def where(condition: Operand, x: Operand, y: Operand, /) -> Value:
     a, b = as_value(x), as_value(y)
     # An index that depends on data is data itself: it is checked when the kernel runs.
     if all(each.dtype is INDEX for each in (a._expr, b._expr, *test.vars)) and not test.reads:
-        return Value(make.select(test, a._expr, b._expr))
+        return as_size_if_so(Value(make.select(test, a._expr, b._expr)))
     dtype = operand_type("max", (kind_of(a), kind_of(b)))
     return Value(make.select(test, convert(a, dtype), convert(b, dtype)), a._weak and b._weak)
 
 
 def maximum(x: Operand, y: Operand, /) -> Value:
     """The greater of two values; NaN if either is."""
-    return apply("max", x, y)
+    return as_size_if_so(apply("max", x, y))
 
 
 def minimum(x: Operand, y: Operand, /) -> Value:
     """The lesser of two values; NaN if either is."""
-    return apply("min", x, y)
+    return as_size_if_so(apply("min", x, y))
 
 
 def pow(x: Operand, y: Operand, /) -> Value:

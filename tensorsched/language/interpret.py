@@ -9,7 +9,7 @@ import numpy as np
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var, is_op
 from tensorsched.ir.operators import Function
 from tensorsched.ir.printer import quote
-from tensorsched.ir.walk import postorder
+from tensorsched.ir.walk import checked_read, postorder
 from tensorsched.language.elementwise import Values, meaning
 
 Memory = Mapping[Buffer, Values]
@@ -131,10 +131,9 @@ class _Faults:
                 continue
             code = codes[np.argmax(codes != 0)]
             first, check, index = next(each for each in reversed(self._failed) if each[0] <= code)
-            read, _, size, axis = check.args
-            while not isinstance(read, Read):
-                read = read.args[0]
+            read, axis = checked_read(check), check.args[3]
+            assert read is not None
             raise IndexError(
                 f"index {index.flat[code - first]} is out of range for axis {axis.lo} of "
-                f"{quote(read.buffer.name)}, which has size {size.lo}"
+                f"{quote(read.buffer.name)}, which has size {read.buffer.shape[axis.lo]}"
             )

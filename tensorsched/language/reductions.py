@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, SupportsIndex
+from typing import Any
 
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
@@ -11,34 +11,21 @@ from tensorsched.ir.printer import quote
 from tensorsched.ir.types import FLOAT32, INT32, INT64, DType
 from tensorsched.language.functions import isnan, maximum, minimum, where
 from tensorsched.language.promotion import element_type, operand_type
-from tensorsched.language.tensor import checked_name, checked_shape
+from tensorsched.language.ranges import ReduceAxis, is_unbounded
+from tensorsched.language.tensor import checked_shape
 from tensorsched.language.value import Operand, Value, as_value, convert, kind_of, stored
-
-
-class ReduceAxis(Value):
-    """An index that a reduction runs over."""
-
-    __slots__ = ()
-
 
 Axes = Value | Sequence[Value]
 
 
-def reduce_axis(extent: SupportsIndex, *, name: str = "k") -> Value:
-    """An index from 0 to `extent` - 1, for a reduction's `axis=`. It may serve several."""
-    (size,) = checked_shape((extent,), checked_name(name))
-    return ReduceAxis(Var(name, size))
-
-
-def _vars_of(axis: Axes) -> tuple[Var, ...]:
+def _axes_of(axis: Axes) -> list[ReduceAxis]:
     given = axis if isinstance(axis, list | tuple) else [axis]
-    found = [each._expr for each in given if isinstance(each, ReduceAxis)]
-    axes = tuple(each for each in found if isinstance(each, Var))
-    if len(set(axes)) != len(given):
+    axes = [each for each in given if isinstance(each, ReduceAxis)]
+    if len({each._var for each in axes}) != len(given):
         raise ComputeError(
             f"cannot reduce over {axis!r}. Give distinct axes, each made by ts.reduce_axis."
         )
-    checked_shape([each.extent for each in axes], "the reduction")
+    checked_shape([x._var.extent for x in axes if not is_unbounded(x._var)], "the reduction")
     return axes
 
 
@@ -72,9 +59,11 @@ def _monoid(combine: Callable[[Any, Any], Any], identity: Any, dtypes: Sequence[
 
 
 def _reduce(monoid: Monoid, terms: Sequence[Expr], axis: Axes) -> tuple[Value, ...]:
-    axes = _vars_of(axis)
-    if not axes:
+    given = _axes_of(axis)
+    if not given:
         return tuple(map(Value, terms))
+    axes, in_range = tuple(x._var for x in given), make.all_of(x._in_range for x in given)
+    terms = [make.select(in_range, *pair) for pair in zip(terms, monoid.identity, strict=True)]
     return tuple(Value(Reduce(monoid, axes, tuple(terms), n)) for n in range(len(terms)))
 
 
@@ -161,7 +150,8 @@ def _position_monoid(greatest: bool, dtype: DType, position_type: DType) -> Mono
 
 def _position(greatest: bool, value: Operand, axis: Axes) -> Value:
     position: Expr = index.as_index(0)
-    for each in _vars_of(axis):
+    axes = _axes_of(axis)
+    for each in (x._var for x in axes):
         if each.extent == 0:
             raise ComputeError(
                 f"axis {quote(each.name)} is empty, so no position holds its "
@@ -169,6 +159,13 @@ def _position(greatest: bool, value: Operand, axis: Axes) -> Value:
             )
         position = index.add(index.mul(position, each.extent), each)
     term, narrow = _widened(stored(as_value(value))), position.hi < INT32.highest
+    if shifted := [x for x in axes if x._expr is not x._var]:
+        if len(axes) > 1:
+            raise ComputeError(
+                f"axis {quote(shifted[0]._var.name)} has a start, so it gives no position among "
+                "several axes. Reduce over it alone."
+            )
+        position, narrow = shifted[0]._expr, False
     terms = [term, make.cast(position, INT32 if narrow else INT64)]
     _, found = _reduce(_position_monoid(greatest, term.dtype, terms[1].dtype), terms, axis)
     return found.astype("int64")

@@ -15,6 +15,8 @@ from tensorsched.language.arguments import input_arrays, output_targets
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.elementwise import Values
 from tensorsched.language.interpret import Interpreter, held_inside
+from tensorsched.language.ranges import is_unbounded
+from tensorsched.language.resizing import for_arguments
 from tensorsched.language.stages import Grid, block_shape, blocks, compute_stage
 from tensorsched.language.tensor import Tensor, computation_of
 
@@ -26,9 +28,10 @@ def evaluate(
     inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor]
 ) -> Callable[..., Any]:
     """A function that is called like the built kernel, and computes with NumPy alone."""
-    computation, several = computation_of(inputs, outputs), not isinstance(outputs, Tensor)
+    declared, several = computation_of(inputs, outputs), not isinstance(outputs, Tensor)
 
     def reference(*arrays: object, out: object = None) -> Any:
+        computation = for_arguments(declared, arrays)
         targets = None if out is None else output_targets(computation.outputs, out)
         results = _run(computation, arrays, dict.fromkeys(computation.definitions))
         if targets:
@@ -122,7 +125,8 @@ def _demands(
 
 
 def _mark(read: Read, grid: Grid, needed: Values) -> None:
-    if any(each.reads for each in read.indices) or any(v.dtype is not INDEX for v in read.vars):
+    is_data = any(v.dtype is not INDEX or is_unbounded(v) for v in read.vars)
+    if is_data or any(each.reads for each in read.indices):
         needed[...] = True  # The indices come from data that is not computed yet.
         return
     grid = Grid(each for each in grid.dimensions if not read.vars.isdisjoint(each))

@@ -8,11 +8,12 @@ from typing import Any, assert_never
 import numpy as np
 
 from tensorsched.ir.expr import Expr, Var, is_op
-from tensorsched.ir.walk import postorder
+from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.language.definition import Definition
 from tensorsched.language.elementwise import Values
 from tensorsched.language.interpret import Interpreter, Memory, interpret
 from tensorsched.language.kinds import Map, Reduction, Scan
+from tensorsched.language.ranges import is_unbounded, stop_of
 
 # Small enough that a block's intermediates stay in cache, large enough to hide Python's cost.
 BLOCK_POINTS = 2**17
@@ -95,11 +96,25 @@ def _mapped(exprs: Sequence[Expr], grid: Grid, memory: Memory) -> Iterator[tuple
         yield block, results(*grid.coordinates(block))
 
 
+def terms_grid(reduction: Reduction, grid: Grid, memory: Memory) -> Grid:
+    """An axis whose range comes from data runs as far as any point of `grid` needs."""
+    ranges = {axis: range(axis.extent) for axis in reduction.axes}
+    for axis in filter(is_unbounded, reduction.axes):
+        stop = stop_of(reduction, axis)
+        assert stop is not None
+        # The terms report a bad index in the range. The longest range must be found without.
+        (stop,) = rewrite([stop], lambda node: node.args[0] if is_op(node, "checked") else node)
+        around = grid + Grid({x: r} for x, r in ranges.items() if x in stop.vars)
+        longest = (int(values[0].max()) for _, values in _mapped([stop], around, memory))
+        ranges[axis] = range(max([1, *longest]))
+    return Grid({axis: each} for axis, each in ranges.items())
+
+
 def _reduced(
     exprs: Sequence[Expr], reduction: Reduction, grid: Grid, memory: Memory
 ) -> Iterator[tuple[Block, State]]:
     """Combines in a balanced tree, within a block and between blocks, so errors grow as log n."""
-    monoid, inner = reduction.monoid, Grid.over(reduction.axes)
+    monoid, inner = reduction.monoid, terms_grid(reduction, grid, memory)
     whole = inner + grid
     terms = Interpreter(reduction.terms, whole.vars, memory)
     combine = Interpreter(monoid.combined, (*monoid.left, *monoid.right), memory)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, SupportsIndex
@@ -14,10 +13,13 @@ from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr, Read, Var
+from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.printer import format_buffer, quote
 from tensorsched.ir.types import INDEX, INT64, UINT64
+from tensorsched.language.arguments import refuse_hidden_sizes
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.promotion import element_type
+from tensorsched.language.sizes import extent_of, for_users
 from tensorsched.language.snapshots import snapshot
 from tensorsched.language.value import Operand, Value, as_value
 
@@ -44,7 +46,8 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._array.shape
+        """Each item is an int, or an expression of the sizes from `ts.size`."""
+        return for_users(self._array.shape)
 
     @property
     def ndim(self) -> int:
@@ -70,7 +73,7 @@ class Tensor:
             )
         positions: list[Expr] = []
         checks: list[tuple[Expr, ...]] = []
-        for axis, (each, extent) in enumerate(zip(given, self.shape, strict=True)):
+        for axis, (each, extent) in enumerate(zip(given, self._array.shape, strict=True)):
             expr = as_value(int(each) if isinstance(each, np.integer) else each)._expr
             if not expr.dtype.is_integer:
                 raise ComputeError(
@@ -98,14 +101,15 @@ def checked_name(name: object) -> str:
 
 def checked_shape(shape: Any, name: str) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+        sizes = tuple(map(extent_of, shape if isinstance(shape, Iterable) else (shape,)))
     except TypeError:
         sizes = (-1,)
-    if any(size < 0 for size in sizes):
+    fixed = [size for size in sizes if is_fixed(size)]
+    if any(size < 0 for size in fixed):
         raise ComputeError(
             f"{quote(name)} cannot have the size {shape!r}. Sizes are whole numbers from 0."
         )
-    if len(sizes) > limits.RANK or math.prod(filter(None, sizes)) > limits.TENSOR_ELEMENTS:
+    if len(sizes) > limits.RANK or math.prod(filter(None, fixed)) > limits.TENSOR_ELEMENTS:
         raise ComputeError(
             f"{quote(name)} is too large: the limits are {limits.RANK} dimensions and "
             f"{limits.TENSOR_ELEMENTS:,} elements. Work on it in parts."
@@ -166,4 +170,6 @@ def output_arrays(outputs: object) -> list[Array]:
 
 
 def computation_of(inputs: object, outputs: object) -> Computation:
-    return Computation(arrays_of(inputs, "inputs"), output_arrays(outputs))
+    computation = Computation(arrays_of(inputs, "inputs"), output_arrays(outputs))
+    refuse_hidden_sizes(computation.inputs, computation.distinct_sizes)
+    return computation

@@ -16,7 +16,7 @@ from tensorsched.ir.types import BOOL, FLOAT64, INDEX, INT64, UINT64, DType
 from tensorsched.language.promotion import Kind, element_type, operand_type
 
 # Index arithmetic whose result may exceed this leaves the index algebra, and wraps as int64 does.
-_INDEX_RANGE = 2**56
+_INDEX_RANGE, _FACTOR_OF_A_SIZE = 2**56, 2**31
 _ON_BOOL = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 
 
@@ -142,7 +142,7 @@ def stored(value: Value) -> Expr:
     expr = value._expr
     if expr.dtype is not INDEX:
         return expr
-    return make.cast(expr, UINT64 if expr.hi > INT64.highest else INT64)
+    return make.cast(expr, UINT64 if expr.hi > INT64.highest and not expr.sizes else INT64)
 
 
 def kind_of(value: Value) -> Kind:
@@ -168,7 +168,7 @@ def apply(name: str, *operands: Operand) -> Value:
     exprs = [value._expr for value in values]
     if all(expr.dtype is INDEX for expr in exprs):
         result = _on_indices(name, exprs)
-        if result is not None and max(-result.lo, result.hi) < _INDEX_RANGE:
+        if result is not None and _is_index(result):
             return Value(result)
     if name in COMPARISONS and all(expr.dtype.is_integer for expr in exprs):
         return Value(_compare_integers(name, *values))
@@ -182,9 +182,16 @@ def apply(name: str, *operands: Operand) -> Value:
     return Value(make.op(name, *args), weak)
 
 
+def _is_index(expr: Expr) -> bool:
+    """Products of sizes have huge bounds, yet count real elements. Only huge factors overflow."""
+    if max(-expr.lo, expr.hi) < _INDEX_RANGE:
+        return True
+    return bool(expr.sizes) and max(map(abs, index.terms_of(expr)[0].values())) < _FACTOR_OF_A_SIZE
+
+
 def _on_indices(name: str, args: list[Expr]) -> Expr | None:
     """The result within the index algebra, if it has one."""
-    if any(max(-arg.lo, arg.hi) >= _INDEX_RANGE for arg in args):
+    if not all(map(_is_index, args)):
         return None
     if name in ("add", "sub", "mul", "min", "max", *COMPARISONS):
         return make.op(name, *args)
@@ -192,6 +199,8 @@ def _on_indices(name: str, args: list[Expr]) -> Expr | None:
     if name in ("neg", "not", "abs"):
         magnitude = index.maximum(index.maximum(a, negated), 0)
         return {"neg": negated, "not": index.sub(negated, 1), "abs": magnitude}[name]
+    if name in ("floordiv", "mod") and args[1].is_of_sizes and args[1].lo >= 0:
+        return make.op(name, *args)
     if len(args) == 1 or args[1].lo != args[1].hi:
         return None
     n = args[1].lo

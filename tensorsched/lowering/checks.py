@@ -41,12 +41,14 @@ def add_checks(program: Program) -> Program:
     def with_poison(nest: Nest) -> Nest:
         stores = [part for part in statements_in(nest.body) if isinstance(part, Store)]
         written = dict.fromkeys(place.buffer for store in stores for place in store.places)
-        fresh = [_poison(buffer) for buffer in written if buffer in shared]
-        return Nest(nest.name, block([*fresh, check(nest.body)]))
+        fresh = [
+            _poison(buffer) for buffer in written if nest.arguments.get(buffer, buffer) in shared
+        ]
+        return replace(nest, body=block([*fresh, check(nest.body)]))
 
     shared = {*program.outputs, *program.derived, *program.temporaries}
-    setup, nests = (tuple(map(with_poison, each)) for each in (program.setup, program.nests))
-    return replace(program, setup=setup, nests=nests, faults=tuple(codes))
+    program = program.with_nests(with_poison)
+    return replace(program, faults=tuple(codes))
 
 
 def _check_accesses(stmt: Stmt, lane: Var | None, codes: dict[str, int]) -> Stmt:
@@ -89,7 +91,7 @@ def _poison(buffer: Buffer) -> Stmt:
     value = Const(float("nan") if buffer.dtype.is_float else 0x5A5A5A5A5A5A5A5A, buffer.dtype)
     flat = Var("poisoned", buffer.size)
     pairs = zip(buffer.strides, buffer.shape, strict=True)
-    indices = tuple(index.mod(index.floordiv(flat, max(a, 1)), max(n, 1)) for a, n in pairs)
+    indices = tuple(index.mod(index.floordiv(flat, a or 1), n or 1) for a, n in pairs)
     return loop(
         flat, ZERO, index.as_index(buffer.size), "serial", Store((Read(buffer, indices),), (value,))
     )

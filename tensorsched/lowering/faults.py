@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorsched.errors import ComputeError
-from tensorsched.ir import make
+from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr, is_op
 from tensorsched.ir.stmt import FAULT_INDEX_BITS, NOTHING, Report, Stmt
 from tensorsched.ir.types import INT64, UINT64
@@ -47,8 +47,8 @@ def take_out_checks(exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Ex
             found[1:] = [make.select(node.args[0], *found[1:])]
         elif is_op(node, "checked"):
             _, position, size, code = node.args
-            below = make.op("lt", position, Const(-size.lo, INT64))
-            above = make.op("le", Const(size.lo, INT64), position)
+            below = make.op("lt", position, make.cast(index.mul(size, -1), INT64))
+            above = make.op("le", make.cast(size, INT64), position)
             # If the index was itself read through a bad index, report that first fault.
             own = fault_word(make.op("or", below, above), code.lo, position)
             found = [make.select(make.op("ne", found[1], _NONE), found[1], either([own, found[0]]))]

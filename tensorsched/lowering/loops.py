@@ -1,14 +1,17 @@
 """What every kind of stage is lowered from: its guards, its accesses and its scheduled loops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, is_op
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Expr, Read, Var, is_op
+from tensorsched.ir.extents import as_extent, is_fixed, larger
+from tensorsched.ir.inequalities import bound
 from tensorsched.ir.stmt import Stmt, block, loop, when
-from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.ir.walk import postorder, reads_in, rewrite, substitute
 from tensorsched.language.definition import Array
+from tensorsched.language.ranges import is_unbounded, range_tests, stop_of
 from tensorsched.lowering.faults import take_out_checks
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.prefetch import prefetch_for
@@ -45,7 +48,11 @@ class LoopBuilder(ABC):
 
     @cached_property
     def _split_loops(self) -> list[Loop]:
-        return [step.whole for step in self.plan.relations if isinstance(step, Split)]
+        """The loops that may count past their end. One that is unrolled runs to its bound."""
+        longer = [
+            x for x, v in self.geometry.variables.items() if v.extent != self.geometry.extents[x]
+        ]
+        return [*(step.whole for step in self.plan.relations if isinstance(step, Split)), *longer]
 
     @property
     def in_region(self) -> Expr:
@@ -72,12 +79,47 @@ class LoopBuilder(ABC):
     def _element_guard(self) -> Expr:
         inside = self.in_region
         is_new = self.storage.is_new if self.storage else TRUE
-        return make.all_of([inside, make.within(self.indices, self.definition.shape), is_new])
+        pairs = zip(self.indices, self.geometry.region, strict=True)
+        is_needed = [index.less(position, part.stop) for position, part in pairs if part.stop]
+        in_tensor = make.within(self.indices, self.definition.shape)
+        return make.all_of([inside, in_tensor, is_new, *is_needed])
 
     def _term_guard(self) -> Expr:
-        if not all(axis.extent for axis in self.definition.reduce_axes):
-            return FALSE
-        return self._no_overshoot([each for each in self._split_loops if each.is_reduction])
+        reduction, values = self.definition.reduction, self.geometry.values
+        if reduction is None:
+            return TRUE
+        # The loops over an empty axis run once, so that the totals are stored.
+        roots = dict(zip(self.plan.reduce_axes, reduction.axes, strict=True))
+        parts = [each for each in self._split_loops if each.is_reduction]
+        tests = [
+            index.less(values[x], roots[x].extent if x in roots else self.geometry.extents[x])
+            for x in (*parts, *roots)
+            if x not in roots or not is_unbounded(roots[x])
+        ]
+        # What an attached stage holds is not there yet when a loop around it is tested.
+        in_range = [x for x in range_tests(reduction) if not self._reads_attached(x)]
+        return make.all_of([*tests, *self.lowered(in_range, TRUE)[1]])
+
+    def _reads_attached(self, expr: Expr) -> bool:
+        return any(read.buffer in self.nest.storage for read in reads_in([expr]))
+
+    @cached_property
+    def trips(self) -> Mapping[Loop, int]:
+        """How often each loop runs. That is its extent, unless its range comes from data."""
+        reduction = self.definition.reduction
+        extents = {loop: var.extent for loop, var in self.geometry.variables.items()}
+        if reduction is None or not any(map(is_unbounded, reduction.axes)):
+            return extents
+        terms = [axis.extent for axis in reduction.axes]
+        for n, axis in enumerate(reduction.axes):
+            if is_unbounded(axis) and (stop := stop_of(reduction, axis)):
+                terms[n] = as_extent(self.lowered([stop], TRUE)[1][0])
+        pairs = zip(self.plan.reduce_axes, reduction.axes, strict=True)
+        endless = {loop for loop, axis in pairs if is_unbounded(axis)}
+        for step in self.plan.relations:
+            endless |= {step.outer} if step.whole in endless else set()
+        found = self.plan.extents([part.extent for part in self.geometry.region], terms)
+        return {x: found[x] if x in endless else n for x, n in extents.items()}
 
     def _places(self) -> tuple[Read, ...]:
         outputs, storage, mask = self.definition.outputs, self.storage, self.element_guard
@@ -117,17 +159,23 @@ class LoopBuilder(ABC):
         """Clamps an index into range where that is cheaper than masking the read.
 
         When two row loops are fused, one tile can span two rows. Its mask then differs between the
-        unrolled copies, so it cannot be hoisted out of the tile. A clamped index needs no mask.
+        unrolled copies, so it cannot be hoisted out of the tile. The same goes for the last tile
+        along a symbolic extent, which may have any number of rows. A clamped index needs no mask.
         """
         if read.mask is TRUE or not read.buffer.size:
             return read
         kinds = {var: self.plan.kind(each) for each, var in self.geometry.variables.items()}
         unrolled = {var for var, kind in kinds.items() if kind == "unrolled"}
+        spatial = {var for each, var in self.geometry.variables.items() if not each.is_reduction}
+        rows = unrolled & spatial if self.definition.reduction else set()
         indices = list(read.indices)
         for n, (x, size) in enumerate(zip(read.indices, read.buffer.shape, strict=True)):
             divided = {v for node in postorder([x]) if is_op(node, "floordiv") for v in node.vars}
-            if divided & unrolled and all(kinds.get(var) != "vectorized" for var in x.vars):
-                indices[n] = index.minimum(index.maximum(x, ZERO), index.as_index(size - 1))
+            is_ragged = not is_fixed(size) and x.vars & rows and not x.reads
+            if (divided & unrolled or is_ragged) and all(
+                kinds.get(v) != "vectorized" for v in x.vars
+            ):
+                indices[n] = index.minimum(index.maximum(x, ZERO), larger(size - 1, 0))
         if tuple(indices) == read.indices:
             return read
         return Read(read.buffer, tuple(indices), safe_to_read(read.buffer, indices))
@@ -136,8 +184,8 @@ class LoopBuilder(ABC):
         """`body` inside `loops`, with no guards and no attached stages."""
         for each in reversed(loops):
             var = self.geometry.variables[each]
-            if var.extent > 1:
-                body = loop(var, ZERO, index.as_index(var.extent), self.plan.kind(each), body)
+            if var.hi:
+                body = loop(var, ZERO, index.as_index(self.trips[each]), self.plan.kind(each), body)
         return body
 
     def scheduled_loops(self, loops: Sequence[Loop], body: Stmt, guard: Expr) -> Stmt:
@@ -176,9 +224,13 @@ class LoopBuilder(ABC):
             return FALSE
         moving = [self.geometry.variables[each] for each in inner]
         parts = [index.separate(part.args[0], moving) for part in make.conjuncts(guard)]
-        return make.all_of(index.nonneg(index.add(outside, inside.hi)) for outside, inside in parts)
+        return make.all_of(index.nonneg(index.add(x, _highest(y, moving))) for x, y in parts)
 
     @cached_property
     def _prefetches(self) -> list[tuple[Loop, Stmt]]:
         requests = [each for each in self.plan.lookaheads if each.array not in self.nest.storage]
         return [prefetch_for(each, self.geometry, self.nest.geometries) for each in requests]
+
+
+def _highest(expr: Expr, moving: Sequence[Var]) -> Expr | int:
+    return bound(expr, upper=True, fixed=expr.vars.difference(moving)) if expr.sizes else expr.hi

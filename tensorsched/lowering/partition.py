@@ -20,6 +20,10 @@ The pass finds each tile, and derives tests on the outer loops that decide the t
 copies the tile for each outcome and simplifies the copies. Then it turns a test that surrounds a
 loop's whole body into that loop's bounds.
 
+Along a symbolic extent, an edge may have any length, so its masks stay. An unrolled loop there
+becomes a serial one that stops at the edge. A tile of totals cannot be rolled up so. It reads its
+rows at clamped indices, and so one copy serves for any number of rows.
+
 It gives up in these ways, none of which changes a result:
 
 - A condition that reads memory is left alone.
@@ -35,14 +39,18 @@ from dataclasses import dataclass, replace
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Facts
 from tensorsched.ir.expr import FALSE, TRUE, Expr, Var, is_op
+from tensorsched.ir.extents import as_extent, typical
+from tensorsched.ir.inequalities import bound
 from tensorsched.ir.stmt import (
     NOTHING,
     Accumulator,
     Block,
     For,
     If,
+    LoopKind,
     Stmt,
     Store,
+    all_expressions,
     block,
     children,
     expressions,
@@ -52,7 +60,7 @@ from tensorsched.ir.stmt import (
     statements_in,
     when,
 )
-from tensorsched.ir.walk import postorder, rewrite
+from tensorsched.ir.walk import postorder, reads_in, rewrite
 from tensorsched.lowering.unroll import unrolled_size
 
 # The copies of one tile may add up to this many nodes, which bounds the time that LLVM takes.
@@ -69,6 +77,7 @@ class _Context:
     facts: Facts
     outer: frozenset[Var] = frozenset()
     is_versioned: bool = False  # Whether a tile was copied above, with no rolled loop in between.
+    settled: frozenset[Var] = frozenset()  # The loops outside the last tile that was copied.
 
     def given(self, condition: Expr) -> "_Context":
         return replace(self, facts=self.facts.given(condition))
@@ -103,7 +112,7 @@ def _visit(stmt: Stmt, context: _Context) -> Stmt:
     """Finds the tiles. A tile is a block that holds a reduction's totals, or else the outermost
     statement whose loops are all unrolled or vectorized."""
     totals = isinstance(stmt, Block) and any(isinstance(b, Accumulator) for b in stmt.buffers)
-    if not isinstance(stmt, If) and (totals or not any(map(_is_rolled, statements_in(stmt)))):
+    if not isinstance(stmt, If) and (totals or not _has_rolled_loop(stmt)):
         if not context.is_versioned:
             least = 4 if totals else 2
             versions = min(max(_NODE_BUDGET // max(unrolled_size(stmt), 1), least), _MOST_VERSIONS)
@@ -119,9 +128,9 @@ def _descend(stmt: Stmt, context: _Context) -> Stmt:
         otherwise = _visit(stmt.otherwise, context.given(make.op("not", stmt.condition)))
         return when(stmt.condition, then, otherwise)
     if isinstance(stmt, For) and stmt.kind != "vectorized":
-        inside = _Context(
-            context.facts, context.outer | {stmt.var}, context.is_versioned and not _is_rolled(stmt)
-        )
+        inside = replace(context, outer=context.outer | {stmt.var})
+        if _is_rolled(stmt) and context.is_versioned:
+            inside = replace(inside, is_versioned=False, settled=context.outer)
         body = _visit(stmt.body, inside)
         if _is_rolled(stmt):
             return _tests_to_bounds(stmt, stmt.start, stmt.stop, body)
@@ -133,38 +142,89 @@ def _versions(tile: Stmt, context: _Context, budget: int) -> Stmt:
     """At most `budget` simplified copies of `tile`, each behind its tests."""
     tests = _tests(tile, context)
     if not tests:
-        return _descend(tile, context)
+        return _edge(tile, context)
     if 2 ** len(tests) <= budget:
         for test, conditions in tests.items():
             edge = context.given(make.op("not", test))
-            if all(edge.facts.decide(each).vars.isdisjoint(context.outer) for each in conditions):
+            if all(_is_constant(edge.facts.decide(each), context) for each in conditions):
                 sides = context.given(test), edge
                 return when(
                     test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in sides)
                 )
     interior = make.all_of(tests)
     full = context.given(interior)
-    return when(interior, _descend(_simplify(tile, full.facts), full), _descend(tile, context))
+    return when(interior, _descend(_simplify(tile, full.facts), full), _edge(tile, context))
+
+
+def _is_constant(condition: Expr, context: _Context) -> bool:
+    return condition.vars.isdisjoint(context.outer) and not condition.sizes
+
+
+def _edge(tile: Stmt, context: _Context) -> Stmt:
+    """Skips the copies of an unrolled loop that lie past the end of a symbolic extent."""
+    if not isinstance(tile, For) or tile.kind != "unrolled" or _has_rolled_loop(tile):
+        return _descend(tile, context)
+    accesses = reads_in(all_expressions(tile))
+    for node in _conditions(tile):
+        if not node.sizes:
+            continue
+        outside, inside = index.separate(node.args[0], node.vars - context.outer - {tile.var})
+        live = index.nonneg(index.add(outside, inside.hi))
+        past_the_end = context.facts.given(make.op("not", live))
+        if tile.var in live.vars and _simplify(tile.body, past_the_end) is NOTHING:
+            body = when(live, _simplify(tile.body, context.facts.given(live)))
+            if any(isinstance(x.buffer, Accumulator) and tile.var in x.vars for x in accesses):
+                return replace(tile, body=body)  # Only constants may index the totals.
+            return _descend(replace(tile, kind="serial", body=body), context)
+    inner = _edge(tile.body, replace(context, outer=context.outer | {tile.var}))
+    is_rolled_inside = _has_rolled_loop(inner)
+    totals = any(isinstance(x.buffer, Accumulator) and tile.var in x.vars for x in accesses)
+    kind: LoopKind = "serial" if is_rolled_inside and not totals else "unrolled"
+    return loop(tile.var, tile.start, tile.stop, kind, inner)
+
+
+def _has_rolled_loop(stmt: Stmt) -> bool:
+    return any(map(_is_rolled, statements_in(stmt)))
+
+
+def _conditions(tile: Stmt) -> list[Expr]:
+    """The tests of indices in the tile's stores."""
+    stores = [part for part in statements_in(tile) if isinstance(part, Store)]
+    nodes = postorder([expr for store in stores for expr in expressions(store)])
+    return [node for node in nodes if is_op(node, "nonneg") and not node.reads]
+
+
+def _is_worth_a_copy(condition: Expr, tile: Stmt, context: _Context) -> bool:
+    """For a condition on sizes. A loop inside the tile deals with those on its own variable."""
+    loops = [each for each in statements_in(tile) if isinstance(each, For)]
+    kinds = {each.kind for each in loops if each.var in condition.vars}
+    is_on_rows = any(map(_is_rolled, loops)) and "vectorized" not in kinds
+    is_settled = condition.vars & context.outer <= context.settled
+    return not (is_settled or is_on_rows or "serial" in kinds)
 
 
 def _tests(tile: Stmt, context: _Context) -> dict[Expr, list[Expr]]:
     """Tests on the outer loops, each with the tile's conditions that are decided if it holds."""
-    stores = [part for part in statements_in(tile) if isinstance(part, Store)]
     groups: dict[Expr, list[tuple[int, Expr]]] = {}
-    for node in postorder([expr for store in stores for expr in expressions(store)]):
-        if not is_op(node, "nonneg") or node.reads:
+    for node in _conditions(tile):
+        if node.sizes and not _is_worth_a_copy(node, tile, context):
             continue
         outside, inside = index.separate(node.args[0], node.vars - context.outer)
         always, never = index.add(outside, inside.lo), index.sub(-1 - inside.hi, outside)
         possible = [each for each in (always, never) if _may_hold(each, context.facts)]
         if possible and outside.vars:
             # Specialise for whichever outcome more iterations have.
-            terms, offset = index.terms_of(max(possible, key=lambda each: each.hi))
+            terms, offset = index.terms_of(max(possible, key=_usually))
             groups.setdefault(index.weighted_sum(terms.items()), []).append((offset, node))
     return {
         index.nonneg(index.add(varying, min(offset for offset, _ in found))): [c for _, c in found]
         for varying, found in groups.items()
     }
+
+
+def _usually(value: Expr) -> int:
+    """The highest that an index gets, at the typical sizes."""
+    return typical(as_extent(bound(value, upper=True))) if value.sizes else value.hi
 
 
 def _may_hold(value: Expr, facts: Facts) -> bool:
@@ -182,11 +242,11 @@ def _tests_to_bounds(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
         if not step:
             left.append(part)
             continue
-        bound = index.floordiv(index.sub(part.args[0], index.mul(var, step)), abs(step))
+        limit = index.floordiv(index.sub(part.args[0], index.mul(var, step)), abs(step))
         if step > 0:
-            low = index.maximum(low, index.mul(bound, -1))
+            low = index.maximum(low, index.mul(limit, -1))
         else:
-            high = index.minimum(high, index.add(bound, 1))
+            high = index.minimum(high, index.add(limit, 1))
     rest = make.all_of(left)
     if body.otherwise is NOTHING:
         if (low, high) == (start, stop):

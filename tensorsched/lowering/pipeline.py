@@ -85,7 +85,7 @@ def loop_nests(
 ) -> Program:
     """The loop IR as the schedule gives it: edge tiles are masked, and no loop is unrolled yet."""
     program = program_for(computation, state_for(computation, schedule), target, checked)
-    for nest in (*program.setup, *program.nests):
+    for nest in program.all_nests:
         refuse_huge_unrolling(nest.body)
     if VERIFY:
         Verifier().check(program, "nests", {})

@@ -17,7 +17,7 @@ becomes
         C[i, j] = A[i, j] * 2.0
 
 The lines are those of one box around all the reads, as in bounds inference. Nothing is prefetched
-if an index comes from data. If there is no serial loop to spread the hints over, they are all
+if an index comes from data, or if the box depends on sizes. If there is no serial loop to spread the hints over, they are all
 issued at the start of the iteration.
 """
 
@@ -26,6 +26,7 @@ from collections.abc import Sequence
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import ZERO, Expr, Read, Var
+from tensorsched.ir.extents import is_fixed, typical
 from tensorsched.ir.stmt import NOTHING, LoopKind, Prefetch, Stmt, loop
 from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.schedule.plan import Lookahead, Loop
@@ -52,6 +53,8 @@ def prefetch_for(
     region = cover(accesses, array.shape)
     starts = list(substitute([x.start for x in region], _advanced(ahead, geometry)))
     sizes, strides = [part.extent for part in region], list(array.strides)
+    if not is_fixed(*sizes):
+        return ahead.loop, NOTHING
     while len(sizes) > 1 and sizes[-1] == strides[-2]:  # Whole rows are contiguous.
         sizes[-2:], strides[-2:] = [sizes[-2] * sizes[-1]], [1]
     strides[-1] = _CACHE_LINE // array.dtype.bytes
@@ -63,7 +66,8 @@ def prefetch_for(
     for each in plan.order[plan.order.index(issuing) + 1 :]:
         if lines <= _BURST * iterations or plan.kind(each) != "serial":
             break
-        extent = geometry.extents[each]
+        # Hints that a shorter loop leaves out, or that a longer one adds, do no harm.
+        extent = max(typical(geometry.extents[each]), 1)
         issuing, iteration = each, index.add(index.mul(iteration, extent), geometry.values[each])
         iterations *= extent
     burst = Var("line", -(-lines // iterations))

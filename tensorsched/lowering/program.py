@@ -1,20 +1,22 @@
 """Lowers a whole schedule to nests, and decides which of them run once, before any call."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 
 from tensorsched.errors import ScheduleError
-from tensorsched.ir.expr import is_op
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Read, is_op
 from tensorsched.ir.printer import quote
-from tensorsched.ir.stmt import Nest, Program, Stmt
-from tensorsched.ir.walk import postorder
-from tensorsched.language.definition import Array, Computation
+from tensorsched.ir.stmt import Nest, Program, Stmt, Version
+from tensorsched.ir.walk import postorder, rewrite
+from tensorsched.language.definition import Array, Computation, Definition, meaning_of
+from tensorsched.lowering import costs
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.screening import screened
 from tensorsched.lowering.stages import nest_statement
-from tensorsched.lowering.vectors import fit_vectors
+from tensorsched.lowering.vectors import fit_vectors, lanes_for
 from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State
+from tensorsched.schedule.versions import versions_of
 from tensorsched.target import Target
 
 
@@ -43,37 +45,81 @@ def nest_for(
 
 
 def program_for(computation: Computation, state: State, target: Target, checked: bool) -> Program:
-    known: set[Array] = set(computation.constants)  # These are known before any call.
-    made: list[Array] = []
-    read_in_calls: set[Array] = set()
-    setup, nests = [], []
-    for stage in state.stages():
-        plan = state.plans[stage]
-        if plan.computed_at is not None:
-            continue
-        geometries, body = nest_for(state, stage, target, checked)
-        definitions = [geometry.plan.definition for geometry in geometries.values()]
-        read = {array for each in definitions for array in each.inputs}
-        read -= {array for each in definitions for array in each.outputs}
-        nest = Nest(plan.name, body)
-        made += [array for array in plan.definition.outputs if array not in state.outputs]
-        is_precomputable = bool(read) and read <= known and not state.is_output(stage)
-        # A stage that checks indices runs in the call, so that it is the call that raises.
-        exprs = [expr for each in definitions for expr in each.expressions]
-        if is_precomputable and not any(is_op(node, "checked") for node in postorder(exprs)):
-            known.update(plan.definition.outputs)
-            setup.append(nest)
-        else:
-            read_in_calls |= read
-            nests.append(nest)
-    derived = dict.fromkeys(array for array in made if array in known and array in read_in_calls)
+    lowered = _Versions(computation, state, target, checked)
+    *versions, last = (Version(test, lowered.nests(each)) for test, each in versions_of(state))
+    derived = [array for array in lowered.made if array in lowered.derived]
     return Program(
         inputs=computation.inputs,
         outputs=tuple(state.outputs),
         constants=computation.constants,
         derived=tuple(derived),
-        temporaries=tuple(array for array in made if array not in derived),
-        setup=tuple(setup),
-        nests=tuple(nests),
+        temporaries=tuple(array for array in lowered.made if array not in lowered.derived),
+        setup=tuple(lowered.setup),
+        nests=last.nests,
         faults=tuple(state.faults),
+        sizes=computation.distinct_sizes,
+        versions=tuple(versions),
     )
+
+
+class _Versions:
+    """Lowers a schedule's versions. Where they compute the same from the constants, as when they
+    pack a weight in the same layout, they share one buffer."""
+
+    def __init__(self, computation: Computation, state: State, target: Target, checked: bool):
+        self._computation, self._state = computation, state
+        self._target, self._checked = target, checked
+        self._by_meaning: dict[Hashable, tuple[Array, ...]] = {}
+        self.setup: list[Nest] = []
+        self.made: list[Array] = []
+        self.derived: set[Buffer] = set()
+
+    def nests(self, state: State) -> tuple[Nest, ...]:
+        computation, target = self._computation, self._target
+        passed = (*computation.inputs, *self._state.outputs)
+        # For the version's own arrays, the program's buffers that they stand for.
+        same: dict[Buffer, Buffer] = {state.resized_arrays.get(each, each): each for each in passed}
+        known: set[Array] = set(computation.constants)  # These are known before any call.
+        nests = []
+        for stage in state.stages():
+            plan, outputs = state.plans[stage], state.plans[stage].definition.outputs
+            if plan.computed_at is not None:
+                continue
+            definitions = [state.plans[each].definition for each in state.inside(stage)]
+            read = {array for each in definitions for array in each.inputs}
+            read -= {array for each in definitions for array in each.outputs}
+            runs_once = bool(read) and read <= known and not state.is_output(stage)
+            if runs_once := runs_once and all(map(_may_run_before_a_call, definitions)):
+                known.update(outputs)
+                earlier = self._earlier(plan.definition, same) if self._state.versions else outputs
+                if earlier != outputs:
+                    same.update(zip(outputs, earlier, strict=True))
+                    continue
+            body = nest_for(state, stage, target, self._checked)[1]
+            arguments = {x: same[x] for x in (*read, *outputs) if same.get(x, x) is not x}
+            self.made += [array for array in outputs if array not in state.outputs]
+            if runs_once:
+                self.setup.append(Nest(plan.name, body, arguments))
+                continue
+            self.derived.update(same.get(array, array) for array in read & known)
+            pay: Expr = TRUE
+            if any(each.sizes for each in definitions):
+                pay = costs.threads_pay(definitions, partial(lanes_for, target=target))
+            nests.append(Nest(plan.name, body, arguments, pay))
+        return tuple(nests)
+
+    def _earlier(self, stage: Definition, same: Mapping[Buffer, Buffer]) -> tuple[Array, ...]:
+        """The outputs of the first stage that had the same meaning, which may be this one."""
+
+        def shared(node: Expr) -> Expr:
+            is_shared = isinstance(node, Read) and node.buffer in same
+            return Read(same[node.buffer], node.indices) if is_shared else node  # type: ignore[attr-defined]
+
+        meaning = meaning_of(stage.map_expressions(lambda exprs: rewrite(exprs, shared)))
+        return self._by_meaning.setdefault(meaning, stage.outputs)
+
+
+def _may_run_before_a_call(definition: Definition) -> bool:
+    """A stage that checks indices runs in the call, so that it is the call that raises."""
+    nodes = postorder(definition.expressions)
+    return not definition.sizes and not any(is_op(node, "checked") for node in nodes)

@@ -34,6 +34,7 @@ from collections.abc import Callable, Sequence
 from tensorsched import limits
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var
+from tensorsched.ir.extents import most
 from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop, when
 from tensorsched.ir.types import UINT16
 from tensorsched.ir.walk import replace_nodes, substitute
@@ -76,9 +77,7 @@ def reduction_loops(
     faults, results = stage.lowered(whole, stage.element_guard)
     finish = stage.plain_loops(tile, block([faults, Store(stage.places, results, plan.streaming)]))
     finish = when(stage.is_leader, finish)
-    passes = [
-        x for x in outer if x.is_reduction and variables[x].extent > 1 and x not in plan.bound
-    ]
+    passes = [x for x in outer if x.is_reduction and variables[x].hi and x not in plan.bound]
     if not passes:
         return stage.scheduled_loops(
             outer, block([*steps, finish], accumulators), stage.element_guard
@@ -92,10 +91,10 @@ def reduction_loops(
         saved = _buffers(stage, Buffer, "saved", apart)
         scratch = tuple(place.buffer for place in saved)
     first = make.all_of(index.less(variables[each], 1) for each in passes)
-    last = make.all_of(index.at_most(variables[x].hi, variables[x]) for x in passes)
+    last = make.all_of(index.at_most(stage.trips[x] - 1, variables[x]) for x in passes)
     if not scratch and results == totals:
         last = TRUE
-    if math.prod(variables[each].extent for each in inner if each.is_reduction) >= _LONG_PASS:
+    if math.prod(most(variables[each].extent) for each in inner if each.is_reduction) >= _LONG_PASS:
         steps.insert(0, _prefetch_saved(stage, tile, saved))
     resume = stage.plain_loops(tile, Store(totals, combine(reduction.monoid, saved, totals)))
     steps += [
@@ -134,11 +133,11 @@ def _divide_loops(stage: LoopBuilder) -> tuple[tuple[Loop, ...], tuple[Loop, ...
     for n, each in reversed(list(enumerate(order))):
         if each.is_reduction:
             is_spread = each in spread or each in plan.bound
-            before, terms = terms, terms * (1 if is_spread else stage.geometry.extents[each])
+            before, terms = terms, terms * (1 if is_spread else most(stage.geometry.extents[each]))
             if before > limits.TERMS_IN_A_TOTAL // 64 and terms > limits.TERMS_IN_A_TOTAL:
                 break
             cut = n
-        elif plan.kind(each) in ("serial", "parallel") and stage.geometry.extents[each] > 1:
+        elif plan.kind(each) in ("serial", "parallel") and stage.geometry.variables[each].hi:
             break
     return order[:cut], order[cut:]
 
@@ -147,7 +146,7 @@ def _buffers(
     stage: LoopBuilder, kind: type[Buffer], role: str, loops: Sequence[Loop]
 ) -> tuple[Read, ...]:
     """For each component of the state, the current element of a buffer that `loops` index."""
-    shape = tuple(stage.geometry.extents[each] for each in loops)
+    shape = tuple(stage.geometry.variables[each].extent for each in loops)
     indices = tuple(stage.geometry.values[each] for each in loops)
     state = stage.definition.kind.state
     names = [f"{stage.plan.name}.{role}{n if len(state) > 1 else ''}" for n in range(len(state))]

@@ -29,6 +29,7 @@ from dataclasses import replace
 
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Monoid, Read, Var, is_op
+from tensorsched.ir.extents import typical
 from tensorsched.ir.stmt import Stmt, block, when
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.kinds import Reduction
@@ -87,7 +88,7 @@ def _operation(
     sources = [array for array in found if array is not None and array.shape and array.size]
     points = math.prod(axis.extent for axis in (*definition.axes, *reduction.axes))
     is_simple = is_op(term, "add", "sub", "mul", "min", "max") and len(sources) == 2
-    if not is_simple or points < _LEAST_REUSE * sum(array.size for array in sources):
+    if not is_simple or typical(points) < _LEAST_REUSE * typical(sum(x.size for x in sources)):
         return None, []
     return term, sources
 

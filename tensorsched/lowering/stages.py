@@ -5,8 +5,8 @@ from functools import partial
 from typing import assert_never
 
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Expr, Read
-from tensorsched.ir.stmt import NOTHING, Stmt, Store, block
+from tensorsched.ir.expr import FALSE, Expr, Read
+from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, when
 from tensorsched.ir.walk import substitute
 from tensorsched.language.kinds import Map, Reduction, Scan
 from tensorsched.lowering.loops import LoopBuilder
@@ -20,9 +20,11 @@ def nest_statement(nest: NestLayout) -> Stmt:
 
 class StageBuilder(LoopBuilder):
     def statement(self) -> Stmt:
+        has_elements = make.all_of(index.less(0, extent) for extent in self.definition.shape)
+        return NOTHING if has_elements is FALSE else when(has_elements, self._of_its_kind())
+
+    def _of_its_kind(self) -> Stmt:
         definition = self.definition
-        if 0 in definition.shape:
-            return NOTHING
         match kind := definition.kind:
             case Map():
                 return self._map(definition.results)

@@ -32,6 +32,7 @@ from dataclasses import dataclass
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import span
 from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var
+from tensorsched.ir.extents import ceil_div, is_fixed
 from tensorsched.language.definition import Array
 from tensorsched.schedule.regions import Geometry
 
@@ -61,10 +62,10 @@ class Storage:
             indices, self.starts, self.buffers[array].shape, strict=True
         ):
             local = index.sub(position, start)
-            if local.lo < 0 or local.hi >= size:
+            if make.within([local], [size]) is not TRUE:
                 covered = span(position, self.enclosing)
                 first = index.sub(covered.start, start)
-                if first.lo < 0 or first.hi + covered.extent > size:
+                if make.within([first], [size - covered.extent + 1]) is not TRUE:
                     return False
         return True
 
@@ -79,7 +80,7 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
     lanes = geometry.variables[plan.vector_loop] if plan.vector_loop else None
     if lanes and shape and index.stride(geometry.values[plan.axes[-1]], lanes) == 1:
         # Pad each row to whole vectors, so that rows are aligned and the last store needs no mask.
-        shape[-1] += -shape[-1] % lanes.extent
+        shape[-1] = ceil_div(shape[-1], lanes.extent) * lanes.extent
     buffers = {a: Buffer(a.name, tuple(shape), a.dtype) for a in plan.definition.outputs}
     return Storage(buffers, tuple(part.start for part in region), ring, is_new, geometry.enclosing)
 
@@ -87,7 +88,9 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
 def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:
     """The `ring` and `is_new` of the stage's storage."""
     plan, region = geometry.plan, geometry.region
-    if plan.stored_at in (None, plan.computed_at) or step.extent == 1:
+    if plan.stored_at in (None, plan.computed_at) or not step.hi:
+        return None, TRUE
+    if any(part.stop for part in region):  # An earlier iteration may have stopped short.
         return None, TRUE
     first = index.less(step, 1)
     moving = [n for n, part in enumerate(region) if step in part.start.vars]
@@ -97,7 +100,9 @@ def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:
     advance = index.stride(region[n].start, step)
     # A ring along the lanes would break vectors apart.
     across_lanes = n == len(region) - 1 and plan.vector_loop is not None
-    if len(moving) > 1 or advance is None or not 0 < advance < region[n].extent or across_lanes:
+    if len(moving) > 1 or advance is None or not is_fixed(region[n].extent):
+        return None, TRUE
+    if not 0 < advance < region[n].extent or across_lanes:
         return None, TRUE
     kept = make.select(first, ZERO, index.as_index(region[n].extent - advance))
     return n, index.at_most(kept, geometry.values[plan.axes[n]])
@@ -109,4 +114,6 @@ def safe_to_read(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     It may let an index stray into another row, since the value of such a read is never used.
     """
     flat = index.flatten(indices, buffer.strides)
-    return TRUE if flat.lo >= 0 and flat.hi < buffer.size else make.within(indices, buffer.shape)
+    return (
+        TRUE if make.within([flat], [buffer.size]) is TRUE else make.within(indices, buffer.shape)
+    )

@@ -23,6 +23,7 @@ the instruction is dropped and plain vector code remains.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tensorsched.ir.extents import ceil_div, most
 from tensorsched.ir.stmt import LoopKind
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
@@ -56,7 +57,7 @@ def fit_vectors(
     loop, instruction = plan.vector_loop, plan.instruction
     if loop is None:
         return plan, extents
-    size = extents[loop]
+    size = most(extents[loop])
     lanes = min(lanes_for(plan.definition, target), 1 << (size - 1).bit_length())
     if instruction:
         fits = size <= instruction.lanes and extents[plan.order[-2]] == instruction.group
@@ -67,7 +68,7 @@ def fit_vectors(
     if size > lanes * _MOST_UNROLLED_VECTORS:
         step = lanes * (_REDUCTION_VECTORS if loop.is_reduction else 1)
         plan, outer, loop = plan.split(loop, step)
-        sizes[outer], sizes[loop] = -(-size // step), step
+        sizes[outer], sizes[loop] = ceil_div(extents[plan.relations[-1].whole], step), step
     plan, vectors, lane = plan.split(loop, lanes)
-    sizes[vectors], sizes[lane] = -(-sizes[loop] // lanes), lanes
+    sizes[vectors], sizes[lane] = ceil_div(most(sizes[loop]), lanes), lanes
     return replace(plan, kinds={**kinds, vectors: "unrolled", lane: "vectorized"}), sizes

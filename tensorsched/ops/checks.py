@@ -1,12 +1,14 @@
 """Checks of operators' arguments. `what` names one for the error, as in "conv's stride"."""
 
+import functools
 import numbers
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tensorsched.errors import ComputeError
-from tensorsched.language import Tensor
+from tensorsched.language import Tensor, Value
+from tensorsched.language.sizes import Size, is_number, is_one, settled, surely
 
 
 def tensors(function: str, **given: object) -> None:
@@ -40,6 +42,8 @@ def optional(function: str, shape: tuple[int, ...], **given: Tensor | None) -> N
 
 
 def real(value: object, what: str) -> float:
+    if isinstance(value, Size):
+        return cast(float, value * 1.0)
     if not isinstance(value, numbers.Real):
         raise ComputeError(f"{what} must be a number, got {value!r}.")
     return float(value)
@@ -53,6 +57,16 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     if least is not None and found < least:
         raise ComputeError(f"{what} must be at least {least}, got {found}.")
     return found
+
+
+def extent(value: Any, what: str, least: int | None = None) -> int:
+    """As `integer`, but a size stays one."""
+    value = settled(value) if isinstance(value, Value) else value
+    if not isinstance(value, Size):
+        return integer(value, what, least)
+    if least is not None and surely(value < least):
+        raise ComputeError(f"{what} must be at least {least}, got {value}.")
+    return cast(int, value)
 
 
 def listed(value: Any) -> list[Any]:
@@ -88,11 +102,25 @@ def choice(value: object, allowed: Sequence[str], what: str) -> None:
 def broadcast(shapes: Sequence[tuple[int, ...]], what: str) -> tuple[int, ...]:
     found = []
     for back in range(max(map(len, shapes)), 0, -1):
-        sizes = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
-        if len(sizes) > 1:
+        sizes = [shape[-back] for shape in shapes if len(shape) >= back]
+        found.append(functools.reduce(broadcast_extent, sizes))
+        if found[-1] is MISFIT:
             raise ComputeError(
                 f"{what} {', '.join(map(str, shapes))} do not broadcast. "
                 "Counted from the end, sizes must be equal or 1."
             )
-        found.append(max(sizes, default=1))
     return tuple(found)
+
+
+MISFIT = -1
+
+
+def broadcast_extent(a: int, b: int) -> int:
+    """A symbolic extent stretches only in a trace that is guarded on its being 1."""
+    if a is MISFIT or is_one(b):
+        return a
+    if is_one(a):
+        return b
+    if a == b:
+        return a if is_number(a) else b
+    return b if a == 1 else a if b == 1 else MISFIT

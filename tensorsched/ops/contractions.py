@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value
+from tensorsched.language.sizes import typical_of
 from tensorsched.ops import checks
 from tensorsched.ops.elements import (
     Index,
@@ -98,11 +99,13 @@ def einsum(
 
     # Summing what only one operand has before the product saves a factor of its size.
     for n, each in enumerate(pending if len(pending) > 1 else ()):
-        if any(sizes[label] > 1 for label in set(each.labels) - set(outliving([n]))):
+        if any(typical_of(sizes[label]) > 1 for label in set(each.labels) - set(outliving([n]))):
             pending[n] = merge(n)
     while len(pending) > 2:
         pairs = itertools.combinations(range(len(pending)), 2)
-        first, second = min(pairs, key=lambda p: math.prod(sizes[x] for x in outliving(p)))
+        first, second = min(
+            pairs, key=lambda p: math.prod(typical_of(sizes[x]) for x in outliving(p))
+        )
         pending[first] = merge(first, second)
         del pending[second]
     return contract(pending, output, sizes, dtype, name)
@@ -153,10 +156,11 @@ def _sizes(operands: Sequence[Labelled]) -> dict[str, int]:
         own: dict[str, int] = {}
         for label, size in zip(labels, tensor.shape, strict=True):
             known = sizes.get(label, 1)
-            if own.setdefault(label, size) != size or (known != size and 1 not in (known, size)):
+            joint = checks.broadcast_extent(known, size)
+            if own.setdefault(label, size) != size or joint is checks.MISFIT:
                 raise ComputeError(
                     f"einsum's index {label if len(label) == 1 else '...'} has the size {size} "
                     f"in the shape {tensor.shape}, and {known} before that. Make them equal."
                 )
-            sizes[label] = known if size == 1 else size
+            sizes[label] = joint
     return sizes

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, where
+from tensorsched.language.sizes import at_least, surely
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, result_type, running_over, stage, sum_of_products
 from tensorsched.ops.movement import inside
@@ -49,7 +50,7 @@ class _Filters:
             )
         checks.optional(function, (self.outputs,), bias=bias)
         self.kernel = [sizes[label] for label in image.labels]
-        self.depth, self._filters = image.channels // groups, max(self.outputs // groups, 1)
+        self.depth, self._filters = image.channels // groups, at_least(self.outputs // groups, 1)
 
     def order(self, source: _T, target: _T, spatial: Iterable[_T]) -> list[_T]:
         """Input channel, output channel and window position, in the order of the weights' axes."""
@@ -185,7 +186,7 @@ def conv_transpose(
         (each.size - 1) * each.stride + each.reach - each.before - each.after + more
         for each, more in zip(slides, extra, strict=True)
     ]
-    if min(sizes) < 1:
+    if any(surely(size < 1) for size in sizes):
         raise ComputeError(f"{function} would give the sizes {tuple(sizes)}. Use less padding.")
     kinds = [_Phases.along(each) for each in slides]
     margins = [longest.margin for longest, *_ in kinds]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, compute, maximum, reduce_axis, reductions
+from tensorsched.language.sizes import is_number, is_one, settled
+from tensorsched.language.value import apply
 
 Index = Value | int
 
@@ -24,7 +26,7 @@ def stage(axes: Mapping[str, int], body: Callable[[dict[str, Index]], Value], na
 
 def running_over(extents: Mapping[str, int]) -> dict[str, Index]:
     """A reduction's indices. One with a single value is plain 0, and makes no loop."""
-    return {label: 0 if n == 1 else reduce_axis(n, name=label) for label, n in extents.items()}
+    return {label: 0 if is_one(n) else reduce_axis(n, name=label) for label, n in extents.items()}
 
 
 def total(value: Value, indices: Iterable[Index]) -> Value:
@@ -38,7 +40,19 @@ def greatest(value: Value, indices: Iterable[Index]) -> Value:
 def broadcast_read(tensor: Tensor, indices: Sequence[Index]) -> Value:
     """The element that NumPy's broadcasting puts at `indices`."""
     pairs = zip(indices[len(indices) - tensor.ndim :], tensor.shape, strict=True)
-    return tensor[[0 if size == 1 else index for index, size in pairs]]
+    return tensor[[0 if stretches(size, index) else index for index, size in pairs]]
+
+
+def stretches(size: int, index: Index) -> bool:
+    """Whether an axis of this size is broadcast along `index`.
+
+    An index that stays inside the axis reads the right element either way, so it needs no guard.
+    """
+    return is_one(size) if is_number(size) or _is_inside(index, size) else size == 1
+
+
+def _is_inside(index: Index, size: int) -> bool:
+    return settled(apply("lt", index, size)) is True
 
 
 def working_type(dtype: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, compute, maximum, minimum, where
+from tensorsched.language.sizes import at_least, is_number, is_one, surely
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 
@@ -33,10 +34,10 @@ def transpose(
 def reshape(x: Tensor, /, shape: int | Sequence[int], *, name: str = "reshape") -> Tensor:
     """The same elements in row-major order. One size may be -1, for whatever is left."""
     checks.tensors("reshape", input=x)
-    sizes = [checks.integer(each, "a size in reshape", -1) for each in checks.listed(shape)]
-    count = math.prod(x.shape)
-    if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = count // -math.prod(sizes)
+    sizes = [checks.extent(each, "a size in reshape", -1) for each in checks.listed(shape)]
+    count, open_axes = math.prod(x.shape), [n for n, size in enumerate(sizes) if size == -1]
+    if len(open_axes) == 1 and not any(surely(size == 0) for size in sizes):
+        sizes[open_axes[0]] = count // -math.prod(sizes)
     if -1 in sizes or math.prod(sizes) != count:
         raise ComputeError(f"reshape cannot put the elements of {x.shape} in the shape {shape!r}.")
 
@@ -44,10 +45,16 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, name: str = "reshape") 
         flat: Index = 0
         for index, size in zip(indices, sizes, strict=True):
             flat = flat * size + index
-        strides = [math.prod(x.shape[axis + 1 :]) or 1 for axis in range(x.ndim)]
-        return x[[flat // step % (size or 1) for step, size in zip(strides, x.shape, strict=True)]]
+        strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        pairs = zip(map(as_divisor, strides), map(as_divisor, x.shape), strict=True)
+        return x[[flat // step % size for step, size in pairs]]
 
     return compute(sizes, element, name=name)
+
+
+def as_divisor(extent: int) -> int:
+    """An extent to divide an index by. If it is 0 there are no elements, and any number will do."""
+    return extent or 1 if is_number(extent) else extent
 
 
 def pad(
@@ -65,10 +72,12 @@ def pad(
     given, what = checks.listed(pad_width), "pad's pad_width"
     flat = given and not any(isinstance(each, Iterable) for each in given)
     pairs = checks.repeated([given] if flat else given, x.ndim, what)
-    widths = [checks.integers(pair, 2, what, 0) for pair in pairs]
+    widths = [[checks.extent(x, what, 0) for x in checks.repeated(pair, 2, what)] for pair in pairs]
     shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
     fill = _literal(constant_values, x.dtype)
-    if mode != "constant" and any(new and not old for old, new in zip(x.shape, shape, strict=True)):
+    if mode != "constant" and any(
+        surely(old == 0) and new for old, new in zip(x.shape, shape, strict=True)
+    ):
         raise ComputeError(f'pad cannot extend an empty axis of {x.shape}. Use mode="constant".')
 
     def element(*indices: Value) -> Value:
@@ -92,9 +101,10 @@ def _source(mode: str, index: Value, size: int, widths: Sequence[int]) -> Index:
         return index
     if mode == "wrap":
         return index % size
-    if mode == "edge" or not last:
+    if mode == "edge" or is_one(size):
         return minimum(maximum(index, 0), last)
-    folded = abs(index) if max(widths) <= last else index % (2 * last)
+    is_narrow = is_number(last, *widths) and max(widths) <= last
+    folded = abs(index) if is_narrow else index % at_least(2 * last, 1)
     return last - abs(folded - last)
 
 

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorsched.errors import ComputeError
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import (
     Tensor,
     Value,
@@ -29,6 +30,7 @@ from tensorsched.language import (
     sqrt,
     where,
 )
+from tensorsched.language.sizes import at_least, at_most, typical_of
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read, total, widened
 from tensorsched.ops.rows import Rows
@@ -63,7 +65,9 @@ class Moments:
 
         def element(*row: Value) -> Value:
             biased = where(abs(self.error[row]) < math.inf, self._variance(row), math.nan)
-            return biased * length / float(max(length - correction, 0)) if correction else biased
+            return (
+                biased * length / (at_least(length - correction, 0) * 1.0) if correction else biased
+            )
 
         return compute(self.rows.shape, element, name=f"{self.name}.variance")
 
@@ -122,7 +126,7 @@ def moments(x: Tensor, axes: Sequence[int], *, name: str) -> Moments:
 
     def finite_average(value: Value, along: Iterable[Index]) -> Value:
         # Deviations from an infinity would be NaN, where the mean is that infinity.
-        average = total(value, along) * (1 / max(sample.length, 1))
+        average = total(value, along) * (1 / at_least(sample.length, 1))
         return where(abs(average) < math.inf, average, 0)
 
     estimate = sample.reduced(finite_average, lambda i: widened(x[i]), f"{name}.estimate")
@@ -141,10 +145,10 @@ def moments(x: Tensor, axes: Sequence[int], *, name: str) -> Moments:
 def _sampled_shape(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
     """The outermost of `axes` that is long enough is cut, so that inner loops stay whole."""
     sampled = list(shape)
-    if long := [axis for axis in sorted(axes) if shape[axis] >= _SAMPLED_PART]:
+    if long := [axis for axis in sorted(axes) if typical_of(shape[axis]) >= _SAMPLED_PART]:
         step = _WHOLE_VECTORS if long[0] == len(shape) - 1 else 1
         size = shape[long[0]]
-        sampled[long[0]] = min(math.ceil(size / _SAMPLED_PART / step) * step, size)
+        sampled[long[0]] = at_most(ceil_div(size, _SAMPLED_PART * step) * step, size)
     return sampled
 
 
@@ -182,7 +186,7 @@ def layer_norm(
     """Zero mean and unit variance over the last axes, then times `weight` plus `bias`."""
     checks.floats("layer_norm", input=x)
     what = "layer_norm's normalized_shape"
-    shape = tuple(checks.integer(size, what) for size in checks.listed(normalized_shape))
+    shape = tuple(checks.extent(size, what) for size in checks.listed(normalized_shape))
     if not shape or x.shape[-len(shape) :] != shape:
         raise ComputeError(f"{what} {shape} must be the end of the input's shape {x.shape}.")
     checks.optional("layer_norm", shape, weight=weight, bias=bias)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tensorsched.language import Tensor, Value, maximum, minimum
+from tensorsched.language.sizes import at_least, at_most
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, greatest, running_over, stage, total, widened
 from tensorsched.ops.windows import (
@@ -84,7 +85,8 @@ def _places_rounded_up(slide: Slide) -> int:
     """A last window may hang over the end, if it starts before the padding there."""
     overhanging = slide.places * slide.stride
     uneven = (slide.before + slide.size + slide.after - slide.reach) % slide.stride
-    return slide.places + bool(uneven and overhanging < slide.before + slide.size)
+    room = slide.before + slide.size - overhanging
+    return slide.places + at_least(at_most(at_most(uneven, room), 1), 0)
 
 
 def _pooled(

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, compute, exp, log, maximum, where
+from tensorsched.language.sizes import at_least, is_one, may_be_zero
 from tensorsched.ops import checks
 from tensorsched.ops.contractions import Labelled, batch_labels, contract, matmul
 from tensorsched.ops.elements import (
@@ -119,7 +120,9 @@ def attention(
     shape = _scores_shape(query, key, value, attn_mask)
     dtype = result_type("attention", [query, key, value])
     work, width = working_type(dtype), query.shape[-1]
-    factor = max(width, 1) ** -0.5 if scale is None else checks.real(scale, "attention's scale")
+    factor = (
+        at_least(width, 1) ** -0.5 if scale is None else checks.real(scale, "attention's scale")
+    )
     count = len(shape) - 2
     kept = [*batch_labels(count), "i", "j"]
     operands = [
@@ -137,7 +140,7 @@ def attention(
         return where(i[-1] <= i[-2], y, -math.inf) if is_causal else y
 
     scores = compute(shape, score, name=f"{name}.scores")
-    may_see_none = attn_mask is not None or not shape[-1]
+    may_see_none = attn_mask is not None or may_be_zero(shape[-1])
     floor = float(np.finfo(work).min) if may_see_none else None
     _, weights, sums = _exponentials(scores, Rows(shape, [count + 1]), name, floor)
     reciprocal = _mapped(
@@ -161,7 +164,9 @@ def _scores_shape(
     shape = (*batch, q[-2], k[-2])
     if mask is not None:
         checks.tensors("attention", attn_mask=mask)
-        fits = all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
+        fits = all(
+            is_one(n) or n in (m, 1) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False)
+        )
         if not fits or mask.ndim > len(shape) or "int" in mask.dtype:
             raise ComputeError(
                 f"attention's attn_mask must hold bools or floats and broadcast to {shape}, "

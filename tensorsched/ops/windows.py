@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tensorsched.errors import ComputeError
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor
+from tensorsched.language.sizes import at_least, is_number, surely
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 from tensorsched.ops.movement import Widths, pad
@@ -39,7 +41,7 @@ class Layout:
         return dict(self.image(("n", self.batch), ("c", channels), spatial))
 
     def padded(self, x: Tensor, widths: Widths, fill: float, name: str) -> Tensor:
-        if not any(map(any, widths)):
+        if all(is_number(width) and not width for pair in widths for width in pair):
             return x
         widths = self.image((0, 0), (0, 0), widths)
         return pad(x, widths, constant_values=fill, name=f"{name}.padded")
@@ -77,7 +79,7 @@ class Slide:
     def with_places(self, places: int) -> "Slide":
         """With as much more padding at the end as that many windows need."""
         needed = (places - 1) * self.stride + self.reach - self.before - self.size
-        return replace(self, after=max(self.after, needed))
+        return replace(self, after=at_least(needed, self.after))
 
 
 def slides_of(
@@ -92,7 +94,10 @@ def slides_of(
 def with_widths(function: str, slides: Sequence[Slide], padding: Padding) -> list[Slide]:
     """For each axis, or for all, `padding` has one width or `(before, after)`."""
     what = f"{function}'s padding"
-    widths = [checks.integers(x, 2, what, 0) for x in checks.repeated(padding, len(slides), what)]
+    widths = [
+        [checks.extent(width, what, 0) for width in checks.repeated(pair, 2, what)]
+        for pair in checks.repeated(padding, len(slides), what)
+    ]
     return [replace(s, before=b, after=a) for s, (b, a) in zip(slides, widths, strict=True)]
 
 
@@ -102,13 +107,13 @@ def with_padding(function: str, slides: Sequence[Slide], padding: Padding) -> li
         return with_widths(function, slides, padding)
     checks.choice(padding, ("valid", "same"), f"{function}'s padding, if not numbers,")
     if padding == "same":
-        slides = [each.with_places(-(-each.size // each.stride)) for each in slides]
+        slides = [each.with_places(ceil_div(each.size, each.stride)) for each in slides]
     return [replace(s, before=s.after // 2, after=(s.after + 1) // 2) for s in slides]
 
 
 def refuse_misfits(function: str, slides: Sequence[Slide]) -> None:
     for each in slides:
-        if each.places < 1:
+        if surely(each.places < 1):
             raise ComputeError(
                 f"{function}'s window spans {each.reach} elements, but the padded input has only "
                 f"{each.before + each.size + each.after}. Pad more, or check layout=."

@@ -22,6 +22,7 @@ import llvmlite
 
 from tensorsched import limits, settings
 from tensorsched.codegen.module import Call, Calls, Launch, Launches, Module, Parameter, Site
+from tensorsched.language.arguments import SizeSource
 
 _FORMAT = 1
 _SHARDS = 64
@@ -161,6 +162,7 @@ def _module(fields: dict[str, Any], codes: io.BytesIO) -> Module:
     for key in _PARAMETER_LISTS:
         fields[key] = _parameters(fields[key])
     fields["faults"], fields["setup_only"] = tuple(fields["faults"]), tuple(fields["setup_only"])
+    fields["sizes"] = tuple(SizeSource(*each) for each in fields["sizes"])
     if plan := fields["launches"]:
         setup, run = (tuple(map(_launch, plan[key])) for key in ("setup", "run"))
         temporaries = _parameters(plan["temporaries"])

@@ -2,8 +2,10 @@
 ; every other call on to a Python function.
 
 ; `Plan` in entry.py: function, arena bytes, input count, output count, whether the one output
-; stands outside a tuple, buffer count, buffers, layouts, and the kernel's view of the pool.
-%Plan = type { ptr, i64, i64, i64, i64, i64, ptr, ptr, { ptr, i64 } }
+; stands outside a tuple, buffer count, buffers, layouts, and the kernel's view of the pool. Then
+; the module's `ts_sizes` or null, and for that the count of sizes, their sources, and the count of
+; its answers.
+%Plan = type { ptr, i64, i64, i64, i64, i64, ptr, ptr, { ptr, i64 }, ptr, i64, ptr, i64 }
 
 @method_name = private constant [7 x i8] c"kernel\00"
 ; A PyMethodDef with METH_VARARGS | METH_KEYWORDS.
@@ -29,6 +31,16 @@ define internal ptr @call(ptr %state, ptr %args, ptr %keywords) nounwind {
 start:
   %address = call ptr @PyTuple_GetItem(ptr %state, i64 0)
   %plan = call ptr @PyLong_AsVoidPtr(ptr %address)
+  %sizing.at = getelementptr %Plan, ptr %plan, i64 0, i32 9
+  %sizing = load ptr, ptr %sizing.at
+  %is.fixed = icmp eq ptr %sizing, null
+  %way = select i1 %is.fixed, ptr @call_by_plan, ptr @call_with_sizes
+  %answer = call ptr %way(ptr %state, ptr %plan, ptr %args, ptr %keywords)
+  ret ptr %answer
+}
+
+define internal ptr @call_by_plan(ptr %state, ptr %plan, ptr %args, ptr %keywords) nounwind {
+start:
   %inputs.at = getelementptr %Plan, ptr %plan, i64 0, i32 2
   %inputs = load i64, ptr %inputs.at
   %outputs.at = getelementptr %Plan, ptr %plan, i64 0, i32 3

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.module import Module, Parameter, answer_count
 from tensorsched.codegen.native import compile_as_written
 from tensorsched.forks import ProcessLock
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
@@ -34,6 +34,10 @@ class _Layout(ctypes.Structure):
     )
 
 
+class _Source(ctypes.Structure):
+    _fields_ = (("argument", c_int64), ("axis", c_int64), ("least", c_int64), ("most", c_int64))
+
+
 class Plan(ctypes.Structure):
     """All that the entry reads to run one function. It keeps its own tables alive."""
 
@@ -48,6 +52,10 @@ class Plan(ctypes.Structure):
         ("layouts", POINTER(_Layout)),
         ("parallel_for", c_void_p),
         ("threads", c_int64),
+        ("sizing", c_void_p),
+        ("size_count", c_int64),
+        ("sources", POINTER(_Source)),
+        ("answer_count", c_int64),
     )
 
 
@@ -78,6 +86,22 @@ def make_plan(
         parallel_for=_native().parallel_for,
         threads=threads,
     )
+
+
+def make_sized_plan(
+    module: Module, library: Library, buffers: Sequence[int | None], threads: int, *, single: bool
+) -> Plan:
+    """For `ts_run` of a module with sizes. Each call makes a plan for its own sizes from this."""
+    passed = [
+        [dataclasses.replace(each, shape=(1,) * len(each.shape)) for each in parameters]
+        for parameters in (module.inputs, module.outputs)
+    ]
+    general = dataclasses.replace(module, inputs=tuple(passed[0]), outputs=tuple(passed[1]))
+    plan = make_plan(general, library.address("ts_run"), [*buffers, None], threads, single=single)
+    sources = [_Source(x.argument, x.axis, x.least, x.most) for x in module.sizes]
+    plan.sizing, plan.answer_count = library.address("ts_sizes"), answer_count(module)
+    plan.size_count, plan.sources = len(sources), (_Source * len(sources))(*sources)
+    return plan
 
 
 def bind(

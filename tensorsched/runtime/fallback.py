@@ -15,6 +15,7 @@ from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language.arguments import input_arrays, output_targets
 from tensorsched.runtime.dlpack import as_bfloat16
 from tensorsched.runtime.entry import HostArray, Plan, bind, make_plan, new_array, raise_fault
+from tensorsched.runtime.sizing import for_arguments
 
 
 class Fallback:
@@ -59,7 +60,14 @@ def callable_for(plan: Plan, module: Module, *, keep: object) -> Callable[..., A
     )
     # Two entries, since one that its own fallback called would be a cycle and be freed late.
     direct = entry(fallback=refuse)
-    return entry(fallback=Fallback(direct, module.inputs, module.outputs, bool(plan.single)))
+    if not module.sizes:
+        return entry(fallback=Fallback(direct, module.inputs, module.outputs, bool(plan.single)))
+
+    def at_their_sizes(*given: object, **options: Any) -> Any:
+        fixed = for_arguments(module, plan.sizing, given)
+        return Fallback(direct, fixed.inputs, fixed.outputs, bool(plan.single))(*given, **options)
+
+    return entry(fallback=at_their_sizes)
 
 
 def bound(

@@ -60,4 +60,7 @@ def signature_of(module: Module, chip: str) -> str:
 
 
 def _listed(parameters: Sequence[Parameter]) -> str:
-    return ", ".join(f"{quote(each.name)}: {each.dtype}{list(each.shape)}" for each in parameters)
+    return ", ".join(
+        f"{quote(each.name)}: {each.dtype}[{', '.join(map(str, each.shape))}]"
+        for each in parameters
+    )

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from tensorsched.codegen.module import Module
 from tensorsched.errors import Error
-from tensorsched.runtime.entry import HostArray, make_plan
+from tensorsched.runtime.entry import HostArray, make_plan, make_sized_plan
 from tensorsched.runtime.fallback import callable_for
 from tensorsched.runtime.kernel import Kernel, signature_of
 from tensorsched.runtime.linker import Library
@@ -46,10 +46,19 @@ def _entry(
     libraries = [Library(each.code, each.entries) for each in parts]
     held = prepared(module, constants, libraries, threads)
     if module.calls:
-        imports = {f"part{n}.ts_run": each.address("ts_run") for n, each in enumerate(libraries)}
-        libraries.append(Library(module.code, ["ts_run"], imports))
+        imports = {
+            f"part{n}.{entry}": library.address(entry)
+            for n, (part, library) in enumerate(zip(parts, libraries, strict=True))
+            for entry in part.entries
+        }
+        libraries.append(
+            Library(module.code, [x for x in module.entries if x != "ts_setup"], imports)
+        )
     buffers = [None if array is None else array.ctypes.data for array in held]
-    run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
+    if module.sizes:
+        run = make_sized_plan(module, libraries[-1], buffers, threads, single=single)
+    else:
+        run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
     return callable_for(run, module, keep=(libraries, held))
 
 

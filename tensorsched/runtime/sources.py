@@ -39,6 +39,10 @@ def entry_source() -> str:
     return memory_source() + filled(
         "arrays.ll",
         "entry.ll",
+        "sized_entry.ll",
+        large_arena=LARGE_ARENA,
+        huge_page=HUGE_PAGE,
+        huge_page_less_one=HUGE_PAGE - 1,
         type_offset=object.__basicsize__ - 8,  # A free-threaded build has a longer header.
         input_flags=_C_CONTIGUOUS | _ALIGNED,
         output_flags=_C_CONTIGUOUS | _ALIGNED | _WRITEABLE,

@@ -7,11 +7,12 @@ from tensorsched import limits
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Span
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Read, Var
+from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in, replace_nodes, rewrite, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.kinds import Reduction
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.tensor import checked_shape
 from tensorsched.schedule.layout import Digit, check_digits, source_indices
 from tensorsched.schedule.legality import refusal
@@ -190,6 +191,9 @@ def rfactor(state: State, loop: Loop) -> int:
     if reduction is None or not loop.is_reduction:
         problem = f"cannot factor out {state.describe(loop)}: it is not a reduction loop."
         raise refusal(state, loop, problem, "Name one of reduce_axes, or a part of one.")
+    if any(map(is_unbounded, reduction.axes)):
+        problem = f"cannot factor out {state.describe(loop)}: a range of its stage comes from data."
+        raise refusal(state, loop, problem, "Share the loops over its results among threads.")
     extents = plan.extents(definition.shape)
     origins = {x: axis.origin for x, axis in zip(plan.reduce_axes, reduction.axes, strict=True)}
     variables = {x: Var(x.name, extents[x], origin=origins.get(x)) for x in plan.loops}
@@ -222,8 +226,7 @@ def _terms_by_loop(
         for step in plan.relations
         if isinstance(step, Split) and step.whole.is_reduction
     )
-    if not all(axis.extent for axis in reduction.axes):
-        valid = FALSE
     position = {axis: values[x] for axis, x in zip(reduction.axes, plan.reduce_axes, strict=True)}
+    valid = make.all_of([valid, *(index.less(0, axis.extent) for axis in reduction.axes)])
     pairs = zip(substitute(reduction.terms, position), reduction.monoid.identity, strict=True)
     return tuple(make.select(valid, term, neutral) for term, neutral in pairs)

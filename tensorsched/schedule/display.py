@@ -4,19 +4,23 @@ from collections.abc import Mapping
 from itertools import dropwhile
 
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
-from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, quote
+from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, format_version, quote
 from tensorsched.ir.stmt import Shared
 from tensorsched.language.definition import Definition, combine
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State
+from tensorsched.schedule.versions import versions_of
 
 
 def format_schedule(state: State) -> str:
     lines: list[str] = []
-    for stage in state.stages():
-        if state.plans[stage].computed_at is None:
-            lines += _nest(infer(state, stage), stage, "")
+    indent = "  " * bool(state.versions)
+    for n, (condition, version) in enumerate(versions_of(state)):
+        lines += [format_version(n, condition)] * bool(indent)
+        for stage in version.stages():
+            if version.plans[stage].computed_at is None:
+                lines += _nest(infer(version, stage), stage, indent)
     return "\n".join(lines)
 
 

@@ -7,6 +7,7 @@ from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Var, is_op
+from tensorsched.ir.extents import ceil_div, most
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import INDEX
 from tensorsched.language.definition import Array
@@ -30,7 +31,7 @@ class Digit(NamedTuple):
         return index.mod(high, self.modulus) if self.modulus else high
 
     def extent(self, shape: Sequence[int]) -> int:
-        return self.modulus or -(-shape[self.axis] // self.divisor)
+        return self.modulus or ceil_div(shape[self.axis], self.divisor)
 
 
 def digits_of(layout: Callable[..., Any] | None, array: Array) -> list[Digit]:
@@ -71,7 +72,7 @@ def check_digits(digits: Sequence[Digit], array: Array) -> None:
         for digit in sorted(d for d in digits if d.axis == axis and d.modulus != 1):
             fits = fits and digit.divisor == reach
             reach *= digit.modulus
-        fits = fits and (reach == 0 or reach >= size)
+        fits = fits and (reach == 0 or reach >= most(size))
     if not fits:
         raise ScheduleError(f"the layout of {quote(array.name)} loses or repeats a part. {_MEND}")
 

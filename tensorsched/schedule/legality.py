@@ -6,11 +6,13 @@ from contextlib import suppress
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
+from tensorsched.ir.extents import is_fixed, most
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in
+from tensorsched.language.ranges import is_unbounded, stop_of
 from tensorsched.schedule.custom_instruction import meaning, operands_in
 from tensorsched.schedule.display import point_at
-from tensorsched.schedule.plan import Loop, Plan
+from tensorsched.schedule.plan import Fuse, Loop, Plan
 from tensorsched.schedule.regions import extents_of, infer
 from tensorsched.schedule.state import State
 from tensorsched.schedule.threads import check_bindings, check_tile, count_threads
@@ -33,6 +35,8 @@ def verify(state: State, changed: list[int]) -> None:
         _check_placement(state, state.plans[stage])
     for stage in moved:
         _check_sizes(state, state.plans[stage])
+        for each in (stage, *state.consumers(stage)):
+            _check_ranges(state, state.plans[each])
         _check_instruction(state.plans[stage])
         _check_threads(state, state.plans[stage])
 
@@ -102,14 +106,44 @@ def _check_sizes(state: State, plan: Plan) -> None:
         for parent in parents
         for loop, size in parent.extents(parent.definition.shape).items()
     }
-    if math.prod(extents[loop] for loop in unrolled) > limits.UNROLLED_COPIES:
+    if math.prod(most(extents[loop]) for loop in unrolled) > limits.UNROLLED_COPIES:
         geometries = infer(state, state.root_of(plan.stage))
-        copies = math.prod(geometries[loop.stage].extents[loop] for loop in unrolled)
+        extents = {loop: geometries[loop.stage].extents[loop] for loop in unrolled}
+        copies = math.prod(map(most, extents.values()))
         if copies > limits.UNROLLED_COPIES:
+            count = f"{copies:,}" if is_fixed(*extents.values()) else math.prod(extents.values())
             raise ScheduleError(
-                f"unrolling would make {copies:,} copies of {quote(plan.name)}, and the limit is "
+                f"unrolling would make {count} copies of {quote(plan.name)}, and the limit is "
                 f"{limits.UNROLLED_COPIES:,}. Split the loop, and unroll only the inner part."
             )
+
+
+def _check_ranges(state: State, plan: Plan) -> None:
+    """A range that comes from data has no bound, so it must be known before its loops start."""
+    definition, reduction = plan.definition, plan.definition.reduction
+    for axis in filter(is_unbounded, definition.reduce_axes):
+        assert reduction is not None
+        roots = dict(zip(definition.variables, (*plan.axes, *plan.reduce_axes), strict=False))
+        stop, own = stop_of(reduction, axis), plan.parts_of(roots[axis])
+        what = f"the range of {quote(axis.name)} in {quote(plan.name)} comes from data"
+        if stop is None or stop.vars - roots.keys():
+            raise ScheduleError(f"{what}, and no longer has an end.")
+        if any(x.whole in own and (isinstance(x, Fuse) or x.into_parts) for x in plan.relations):
+            raise ScheduleError(f"{what}, so its length is unknown. Split it by a factor.")
+        first = next(n for n, loop in enumerate(plan.order) if loop in own)
+        deciding = {loop for var in stop.vars for loop in plan.parts_of(roots[var])}
+        for loop in plan.order[first:]:
+            if loop in deciding or (loop in own and loop in plan.bound):
+                raise ScheduleError(
+                    f"{what}, so its loops must run in order, inside {quote(loop.name)}. "
+                    "Reorder them, and vectorize another loop."
+                )
+        for read in reads_in([stop]):
+            source = state.producers.get(read.buffer)  # type: ignore[call-overload]
+            if source is not None and state.plans[source].computed_at:
+                raise ScheduleError(
+                    f"{what} in {quote(read.buffer.name)}. Compute that at the root, or inline it."
+                )
 
 
 def _check_threads(state: State, plan: Plan) -> None:
@@ -120,6 +154,8 @@ def _check_threads(state: State, plan: Plan) -> None:
 
     if plan.bound or plan.uses_tensor_cores:
         check_bindings(plan)
+        if plan.definition.sizes:  # A GPU's code is made for each call's sizes, and checked then.
+            return
         # Bounds inference is needed only if the check fails with the whole tensor's extents.
         with suppress(ScheduleError):
             return check(plan.extents(plan.definition.shape))

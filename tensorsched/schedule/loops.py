@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tensorsched.errors import ScheduleError
+from tensorsched.ir.extents import most
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import LoopKind
 from tensorsched.language.definition import Array
@@ -128,7 +129,7 @@ def tensorize(state: State, loop: Loop, instruction: Instruction) -> None:
         return
     extents = extents_of(state, loop.stage)
     if [each.is_reduction for each in covered] != [False, True] or any(
-        extents[each] > size
+        most(extents[each]) > size
         for each, size in zip(covered, (instruction.lanes, instruction.group), strict=True)
     ):
         problem = (

@@ -42,7 +42,7 @@ class Softmax:
 def find_softmax(state: State, stage: int) -> Softmax | None:
     weights = state.plans[stage].definition
     (result, *others), (array, *_) = weights.results, weights.outputs
-    if others or not weights.is_map or not (array.size and weights.axes):
+    if others or weights.sizes or not weights.is_map or not (array.size and weights.axes):
         return None
     if array.dtype not in (FLOAT32, FLOAT64) or not is_op(result, "exp"):
         return None

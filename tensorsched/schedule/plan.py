@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Expr
+from tensorsched.ir.extents import ceil_div, is_fixed, larger, most
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array, Definition
 from tensorsched.schedule.custom_instruction import Instruction
@@ -111,26 +112,35 @@ class Plan:
         """The loops that step along a scan's axis."""
         if (position := self.definition.kind.scan_axis) is None:
             return frozenset()
-        found = {self.axes[position]}
-        for step in self.relations:
-            if isinstance(step, Split) and step.whole in found:
-                found |= {step.outer, step.inner}
-            elif isinstance(step, Fuse) and (step.outer in found or step.inner in found):
-                found.add(step.whole)
-        return frozenset(found)
+        return frozenset(self.parts_of(self.axes[position]))
 
-    def extents(self, shape: Sequence[int]) -> dict[Loop, int]:
-        """Every loop's extent when a region of `shape` is computed. An empty axis counts as 1."""
-        sizes = (*shape, *(axis.extent for axis in self.definition.reduce_axes))
-        roots = (*self.axes, *self.reduce_axes)
-        found = {loop: max(size, 1) for loop, size in zip(roots, sizes, strict=True)}
+    def extents(self, shape: Sequence[int], terms: Sequence[int] = ()) -> dict[Loop, int]:
+        """Every loop's extent when a region of `shape` is computed. An empty axis counts as 1.
+
+        `terms` may replace the extents of the reduce axes. Lowering skips a stage whose shape is
+        empty when it runs, so a symbolic extent of that shape stays as it is.
+        """
+        terms = terms or [axis.extent for axis in self.definition.reduce_axes]
+        sizes = (*(size or 1 for size in shape), *(larger(size, 1) for size in terms))
+        found = dict(zip((*self.axes, *self.reduce_axes), sizes, strict=True))
         for step in self.relations:
             if isinstance(step, Fuse):
                 found[step.whole] = found[step.outer] * found[step.inner]
                 continue
             whole = found[step.whole]
-            inner = -(-whole // step.size) if step.into_parts else min(step.size, whole)
-            found[step.outer], found[step.inner] = -(-whole // inner), inner
+            inner = ceil_div(whole, step.size) if step.into_parts else min(step.size, most(whole))
+            outer = ceil_div(whole, inner) if is_fixed(inner) else min(step.size, most(whole))
+            found[step.outer], found[step.inner] = outer, inner
+        return found
+
+    def parts_of(self, whole: Loop) -> set[Loop]:
+        """The loop, and all that were made from it."""
+        found = {whole}
+        for step in self.relations:
+            if isinstance(step, Split) and step.whole in found:
+                found |= {step.outer, step.inner}
+            elif isinstance(step, Fuse) and (step.outer in found or step.inner in found):
+                found.add(step.whole)
         return found
 
     def new_loops(self, names: Sequence[str], is_reduction: bool) -> tuple[Plan, tuple[Loop, ...]]:

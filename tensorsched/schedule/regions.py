@@ -17,18 +17,24 @@ it range freely, and `ir.bounds.span` gives each index a symbolic start and a co
 A region is one box around all the reads, so it may hold elements that nothing reads, as between two
 distant reads or beside a diagonal. An index that comes from data needs its whole dimension. So does
 a scan's own axis, since each element depends on all those before it.
+
+A reduction over `k <= i` needs only the first part of each row. The region then has a `stop` that
+moves with the outer loops, and nothing from there on is computed.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
-from tensorsched.ir.bounds import Span, span
+from tensorsched.ir.bounds import Span, is_shorter, span
 from tensorsched.ir.expr import ZERO, Expr, Var
+from tensorsched.ir.extents import most
+from tensorsched.ir.inequalities import bound
 from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Array
+from tensorsched.language.ranges import stop_of
 from tensorsched.schedule.plan import Fuse, Loop, Plan
 from tensorsched.schedule.state import State
 
@@ -66,7 +72,7 @@ class Geometry:
             return Var(loop.name, self.extents[loop])
 
         values: dict[Loop, Expr]
-        values = {loop: var if var.extent > 1 else ZERO for loop, var in self.variables.items()}
+        values = {loop: var if var.hi else ZERO for loop, var in self.variables.items()}
         for step in reversed(self.plan.relations):
             size = self.extents[step.inner]
             if isinstance(step, Fuse) and step.whole in free:
@@ -99,16 +105,41 @@ class Geometry:
         """What each read of `arrays` covers while the variables in `fixed` keep their values."""
         free = {loop for loop, var in self.variables.items() if var not in fixed}
         position = self.position(self._values(free))
-        for read in reads_in(self.plan.definition.expressions):
+        definition = self.plan.definition
+        # A read in a reduction's results is needed wherever the terms end.
+        finishing = reads_in(definition.results) if definition.reduction else ()
+        for read in reads_in(definition.expressions):
             if read.buffer in arrays:
-                yield tuple(span(each, fixed) for each in substitute(read.indices, position))
+                spans = (span(each, fixed) for each in substitute(read.indices, position))
+                stops = (self._stop(x, position, fixed, read in finishing) for x in read.indices)
+                yield tuple(replace(x, stop=stop) for x, stop in zip(spans, stops, strict=True))
+
+    def _stop(
+        self, place: Expr, position: Mapping[Var, Expr], fixed: Set[Var], is_finishing: bool
+    ) -> Expr | None:
+        """If `place` is an axis of which only a first part is needed, where that part ends."""
+        definition = self.plan.definition
+        if not isinstance(place, Var):
+            return None
+        if place in definition.axes:
+            return (
+                self.region[definition.axes.index(place)].stop if fixed >= self.enclosing else None
+            )
+        stop = (
+            None
+            if is_finishing or not definition.reduction
+            else stop_of(definition.reduction, place)
+        )
+        if stop is None or stop.reads:
+            return None
+        return bound(substitute([stop], position)[0], upper=True, fixed=fixed)
 
 
 def cover(accesses: Iterable[Region], shape: Sequence[int]) -> Region:
     """One box around all `accesses`, no larger than the tensor."""
     boxes = [reduce(Span.union, parts) for parts in zip(*accesses, strict=True)]
     return tuple(
-        box if box.extent < size else Span(ZERO, size)
+        box if is_shorter(box.extent, size) else Span(ZERO, size, box.stop)
         for box, size in zip(boxes, shape, strict=True)
     )
 
@@ -141,7 +172,9 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         extents: Mapping[Loop, int] = plan.extents([part.extent for part in region])
         if refine:
             plan, extents = refine(plan, extents)
-        variables = {loop: Var(loop.name, extents[loop]) for loop in plan.order}
+        # A loop is unrolled as far as it can ever run.
+        trips = {x: most(n) if plan.kind(x) == "unrolled" else n for x, n in extents.items()}
+        variables = {loop: Var(loop.name, trips[loop]) for loop in plan.order}
         threads.update(variables[loop] for loop in plan.on_threads)
         found[stage] = Geometry(plan, region, extents, variables, enclosing)
     return found

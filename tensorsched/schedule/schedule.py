@@ -8,11 +8,13 @@ from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import Tensor, arrays_of, output_arrays
+from tensorsched.language.value import Value, as_value
 from tensorsched.schedule.display import format_schedule
 from tensorsched.schedule.layout import digits_of
 from tensorsched.schedule.stage import AxisLike, Stage, known_array
 from tensorsched.schedule.state import State
-from tensorsched.schedule.trace import replay, take_step
+from tensorsched.schedule.trace import replay, specialize, take_step
+from tensorsched.schedule.versions import split_ranges
 
 StageKey = Tensor | Stage | str | Sequence[Tensor]
 
@@ -104,15 +106,37 @@ class Schedule:
         """
         return self._tensors(take_step(self._state, "rfactor", self[tensor]._own(axis)))
 
+    def specialize(self, condition: Value) -> "Schedule":
+        """Add a version of this schedule, which runs when the sizes meet `condition`. Gives it.
+
+        The condition limits single sizes, as in `(n <= 8) & (m == 1)`. The version starts with the
+        steps taken so far, and later steps change only the schedule that they are called on.
+        """
+        ranges, others = split_ranges(as_value(condition)._expr)
+        if others or not ranges or any(lo > hi for lo, hi in ranges.values()):
+            raise ScheduleError(
+                f"cannot specialize on {condition}. Compare single sizes with numbers, in a way "
+                "that some sizes meet and others do not, and join the comparisons with &."
+            )
+        return handle_of(specialize(self._state, ranges))
+
     def _tensors(self, stage: int) -> Tensor | tuple[Tensor, ...]:
         made = Stage(self._state, stage).outputs
         return made if len(made) > 1 else made[0]
+
+
+def handle_of(state: State) -> Schedule:
+    schedule = object.__new__(Schedule)
+    schedule._given, schedule._state = list(state.outputs), state
+    return schedule
 
 
 def state_for(computation: Computation, schedule: object) -> State:
     """The schedule's state, once it is known to be for these outputs."""
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"schedule= takes a ts.Schedule, got {type(schedule).__name__}.")
+    if schedule._state.is_version:
+        raise ScheduleError("this is one version. Build the schedule that it was specialized from.")
     if tuple(schedule._state.outputs) == computation.outputs:
         return schedule._state
     # An output that is also an input, or is listed twice, is replaced by a copy. The schedule and

@@ -9,7 +9,8 @@ from typing import Any, SupportsIndex
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.language.definition import Array
-from tensorsched.language.reductions import ReduceAxis
+from tensorsched.language.ranges import ReduceAxis
+from tensorsched.language.sizes import for_users
 from tensorsched.language.tensor import Tensor
 from tensorsched.language.value import Value
 from tensorsched.schedule.custom_instruction import Instruction
@@ -43,7 +44,7 @@ class Axis:
             raise ScheduleError(
                 f"{self._state.describe(self._loop)} {self._state.removal_notes[self._loop]}."
             )
-        return extents[self._loop]
+        return for_users((extents[self._loop],))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Axis) and other._loop is self._loop
@@ -115,12 +116,12 @@ class Stage:
     def _own(self, axis: object) -> Loop:
         if isinstance(axis, Axis) and Stage(axis._state, axis._loop.stage) == self:
             return axis._loop
-        if isinstance(axis, ReduceAxis) and (found := self._plan.loop_over(axis._expr)):
+        if isinstance(axis, ReduceAxis) and (found := self._plan.loop_over(axis._var)):
             return found
         names = ", ".join(quote(loop.name) for loop in self._plan.loops) or "none"
         if isinstance(axis, ReduceAxis):
             plans = map(self._state.plans.__getitem__, self._state.stages())
-            others = ", ".join(quote(plan.name) for plan in plans if plan.loop_over(axis._expr))
+            others = ", ".join(quote(plan.name) for plan in plans if plan.loop_over(axis._var))
             mend = f"Use it with a stage that does: {others}." if others else "No stage does now."
             raise ScheduleError(
                 f"{quote(self.name)} does not reduce over this axis {axis!r}. {mend} "
@@ -286,11 +287,12 @@ class Stage:
 
 
 def known_array(state: State, tensor: object) -> Array:
-    if not isinstance(tensor, Tensor) or tensor._array not in state.array_numbers:
+    array = isinstance(tensor, Tensor) and state.resized_arrays.get(tensor._array, tensor._array)
+    if not array or array not in state.array_numbers:
         raise ScheduleError(
             f"{tensor!r} is not a tensor of this schedule. Use one that its outputs depend on."
         )
-    return tensor._array
+    return array
 
 
 def _whole(value: Any) -> Any:

@@ -1,18 +1,24 @@
 """All the plans of a schedule, with indexes so that a step costs only as much as it touches."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Expr, Read, is_op
+from tensorsched.ir.expr import Buffer, Expr, SizeVar, is_op
+from tensorsched.ir.extents import as_extent, sizes_in
 from tensorsched.ir.printer import quote
-from tensorsched.ir.walk import rewrite
+from tensorsched.ir.walk import checked_read, rewrite
 from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.language.resizing import Resizer
 from tensorsched.schedule.plan import Loop, Plan, plain_plan
+
+# For some sizes, each given by its name, the least and the most that it may be.
+Ranges = Mapping[str, tuple[int, int]]
 
 
 class State:
@@ -36,20 +42,51 @@ class State:
         self.trace: list[list[Any]] = []
         # What became of each stage or loop that is gone, for error messages.
         self.removal_notes: dict[int | Loop, str] = {}
+        # Each version's ranges of sizes, and the state that it is scheduled in.
+        self.versions: list[tuple[Ranges, State]] = []
+        self.is_version = False
+        # In a resized state, what became of each array that the user holds.
+        self.resized_arrays: dict[Buffer, Array] = {}
         self._journal: list[tuple[int, Plan | None]] = []
         self._depth = 0
         for definition in definitions_of(outputs):
             self.add(definition.map_expressions(self._number_faults))
         self._journal.clear()
+        # In an order that depends on structure alone, since a trace knows them by number.
+        self.sizes = sizes_in(x for plan in self.plans.values() for x in plan.definition.sizes)
+
+    def resized(self, values: Mapping[SizeVar, int]) -> "State":
+        """A copy with other sizes and an empty trace. Stages, loops and tensors keep their numbers.
+
+        A stage is left out if nothing reads it at the new sizes.
+        """
+        new, resizer = State([]), Resizer(values)
+        definitions = {n: resizer.definition(self.plans[n].definition) for n in self.stages()}
+        new.outputs = dict.fromkeys(map(resizer.array, self.outputs))
+        new.arrays, new.stage_names = [*map(resizer.array, self.arrays)], [*self.stage_names]
+        new.array_numbers = {array: n for n, array in enumerate(new.arrays)}
+        new.producers = {resizer.array(array): n for array, n in self.producers.items()}
+        new.sizes = sizes_in(map(resizer.extent, map(as_extent, self.sizes)))
+        new.faults, new.removal_notes = self.faults, dict(self.removal_notes)
+        earlier = {old: resizer.array(array) for old, array in self.resized_arrays.items()}
+        new.resized_arrays = resizer.arrays | earlier
+        for stage, definition in reversed(definitions.items()):
+            plan = self.plans[stage]
+            if any(array in new.outputs or new.readers[array] for array in definition.outputs):
+                ahead = tuple(replace(x, array=resizer.array(x.array)) for x in plan.lookaheads)
+                new._set(stage, replace(plan, definition=definition, lookaheads=ahead))
+            else:
+                new.removal_notes[stage] = "is not read at these sizes"
+        return new
 
     def _number_faults(self, exprs: Sequence[Expr]) -> Sequence[Expr]:
         def number(node: Expr) -> Expr:
             if not is_op(node, "checked"):
                 return node
-            read = node.args[0]
-            while not isinstance(read, Read):
-                read = read.args[0]
-            message = out_of_range(read.buffer.name, node.args[3].lo, node.args[2].lo)
+            read = checked_read(node)
+            assert read is not None
+            axis = node.args[3].lo
+            message = out_of_range(read.buffer.name, axis, read.buffer.shape[axis])
             code = self.faults.setdefault(message, len(self.faults) + 1)
             return make.op("checked", *node.args[:3], index.as_index(code))
 

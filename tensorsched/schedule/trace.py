@@ -3,6 +3,9 @@
 A stage or a tensor is its number, and a loop is `[stage, number]`. Stages count in the order of
 their definitions and then of the steps that add them; a stage's loops count its axes, its reduce
 axes, then those that steps make; tensors count as the stages first read or write them.
+
+`["specialize", ranges, steps]` adds a version. A range is `[size, least, most]`, and sizes count as
+the stages first use them.
 """
 
 import reprlib
@@ -14,13 +17,13 @@ from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from tensorsched.language.definition import Array
-from tensorsched.schedule import dataflow, gpu, loops, online
+from tensorsched.schedule import dataflow, gpu, loops, online, versions
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.schedule.layout import Digit
 from tensorsched.schedule.legality import verify
 from tensorsched.schedule.plan import Loop
-from tensorsched.schedule.state import State
+from tensorsched.schedule.state import Ranges, State
 
 # The kinds of argument that are one of a few words.
 _WORDS: dict[str, tuple[str, ...]] = {
@@ -28,6 +31,7 @@ _WORDS: dict[str, tuple[str, ...]] = {
     "GPU index": (*BLOCK_INDICES, *THREAD_INDICES),
 }
 
+SPECIALIZE = "specialize"
 # Each primitive, and the kinds of its arguments.
 PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "split": (loops.split, ("loop", "count")),
@@ -63,12 +67,40 @@ def take_step(state: State, name: str, *arguments: Any) -> Any:
 def replay_step(state: State, step: Any) -> Any:
     if len(state.trace) >= limits.TRACE_STEPS:
         raise ScheduleError(f"a schedule may have {limits.TRACE_STEPS:,} steps. Use fewer.")
+    if isinstance(step, list | tuple) and step[:1] in ([SPECIALIZE], (SPECIALIZE,)):
+        return _replay_version(state, step)
     name, arguments = decode_step(state, step)
     with state.all_or_nothing():
         result = PRIMITIVES[name][0](state, *arguments)
         verify(state, state.finish_step())
     state.trace.append([name, *(_encode(state, each) for each in arguments)])
     return result
+
+
+def _replay_version(state: State, step: Any) -> State:
+    _, given, steps = _items(step, "specialize with its ranges and its steps", 3, 3)
+    listed, ranges = [], {}
+    for each in _items(given, "a list of ranges", least=1):
+        size, least, most = _items(each, "a size and its range", 3, 3)
+        name = state.sizes[_number(size, "a size", 0, len(state.sizes) - 1)].name
+        ranges[name] = _number(least, "a size's least", 0), _number(most, "its most", least)
+        listed.append([size, least, most])
+    version = versions.specialize(state, ranges)
+    try:
+        replay(version, steps)
+    except ScheduleError:
+        state.versions.pop()
+        raise
+    # The step holds the version's own list, so it follows the steps that are taken later.
+    state.trace.append([SPECIALIZE, listed, version.trace])
+    return version
+
+
+def specialize(state: State, ranges: Ranges) -> State:
+    numbers = {size.name: n for n, size in enumerate(state.sizes)}
+    for name in ranges.keys() - numbers.keys():
+        raise ScheduleError(f"no stage has the size {quote(name)}. Name one of: {state.sizes}.")
+    return _replay_version(state, [SPECIALIZE, [[numbers[x], *ranges[x]] for x in ranges], []])
 
 
 def replay(state: State, trace: Any) -> None:

@@ -7,6 +7,7 @@ from tensorsched.schedule import Schedule
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import cpu_rules
 from tensorsched.sketch.knobs import Knob, Knobs, Option, asked
+from tensorsched.sketch.sizes import sized_rules
 from tensorsched.target import Target
 
 __all__ = ["Knob", "Knobs", "Option", "Sketch", "derive"]
@@ -28,6 +29,8 @@ def derive(
         from tensorsched.sketch.gpu import gpu_rules
 
         gpu_rules(Context(schedule, knobs, target))
+    elif schedule._state.sizes:
+        sized_rules(schedule, knobs, target)
     else:
         cpu_rules(Context(schedule, knobs, target))
     return schedule, asked(knobs)

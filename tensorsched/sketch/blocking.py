@@ -18,7 +18,7 @@ blocked when they are few or form a sliding window.
 from dataclasses import dataclass
 
 from tensorsched import limits
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 from tensorsched.sketch.register_tile import Tile, Tiling
 from tensorsched.sketch.stage_loops import size_of, varies_with
 
@@ -122,6 +122,8 @@ def _choose_depth(tiling: Tiling, element_bytes: int, streams_rows: bool) -> int
     """How many terms are in a block."""
     loops = tiling.loops
     terms = size_of(loops.reducing)
+    if any(map(loops.stretches, loops.reducing)):
+        terms = limits.TERMS_IN_A_TOTAL
     most = min(terms, limits.TERMS_IN_A_TOTAL)
     if terms <= _FEW_TERMS or tiling.window:
         return most

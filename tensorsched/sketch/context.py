@@ -1,16 +1,24 @@
 """The state that all rules share while they derive one schedule."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tensorsched.ir.expr import Buffer
+from tensorsched.ir.expr import Buffer, Var
 from tensorsched.language.definition import Definition
 from tensorsched.schedule import Schedule, Stage
 from tensorsched.sketch.knobs import Knobs, Option
 from tensorsched.target import Target
 
 _Kind = TypeVar("_Kind", bound=Option)
+
+
+class Packing(NamedTuple):
+    """How a constant is packed: along which of its axes, in panels how wide, by which layout."""
+
+    axis: int
+    width: int
+    layout: Callable[..., Any]
 
 
 @dataclass
@@ -22,14 +30,27 @@ class Context:
     target: Target
     scheduled: set[int] = field(default_factory=set)  # stages that a rule has already taken
     constant: set[Buffer] = field(default_factory=set)  # arrays that are known at build time
+    # For a schedule with sizes, which the rules see with a number for each. `stretchy` has the axes
+    # that may be much longer than they seem. All versions share `packings`, so that each constant
+    # is held once: the first chooses them and each other one `follows`. `version` tells their knobs
+    # apart.
+    stretchy: Set[Var] = frozenset()
+    packings: dict[Buffer, Packing] | None = None
+    follows: bool = False
+    version: str = ""
 
     def __post_init__(self) -> None:
         self.state = self.schedule._state
         self.constant.update(array for array in self.state.arrays if array.data is not None)
         for number in self.state.stages():
             definition = self.definition(number)
-            if definition.inputs and self.constant.issuperset(definition.inputs):
+            is_steady = self.stretchy.isdisjoint(definition.variables)
+            if definition.inputs and self.constant.issuperset(definition.inputs) and is_steady:
                 self.constant.update(definition.outputs)
+
+    def packing_of(self, array: Buffer) -> Packing | None:
+        """The packing that an earlier version chose, if any."""
+        return self.packings.get(array) if self.packings and self.follows else None
 
     def stage(self, number: int) -> Stage:
         return Stage(self.state, number)
@@ -58,4 +79,4 @@ class Context:
         # A stage that runs at build time adds nothing to a call, so there is nothing to tune.
         if self.definition(number).outputs[0] in self.constant:
             return default
-        return self.knobs(f"{number}.{name}", options, default)
+        return self.knobs(f"{self.version}{number}.{name}", options, default)

@@ -7,12 +7,14 @@ so that a consumer can take its producers into its own loops before they are sch
 import math
 
 from tensorsched.ir.expr import Buffer
+from tensorsched.language.ranges import is_unbounded
+from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
-from tensorsched.sketch import costs
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_stages
+from tensorsched.sketch.ragged import schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
 from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
 from tensorsched.sketch.splitting import split_reduction
@@ -45,6 +47,9 @@ def cpu_rules(context: Context) -> None:
         if costs.points(definition) < TINY:
             context.scheduled.add(number)
             continue
+        if any(map(is_unbounded, definition.reduce_axes)):
+            schedule_ragged(StageLoops(context, number))
+            continue
         # A stage of partial results has no rank, and so is not split again.
         may_split = definition.reduction is not None and number in rank
         if may_split and (partial := split_reduction(context, number)) is not None:
@@ -68,6 +73,8 @@ def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -
     tilings = {f"axis {n}": Tiling(loops, dim) for n, dim in enumerate(loops.spatial)}
     cycles = {name: tiling.cycles for name, tiling in reversed(tilings.items())}
     cycles["terms"] = row_cycles(loops)
+    if shared := {name: cycles[name] for name in tilings if tilings[name].packing}:
+        cycles = shared
     best = min(cycles, key=cycles.__getitem__)
     options = [name for name in cycles if cycles[name] <= _LANES_TOLERANCE * cycles[best]]
     chosen = loops.knob("lanes", options, best)

@@ -20,7 +20,7 @@ from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
 # These are hand-set estimates.

@@ -26,7 +26,7 @@ from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.splitting import MAX_TERMS
 

@@ -20,7 +20,7 @@ from collections.abc import Container
 from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 from tensorsched.sketch.context import Context
 
 # The size of a merged expression is capped, so that a long chain is scheduled in linear time.

@@ -20,8 +20,9 @@ from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
+from tensorsched.lowering import costs
 from tensorsched.schedule import Axis, Stage
-from tensorsched.sketch import costs
+from tensorsched.sketch.context import Packing
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
 from tensorsched.sketch.stage_loops import StageLoops, size_of, stride
@@ -50,6 +51,8 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
             continue
         if stride(read, tiling.columns) != 1 or tiling.instruction:
             return read
+        if loops.context.follows and read.buffer in loops.context.constant:
+            return read if loops.context.packing_of(read.buffer) else None
         is_one_panel = tiling.columns.extent == tile.vectors * tiling.lanes
         if is_one_panel or size_of(loops.reducing) < _MIN_TERMS:
             return None
@@ -95,7 +98,12 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
 
     source = context.state.producers.get(read.buffer, -1)
     is_private = source in loops.private_producers() and read.buffer not in loops.local
-    copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=[loops.stage])
+    packing = Packing(column, width, layout)
+    if context.packings is not None and read.buffer in context.constant:
+        earlier = context.packings.setdefault(read.buffer, packing)
+        packing = earlier if earlier is tiling.packing else packing
+    source_tensor = Tensor(read.buffer)
+    copy = context.schedule.cache_read(source_tensor, layout=packing.layout, readers=[loops.stage])
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)

@@ -22,9 +22,10 @@ from typing import NamedTuple, TypeVar
 from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import postorder, reads_in
+from tensorsched.lowering import costs
 from tensorsched.schedule.custom_instruction import Instruction, operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
-from tensorsched.sketch import costs
+from tensorsched.sketch.context import Packing
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
 _Key = TypeVar("_Key")
@@ -79,7 +80,20 @@ class Tiling:
         """The vector reads that some other spatial loop reuses, as B in a matmul."""
         others = [dim for dim in self.loops.spatial if dim is not self.columns]
         vectors = [read for read in self.loops.reads if varies_with(read, self.columns)]
-        return [read for read in vectors if not all(varies_with(read, dim) for dim in others)]
+        return [
+            read
+            for read in vectors
+            if not all(varies_with(read, dim) for dim in others) or self._packing_of(read)
+        ]
+
+    def _packing_of(self, read: Read) -> Packing | None:
+        found = self.loops.context.packing_of(read.buffer)
+        return found if found and read.indices[found.axis] is self.columns.vars[-1] else None
+
+    @cached_property
+    def packing(self) -> Packing | None:
+        """If an earlier version packed a constant along these columns, how."""
+        return next(filter(None, map(self._packing_of, self.loops.reads)), None)
 
     @cached_property
     def rows(self) -> list[Dim]:
@@ -99,7 +113,7 @@ class Tiling:
         last = self.loops.reducing[-1]
         is_short = last.extent <= min(_MAX_WINDOW, self.loops.max_unroll // _MIN_WINDOW_ROWS)
         has_vectors = any(varies_with(read, self.columns) for read in self.sliding_reads(last))
-        return last if is_short and has_vectors else None
+        return last if is_short and has_vectors and not self.loops.stretches(last) else None
 
     def sliding_reads(self, reducing: Dim) -> list[Read]:
         """The reads like `x[row + k]`, in which neighbouring rows overlap along the loop `k`."""
@@ -219,8 +233,14 @@ class Tiling:
             (rows, vectors)
             for vectors in range(widest, 0, -1)
             for rows in range(min(self.max_rows(vectors, height), max_rows), 0, -1)
+            if self._suits_packing(vectors * self.lanes)
         ]
         return {shape: self.sweep_cycles(*shape, height) for shape in fitting or [(1, 1)]}
+
+    def _suits_packing(self, width: int) -> bool:
+        """A tile reads whole panels, or an even part of one."""
+        panel = self.packing.width if self.packing else width
+        return width % panel == 0 or panel % width == 0 or width >= self.columns.extent
 
     @cached_property
     def cycles(self) -> float:

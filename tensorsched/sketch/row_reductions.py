@@ -14,7 +14,7 @@ get a worse estimate and usually go to `tiled_reductions.py`.
 """
 
 from tensorsched import limits
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
 # These are hand-set estimates.

@@ -16,8 +16,8 @@ stage that already has the largest rank allowed cannot get the extra axis, and s
 import math
 
 from tensorsched import limits
+from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
-from tensorsched.sketch import costs
 from tensorsched.sketch.context import Context
 
 # One stage sums in two levels, blocks of terms and then those blocks, so it is accurate up to here.

@@ -11,19 +11,17 @@ from tensorsched.caching import cached_property
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, reads_in, substitute
+from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
 from tensorsched.schedule.regions import extents_of
-from tensorsched.sketch import costs
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.knobs import Option
 
 _Kind = TypeVar("_Kind", bound=Option)
 
 # These are hand-set estimates.
-# Below this many cycles, waking a second thread costs about as much as it saves.
-_PARALLEL_CYCLES = 16_000
-# Within this factor of that threshold the estimate may be wrong, so the tuner may try both ways.
+# Within this factor of `costs.PARALLEL_CYCLES` the estimate may be wrong, so the tuner may try both ways.
 _PARALLEL_UNCERTAINTY = 8
 # The most operations that unrolling may write out for one statement, which bounds compile time.
 _UNROLLED_OPERATIONS = 1_500
@@ -85,6 +83,7 @@ class StageLoops:
         # Buffers that are computed inside the same nest. Each holds only a part of its tensor, so
         # the tensor's strides do not apply to it.
         self.local: set[Buffer] = set()
+        self._bounded, self._outer = set[Axis](), set[Axis]()
 
     def knob(self, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:
         return self.context.knob(self.number, name, options, default)
@@ -92,11 +91,13 @@ class StageLoops:
     def choose_threads(self, cycles: float | None = None) -> int:
         """How many threads run the stage. This may ask for a knob, so call it only once."""
         cycles = costs.cycles(self.definition, self.lanes) if cycles is None else cycles
-        is_small = cycles < _PARALLEL_CYCLES / _PARALLEL_UNCERTAINTY
+        if self.is_root and not self.context.stretchy.isdisjoint(self.definition.variables):
+            return self.target.threads  # Each call then tests whether its sizes make them pay.
+        is_small = cycles < costs.PARALLEL_CYCLES / _PARALLEL_UNCERTAINTY
         if not self.is_root or self.target.threads == 1 or is_small:
             return 1
-        is_large = cycles > _PARALLEL_UNCERTAINTY * _PARALLEL_CYCLES
-        if is_large or self.knob("parallel", [False, True], cycles >= _PARALLEL_CYCLES):
+        is_large = cycles > _PARALLEL_UNCERTAINTY * costs.PARALLEL_CYCLES
+        if is_large or self.knob("parallel", [False, True], cycles >= costs.PARALLEL_CYCLES):
             return self.target.threads
         return 1
 
@@ -118,9 +119,19 @@ class StageLoops:
             and costs.points(context.definition(producer))
         ]
 
+    def stretches(self, dim: Dim) -> bool:
+        """Whether the loop may run much longer than `dim.extent`, so must always be blocked."""
+        if self.context.stretchy.isdisjoint(dim.vars):
+            return False
+        if dim.axis in self._bounded:
+            return False
+        return dim.extent == math.prod(var.extent for var in dim.vars) or dim.axis in self._outer
+
     def split(self, dim: Dim, size: int) -> tuple[Dim, Dim]:
         """The outer and the inner loop. `stride` is meaningful only for the inner one."""
         outer, inner = self.stage.split(dim.axis, size)
+        self._bounded.add(inner)
+        (self._outer if self.stretches(dim) else self._bounded).add(outer)
         size = min(size, dim.extent)
         return Dim(outer, dim.vars, costs.ceil_div(dim.extent, size)), Dim(inner, dim.vars, size)
 
@@ -158,12 +169,16 @@ class StageLoops:
         one that is split, its part of a block is a multiple of `multiple`.
         """
         at = len(dims)
-        while at and dims[at - 1].extent <= max(size, multiple):
+        while (
+            at and dims[at - 1].extent <= max(size, multiple) and not self.stretches(dims[at - 1])
+        ):
             at -= 1
             size, multiple = size // dims[at].extent, 1
         if not at:
             return [], list(dims)
         part = costs.even_part(dims[at - 1].extent, size, multiple)
+        if self.stretches(dims[at - 1]):
+            part = max(size // multiple, 1) * multiple
         if part == 1:
             return list(dims[:at]), list(dims[at:])
         outer, inner = self.split(dims[at - 1], part)
@@ -183,7 +198,7 @@ class StageLoops:
         if not dims:
             return None
         tasks = self.fuse(dims)
-        if threads > 1 and tasks.extent > 1:
+        if threads > 1 and (tasks.extent > 1 or any(map(self.stretches, dims))):
             self.stage.parallel(tasks.axis)
         self.placed.append(tasks.axis)
         return tasks.axis

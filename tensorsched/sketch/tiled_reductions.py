@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from tensorsched.ir.expr import Read, Var
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
+from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
-from tensorsched.sketch import costs
 from tensorsched.sketch.blocking import choose_blocks
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.packing import AttachPoint, is_read_once, pack, panel_to_pack
@@ -101,6 +101,7 @@ def _place_microkernel(
     """Order the loops that update one tile, inside `outer`, and unroll and vectorize them."""
     loops, instruction = tiling.loops, tiling.instruction
     max_unroll = max(loops.max_unroll // (tile.rows * tile.vectors), 1)
+    is_fixed = loops.context.stretchy.isdisjoint(terms[-1].vars)
     if instruction:
         terms[-1], group = loops.split(terms[-1], instruction.group)
         vectors, lanes = loops.split(vector, instruction.lanes)
@@ -108,7 +109,7 @@ def _place_microkernel(
     elif tiling.window and len(terms) > 1:
         # The window goes inside the rows, so that only one row's window of vectors is live.
         unrolled, inner = [*rows, terms.pop()], [vector]
-    elif terms[-1].extent <= min(_SHORT_LOOP, max_unroll) or tiling.window:
+    elif tiling.window or (is_fixed and terms[-1].extent <= min(_SHORT_LOOP, max_unroll)):
         unrolled, inner = [terms.pop(), *rows], [vector]
     else:
         extent, options = terms[-1].extent, [n for n in (1, 2, 4) if n <= max_unroll]

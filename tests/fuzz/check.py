@@ -19,6 +19,7 @@ import numpy as np
 import tensorsched as ts
 from benchmarks.ptxas import PTXAS, assemble
 from tensorsched.codegen import emit, native
+from tensorsched.ir.extents import evaluated, sizes_in
 from tensorsched.lowering import pipeline
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
@@ -157,10 +158,11 @@ def check(
     exact=True,
     exported=False,
     avx512=False,
+    calls=({},),
 ):
     """Build, and compare with `ts.evaluate` twice. `inputs` pairs each tensor with its bound.
 
-    Gives the names of the `CONSTRUCTS` in the code.
+    Gives the names of the `CONSTRUCTS` in the code. `calls` has the sizes of each pair of calls.
     """
     tensors = [tensor for tensor, _ in inputs]
     if seed % 4 == 0:
@@ -180,25 +182,30 @@ def check(
                 functools.partial(call, folder, "kernel", target), inputs, outputs, seed, exact
             )
     elif avx512 or resolve_target(target).runs_here:
-        _run_twice(kernel, inputs, outputs, seed, exact)
+        for sizes in calls:
+            _run_twice(kernel, inputs, outputs, seed, exact, sizes)
     elif target.startswith("cuda:") and PTXAS:
         assemble(kernel.source("ptx"), target.removeprefix("cuda:"))
     return constructs
 
 
-def _run_twice(kernel, inputs, outputs, seed, exact):
+def _shape_at(tensor, sizes):
+    return [evaluated(x, {s: sizes[s.name] for s in sizes_in([x])}) for x in tensor._array.shape]
+
+
+def _run_twice(kernel, inputs, outputs, seed, exact, sizes=None):
     reference = ts.evaluate([tensor for tensor, _ in inputs], outputs)
     # The second run has other data, so it cannot pass on what the first left in scratch memory.
     for at_end in (True, False):
         special = exact and not at_end and seed % 3 == 0
         arrays = [
-            random_array(tensor.shape, tensor.dtype, bound, (seed, n, at_end), special)
+            random_array(_shape_at(tensor, sizes), tensor.dtype, bound, (seed, n, at_end), special)
             for n, (tensor, bound) in enumerate(inputs)
         ]
         given = [Guarded(array, at_end) for array in arrays]
         for place, array in zip(given, arrays, strict=True):
             place.array[...] = array
-        results = [Guarded(np.empty(each.shape, each.dtype), at_end) for each in outputs]
+        results = [Guarded(np.empty(_shape_at(x, sizes), x.dtype), at_end) for x in outputs]
         wanted = _outcome(reference, arrays, None)
         got = _outcome(kernel, [x.array for x in given], tuple(x.array for x in results))
         assert all(x.is_intact() for x in given + results), "memory beside an array was written"
@@ -225,7 +232,9 @@ def _compare(name, got, wanted, exact):
         got, wanted = got.view(np.uint8), wanted.view(np.uint8)
     with np.errstate(all="ignore"):
         same = (got == wanted) | ((got != got) & (wanted != wanted))
-        if not exact:  # float32 work on numbers below 100, then one rounding to the result's type
+        if (
+            not exact and got.dtype.kind != "i"
+        ):  # float32 work on numbers below 100, then one rounding to the result's type
             tolerance = 1e-4 + 2 * float(ml_dtypes.finfo(got.dtype).eps)
             same = np.isclose(got.astype(float), wanted.astype(float), tolerance, 2e-4, True)
     if not same.all():

@@ -84,12 +84,12 @@ def _using(expressions, dtype):
 
 def _reduction(script, outer, axes, dtype):
     dice = script.dice
-    inner = Expressions(dice, outer.sources, outer.axes | axes)
+    inner = type(outer)(dice, outer.sources, outer.axes | axes)
     term, over = _using(inner, dtype), f"axis=[{', '.join(axes)}]"
     kind = dice.weighted({"sum": 10, "extreme": 3, "position": 2, "own": 2, "nested": 1})
     if kind == "nested":
         deepest = script.reduce_axes([dice.between(1, 4)])
-        below = _using(Expressions(dice, outer.sources, inner.axes | deepest), dtype)
+        below = _using(type(outer)(dice, outer.sources, inner.axes | deepest), dtype)
         term = add(term, total(below, deepest))
     if kind == "extreme":
         bound = term.bound if dtype in EXACT else widest(dtype)
@@ -119,7 +119,7 @@ def _scan(script, expressions, dtype):
     others = {name: size for name, size in axes.items() if name != along}
     steps = axes[along] + 1
     term = held(_using(expressions, dtype), 2**24 // steps)
-    start = held(Expressions(dice, expressions.sources, others).leaf(dtype), 2**24 // steps)
+    start = held(type(expressions)(dice, expressions.sources, others).leaf(dtype), 2**24 // steps)
     bound = steps * max(term.bound, start.bound) if dtype in EXACT else widest(dtype)
     if dice.chance(25):  # each component takes the other's previous value
         step, init, count = f"(last[1], last[0] + {term.text})", f"({start.text}, 1)", 2

@@ -4,8 +4,10 @@ import math
 
 import tensorsched as ts
 from tensorsched.ir.expr import is_op
+from tensorsched.ir.extents import evaluated, is_fixed, most
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.walk import postorder
+from tensorsched.language.sizes import extent_of
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
@@ -47,6 +49,19 @@ class Steps:
         self.plain_code = _cost(self.s._state, target)[1]
 
     def schedule(self):
+        """With sizes, a part of the steps may go to a version of the schedule."""
+        whole, sizes = self.s, self.s._state.sizes
+        for _ in range(self.dice.pick((0, 0, 1, 2)) if sizes else 0):
+            size = self.dice.pick(sizes).name
+            condition = self.dice.pick(("{} == 1", "{} <= 8", "{} > 16", "({0} > 1) & ({0} < 9)"))
+            self.script.run(f"whole, s = s, s.specialize({condition.format(size)})")
+            self.s = self.script.names["s"]
+            self._all_stages()
+            self.script.run("s = whole")
+            self.s, self.wild = whole, False
+        self._all_stages()
+
+    def _all_stages(self):
         dice, done = self.dice, set()
         while waiting := [stage for stage in self.s.stages if stage not in done]:
             done.add(waiting[-1])
@@ -169,7 +184,9 @@ class Steps:
         return self._on_loop(stage, "t.vectorize({})", _is_free, favourite=-1)
 
     def unroll(self, stage):
-        return self._on_loop(stage, "t.unroll({})", lambda loop: loop.extent < 9, favourite=-1)
+        return self._on_loop(
+            stage, "t.unroll({})", lambda loop: most(extent_of(loop.extent)) < 9, favourite=-1
+        )
 
     def parallel(self, stage):
         return self._on_loop(
@@ -280,9 +297,17 @@ def _cost(state, target):
             sizes = [(state.plans[x.stage].kind(x), geometries[x.stage].extents[x]) for x in loops]
             found = postorder(geometry.plan.definition.expressions)
             nodes = sum(_NODES_A_FUNCTION if is_op(x, *MATH_FUNCTIONS) else 1 for x in found)
-            work += nodes * math.prod(size for _, size in sizes)
+            work += nodes * math.prod(_at_most(size) for _, size in sizes)
+            sizes = [(kind, most(n)) for kind, n in sizes]
             lanes = lanes_for(geometry.plan.definition, target)
             vectors = [-(-n // lanes) for kind, n in sizes if kind == "vectorized"]
             copies = [n for kind, n in sizes if kind == "unrolled"]
             code += nodes * math.prod(copies + [n if n <= 16 else 4 for n in vectors])
     return work, code
+
+
+def _at_most(extent):
+    """At the largest sizes that a case is called with. Data gives no longer range than this."""
+    if is_fixed(extent):
+        return extent if extent < 2**30 else max(extent * 50 >> 40, 1)
+    return evaluated(extent, dict.fromkeys(extent.sizes, 41))

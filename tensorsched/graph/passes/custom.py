@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from tensorsched.errors import ComputeError
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import meaning_of, redirected
-from tensorsched.language.definition import Array, Definition
+from tensorsched.graph.structure import redirected
+from tensorsched.language.definition import Array, Definition, meaning_of
 from tensorsched.language.tensor import Tensor, arrays_of, placeholder
 
 

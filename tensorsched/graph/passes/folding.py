@@ -10,7 +10,7 @@ from tensorsched.graph.structure import array_of, can_fault, changed, data_of
 from tensorsched.ir.expr import Const, Expr, Read
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.stages import Grid, compute_stage
-from tensorsched.sketch import costs
+from tensorsched.lowering import costs
 
 # Folding uses the NumPy evaluator, which is slow. This limit is set by hand.
 _MAX_POINTS = 2**16

@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tensorsched.graph.ir import Editor, Graph
-from tensorsched.graph.structure import meaning_of
-from tensorsched.language.definition import Definition
+from tensorsched.language.definition import Definition, meaning_of
 
 
 def share_subexpressions(graph: Graph) -> Graph:

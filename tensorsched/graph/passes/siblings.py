@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from tensorsched.graph.ir import Editor, Graph
-from tensorsched.graph.structure import in_standard_variables, is_elementwise
+from tensorsched.graph.structure import is_elementwise
 from tensorsched.ir.expr import Expr, Monoid, Var
 from tensorsched.ir.walk import reads_in, substitute
-from tensorsched.language.definition import Array, Definition, combine
+from tensorsched.language.definition import Array, Definition, combine, in_standard_variables
 from tensorsched.language.kinds import Reduction
 from tensorsched.sketch.groups import is_contraction
 

@@ -1,7 +1,7 @@
 """JSON data as a computation. The data may come from anywhere, so all of it is verified."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,22 @@ from numpy.typing import NDArray
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError
-from tensorsched.ir.expr import Expr, Monoid, Var, is_op
+from tensorsched.ir.expr import Expr, Monoid, SizeVar, Var, is_op
+from tensorsched.ir.extents import as_extent
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import DType
+from tensorsched.ir.types import INDEX, DType
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.kinds import MAP, Reduction, Scan, StageKind
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.serial.encode import VERSION, Json, variables
 from tensorsched.language.serial.guards import refuse_unguarded_stages
 from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, require
 from tensorsched.language.snapshots import snapshot
 from tensorsched.language.tensor import checked_name, checked_shape
 
-_TYPE = re.compile(r"(\w+)\[((?:\d{1,20},)*\d{1,20})?\]", re.ASCII)
+_TYPE = re.compile(r"(\w+)\[((?:e?\d{1,20},)*e?\d{1,20})?\]", re.ASCII)
+Named = Mapping[str, Expr]
 # A prime, so that the rows of a stand-in differ whatever their length.
 _PATTERN_LENGTH = 4099
 
@@ -56,25 +59,49 @@ def _pairs(data: Json, field: str) -> list[tuple[str, Any]]:
     return [(checked_name(name), value) for name, value in rows]
 
 
-def _type(text: object, name: str) -> tuple[tuple[int, ...], DType]:
+def _type(text: object, name: str, extents: Named = {}) -> tuple[tuple[int, ...], DType]:
     found = _TYPE.fullmatch(expect(text, str, "a tensor's type"))
     if found is None:
         raise ComputeError(f"{text!r:.60} is not a type such as float32[2,3].")
-    sizes = [int(size) for size in found[2].split(",")] if found[2] else []
-    return checked_shape(sizes, name), dtype_named(found[1])
+    sizes = [int(x) if x.isdigit() else x for x in found[2].split(",")] if found[2] else []
+    return checked_shape([_extent(x, extents) for x in sizes], name), dtype_named(found[1])
+
+
+def _extent(given: object, extents: Named) -> int:
+    if isinstance(given, str) and given in extents:
+        return as_extent(extents[given])
+    return expect(given, int, "an extent")
+
+
+def _sizes(data: Json) -> tuple[Named, Named]:
+    """The sizes and the extents, by the names that the rest of the data knows them by."""
+    if "sizes" not in data:
+        return {}, {}
+    sizes = []
+    for row in _listed(data, "sizes"):
+        require(len(expect(row, list, "a size")) == 4, "a size has a name and three numbers.")
+        lo, hi, typical = (expect(x, int, "a size's range") for x in (*row[1:3], row[3] or 0))
+        is_sound = 0 <= lo < hi <= limits.TENSOR_ELEMENTS and typical >= 0
+        require(is_sound, "a size has an impossible range.")
+        sizes.append(SizeVar(checked_name(row[0]), lo, hi, typical or None))
+    named, table = variables(n=sizes), expect(data.get("extents"), dict, '"extents"')
+    extents = NodeTable(table.get("nodes"), named, []).resolve(table.get("results"))
+    require(all(each.dtype is INDEX for each in extents), "an extent is not an index.")
+    return named, variables(e=extents)
 
 
 def _computation(data: Json) -> Computation:
     version = expect(data.get("version"), int, '"version"')
-    require(version == VERSION, f"it is not in format {VERSION}. Upgrade tensorsched to read it.")
-    inputs = [Array(name, *_type(text, name)) for name, text in _pairs(data, "inputs")]
+    require(1 <= version <= VERSION, f"it is in format {version}. Upgrade tensorsched to read it.")
+    sizes, extents = _sizes(data)
+    inputs = [Array(name, *_type(text, name, extents)) for name, text in _pairs(data, "inputs")]
     arrays = inputs + [_constant(name, text) for name, text in _pairs(data, "constants")]
     stages = _listed(data, "stages")
     require(len(stages) <= limits.STAGES, f"it has more than {limits.STAGES:,} stages.")
     for stage in stages:
         name = checked_name(expect(stage, dict, "a stage").get("name"))
         try:
-            arrays += _stage(name, stage, arrays).outputs
+            arrays += _stage(name, stage, arrays, sizes, extents).outputs
         except ComputeError as error:
             raise ComputeError(f"stage {quote(name)}: {error}") from None
     outputs = [pick(arrays, number, "an output") for number in _listed(data, "outputs")]
@@ -92,8 +119,10 @@ def _constant(name: str, text: object) -> Array:
     return Array(name, shape, dtype, data=data)
 
 
-def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
-    types = [_type(text, name) for text in _listed(data, "types")]
+def _stage(
+    name: str, data: Json, arrays: Sequence[Array], sizes: Named, extents: Named
+) -> Definition:
+    types = [_type(text, name, extents) for text in _listed(data, "types")]
     require(len({shape for shape, _ in types}) == 1, "it needs outputs, all of one shape.")
     names, shape = _listed(data, "axes"), types[0][0]
     require(len(names) == len(shape), "it needs one axis for each dimension.")
@@ -102,11 +131,11 @@ def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
     kinds = data.keys() & {"reduce", "scan"}
     require(len(kinds) == bool(carried), "a state goes with one reduction or one scan.")
     state = tuple(Var("total" if "reduce" in kinds else "previous", dtype=t) for t in carried)
-    named = variables(i=axes, s=state)
+    named = {**variables(i=axes, s=state), **sizes}
     kind: StageKind = MAP
     if "reduce" in kinds:
         reduce = expect(data["reduce"], dict, '"reduce"')
-        over = _reduce_axes(reduce)
+        over = _reduce_axes(reduce, extents)
         left, right = (tuple(Var(side, dtype=dtype) for dtype in carried) for side in "ab")
         named |= variables(k=over, a=left, b=right)
     table = NodeTable(data.get("nodes"), named, arrays)
@@ -132,10 +161,10 @@ def _stage(name: str, data: Json, arrays: Sequence[Array]) -> Definition:
     return Definition(name, axes, results, kind=kind).with_new_outputs()
 
 
-def _reduce_axes(reduce: Json) -> tuple[Var, ...]:
-    pairs = _pairs(reduce, "axes")
-    checked_shape([expect(extent, int, "an extent") for _, extent in pairs], "the reduction")
-    return tuple(Var(name, extent) for name, extent in pairs)
+def _reduce_axes(reduce: Json, extents: Named) -> tuple[Var, ...]:
+    axes = tuple(Var(name, _extent(extent, extents)) for name, extent in _pairs(reduce, "axes"))
+    checked_shape([axis.extent for axis in axes if not is_unbounded(axis)], "the reduction")
+    return axes
 
 
 def _fill_constants(computation: Computation) -> None:

@@ -1,26 +1,29 @@
 """A computation as plain JSON data. docs/records.md describes the format."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
-from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var
+from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, SizeVar, Var
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Computation, Definition
 from tensorsched.language.kinds import Map, Reduction, Scan
+from tensorsched.language.ranges import is_unbounded
 
-VERSION = 1
+# A computation is written in the oldest version that can hold it. Version 2 adds sizes, and ranges
+# of reductions that come from data.
+VERSION = 2
 
 Json = dict[str, Any]
 # A node of the stage's table by its position, or a variable by its role and position.
 Reference = int | str
 
 
-def type_text(array: Buffer) -> str:
-    return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+def type_text(array: Buffer, extent: Callable[[int], object] = lambda x: x) -> str:
+    return f"{array.dtype.name}[{','.join(str(extent(each)) for each in array.shape)}]"
 
 
-def variables(**roles: Sequence[Var]) -> dict[str, Var]:
+def variables(**roles: Sequence[Expr]) -> dict[str, Expr]:
     """A stage's variables by the names that its nodes know them by: i0, i1, k0 and so on."""
     return {f"{role}{n}": var for role, group in roles.items() for n, var in enumerate(group)}
 
@@ -30,37 +33,60 @@ def to_json(computation: Computation) -> Json:
     computed = [array for stage in computation.definitions for array in stage.outputs]
     arrays = (*computation.inputs, *computation.constants, *computed)
     numbers: dict[Buffer, int] = {array: n for n, array in enumerate(arrays)}
-    return {
-        "version": VERSION,
-        "inputs": [[array.name, type_text(array)] for array in computation.inputs],
+    sizes, extents = variables(n=computation.sizes), dict[Expr, str]()
+
+    def extent(value: int) -> int | str:
+        return value if isinstance(value, int) else extents.setdefault(value, f"e{len(extents)}")
+
+    over = [axis for stage in computation.definitions for axis in stage.reduce_axes]
+    data: Json = {
+        "version": VERSION if sizes or any(map(is_unbounded, over)) else 1,
+        "inputs": [[array.name, type_text(array, extent)] for array in computation.inputs],
         "constants": [[array.name, type_text(array)] for array in computation.constants],
-        "stages": [_stage(stage, numbers) for stage in computation.definitions],
+        "stages": [_stage(stage, numbers, sizes, extent) for stage in computation.definitions],
         "outputs": [numbers[array] for array in computation.outputs],
     }
+    if sizes:
+        data["sizes"] = [[x.name, x.lo, x.hi, x.typical] for x in computation.sizes]
+        nodes, references = _table(list(extents), sizes, numbers)
+        data["extents"] = {"nodes": nodes, "results": [references[each] for each in extents]}
+    return data
 
 
-def _stage(stage: Definition, numbers: Mapping[Buffer, int]) -> Json:
+def _table(
+    roots: Sequence[Expr], named: Mapping[str, Expr], numbers: Mapping[Buffer, int]
+) -> tuple[list[list[Any]], dict[Expr, Reference]]:
+    references: dict[Expr, Reference] = {var: name for name, var in named.items()}
+    nodes: list[list[Any]] = []
+    order = postorder(roots)
+    used = {*roots, *(arg for node in order for arg in _operands(node))}  # all but reads' masks
+    for node in order:
+        if node in used and not isinstance(node, Var | SizeVar):
+            references[node] = len(nodes)
+            nodes.append(_node(node, [references[arg] for arg in _operands(node)], numbers))
+    return nodes, references
+
+
+def _stage(
+    stage: Definition,
+    numbers: Mapping[Buffer, int],
+    sizes: Mapping[str, Expr],
+    extent: Callable[[int], int | str],
+) -> Json:
     kind, state = stage.kind, stage.kind.state
     roots, named = stage.expressions, variables(i=stage.axes, s=state)
     if isinstance(kind, Reduction):
         monoid = kind.monoid
         roots += (*monoid.combined, *monoid.identity)
         named |= variables(k=kind.axes, a=monoid.left, b=monoid.right)
-    references: dict[Expr, Reference] = {var: name for name, var in named.items()}
-    nodes: list[list[Any]] = []
-    order = postorder(roots)
-    used = {*roots, *(arg for node in order for arg in _operands(node))}  # all but reads' masks
-    for node in order:
-        if node in used and not isinstance(node, Var):
-            references[node] = len(nodes)
-            nodes.append(_node(node, [references[arg] for arg in _operands(node)], numbers))
+    nodes, references = _table(roots, {**named, **sizes}, numbers)
 
     def refer(exprs: Sequence[Expr]) -> list[Reference]:
         return [references[expr] for expr in exprs]
 
     data: Json = {
         "name": stage.name,
-        "types": [type_text(array) for array in stage.outputs],
+        "types": [type_text(array, extent) for array in stage.outputs],
         "axes": [axis.name for axis in stage.axes],
     }
     if state:
@@ -70,7 +96,7 @@ def _stage(stage: Definition, numbers: Mapping[Buffer, int]) -> Json:
             pass
         case Reduction():
             data["reduce"] = {
-                "axes": [[axis.name, axis.extent] for axis in kind.axes],
+                "axes": [[axis.name, extent(axis.extent)] for axis in kind.axes],
                 "terms": refer(kind.terms),
                 "combine": refer(kind.monoid.combined),
                 "identity": refer(kind.monoid.identity),

@@ -24,13 +24,14 @@ def refuse_unguarded_stages(computation: Computation) -> Unguarded:
     # A declared reduction is put back in one place only. Only forged data can grow past this size.
     most = 8 * sum(len(postorder(stage.expressions)) for stage in computation.definitions)
     for stage in computation.definitions:
-        if not all(stage.shape):
+        # A read that sizes take outside its tensor is masked, so is safe without a proof.
+        if not all(stage.shape) or stage.sizes:
             continue
         exprs = as_declared(stage, unguarded)
         if unguarded and len(postorder(exprs)) > most:
             raise ComputeError(f"{quote(stage.name)} relies on reads that nothing guards.")
         try:
-            refuse_unguarded_reads(stage.name, exprs)
+            refuse_unguarded_reads(stage.name, stage.axes, exprs)
         except ComputeError:
             bare = stage.reduction and stage.results == stage.reduction.state
             if not bare or not set(stage.outputs).isdisjoint(computation.outputs):

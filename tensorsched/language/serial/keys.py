@@ -11,7 +11,10 @@ _WITH_ATTRIBUTE = ("const", "linear", "read", "cast")
 
 
 def key_of(computation: Computation) -> str:
-    """Covers structure, shapes, types, literals and which tensors are constant; no names."""
+    """Covers structure, shapes, types, literals and which tensors are constant; no names.
+
+    It leaves out the ranges of the sizes, so that a record serves whatever range is declared.
+    """
     return _hash_computation(to_json(computation), sized=True)
 
 
@@ -26,7 +29,9 @@ def _hash(*parts: object) -> str:
 
 def _hash_computation(data: Json, sized: bool) -> str:
     given = [[_type(text, sized) for _, text in data[role]] for role in ("inputs", "constants")]
-    return _hash(given, [_hash_stage(stage, sized) for stage in data["stages"]], data["outputs"])
+    stages = [_hash_stage(stage, sized) for stage in data["stages"]]
+    extents = [_hash_stage(data["extents"] | {"types": []}, sized)] if "extents" in data else []
+    return _hash(given, stages, data["outputs"], *extents * sized)
 
 
 def _type(text: str, sized: bool) -> object:

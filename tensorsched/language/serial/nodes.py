@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Const, Expr, Read, Var, is_op
+from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read
+from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64, UINT64, DType
+from tensorsched.ir.walk import checked_read
 from tensorsched.language.definition import Array
 
 # A declared index stays under a quarter of this, which leaves room for the difference of two.
@@ -41,7 +43,7 @@ def dtype_named(name: object) -> DType:
 
 
 class NodeTable:
-    def __init__(self, rows: object, named: Mapping[str, Var], arrays: Sequence[Array]) -> None:
+    def __init__(self, rows: object, named: Mapping[str, Expr], arrays: Sequence[Array]) -> None:
         self._named, self._arrays = named, arrays
         self._nodes: list[Expr] = []
         for row in expect(rows, list, "the table of nodes"):
@@ -103,7 +105,7 @@ def _literal(type_name: object, value: Any) -> Expr:
 
 
 def _in_range(expr: Expr) -> Expr:
-    require(max(-expr.lo, expr.hi) < _INDEX_RANGE, "index arithmetic may overflow.")
+    require(expr.sizes or max(-expr.lo, expr.hi) < _INDEX_RANGE, "index arithmetic may overflow.")
     return expr
 
 
@@ -120,7 +122,11 @@ def _read(array: Array, indices: tuple[Expr, ...]) -> Expr:
         require(position.dtype is INDEX, "a read's index is not an index.")
         # The proof of bounds leaves these out, because a declaration clamps them.
         if position.reads or any(var.dtype is not INDEX for var in position.vars):
-            require(position.lo >= 0 and position.hi < extent, "an index from data is not clamped.")
+            is_clamped = make.within([position], [extent]) is TRUE
+            require(
+                is_clamped or (position.sizes and not is_fixed(extent)),
+                "an index from data is not clamped.",
+            )
     return Read(array, indices)
 
 
@@ -134,6 +140,6 @@ def _accepts(name: str, args: Sequence[Expr]) -> bool:
 
 
 def _checks_its_own_read(element: Expr, data: Expr, size: Expr, axis: Expr) -> bool:
-    for _ in range(limits.RANK):
-        element = element.args[0] if is_op(element, "checked") else element
-    return isinstance(element, Read) and element.buffer.shape[axis.lo : axis.lo + 1] == (size.lo,)
+    read = checked_read(element)
+    extents = read.buffer.shape[axis.lo : axis.lo + 1] if read else ()
+    return any(size in (ZERO, index.as_index(extent)) for extent in extents)

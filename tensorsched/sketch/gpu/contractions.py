@@ -24,12 +24,12 @@ from dataclasses import dataclass
 from tensorsched import limits
 from tensorsched.ir.expr import Read, is_op
 from tensorsched.ir.walk import postorder
+from tensorsched.lowering import costs
 from tensorsched.lowering.gpu.kernel import ALIGNMENT
 from tensorsched.schedule import Instruction
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.threads import WARP
-from tensorsched.sketch import costs
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.gpu.thread_mapping import (
     bind_blocks,

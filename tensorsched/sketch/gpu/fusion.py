@@ -20,10 +20,10 @@ needs the form that `online_softmax` accepts, with the division after the weight
 import math
 from collections.abc import Mapping
 
+from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
 from tensorsched.schedule.online import find_softmax
 from tensorsched.schedule.threads import WARP
-from tensorsched.sketch import costs
 from tensorsched.sketch.gpu.contractions import divisor_near, schedule_contraction
 from tensorsched.sketch.gpu.thread_mapping import (
     MIN_TEAM,

@@ -23,9 +23,9 @@ from tensorsched import limits
 from tensorsched.ir.expr import Read
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
+from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
 from tensorsched.schedule.threads import WARP
-from tensorsched.sketch import costs
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import transposed_read
 from tensorsched.sketch.groups import is_contraction

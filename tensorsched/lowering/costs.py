@@ -5,13 +5,16 @@ that were set by hand. They choose only the defaults, and the tuner measures the
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from tensorsched.ir.expr import Expr, Op, is_op
+from tensorsched.ir import index
+from tensorsched.ir.expr import TRUE, Expr, Op, is_op
+from tensorsched.ir.extents import ceil_div as ceil_div
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
+from tensorsched.language.ranges import is_unbounded
 
 # The core starts two vector operations and two loads in each cycle, as most recent ones can.
 PER_CYCLE = 2
@@ -21,6 +24,8 @@ CACHE_LINE = 64
 # How many simple operations a slow one counts as.
 _OPERATIONS = {**dict.fromkeys(MATH_FUNCTIONS, 16), "div": 6, "sqrt": 8, "floordiv": 16, "mod": 16}
 _STORE_CYCLES = 2
+# Below this many cycles, waking a second thread costs about as much as it saves.
+PARALLEL_CYCLES = 16_000
 
 
 def arithmetic(exprs: Iterable[Expr]) -> int:
@@ -73,8 +78,16 @@ def cycles(definition: Definition, lanes: int) -> float:
     return (points(definition) * operations_per_point(definition) / PER_CYCLE + stores) / lanes
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def threads_pay(definitions: Iterable[Definition], lanes: Callable[[Definition], int]) -> Expr:
+    """The test of the sizes that tells whether these stages are work enough for threads."""
+    work, scale = 0, 64  # Whole numbers serve, if the unit is a fraction of a cycle.
+    for each in definitions:
+        if any(map(is_unbounded, each.reduce_axes)):
+            return TRUE
+        per_point = ceil_div(scale * operations_per_point(each), PER_CYCLE * lanes(each))
+        per_element = ceil_div(scale * _STORE_CYCLES, lanes(each))
+        work += points(each) * per_point + math.prod(each.shape) * per_element
+    return index.at_most(PARALLEL_CYCLES * scale, work)
 
 
 def floor_power_of_two(number: float) -> int:

@@ -1,0 +1,76 @@
+"""Extents, which are ints or expressions of sizes, and what Python's operators cannot do on them."""
+
+from collections.abc import Iterable, Mapping
+from typing import cast
+
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import Expr, SizeVar
+from tensorsched.ir.walk import postorder, replace_nodes
+
+# What the rules aim at for a size that has no `typical`: several tiles and several tasks.
+_USUAL_SIZE = 256
+
+
+def as_extent(expr: Expr) -> int:
+    """An int if the expression is constant. `ir.expr` says why both are annotated so."""
+    return expr.lo if expr.lo == expr.hi else cast(int, expr)
+
+
+def arithmetic(name: str, a: int | Expr, b: int | Expr) -> int:
+    return as_extent(make.op(name, index.as_index(a), index.as_index(b)))
+
+
+def is_fixed(*extents: int) -> bool:
+    return all(isinstance(each, int) for each in extents)
+
+
+def most(extent: int) -> int:
+    """The highest value that the extent may have."""
+    return extent if isinstance(extent, int) else extent.hi
+
+
+def smaller(a: int, b: int) -> int:
+    return min(a, b) if is_fixed(a, b) else as_extent(index.minimum(a, b))
+
+
+def larger(a: int, b: int) -> int:
+    return max(a, b) if is_fixed(a, b) else as_extent(index.maximum(a, b))
+
+
+def greatest(extents: Iterable[int]) -> int:
+    """The greatest of any number of extents, or 0. This tries no proof, since that is slow."""
+    found = [*map(index.as_index, dict.fromkeys(extents))] or [index.as_index(0)]
+    while len(found) > 1:
+        a, b = found.pop(0), found.pop(0)
+        gap = index.sub(a, b)
+        if gap.lo >= 0 or gap.hi <= 0:
+            found.append(a if gap.lo >= 0 else b)
+        else:
+            found.append(index.atom("max", (a, b), max(a.lo, b.lo), max(a.hi, b.hi)))
+    return as_extent(found[0])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def sizes_in(extents: Iterable[int | Expr]) -> list[SizeVar]:
+    """The distinct sizes, each extent's in the order of their names."""
+    groups = (each.sizes for each in extents if not isinstance(each, int))
+    return list(dict.fromkeys(x for group in groups for x in sorted(group, key=lambda x: x.name)))
+
+
+def evaluated(extent: int, values: Mapping[SizeVar, int]) -> int:
+    """The extent with `values` in the place of those sizes."""
+    if isinstance(extent, int):
+        return extent
+    given = {x: index.as_index(values[x]) for x in postorder([extent]) if x in values}
+    return as_extent(replace_nodes([extent], given)[0])
+
+
+def typical(extent: int) -> int:
+    """The extent's value when each size has its typical one."""
+    if isinstance(extent, int):
+        return extent
+    wanted = {x: _USUAL_SIZE if x.typical is None else x.typical for x in extent.sizes}
+    return evaluated(extent, {x: min(max(value, x.lo), x.hi) for x, value in wanted.items()})

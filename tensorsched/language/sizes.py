@@ -1,0 +1,228 @@
+"""Sizes that are known only when a kernel is called, as users hold them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tensorsched import limits
+from tensorsched.errors import ComputeError
+from tensorsched.ir import index
+from tensorsched.ir.expr import Const, Expr, SizeVar
+from tensorsched.ir.extents import as_extent, typical
+from tensorsched.ir.types import BOOL, INDEX, Number
+from tensorsched.language import guards
+from tensorsched.language.value import Value, apply, as_value
+
+# While a function is traced, this makes a size an operand of NumPy's functions.
+as_operand: ContextVar[Callable[[Size], Any] | None] = ContextVar("as_operand", default=None)
+
+
+def _operator(name: str, ufunc: np.ufunc, swapped: bool = False) -> Callable[[Size, Any], Any]:
+    def method(self: Size, other: Any) -> Any:
+        if isinstance(other, np.ndarray | np.generic) and as_operand.get():
+            return ufunc(other, self) if swapped else ufunc(self, other)
+        return _applied(name, other, self) if swapped else _applied(name, self, other)
+
+    return method
+
+
+def _applied(name: str, *operands: Any) -> Any:
+    given = [int(x) if isinstance(x, np.integer) else x for x in operands]
+    if not all(isinstance(x, Value | int | float | np.generic) for x in given):
+        return NotImplemented
+    if any(isinstance(x, Value) and not isinstance(x, Size) for x in given):
+        return apply(name, *given)
+    if name == "pow" and type(given[1]) is int and 0 <= given[1] <= limits.RANK:
+        return given[0] ** (given[1] - 1) * given[0] if given[1] else 1
+    result = settled(apply(name, *given))
+    if name in ("eq", "ne") and isinstance(result, Size):
+        # Sizes of one name are one size, even if they were declared with other options.
+        return _Equality(result._expr, (repr(given[0]) == repr(given[1])) == (name == "eq"))
+    return result
+
+
+class Size(Value):
+    """A number that depends on sizes alone. It serves as an extent, and as a value in a body."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return hash(self._expr)
+
+    def _refusal(self, what: str) -> ComputeError:
+        return ComputeError(
+            f"{self} has no {what} until the kernel is called. Use ts.where for `if`, ts.minimum "
+            "and ts.maximum for min() and max(), or give a fixed size."
+        )
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        if self._expr.dtype is not BOOL:
+            return bool(self != 0)
+        if (tracing := guards.current.get()) is None:
+            raise self._refusal("truth value")
+        return tracing.decide(self._expr)
+
+    def _number(self) -> Number:
+        if (tracing := guards.current.get()) is None:
+            raise self._refusal("value")
+        return tracing.number(self._expr)
+
+    def __index__(self) -> int:  # type: ignore[override]
+        return operator.index(self._number())  # type: ignore[arg-type]
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:  # type: ignore[override]
+        return float(self._number())
+
+    __trunc__ = __int__  # type: ignore[assignment]
+
+    def __round__(self, digits: Any = None) -> Any:  # type: ignore[override]
+        return self if self._expr.dtype is INDEX and not digits else round(self._number(), digits)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:  # type: ignore[override]
+        return np.array(self._number(), dtype)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._number(), specification) if specification else repr(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
+        if convert := as_operand.get():
+            operands = [convert(x) if isinstance(x, Size) else x for x in given]
+            return getattr(ufunc, method)(*operands, **options)
+        name = _BY_UFUNC.get(ufunc) if method == "__call__" and not options else None
+        return _applied(name, *given) if name else NotImplemented
+
+    def __neg__(self) -> Any:
+        return _applied("neg", self)
+
+    def __abs__(self) -> Any:
+        return _applied("abs", self)
+
+    def __invert__(self) -> Any:
+        return _applied("not", self)
+
+    __add__, __radd__ = _operator("add", np.add), _operator("add", np.add, True)
+    __sub__, __rsub__ = _operator("sub", np.subtract), _operator("sub", np.subtract, True)
+    __mul__, __rmul__ = _operator("mul", np.multiply), _operator("mul", np.multiply, True)
+    __truediv__, __rtruediv__ = _operator("div", np.divide), _operator("div", np.divide, True)
+    __floordiv__ = _operator("floordiv", np.floor_divide)
+    __rfloordiv__ = _operator("floordiv", np.floor_divide, True)
+    __mod__, __rmod__ = _operator("mod", np.mod), _operator("mod", np.mod, True)
+    __pow__, __rpow__ = _operator("pow", np.power), _operator("pow", np.power, True)
+    __and__ = __rand__ = _operator("and", np.bitwise_and)
+    __or__ = __ror__ = _operator("or", np.bitwise_or)
+    __lshift__, __rshift__ = _operator("shl", np.left_shift), _operator("shr", np.right_shift)
+    __lt__, __gt__ = _operator("lt", np.less), _operator("lt", np.less, True)
+    __le__, __ge__ = _operator("le", np.less_equal), _operator("le", np.less_equal, True)
+    __eq__, __ne__ = _operator("eq", np.equal), _operator("ne", np.not_equal)
+
+
+_BY_UFUNC = {
+    np.add: "add",
+    np.subtract: "sub",
+    np.multiply: "mul",
+    np.divide: "div",
+    np.floor_divide: "floordiv",
+    np.mod: "mod",
+}
+
+
+class _Equality(Size):
+    """Outside a trace, its truth is whether the two sides are the same at every size.
+
+    That lets shapes be compared as tuples are.
+    """
+
+    __slots__ = ("_at_every_size",)
+
+    def __init__(self, expr: Expr, at_every_size: bool) -> None:
+        super().__init__(expr)
+        self._at_every_size = at_every_size
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return super().__bool__() if guards.current.get() else self._at_every_size
+
+
+def settled(value: Value) -> Any:
+    """A Python number if the value is a constant index or bool, and a `Size` if it can be one."""
+    expr = value._expr
+    if isinstance(expr, Const) and expr.dtype in (INDEX, BOOL):
+        return expr.value
+    return as_size_if_so(value)
+
+
+def as_size_if_so(value: Value) -> Value:
+    return Size(value._expr, value._weak) if value._expr.is_of_sizes else value
+
+
+def size(name: str, *, typical: int | None = None, most: int | None = None) -> Size:
+    """A size that is read from the arguments of each call. Sizes of one name are one size.
+
+    The rules and the tuner aim at `typical`. A call with a size above `most` is refused.
+    """
+    if not isinstance(name, str) or not name:
+        raise ComputeError(f"a size's name must be a string that is not empty, got {name!r}.")
+    highest = _option(name, "most", most, limits.TENSOR_ELEMENTS) or limits.TENSOR_ELEMENTS
+    return Size(SizeVar(name, 0, highest, _option(name, "typical", typical, highest)))
+
+
+def _option(name: str, option: str, value: object, highest: int) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, int | np.integer) or not 1 <= value <= highest:
+        raise ComputeError(
+            f"size {name!r} has {option}={value!r}. Give a whole number from 1 to {highest:,}."
+        )
+    return int(value)
+
+
+def extent_of(given: Any) -> int:
+    """A user's extent as the compiler holds it. One of sizes is empty where it is negative."""
+    if isinstance(given, Value) and given._expr.dtype is INDEX:
+        given = given._expr if given._expr.is_of_sizes else settled(given)
+    return as_extent(index.maximum(given, 0)) if isinstance(given, Expr) else operator.index(given)
+
+
+def for_users(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The inverse of `extent_of`, for a whole shape."""
+    return tuple([x if isinstance(x, int) else Size(x) for x in shape])
+
+
+def is_one(extent: int) -> bool:
+    """Whether an extent is 1 in every call. Unlike `extent == 1`, this makes no guard."""
+    return not isinstance(extent, Size) and extent == 1
+
+
+def may_be_zero(extent: int) -> bool:
+    return as_value(extent)._expr.lo <= 0
+
+
+def at_least(extent: int, least: int) -> int:
+    """`max(extent, least)`, with no guard."""
+    return max(extent, least) if is_number(extent, least) else _applied("max", extent, least)
+
+
+def at_most(extent: int, most: int) -> int:
+    return min(extent, most) if is_number(extent, most) else _applied("min", extent, most)
+
+
+def is_number(*extents: object) -> bool:
+    return not any(isinstance(each, Size) for each in extents)
+
+
+def surely(condition: object) -> bool:
+    """For a test that refuses arguments. Outside a trace, one that depends on sizes is false."""
+    is_open = isinstance(condition, Size) and guards.current.get() is None
+    return not is_open and bool(condition)
+
+
+def typical_of(extent: int) -> int:
+    """A number for choices that affect only speed."""
+    return typical(extent_of(extent))

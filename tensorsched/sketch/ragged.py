@@ -1,0 +1,39 @@
+"""Schedules a reduction whose range comes from data, such as a sparse matrix times a dense one.
+
+The range is known only inside the loops that it depends on. Those go outermost, and become the
+threads' tasks. If the result has another axis, that one is vectorized inside the terms:
+
+    for each block of rows, in parallel:
+      for i in the block:
+        for jo in range(columns // 32):
+          for k in range(starts[i + 1] - starts[i]):
+            for ji in vectorized(32):
+              C[i, j] += values[starts[i] + k] * B[indices[starts[i] + k], j]
+
+Otherwise the terms are added one at a time, since most such rows are shorter than a vector.
+"""
+
+from tensorsched.language.ranges import is_unbounded, stop_of
+from tensorsched.sketch.stage_loops import StageLoops, size_of
+
+# These are hand-set estimates. Rows differ in length, so the threads need many tasks to balance.
+_TASKS_PER_THREAD, _MAX_ROWS_IN_A_TASK = 32, 256
+_VECTORS = 4
+
+
+def schedule_ragged(loops: StageLoops) -> None:
+    reduction = loops.definition.reduction
+    assert reduction is not None
+    stops = [stop_of(reduction, axis) for axis in reduction.axes if is_unbounded(axis)]
+    deciding = {var for stop in stops if stop for var in stop.vars}
+    outer, inner = list(loops.spatial), []
+    if outer and outer[-1].vars[0] not in deciding:
+        outer[-1], vector = loops.split(outer[-1], _VECTORS * loops.lanes)
+        inner = [vector]
+    threads = loops.choose_threads()
+    rows = min(size_of(outer) // (threads * _TASKS_PER_THREAD), _MAX_ROWS_IN_A_TASK)
+    tasks, outer = loops.strip_mine(outer, max(rows, 1))
+    loops.place_tasks(tasks, threads)
+    loops.place_inner([*outer, *loops.reducing, *inner])
+    for dim in inner:
+        loops.stage.vectorize(dim.axis)
