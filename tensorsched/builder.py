@@ -9,26 +9,31 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorsched import pickling, records, settings
 from tensorsched.codegen import native
-from tensorsched.codegen.module import Module
+from tensorsched.codegen.module import Module, parameters_of
 from tensorsched.errors import Error, ScheduleError
 from tensorsched.forks import NO_FORK
+from tensorsched.ir.extents import as_extent, typical
 from tensorsched.ir.printer import format_program
 from tensorsched.ir.stmt import Program
 from tensorsched.language import serial
+from tensorsched.language.arguments import CallSizes, size_sources
 from tensorsched.language.definition import Computation
 from tensorsched.language.elementwise import Values
+from tensorsched.language.resizing import shapes_at, specialized
 from tensorsched.language.tensor import Tensor, computation_of
 from tensorsched.lowering import loop_nests, lower_program
 from tensorsched.runtime import Kernel, load
 from tensorsched.runtime.cache import cached_module
+from tensorsched.runtime.kernel import signature_of
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import define_again, defined_by_users
 from tensorsched.schedule.schedule import state_for
+from tensorsched.schedule.trace import SPECIALIZE
 from tensorsched.target import Target, resolve_target
 
 if TYPE_CHECKING:
@@ -38,6 +43,7 @@ Tensors = Tensor | Sequence[Tensor]
 Trace = Sequence[Sequence[object]]
 _Result = TypeVar("_Result")
 _RECORDS_TRIED = 3
+_MOST_SHAPES = 64
 
 
 def build(
@@ -58,6 +64,10 @@ def build(
     if checked and chip.gpu and not chip.gpu.simulated:
         raise Error('a GPU has no checked build. Use target="cuda-sim", which checks every access.')
 
+    if chip.gpu and computation.sizes:
+        steps = None if schedule is None else state_for(computation, schedule).trace
+        return _for_each_shape(computation, steps, chip, isinstance(outputs, Tensor), log, checked)
+
     def kernel_for(trace: Trace | None, plan: Callable[[], Schedule]) -> Kernel:
         def compiled() -> Module:
             return compile_module(computation, plan(), chip, checked)
@@ -70,6 +80,55 @@ def build(
         state_for(computation, schedule)
         return kernel_for(schedule.trace, lambda: schedule)
     return first_that_fits(computation, chip, log, kernel_for)
+
+
+def _for_each_shape(
+    computation: Computation,
+    trace: Trace | None,
+    target: Target,
+    single: bool,
+    log: records.Log,
+    checked: bool,
+) -> Kernel:
+    """A GPU's code has fixed shapes, so it is built when a call first brings its sizes."""
+    sources = size_sources(computation.inputs, computation.distinct_sizes)
+
+    @lru_cache(maxsize=_MOST_SHAPES)
+    def kernel_at(*values: int) -> Kernel:
+        fixed = specialized(computation, {x.name: n for x, n in zip(sources, values, strict=True)})
+        return _built(fixed, _without_versions(trace), target.name, single, checked, log)
+
+    def call(*given: object, **options: Any) -> Any:
+        sizes = CallSizes(computation.inputs, sources, given)
+        sizes.refuse_others(shapes_at(computation.inputs, sizes.values))
+        return kernel_at(*sizes.values.values())(*given, **options)
+
+    def source(kind: str) -> str:
+        return kernel_at(*(typical(as_extent(x)) for x in computation.distinct_sizes)).source(kind)
+
+    def refuse_export(*_: object) -> None:
+        raise Error("code for a GPU has fixed shapes. Declare it with numbers to export it.")
+
+    signature = signature_of(
+        *map(parameters_of, (computation.inputs, computation.outputs)), target.name
+    )
+    kernel = Kernel(call, source, signature)
+    kernel._export, kernel._recipe = (
+        refuse_export,
+        partial(_recipe, computation, trace, target, single, checked),
+    )
+    return kernel
+
+
+def _without_versions(trace: Trace | None) -> Trace | None:
+    return trace and [step for step in trace if step[0] != SPECIALIZE]
+
+
+def _recipe(
+    computation: Computation, trace: Trace | None, target: Target, single: bool, checked: bool
+) -> pickling.Recipe:
+    declared = serial.to_json(computation), computation.constant_values, defined_by_users()
+    return pickling.recipe(_built_again, *declared, trace, target.name, single, checked)
 
 
 def kernel_of(
@@ -93,12 +152,11 @@ def kernel_of(
         emitted = emitted_for(computation, plan(), target, checked)
         export(folder, name, emitted, constants, target, single)
 
-    def recipe() -> pickling.Recipe:
-        declared = serial.to_json(computation), constants, defined_by_users()
-        return pickling.recipe(_built_again, *declared, trace, target.name, single, checked)
-
     kernel = load(module, constants, target, single=single, source=source)
-    kernel._export, kernel._recipe = export, recipe
+    kernel._export, kernel._recipe = (
+        export,
+        partial(_recipe, computation, trace, target, single, checked),
+    )
     return kernel
 
 
@@ -113,11 +171,21 @@ def _built_again(
 ) -> Kernel:
     """An unpickled kernel. It is compiled for the machine that it arrives on, or is on its disk."""
     define_again(instructions)
-    computation = serial.outline(declaration, constants)
+    return _built(serial.outline(declaration, constants), trace, target, single, checked, False)
+
+
+def _built(
+    computation: Computation,
+    trace: Trace | None,
+    target: str,
+    single: bool,
+    checked: bool,
+    log: records.Log,
+) -> Kernel:
     inputs, outputs = [*map(Tensor, computation.inputs)], [*map(Tensor, computation.outputs)]
     schedule = None if trace is None else Schedule(outputs, trace=trace)
     results = outputs[0] if single else outputs
-    return build(inputs, results, target=target, schedule=schedule, log=False, checked=checked)
+    return build(inputs, results, target=target, schedule=schedule, log=log, checked=checked)
 
 
 def lower(
@@ -130,6 +198,8 @@ def lower(
 ) -> str:
     """The loops that `build` would compile, as text."""
     computation, chip = computation_of(inputs, outputs), resolve_target(target)
+    if chip.gpu and computation.sizes:
+        return build(inputs, outputs, target=target, schedule=schedule, log=log).source("loops")
 
     def loops(trace: Trace | None, plan: Callable[[], Schedule]) -> str:
         return source_of(computation, plan(), chip, False, "loops")

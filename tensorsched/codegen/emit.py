@@ -94,7 +94,7 @@ def _with_sizes(unit: Unit, program: Program, slots: dict[Buffer, int]) -> Emitt
     """`ts_run` tests the sizes, and each version lays out the arena for itself."""
     code, runs = Code(), []
     table = code.let(f"load ptr, {code.offset(_BUFFERS, 'ptr', len(slots))}", "ptr")
-    values = values_of_sizes(unit, code, table, program)
+    values = values_of_sizes(code, table, program.sizes)
     unit.sizes, needs = [size.name for size in program.sizes], []
     for version in program.all_versions:
         unit.shared_bytes = unit.private_bytes = 0
@@ -112,7 +112,7 @@ def _with_sizes(unit: Unit, program: Program, slots: dict[Buffer, int]) -> Emitt
     for version, own in zip(reversed(program.versions), reversed(needs), strict=True):
         pairs = zip(map(index.as_index, own), chosen, strict=True)
         chosen = [make.select(version.condition, *pair) for pair in pairs]
-    values = values_of_sizes(unit, Code(), SIZES, program)
+    values = values_of_sizes(Code(), SIZES, program.sizes)
     texts.append(define_sizes(values, program, [*map(values, chosen)], literal(0)))
 
     unit.sizes, unit.shared_bytes, unit.private_bytes = (), 0, 0
@@ -161,7 +161,7 @@ class _Run:
         code, slots = Code(), self._slots
         if sized:
             table = code.let(f"load ptr, {code.offset(_BUFFERS, 'ptr', len(slots))}", "ptr")
-            values = values_of_sizes(self._unit, code, table, sized)
+            values = values_of_sizes(code, table, sized.sizes)
 
         def pointer(buffer: Buffer) -> Val:
             if buffer in slots:

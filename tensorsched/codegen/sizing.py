@@ -9,18 +9,19 @@ from tensorsched.codegen.text import Code, Val, literal
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, SizeVar
 from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.stmt import Program
 from tensorsched.ir.types import FLOAT64
+from tensorsched.target import resolve_target
 
 SIZES, ANSWERS = Val("%sizes", "ptr"), Val("%answers", "ptr")
 
 
-def values_of_sizes(unit: Unit, code: Code, table: Val, program: Program) -> Values:
-    """Emits expressions of the program's sizes, which are in `table`."""
-    values = Values(unit, code, lambda read: Val("poison", "i64"))
-    values.load_sizes(table, [size.name for size in program.sizes])
+def values_of_sizes(code: Code, table: Val, sizes: Sequence[SizeVar]) -> Values:
+    """Emits expressions of these sizes, whose values are in `table`. Every CPU gets the same."""
+    values = Values(Unit(resolve_target("cpu:x86-64")), code, lambda read: Val("poison", "i64"))
+    values.load_sizes(table, [size.name for size in sizes])
     return values
 
 

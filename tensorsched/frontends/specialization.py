@@ -1,6 +1,6 @@
 """A jitted function for one signature: what a call does around the compiled graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,18 @@ from tensorsched.caching import cached_property
 from tensorsched.forks import ProcessLock
 from tensorsched.frontends.captures import Digests
 from tensorsched.frontends.containers import objects_in
+from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.numpy.tracing import Trace
 from tensorsched.frontends.trees import Form, assembled
 from tensorsched.graph.compiled import Compiled
+from tensorsched.ir.expr import SizeVar
 
 
 class Specialization:
     """One signature's graph, and the way from its outputs to what the function returns.
 
-    `frozen` has a digest of each value that the trace took from outside the arguments.
+    `frozen` has a digest of each value that the trace took from outside the arguments. `pinned` has
+    each size whose number the trace needed, and the place that asked for it.
     """
 
     def __init__(
@@ -27,7 +30,9 @@ class Specialization:
         compiled: Compiled,
         frozen: Digests,
         last_use: int,
+        pinned: Mapping[SizeVar, str],
     ) -> None:
+        self.reach, self.pinned = Reach(traced.graph, compiled._guard), pinned
         self._forms, self._traced, self.compiled, self.frozen = forms, traced, compiled, frozen
         self.changes_containers = traced.containers is not None
         self.last_use, self._compiling = last_use, ProcessLock()

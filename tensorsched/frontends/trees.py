@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from tensorsched.frontends.statics import Static
 from tensorsched.language.arguments import foreign_array
+from tensorsched.language.sizes import Size, as_operand
 from tensorsched.language.tensor import Tensor, traced_as
 
 # (a container's type, a dict's keys, the forms inside), (a kind of leaf, shape, dtype), or
@@ -54,7 +55,12 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
         return kind, None, forms_of(value, arrays)
     if value is None or kind is bool or isinstance(value, str):
         return None, value, kind
-    if isinstance(value, Tensor) and traced_as.get():
+    if isinstance(value, Size) and (convert := as_operand.get()):
+        return form_of(convert(value), arrays)
+    if isinstance(value, Tensor) and not traced_as.get():  # a placeholder, in place of an example
+        arrays.append(value)
+        return ndarray, value.shape, value._array.dtype.numpy
+    if isinstance(value, Tensor):
         arrays.append(value)
         is_python_bool = getattr(value, "slot", None) is not None and value.dtype == "bool"
         return int if is_python_bool else getattr(value, "kind", ndarray), value.shape, None

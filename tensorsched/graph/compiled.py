@@ -26,7 +26,7 @@ from tensorsched.graph.passes import FUSION, Pass, optimized
 from tensorsched.graph.picture import picture
 from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
-from tensorsched.ir.expr import Buffer
+from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.language.definition import Array
 from tensorsched.language.elementwise import Values
 from tensorsched.records.choose import stamp_of
@@ -38,12 +38,17 @@ Run = Callable[..., tuple[Any, ...]]
 _SOURCES = "traced", "graph", "svg", "stablehlo", "llvm", "asm"
 
 
+class FixedShapesOnly(Error):
+    """A graph with sizes was asked for where there can be none."""
+
+
 class Options(NamedTuple):
     target: str
     log: records.Log
     passes: Mapping[str, Pass]
     soft_placement: bool
     debug: bool
+    dynamic: bool | None = None
 
 
 class Part:
@@ -68,11 +73,11 @@ class Part:
             if not each.runs_at_load
         ]
 
-    def emitted(self, target: Target) -> Emitted:
+    def emitted(self, target: Target, guard: Expr = TRUE) -> Emitted:
         """All of it as one text."""
         if target.gpu:
             return emit(gpu_program(self.graph, self.kernels, target, self.log), target)
-        return self.linked().emitted()
+        return self.linked().emitted(guard)
 
     def linked(self) -> Linked:
         return Linked(self.graph, self.kernels, self.target, self.log)
@@ -104,9 +109,13 @@ class Part:
 
 
 class Compiled:
-    """A function's graph for one signature. Its code is made when it is first needed."""
+    """A function's graph for one signature. Its code is made when it is first needed.
 
-    def __init__(self, traced: Graph, options: Options) -> None:
+    With sizes, the graph is right only where they pass `guard`.
+    """
+
+    def __init__(self, traced: Graph, options: Options, guard: Expr = TRUE) -> None:
+        self._guard = guard
         dump = dumper(traced)
         dump("traced.txt", traced.__str__)
         self._traced, self._options = traced, options
@@ -116,6 +125,8 @@ class Compiled:
         )
         placed = segments(self._graph, options.target, options.soft_placement)
         self._parts = [Part(segment, options) for segment in placed]
+        if traced.sizes and (self._parts[1:] or self._parts[0].target.gpu):
+            raise FixedShapesOnly("code for a GPU, or for several devices, has fixed shapes.")
 
     @property
     def kernels(self) -> list[tuple[str, ...]]:
@@ -125,6 +136,8 @@ class Compiled:
     @property
     def arena_bytes(self) -> int:
         """The memory that a call needs beyond its arguments and results."""
+        if self._graph.sizes:
+            raise FixedShapesOnly("the arena follows each call's sizes. Give example arrays.")
         return max(
             part.module.arena_bytes + part.target.threads_here * part.module.thread_bytes
             for part in self._parts
@@ -141,6 +154,8 @@ class Compiled:
             steps = [(part.segment, part.kernels) for part in self._parts]
             return picture(self._traced, self._graph, steps)
         if kind == "stablehlo":
+            if self._graph.sizes:
+                raise FixedShapesOnly("StableHLO is written for fixed shapes. Give example arrays.")
             return stablehlo(self._graph)
         return str(self._traced if kind == "traced" else self._graph)
 
@@ -152,7 +167,7 @@ class Compiled:
         if others:
             raise Error("this graph runs on several devices. Export each device's part alone.")
         single = len(part.graph.outputs) == 1
-        emitted = part.emitted(part.target)
+        emitted = part.emitted(part.target, self._guard)
         if self._output_names:
             pairs = zip(self._output_names, emitted.program.outputs, strict=True)
             outputs = tuple(Buffer(given, each.shape, each.dtype) for given, each in pairs)

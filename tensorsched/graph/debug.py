@@ -7,7 +7,9 @@ import numpy as np
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import data_of
 from tensorsched.ir.printer import quote
+from tensorsched.language.arguments import CallSizes, size_sources
 from tensorsched.language.elementwise import Values
+from tensorsched.language.resizing import Resizer
 from tensorsched.language.stages import Grid, compute_stage
 
 
@@ -17,6 +19,10 @@ def has_nan(values: Values) -> bool:
 
 def source_of_nan(graph: Graph, arguments: Sequence[Values]) -> str:
     """Follow a NaN back from the outputs, so that one that was masked on the way is not blamed."""
+    if graph.sizes:
+        sources = size_sources(graph.inputs, graph.distinct_sizes)
+        values = CallSizes(graph.inputs, sources, arguments).values
+        graph = graph.resized(Resizer({size: values[size.name] for size in graph.sizes}))
     memory = data_of(graph.constants)
     memory.update(zip(graph.inputs, arguments, strict=True))
     for stage in graph.definitions:

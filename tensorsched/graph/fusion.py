@@ -16,15 +16,16 @@ between them. Work that runs at load time is never merged with work that runs in
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.structure import is_elementwise, is_in_step, reshaped_from
-from tensorsched.ir.expr import is_op
+from tensorsched.ir.expr import Var, is_op
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Schedule
@@ -33,6 +34,7 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction
 from tensorsched.sketch.inlining import MAX_NODES, inline_stages
+from tensorsched.sketch.sizes import usual_aim
 from tensorsched.target import Target
 
 # Each output is a stream of stores, and a core can follow only a few. This limit is set by hand.
@@ -45,7 +47,34 @@ def unfused(graph: Graph) -> list[FusedKernel]:
 
 def fused(graph: Graph, target: Target) -> list[FusedKernel]:
     """The graph's kernels, in an order in which they can run."""
-    clusters = _Clusters(graph, (_gpu_groups if target.gpu else _cpu_groups)(graph, target))
+    if graph.sizes:
+        return _fused_like_a_stand_in(graph, target)
+    return _kernels(graph, (_gpu_groups if target.gpu else _cpu_groups)(graph, target))
+
+
+def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
+    """The rules need numbers. Any way to cut a graph is right at every size."""
+    resizer = Resizer({size: usual_aim(size) for size in graph.sizes})
+    stand_in = graph.resized(resizer)
+    vars(stand_in)["known"] = {resizer.array(array) for array in graph.known}
+    original = {new: old for old, new in resizer.arrays.items() if isinstance(old, Array)}
+    stretchy = {
+        axis
+        for stage in stand_in.definitions
+        if stage.outputs[0] not in stand_in.known
+        for axis in stage.variables
+    }
+    stored, kernels = set[Array](), []
+    for each in _kernels(stand_in, _cpu_groups(stand_in, target, stretchy)):
+        own = {original.get(x, x) for stage in each.operators for x in stage.outputs}
+        outputs = [original.get(array, array) for array in each.outputs]
+        kernels.append(FusedKernel(graph, definitions_of(outputs, given=stored - own), outputs))
+        stored.update(outputs)
+    return kernels
+
+
+def _kernels(graph: Graph, groups: Sequence[list[Definition]]) -> list[FusedKernel]:
+    clusters = _Clusters(graph, groups)
     for cluster in clusters.in_order():
         _merge_siblings(clusters, cluster)
     for cluster in reversed(clusters.in_order()):
@@ -53,13 +82,17 @@ def fused(graph: Graph, target: Target) -> list[FusedKernel]:
     return [clusters.kernel(cluster) for cluster in clusters.in_order()]
 
 
-def _cpu_groups(graph: Graph, target: Target) -> list[list[Definition]]:
+def _cpu_groups(
+    graph: Graph, target: Target, stretchy: Set[Var] = frozenset()
+) -> list[list[Definition]]:
     """The stages that are left after inlining, grouped by the loop nest that they will run in.
 
     Only inlining and grouping are run here. The other rules run later, once for each distinct
     kernel.
     """
-    context = Context(Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target)
+    context = Context(
+        Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target, stretchy=stretchy
+    )
     reshaped_products = {
         source for stage in graph.definitions if (source := _reshaped_product(graph, stage))
     }

@@ -14,6 +14,7 @@ from tensorsched.ir.expr import Buffer, Expr, Read
 from tensorsched.ir.printer import format_buffer, format_exprs, quote
 from tensorsched.ir.walk import reads_in, rewrite
 from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor, output_arrays
 
 
@@ -54,7 +55,7 @@ class Graph(Computation):
         known, outputs = set(self.constants), set(self.outputs)
         for stage in self.definitions:
             runs_at_load = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
-            if runs_at_load and not can_fault(stage):
+            if runs_at_load and not can_fault(stage) and not stage.sizes:
                 known.update(stage.outputs)
         return known
 
@@ -74,6 +75,11 @@ class Graph(Computation):
             if (arrays := rule(editor.current(stage))) is not None:
                 editor.replace(stage, arrays)
         return editor.finish()
+
+    def resized(self, resizer: Resizer) -> Graph:
+        origins = {resizer.definition(stage): self.origins[stage] for stage in self.definitions}
+        inputs, outputs = ([*map(resizer.array, each)] for each in (self.inputs, self.outputs))
+        return Graph(inputs, outputs, origins)
 
     def __str__(self) -> str:
         given = [*self.inputs, *self.constants]

@@ -16,8 +16,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tensorsched.graph.ir import Graph
+from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
-from tensorsched.ir.expr import Buffer
+from tensorsched.ir.expr import Buffer, Expr
 from tensorsched.language.definition import Computation
 
 
@@ -31,6 +32,7 @@ class KernelCall(NamedTuple):
     constants: list[Buffer]
     overwrites: dict[Buffer, Buffer]  # outputs that may take the memory of an input
     runs_at_load: bool
+    sizes: list[Expr]  # the value of each of the kernel's sizes, in terms of the graph's
 
 
 def kernel_calls(graph: Graph, kernels: Sequence[FusedKernel]) -> list[KernelCall]:
@@ -44,6 +46,7 @@ def kernel_calls(graph: Graph, kernels: Sequence[FusedKernel]) -> list[KernelCal
     calls = []
     for kernel in running:
         computation, arrays = kernel.declared({})
+        computation, sizes = with_own_sizes(computation)
         buffers = [aliases.get(array, array) for array in kernel.reads]
         dead_after = [
             array
@@ -62,7 +65,12 @@ def kernel_calls(graph: Graph, kernels: Sequence[FusedKernel]) -> list[KernelCal
         passed = arguments[:first], arguments[last:], arguments[first:last]
         calls.append(
             KernelCall(
-                kernel.key(computation), computation, *passed, overwrites, kernel.runs_at_load
+                kernel.key(computation),
+                computation,
+                *passed,
+                overwrites,
+                kernel.runs_at_load,
+                sizes,
             )
         )
     return calls

@@ -60,8 +60,9 @@ class FusedKernel:
         """
         own: dict[Array, Array] = {}
         for array in self.reads:
-            zeros = np.broadcast_to(np.zeros((), array.dtype.numpy), array.shape)
-            data = values.get(array, zeros) if array in self.graph.known else None
+            data = values.get(array) if array in self.graph.known else None
+            if data is None and array in self.graph.known:
+                data = np.broadcast_to(np.zeros((), array.dtype.numpy), array.shape)
             own[array] = Array(array.name, array.shape, array.dtype, data=data)
         for stage in self.operators:
             copy = redirected(stage, own)
@@ -83,7 +84,8 @@ class FusedKernel:
         Names count only where an index can be out of range, because the error's message has them.
         """
         gathers = [stage for stage in self.operators if can_fault(stage)]
-        return serial.key_of(computation), *(a.name for stage in gathers for a in stage.inputs)
+        ranges = [(size.lo, size.hi, size.typical) for size in computation.sizes]
+        return serial.key_of(computation), *ranges, *(a.name for x in gathers for a in x.inputs)
 
     def overwrites(self, dead_after: Sequence[Array]) -> dict[Buffer, Buffer]:
         """For each output that can be written in place, the input whose memory it takes.
@@ -114,7 +116,7 @@ class FusedKernel:
 
 def _as_one_stage(arrays: Sequence[Array]) -> Sequence[Array]:
     """Make sibling outputs the results of one new stage, into which they can be inlined."""
-    if len({array.producer for array in arrays}) == 1:
+    if len({array.producer for array in arrays}) == 1 or len({a.shape for a in arrays}) > 1:
         return arrays
     axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(arrays[0].shape))
     copies = tuple(Read(array, axes) for array in arrays)

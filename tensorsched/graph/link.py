@@ -12,7 +12,7 @@ from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
 from tensorsched.graph.kernel_calls import kernel_calls
 from tensorsched.graph.kernels import FusedKernel
-from tensorsched.ir.expr import Buffer
+from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.target import Target
 
@@ -41,11 +41,11 @@ class Linked:
         parts = compile_all(jobs, self._target, self._log)
         return glue.module_of(self.sequence(parts), self._target)
 
-    def emitted(self) -> Emitted:
-        """The whole graph as one LLVM module, with its kernels and its setup."""
+    def emitted(self, guard: Expr = TRUE) -> Emitted:
+        """The whole graph as one LLVM module. It refuses sizes that do not pass `guard`."""
         parts = [emit_job(job, self._target, self._log) for job in self._jobs.values()]
         sequence = self.sequence([each.described() for each in parts])
-        return glue.joined(sequence, [each.llvm_ir for each in parts])
+        return glue.joined(sequence, [each.llvm_ir for each in parts], guard)
 
     def sequence(self, parts: Sequence[Module]) -> glue.Sequence:
         """The calls to make at load time and at run time, given each distinct kernel's module."""
@@ -66,9 +66,11 @@ class Linked:
                     buffers = [*[None] * len(passed), *call.constants, *packed[weights]]
                     setup.append(glue.PlannedCall(number, "ts_setup", buffers))
             read = [None if n in part.setup_only else c for n, c in enumerate(call.constants)]
-            step = glue.PlannedCall(number, "ts_run", [*passed, *read, *packed[weights]])
+            step = glue.PlannedCall(
+                number, "ts_run", [*passed, *read, *packed[weights]], call.sizes
+            )
             (setup if call.runs_at_load else run).append(step)
         overwrites = {new: old for call in self._calls for new, old in call.overwrites.items()}
         graph = self._graph
         given = graph.inputs, graph.outputs, graph.constants
-        return glue.Sequence(*given, tuple(parts), setup, run, overwrites)
+        return glue.Sequence(*given, tuple(parts), setup, run, overwrites, graph.distinct_sizes)

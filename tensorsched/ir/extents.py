@@ -64,6 +64,8 @@ def evaluated(extent: int, values: Mapping[SizeVar, int]) -> int:
     """The extent with `values` in the place of those sizes."""
     if isinstance(extent, int):
         return extent
+    if extent in values:
+        return values[extent]
     given = {x: index.as_index(values[x]) for x in postorder([extent]) if x in values}
     return as_extent(replace_nodes([extent], given)[0])
 

@@ -13,6 +13,7 @@ from tensorsched.language.definition import Definition
 from tensorsched.language.kinds import Reduction, Scan
 from tensorsched.language.reductions import conform
 from tensorsched.language.safety import with_safe_reads
+from tensorsched.language.sizes import as_operand
 from tensorsched.language.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
 from tensorsched.language.value import Operand, Value, as_value, stored
 
@@ -74,7 +75,7 @@ def scan(
 
 def _on_elements(function: Callable[..., Any], *args: object) -> Any:
     """Calls a user's function with tracing off, so that indexing any tensor gives one element."""
-    tracing = traced_as.set(None)
+    tracing, converting = traced_as.set(None), as_operand.set(None)
     try:
         return function(*args)
     except TypeError as error:
@@ -88,6 +89,7 @@ def _on_elements(function: Callable[..., Any], *args: object) -> Any:
         ) from error
     finally:
         traced_as.reset(tracing)
+        as_operand.reset(converting)
 
 
 def _axes(shape: Sequence[int], body: object, name: str, skipped: int) -> tuple[Var, ...]:

@@ -27,6 +27,7 @@ class Guards:
     def __init__(self, example: Mapping[SizeVar, int], place: Callable[[], str]) -> None:
         self.example, self._place = example, place
         self.conditions: dict[Expr, str] = {}  # each with the place that first asked
+        self.pinned: dict[SizeVar, str] = {}  # the sizes whose very numbers were asked for
 
     def holds(self, condition: Expr) -> bool:
         """Whether it holds for the example. This makes no guard."""
@@ -42,6 +43,7 @@ class Guards:
     def number(self, expr: Expr) -> Number:
         """The value for the example. The trace then serves no other value of these sizes."""
         for size in expr.sizes:
+            self.pinned.setdefault(size, self._place())
             self.decide(make.op("eq", size, index.as_index(self.example[size])))
         return value_at(expr, self.example)
 

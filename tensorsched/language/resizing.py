@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, SizeVar, Var
-from tensorsched.ir.extents import as_extent
+from tensorsched.ir.extents import as_extent, evaluated, sizes_in
 from tensorsched.ir.make import rebuild
 from tensorsched.ir.walk import postorder
 from tensorsched.language.arguments import CallSizes, size_sources
@@ -79,6 +79,12 @@ def for_arguments(computation: Computation, arrays: Sequence[object]) -> Computa
         return computation
     sources = size_sources(computation.inputs, computation.distinct_sizes)
     sizes = CallSizes(computation.inputs, sources, arrays)
-    fixed = specialized(computation, sizes.values)
-    sizes.refuse_others([array.shape for array in fixed.inputs])
-    return fixed
+    sizes.refuse_others(shapes_at(computation.inputs, sizes.values))
+    return specialized(computation, sizes.values)
+
+
+def shapes_at(arrays: Sequence[Buffer], values: Mapping[str, int]) -> list[tuple[int, ...]]:
+    extents = {extent for array in arrays for extent in array.shape}
+    sizes = {size: values[size.name] for size in sizes_in(extents)}
+    numbers = {extent: evaluated(extent, sizes) for extent in extents}
+    return [tuple([numbers[extent] for extent in array.shape]) for array in arrays]

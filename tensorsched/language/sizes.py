@@ -24,7 +24,8 @@ as_operand: ContextVar[Callable[[Size], Any] | None] = ContextVar("as_operand", 
 
 def _operator(name: str, ufunc: np.ufunc, swapped: bool = False) -> Callable[[Size, Any], Any]:
     def method(self: Size, other: Any) -> Any:
-        if isinstance(other, np.ndarray | np.generic) and as_operand.get():
+        is_numpys = isinstance(other, np.ndarray | np.generic)
+        if is_numpys and as_operand.get():
             return ufunc(other, self) if swapped else ufunc(self, other)
         return _applied(name, other, self) if swapped else _applied(name, self, other)
 
@@ -39,10 +40,13 @@ def _applied(name: str, *operands: Any) -> Any:
         return apply(name, *given)
     if name == "pow" and type(given[1]) is int and 0 <= given[1] <= limits.RANK:
         return given[0] ** (given[1] - 1) * given[0] if given[1] else 1
+    if name in ("div", "floordiv", "mod") and surely(given[1] == 0):
+        raise ZeroDivisionError("division by zero")
     result = settled(apply(name, *given))
     if name in ("eq", "ne") and isinstance(result, Size):
         # Sizes of one name are one size, even if they were declared with other options.
-        return _Equality(result._expr, (repr(given[0]) == repr(given[1])) == (name == "eq"))
+        texts = [repr(as_value(each)._expr) for each in given]
+        return _Equality(result._expr, (texts[0] == texts[1]) == (name == "eq"))
     return result
 
 
@@ -52,7 +56,11 @@ class Size(Value):
     __slots__ = ()
 
     def __hash__(self) -> int:
-        return hash(self._expr)
+        """In a trace it must be the number's, or a lookup in a dict of ints would miss."""
+        return hash(self._number() if guards.current.get() else self._expr)
+
+    def __repr__(self) -> str:
+        return repr(self._number() if guards.current.get() else self._expr)
 
     def _refusal(self, what: str) -> ComputeError:
         return ComputeError(
@@ -93,10 +101,10 @@ class Size(Value):
         return format(self._number(), specification) if specification else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
+        name = _BY_UFUNC.get(ufunc) if method == "__call__" and not options else None
         if convert := as_operand.get():
             operands = [convert(x) if isinstance(x, Size) else x for x in given]
             return getattr(ufunc, method)(*operands, **options)
-        name = _BY_UFUNC.get(ufunc) if method == "__call__" and not options else None
         return _applied(name, *given) if name else NotImplemented
 
     def __neg__(self) -> Any:

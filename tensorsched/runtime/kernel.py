@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
-from tensorsched.codegen.module import Module, Parameter
+from tensorsched.codegen.module import Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
 from tensorsched.pickling import Recipe
@@ -55,8 +55,8 @@ def _refuse_pickling() -> NoReturn:
     raise Error("this kernel does not know what it was built from, so it cannot be pickled.")
 
 
-def signature_of(module: Module, chip: str) -> str:
-    return f"({_listed(module.inputs)}) -> ({_listed(module.outputs)}) for {chip}"
+def signature_of(inputs: Sequence[Parameter], outputs: Sequence[Parameter], chip: str) -> str:
+    return f"({_listed(inputs)}) -> ({_listed(outputs)}) for {chip}"
 
 
 def _listed(parameters: Sequence[Parameter]) -> str:

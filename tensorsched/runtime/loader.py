@@ -23,7 +23,7 @@ def load(
     source: Callable[[str], str],
 ) -> Kernel:
     """A kernel that runs `module`. With `single`, its one output stands outside a tuple."""
-    signature = signature_of(module, target.name)
+    signature = signature_of(module.inputs, module.outputs, target.name)
     if target.gpu and target.gpu.simulated:
         from tensorsched.runtime.simulator import SimulatedKernel
 

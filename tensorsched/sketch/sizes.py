@@ -134,13 +134,18 @@ class _Rules:
         return estimated_cycles(state, sizes, self._target)
 
 
+def usual_aim(size: SizeVar, default: int = _RANGES[-1].aim) -> int:
+    """At least a vector's worth, so that the rules do not take the size's loops for absent."""
+    return min(max(size.typical or default, size.lo, _RANGES[1].aim), size.hi)
+
+
 def _aims(state: State, target: Target) -> dict[SizeVar, int]:
     """The sizes that the main schedule is made for. Smaller ones get versions."""
     stages = [plan.definition for plan in state.plans.values()]
     stages = [each for each in stages if not any(map(is_unbounded, each.reduce_axes))]
     free = _RANGES[-1].aim
     while True:
-        aims = {x: min(max(x.typical or free, x.lo, _RANGES[1].aim), x.hi) for x in state.sizes}
+        aims = {x: usual_aim(x, free) for x in state.sizes}
         cycles = sum(
             evaluated(costs.points(x), aims) * costs.operations_per_point(x) / lanes_for(x, target)
             for x in stages

@@ -10,14 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorsched.frontends.numpy import indexing, joining, reductions, statistics, ufuncs
 from tensorsched.frontends.numpy.variables import fresh
-from tensorsched.frontends.numpy.views import reshape, viewed
+from tensorsched.frontends.numpy.views import broadcast_to, reshape, viewed
 
 Function = Callable[..., Any]
 
 # NumPy's own code says what these give. They never copy, so they read no element.
 _VIEWS: list[Function] = [
     *(np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.diagonal),
-    *(np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_to),
+    *(np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d),
     *(np.flip, np.fliplr, np.flipud, np.rot90, sliding_window_view),
     *(np.split, np.array_split, np.hsplit, np.vsplit),
 ]
@@ -28,6 +28,8 @@ def _view(function: Function, a: Any, /, *args: Any, **options: Any) -> Any:
         return fresh(a)
     if args and function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
         return tuple(map(function, (a, *args)))
+    if function is np.squeeze and (*args, options.get("axis"))[0] is None:
+        args, options = (tuple(n for n, size in enumerate(a.shape) if size == 1),), {}
     return viewed(function.__name__, lambda array: function(array, *args, **options), a)
 
 
@@ -71,6 +73,7 @@ FUNCTIONS: dict[Function, Function] = {
     **{np.round: ufuncs.rounded, np.around: ufuncs.rounded, np.trace: _trace},
     **{np.amax: partial(reductions.extreme, "max"), np.amin: partial(reductions.extreme, "min")},
     **{np.inner: partial(reductions.dot, last=True), np.linalg.norm: reductions.norm},
+    np.broadcast_to: broadcast_to,
     **{np.reshape: reshape, np.ravel: lambda a, order="C": reshape(a, -1, order)},
     **{np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim},
     np.copy: lambda a, order="K": fresh(a).as_array(),

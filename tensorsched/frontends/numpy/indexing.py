@@ -10,20 +10,25 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, variable
-from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
+from tensorsched.frontends.numpy.views import along_axis, reshape, sliced
 from tensorsched.language import Tensor, Value, compute
+from tensorsched.language.sizes import is_number
 from tensorsched.ops import checks
-from tensorsched.ops.elements import Index, broadcast_read
+from tensorsched.ops.elements import Index, broadcast_read, stretches
 
 
 def _is_array(item: object) -> bool:
     return isinstance(item, Tensor | list | tuple | range | np.ndarray | bool | np.bool_)
 
 
+def _given(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _items(key: Any) -> list[Any]:
     """With each mask as the indices that it picks, and with an ellipsis."""
     items: list[Any] = []
-    for item in key if isinstance(key, tuple) else (key,):
+    for item in _given(key):
         if isinstance(item, Tensor) and item.dtype == "bool":
             raise ComputeError("the size of x[mask] depends on data. Use np.where(mask, x, 0).")
         if _is_array(item) and not isinstance(item, Tensor):
@@ -35,20 +40,25 @@ def _items(key: Any) -> list[Any]:
 def get_item(x: Variable, key: Any) -> Variable:
     items = _items(key)
     if not any(map(_is_array, items)):
-        view: Variable = viewed("slice", lambda array: array[tuple(items)], x)
+        view = sliced(x, items)
         # One element is a copy, unless the key has an ellipsis.
-        has_ellipsis = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
+        has_ellipsis = any(item is ... for item in _given(key))
         return view if view.ndim or has_ellipsis else fresh(view)
-    if not any(isinstance(item, Tensor) for item in items):
+    has_mask = any(
+        np.asarray(x).dtype == bool
+        for x in _given(key)
+        if _is_array(x) and not isinstance(x, Tensor)
+    )
+    if not any(isinstance(item, Tensor) for item in items) and (has_mask or is_number(*x.shape)):
         np.empty(x.shape, np.dtype([]))[key]  # NumPy checks the key, on elements of no bytes.
     picking = [n for n, item in enumerate(items) if _is_array(item) or hasattr(item, "__index__")]
     rest = tuple(slice(None) if n in picking else item for n, item in enumerate(items))
-    sliced = viewed("slice", lambda array: array[rest], x)
+    cut = sliced(x, rest)
     gap = next(n for n, item in enumerate(items) if item is ...)
-    axes = [n if n < gap else n + sliced.ndim - len(items) for n in picking]
+    axes = [n if n < gap else n + cut.ndim - len(items) for n in picking]
     # The picked axes stay in their place only if nothing stands between them.
     front = axes[0] if picking[-1] - picking[0] == len(picking) - 1 else 0
-    result = _gathered(sliced, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
+    result = _gathered(cut, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
     is_row = result.ndim and not any(np.ndim(items[n]) for n in picking)
     return result.viewing(x, None) if is_row else result
 
@@ -74,7 +84,11 @@ def _table(x: Tensor, axis: int, indices: Any) -> Tensor:
     if dtype_of(table).kind not in "iu":
         raise IndexError(f"indices must be integers, got {table.dtype}")
     known = table._array.data
-    if known is not None and known.size and not -size <= known.min() <= known.max() < size:
+    if (
+        known is not None
+        and known.size
+        and not (-size <= int(known.min()) and int(known.max()) < size)
+    ):
         raise IndexError(f"an index is out of range for axis {axis}, which has size {size}")
     return table
 
@@ -92,7 +106,7 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
     if any(map(_is_array, items)):
         x.write(_scattered(x, key, ufuncs.full(get_item(x, key).shape, value, x.dtype)))
         return
-    view = viewed("slice", lambda array: array[tuple(items)], x)
+    view = sliced(x, items)
     while np.ndim(value) > view.ndim and np.shape(value)[0] == 1:
         value = value[0]
     view.write(ufuncs.full(view.shape, value, x.dtype))
@@ -100,7 +114,7 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
 
 def _scattered(x: Variable, key: Any, values: Variable) -> Variable:
     """`x` with `values` in the places that arrays pick. Each element must know its own writer."""
-    items = key if isinstance(key, tuple) else (key,)
+    items = _given(key)
     if not any(isinstance(item, Tensor) for item in items):
         writers = np.full(x.shape, -1)
         writers[key] = np.arange(math.prod(values.shape)).reshape(values.shape)
@@ -130,7 +144,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     across = tuple(1 if n == along else size for n, size in enumerate(x.shape))
 
     def element(*i: Value) -> Value:
-        at: Sequence[Index] = [0 if size == 1 else k for k, size in zip(i, across, strict=True)]
+        at: Sequence[Index] = [
+            0 if stretches(size, k) else k for k, size in zip(i, across, strict=True)
+        ]
         return x[(*at[:along], broadcast_read(table, i), *at[along + 1 :])]
 
     shape = checks.broadcast([across, table.shape], "take_along_axis's shapes")

@@ -16,6 +16,7 @@ from tensorsched.frontends.numpy.views import reshape, viewed
 from tensorsched.language import Tensor, Value, compute, where
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
+from tensorsched.ops.movement import as_divisor
 
 
 def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
@@ -24,12 +25,12 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = 
         normalize_axis_index(axis or 0, parts[0].ndim),
         dtype or ufuncs.result_type(*parts),
     )
-    across = {(each.ndim, each.shape[:along], each.shape[along + 1 :]) for each in parts}
-    if len(across) > 1:
+    before, after = parts[0].shape[:along], parts[0].shape[along + 1 :]
+    across = parts[0].ndim, before, after
+    if any((each.ndim, each.shape[:along], each.shape[along + 1 :]) != across for each in parts):
         shapes = ", ".join(str(each.shape) for each in parts)
         raise ComputeError(f"the shapes {shapes} must be the same but for axis {along}.")
-    ((_, before, after),) = across
-    parts = [each for each in parts if each.shape[along]] or parts[:1]
+    parts = [each for each in parts if each._array.shape[along]] or parts[:1]
     starts = list(itertools.accumulate((each.shape[along] for each in parts), initial=0))
 
     def among(first: int, last: int, i: tuple[Value, ...]) -> Value:
@@ -73,7 +74,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
         shifts[normalize_axis_index(along, x.ndim)] += int(steps)
 
     def element(*i: Value) -> Value:
-        return x[[(k - s) % max(n, 1) for k, s, n in zip(i, shifts, x.shape, strict=True)]]
+        return x[[(k - s) % as_divisor(n) for k, s, n in zip(i, shifts, x.shape, strict=True)]]
 
     return compute(x.shape, element, name="roll")
 
@@ -84,7 +85,7 @@ def tile(A: Any, reps: Any) -> Tensor:
     times = [1] * (len(sizes) - len(times)) + times
 
     def element(*i: Value) -> Value:
-        return broadcast_read(x, [k % max(n, 1) for k, n in zip(i, sizes, strict=True)])
+        return broadcast_read(x, [k % as_divisor(n) for k, n in zip(i, sizes, strict=True)])
 
     return compute([n * t for n, t in zip(sizes, times, strict=True)], element, name="tile")
 

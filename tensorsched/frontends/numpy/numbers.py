@@ -28,6 +28,7 @@ class Tape:
     def __init__(self) -> None:
         self._values: list[Any] = []
         self._arguments: dict[int, int] = {}  # the place of each among the graph's inputs
+        self._derived: dict[int, Callable[[Sequence[Any]], object]] = {}
         self._steps: list[tuple[int, Callable[..., Any], Sequence[int]]] = []
         self._integers: dict[Array, int] = {}  # the slots of the ints that operators gave
         self._wrapping: set[Array] = set()
@@ -38,6 +39,11 @@ class Tape:
 
     def argument(self, position: int) -> int:
         self._arguments[slot := self.literal(None)] = position
+        return slot
+
+    def of_arrays(self, function: Callable[[Sequence[Any]], object]) -> int:
+        """A number that follows from a call's arrays, as a size does."""
+        self._derived[slot := self.literal(None)] = function
         return slot
 
     def step(self, function: Callable[..., Any], *operands: int) -> int:
@@ -70,12 +76,16 @@ class Tape:
             if array in self._integers:
                 self.step(_refuse_wide, self._integers[array])
         self._integers, self._wrapping = {}, set()
+        used = {slot for _, _, operands in self._steps for slot in operands}
+        self._derived = {slot: each for slot, each in self._derived.items() if slot in used}
         return self._replay if self._steps else None
 
     def _replay(self, arrays: Sequence[Any]) -> None:
         values = self._values.copy()
         for slot, position in self._arguments.items():
             values[slot] = arrays[position].item()
+        for slot, of_arrays in self._derived.items():
+            values[slot] = of_arrays(arrays)
         for slot, function, operands in self._steps:
             values[slot] = function(*[values[each] for each in operands])
 

@@ -12,6 +12,7 @@ from tensorsched.frontends.numpy.variables import dtype_of, notes, variable
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.language import Tensor, Value, reductions
 from tensorsched.language.promotion import element_type
+from tensorsched.language.sizes import at_least, for_users
 from tensorsched.ops.elements import widened
 from tensorsched.ops.normalization import moments
 
@@ -22,10 +23,10 @@ def _mean_type(x: Tensor, dtype: Any) -> np.dtype[Any]:
 
 def _average(name: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool, less: float) -> Tensor:
     dtype = _mean_type(x, dtype)
-    count = max(math.prod(x.shape[n] for n in axes_of(x, axis)) - less, 0)
+    count = at_least(math.prod(x.shape[n] for n in axes_of(x, axis)) - less, 0)
 
     def reduce(value: Value, along: list[Value]) -> Value:
-        return (reductions.sum(widened(value.astype(dtype)), along) / float(count)).astype(dtype)
+        return (reductions.sum(widened(value.astype(dtype)), along) / (count * 1.0)).astype(dtype)
 
     return reduced(name, x, axis, keepdims, reduce)
 
@@ -33,7 +34,7 @@ def _average(name: str, x: Tensor, axis: Any, dtype: Any, keepdims: bool, less: 
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     x = variable(a)
     result = _average("mean", x, axis, dtype, keepdims, 0)
-    if result.dtype == x.dtype and 0 not in x.shape:
+    if result.dtype == x.dtype and 0 not in x._array.shape:
         notes.get().means[result._array] = x._array, tuple(axes_of(x, axis))
     return result
 
@@ -49,7 +50,7 @@ def with_means_from_moments(graph: Graph) -> Graph:
         current, old = editor.current(stage), stage.outputs[0]
         if (rows := gathered.means.get(old)) in gathered.variances:
             exact = moments(Tensor(current.inputs[0]), rows[1], name="var").mean()
-            shaped = ops.reshape(exact, old.shape, name="mean")
+            shaped = ops.reshape(exact, for_users(old.shape), name="mean")
             editor.replace(stage, [ufuncs.astype(shaped, old.dtype.numpy, copy=False)._array])
     return editor.finish()
 

@@ -22,11 +22,13 @@ from tensorsched.frontends.numpy.variables import (
     is_python_number,
     is_weak,
     notes,
+    size_as_operand,
     slot_of,
     variable,
 )
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.sizes import Size
 from tensorsched.language.tensor import Tensor, traced_as
 from tensorsched.language.value import Value
 
@@ -109,6 +111,7 @@ def _exponent_of_int(exponent: Any) -> float:
 
 def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
     def method(self: Traced, *other: Any) -> Any:
+        other = tuple(map(size_as_operand, other)) if traced_as.get() else other
         if any(isinstance(each, Value) or each is None for each in other):
             return NotImplemented
         operands = (*other, self) if swapped else (self, *other)
@@ -152,7 +155,7 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
 
 def _called(ufunc: np.ufunc, *operands: Any, **options: Any) -> Variable:
     function = matmul if ufunc is np.matmul else partial(ufuncs.call, ufunc)
-    return variable(function(*operands, **options))
+    return variable(function(*map(size_as_operand, operands), **options))
 
 
 def _stored(result: Variable, out: object) -> Variable:
@@ -256,7 +259,9 @@ class Traced(Variable):
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple | list) else (key,)
-        if traced_as.get() is None or any(isinstance(item, Value) for item in items):
+        if traced_as.get() is None or any(
+            isinstance(x, Value) and not isinstance(x, Size) for x in items
+        ):
             return Tensor.__getitem__(self, key)
         return indexing.get_item(self, key)
 
@@ -266,7 +271,7 @@ class Traced(Variable):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a scalar has no length")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Variable]:  # type: ignore[override]
         return (indexing.get_item(self, n) for n in range(len(self)))

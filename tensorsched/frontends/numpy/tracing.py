@@ -16,11 +16,17 @@ from tensorsched.frontends.numpy.variables import (
     Variable,
     is_weak,
     notes,
+    size_as_operand,
     users_line,
     variable,
 )
 from tensorsched.frontends.trees import Form, Leaf, built, form_of
 from tensorsched.graph.ir import Graph
+from tensorsched.ir.expr import SizeVar
+from tensorsched.ir.index import as_index
+from tensorsched.language import guards
+from tensorsched.language.guards import Guards
+from tensorsched.language.sizes import as_operand
 from tensorsched.language.tensor import placeholder, traced_as
 
 
@@ -39,6 +45,7 @@ class Trace(NamedTuple):
 def tracing() -> Iterator[None]:
     """Inside, tensors take NumPy's functions and operators."""
     handles, gathered = traced_as.set(Traced), notes.set(Notes())
+    converting, guarding = as_operand.set(size_as_operand), guards.current.set(None)
     try:
         yield
     except ComputeError as error:
@@ -48,10 +55,20 @@ def tracing() -> Iterator[None]:
     finally:
         traced_as.reset(handles)
         notes.reset(gathered)
+        as_operand.reset(converting)
+        guards.current.reset(guarding)
 
 
-def trace(function: Callable[..., object], forms: Sequence[Form], names: Sequence[str]) -> Trace:
-    """`function` gets an argument of each form. Call this while `tracing`."""
+def trace(
+    function: Callable[..., object],
+    forms: Sequence[Form],
+    names: Sequence[str],
+    assumed: Guards | None = None,
+) -> Trace:
+    """`function` gets an argument of each form. Call this while `tracing`.
+
+    If the forms have sizes, what the function asks about them is added to `assumed`.
+    """
     arguments: list[Variable] = []
     tape = notes.get().tape
 
@@ -60,11 +77,15 @@ def trace(function: Callable[..., object], forms: Sequence[Form], names: Sequenc
         new.kind = leaf.kind
         if is_weak(new):
             new.slot = tape.argument(len(arguments))
+        for axis, extent in enumerate(map(as_index, new._array.shape)):
+            if isinstance(extent, SizeVar):
+                notes.get().size_places.setdefault(extent, (len(arguments), axis))
         arguments.append(new)
         return new
 
     values = [built(form, argument, name) for form, name in zip(forms, names, strict=True)]
     inputs, watch = [each._array for each in arguments], Watch(forms, values)
+    guards.current.set(assumed)
     returned = function(*values)
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]
     outputs: list[Any] = [arguments[n] for n in changed]

@@ -15,6 +15,7 @@ from tensorsched.frontends.numpy.variables import (
     is_weak,
     notes,
     require_fit,
+    size_as_operand,
     slot_of,
     variable,
 )
@@ -134,19 +135,21 @@ def converted(value: Value, dtype: object) -> Value:
 
 def _type_of(operand: Any) -> Any:
     """A dtype, or for a weak operand `int` or `float`."""
+    operand = size_as_operand(operand)
     if isinstance(operand, Tensor):
         return variable(operand).kind if is_weak(operand) else dtype_of(operand)
     return type(operand) if is_weak(operand) else np.asarray(operand).dtype
 
 
 def result_type(*operands: Any) -> np.dtype[Any]:
+    operands = tuple(map(size_as_operand, operands))
     types = [x if isinstance(x, str | type | np.dtype) else _type_of(x) for x in operands]
     pairs = zip(operands, types, strict=True)
     return np.result_type(*((0 if t is int else 0.0) if is_weak(x) else t for x, t in pairs))
 
 
 def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
-    name = ufunc.__name__
+    name, operands = ufunc.__name__, tuple(map(size_as_operand, operands))
     if name in _COMPARISONS:
         return mapped(name, _COMPARISONS[name], *operands)
     if name not in SUPPORTED:
@@ -196,7 +199,8 @@ def _held_to(nearer: np.ufunc, bound: Any, end: int) -> Any:
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    lowest, highest = (a_min if min is None else min), (a_max if max is None else max)
+    bounds = (a_min if min is None else min), (a_max if max is None else max)
+    lowest, highest = map(size_as_operand, bounds)
     if (dtype := result_type(a)).kind in "iu":
         lowest = _held_to(np.maximum, lowest, np.iinfo(dtype).min)
         highest = _held_to(np.minimum, highest, np.iinfo(dtype).max)
@@ -222,7 +226,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Va
     """`order` makes no difference to a value."""
     fill = fill_value if _is_literal(fill_value) else variable(fill_value)
     sizes, dtype = tuple(checks.listed(shape)), dtype or result_type(fill)
-    if np.broadcast_shapes(sizes, getattr(fill, "shape", ())) != sizes:
+    if checks.broadcast([sizes, getattr(fill, "shape", ())], "the shapes") != sizes:
         raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
     require_fit(fill, element_type(dtype).numpy)
     result = compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -19,7 +19,11 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.numbers import Tape
 from tensorsched.graph.devices import requested
 from tensorsched.graph.ir import Origin
+from tensorsched.ir.expr import SizeVar
+from tensorsched.language import compute
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.guards import value_at
+from tensorsched.language.sizes import Size
 from tensorsched.language.snapshots import are_equal, sample_of
 from tensorsched.language.tensor import Tensor, constant
 
@@ -42,6 +46,8 @@ class Notes:
     variances: set[Rows] = field(default_factory=set)
     # Where new operators come from, if that is no line of the user's Python.
     label: str = ""
+    # For each size, the argument and the axis that have it.
+    size_places: dict[SizeVar, tuple[int, int]] = field(default_factory=dict)
 
 
 notes: ContextVar[Notes] = ContextVar("notes")
@@ -60,6 +66,11 @@ def _callers() -> Iterable[tuple[FrameType, int]]:
     while frame:
         yield frame, frame.f_lineno
         frame = frame.f_back
+
+
+def current_place() -> str:
+    """The node or the user's line that the trace has reached."""
+    return notes.get().label or users_line(_callers())
 
 
 class View(NamedTuple):
@@ -89,8 +100,7 @@ class Variable(Tensor):
         self.slot: int | None = None  # on the tape, if this is a Python number
         self._view: View | None = None
         if array.producer and array.producer not in (origins := notes.get().origins):
-            line = notes.get().label or users_line(_callers())
-            origins[array.producer] = Origin(line, requested.get())
+            origins[array.producer] = Origin(current_place(), requested.get())
             if len(origins) > limits.STAGES:
                 raise ComputeError(
                     f"here the graph passes {limits.STAGES:,} operators, which is the limit. A "
@@ -179,9 +189,28 @@ def dtype_of(tensor: Tensor) -> np.dtype[Any]:
 
 def variable(operand: Any) -> Variable:
     """Any operand as a traced tensor. Arrays with the same contents become one constant."""
+    if isinstance(operand, Size):
+        operand = size_as_operand(operand)
     if not isinstance(operand, Tensor):
         operand = _constant(operand)
     return operand if isinstance(operand, Variable) else fresh(operand)
+
+
+def size_as_operand(operand: Any) -> Any:
+    """A size as the Python number that it stands for. Anything else stays as it is."""
+    if not isinstance(operand, Size):
+        return operand
+    if operand.dtype == "bool":
+        return bool(operand)
+    expr, places = operand._expr, notes.get().size_places
+
+    def value_in(arrays: Sequence[Any]) -> object:
+        return value_at(expr, {x: arrays[places[x][0]].shape[places[x][1]] for x in expr.sizes})
+
+    number = variable(compute((), lambda: operand, name="size"))
+    number.kind = float if "float" in number.dtype else int
+    number.slot = notes.get().tape.of_arrays(value_in)
+    return number
 
 
 def fresh(tensor: Tensor) -> Variable:

@@ -1,8 +1,9 @@
 """What NumPy does without a copy: slices, transposes, broadcasts and reshapes."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
 
-from tensorsched import ops
+from tensorsched import limits, ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import Variable, View, variable
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor, Value, compute, where
+from tensorsched.language.sizes import Size, is_number, is_one
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
+
+# NumPy refuses an array of more than 2**63 elements, so this leaves room for several such axes.
+_PROBED_EXTENT = 1 << 8
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,10 @@ class _Window:
 
     def written(self, source: Tensor, value: Tensor) -> Tensor:
         """`source` with `value` in the view's place."""
-        if 0 in self.shape:
+        if any(is_number(size) and not size for size in self.shape):
             return source
         moving = [[m for m, step in enumerate(steps) if step] for steps in self.steps]
-        long = [m for m, size in enumerate(self.shape) if size > 1]
+        long = [m for m, size in enumerate(self.shape) if not is_one(size)]
         if sorted(m for axes in moving for m in axes) != long or any(len(x) > 1 for x in moving):
             raise ComputeError(f"the view that {self.name} gives is read-only. Change a .copy().")
 
@@ -59,32 +65,132 @@ class _Window:
         return compute(source.shape, element, name="assign")
 
 
+def _view(x: Variable, window: _Window) -> Variable:
+    return variable(window.read(x)).viewing(x, View(x, window.read, window.written))
+
+
 def viewed(name: str, function: Callable[[Any], Any], a: Any) -> Any:
     """What `function` gives, which is a view or a list of them, found by asking NumPy.
 
-    For each axis it is run on an array whose addresses are the indices along that axis.
+    A symbolic extent is probed with some number. If its axis comes out whole and in one view, as
+    it does from a transpose, the same holds at every size. Otherwise the trace needs the extent's real number.
     """
     x = variable(a)
-    lines = [np.empty(size, np.uint8) for size in x.shape]
+    shape, windows = x.shape, None
+    if not is_number(*shape):
+        probed = [size if is_number(size) else _PROBED_EXTENT + n for n, size in enumerate(shape)]
+        with contextlib.suppress(ValueError):
+            kind, found = _probed(name, function, probed)
+            windows = [_at_any_size(window, probed, shape) for window in found]
+    if windows is None:
+        kind, windows = _probed(name, function, [*map(int, shape)])
+    views = [_view(x, window) for window in windows]
+    return views[0] if kind is np.ndarray else kind(views)
+
+
+def _probed(
+    name: str, function: Callable[[Any], Any], shape: list[int]
+) -> tuple[type, list[_Window]]:
+    """For each axis, `function` is run on an array whose addresses are the indices along it."""
+    lines = [np.empty(size, np.uint8) for size in shape]
     probes = [
-        as_strided(line, x.shape, [int(n == axis) for n in range(x.ndim)])
+        as_strided(line, shape, [int(n == axis) for n in range(len(shape))])
         for axis, line in enumerate(lines)
     ]
     results = [function(each) for each in probes or [np.empty((), np.uint8)]]
 
-    def view(arrays: list[Any]) -> Variable:
-        shape, pairs = arrays[0].shape, list(zip(arrays, lines, strict=False))
+    def window(arrays: Sequence[Any]) -> _Window:
+        own, pairs = arrays[0].shape, list(zip(arrays, lines, strict=False))
         starts = [array.ctypes.data - line.ctypes.data for array, line in pairs]
         steps = [
-            tuple(step * (size > 1) for step, size in zip(array.strides, shape, strict=True))
+            tuple(step * (size > 1) for step, size in zip(array.strides, own, strict=True))
             for array, _ in pairs
         ]
-        window = _Window(name, shape, starts, steps)
-        return variable(window.read(x)).viewing(x, View(x, window.read, window.written))
+        return _Window(name, own, starts, steps)
 
     if isinstance(results[0], np.ndarray):
-        return view(results)
-    return type(results[0])(view(list(parts)) for parts in zip(*results, strict=True))
+        return np.ndarray, [window(results)]
+    return type(results[0]), [window(parts) for parts in zip(*results, strict=True)]
+
+
+def _at_any_size(window: _Window, probed: Sequence[int], shape: Sequence[int]) -> _Window:
+    own, starts = list(window.shape), list(window.starts)
+    for n, size in enumerate(shape):
+        if not is_number(size):
+            ((axis, step),) = [each for each in enumerate(window.steps[n]) if each[1]]
+            if window.shape[axis] != probed[n] or sum(bool(x[axis]) for x in window.steps) > 1:
+                raise ValueError("the axis is cut, or runs together with another")
+            own[axis], starts[n] = size, 0 if step > 0 else size - 1
+    return _Window(window.name, tuple(own), starts, window.steps)
+
+
+def sliced(x: Variable, items: Sequence[Any]) -> Variable:
+    """`x[items]`, for integers, slices, None and one ellipsis."""
+    parts = [
+        p for item in items for p in ((item.start, item.stop) if type(item) is slice else [item])
+    ]
+    if is_number(*x.shape, *parts):
+        view: Variable = viewed("slice", lambda array: array[tuple(items)], x)
+        return view
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise IndexError(f"the index does not fit an array of {x.ndim} dimensions")
+    shape, starts, moves = list[int](), list[int](), list[tuple[int, int]]()
+    for item in (p for each in items for p in ([slice(None)] * spare if each is ... else [each])):
+        if item is None:
+            shape.append(1)
+            continue
+        size = x.shape[len(starts)]
+        start, count, step = (
+            _range_of(item, size) if type(item) is slice else (_index_of(item, size), 1, 0)
+        )
+        starts.append(start)
+        moves.append((len(shape), 0 if is_one(count) else step))
+        shape += [count] if type(item) is slice else []
+    steps = [tuple(step * (m == axis) for m in range(len(shape))) for axis, step in moves]
+    return _view(x, _Window("slice", tuple(shape), starts, steps))
+
+
+def _index_of(item: Any, size: int) -> int:
+    position = item if isinstance(item, Size) else operator.index(item)
+    if not -size <= position < size:
+        raise IndexError(f"index {position} is out of bounds for an axis with size {size}")
+    return position + size if position < 0 else position
+
+
+def _range_of(item: slice, size: int) -> tuple[int, int, int]:
+    """As `slice.indices`, but with a count for the stop. Each test of a size becomes a guard."""
+    step = 1 if item.step is None else operator.index(item.step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def end(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        given = given if isinstance(given, Size) else operator.index(given)
+        if is_number(given):  # ONNX writes the ends of int64 for "no end".
+            given = min(max(given, -2 * limits.TENSOR_ELEMENTS), 2 * limits.TENSOR_ELEMENTS)
+        position: int = max(given + size, lowest) if given < 0 else min(given, highest)
+        return position
+
+    first, last = (lowest, highest)[:: 1 if step > 0 else -1]
+    start, stop = end(item.start, first), end(item.stop, last)
+    span = max(stop - start if step > 0 else start - stop, 0)
+    return start, ceil_div(span, abs(step)), step
+
+
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Variable:
+    x, sizes = variable(array), tuple(checks.listed(shape))
+    if is_number(*x.shape, *sizes):
+        view: Variable = viewed("broadcast_to", lambda each: np.broadcast_to(each, shape), x)
+        return view
+    if checks.broadcast([sizes, x.shape], "the shapes") != sizes:
+        raise ValueError(f"cannot broadcast the shape {x.shape} to {sizes}")
+    pairs = enumerate(x.shape, len(sizes) - x.ndim)
+    moves = [n if not is_one(size) and size == sizes[n] else None for n, size in pairs]
+    steps = [tuple(int(m == n) for m in range(len(sizes))) for n in moves]
+    return _view(x, _Window("broadcast_to", sizes, [0] * x.ndim, steps))
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Variable:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensorsched import records
 from tensorsched.errors import Error
 from tensorsched.forks import NO_FORK
+from tensorsched.frontends.jit import checked_dynamic
 from tensorsched.graph.compiled import Options
 from tensorsched.graph.passes import Switches, chosen
 
@@ -26,8 +27,9 @@ def from_onnx(
     log: records.Log = None,
     passes: Switches | None = None,
     debug: bool = False,
+    dynamic: bool | None = None,
 ) -> Model:
-    """An ONNX model as a function of its inputs, compiled once for each set of their shapes.
+    """An ONNX model as a function of its inputs, compiled when it is called.
 
     Call it by position or by name. It gives one array, or a tuple of several. The options are
     those of `ts.jit`.
@@ -37,4 +39,6 @@ def from_onnx(
     with NO_FORK:
         from tensorsched.frontends.onnx.model import Model
 
-    return Model(model, Options(target, log, chosen(passes), soft_placement=False, debug=debug))
+    return Model(
+        model, Options(target, log, chosen(passes), False, debug, checked_dynamic(dynamic))
+    )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from tensorsched import pickling
 from tensorsched.errors import Error
+from tensorsched.frontends.generalization import Names, Place, Shapes, without_extents
 from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.onnx import limits
@@ -24,6 +26,8 @@ from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNee
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.trees import form_of
 from tensorsched.graph.compiled import Options
+from tensorsched.ir.expr import SizeVar
+from tensorsched.ir.extents import most
 from tensorsched.language import Tensor
 
 
@@ -38,7 +42,7 @@ class _Fixed:
     @staticmethod
     def of(value: object) -> object:
         arrays: list[Any] = []
-        if form_of(value, arrays)[0] not in (np.ndarray, np.generic):
+        if isinstance(value, Tensor) or form_of(value, arrays)[0] not in (np.ndarray, np.generic):
             return value
         (array,) = arrays
         is_small = array.size <= limits.SPECIALISED_ELEMENTS
@@ -131,7 +135,7 @@ class Model(Jitted):
     __copy__ = __deepcopy__
 
     def _signature(
-        self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
+        self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any], is_exact: bool = False
     ) -> Signature:
         given = self._model.bound(args, kwargs)
         while True:
@@ -142,13 +146,13 @@ class Model(Jitted):
             *_, device = super()._signature((), {}, [])
             signature = tuple(forms), tuple(given)[len(self._names) :], device
             try:
-                self._entry(signature)
+                (self._exact_entry if is_exact else self._entry)(signature)
             except ValueNeeded as needed:
                 names = {array.name for array in needed.inputs}
-                is_small = all(x.size <= limits.SPECIALISED_ELEMENTS for x in needed.inputs)
+                is_small = all(most(x.size) <= limits.SPECIALISED_ELEMENTS for x in needed.inputs)
                 if not is_small or names <= fixed or not names <= given.keys():
                     raise Unsupported(
-                        f"{needed}. Shapes are static, and only an input of at most "
+                        f"{needed}. Data cannot decide a shape, and only an input of at most "
                         f"{limits.SPECIALISED_ELEMENTS} elements is specialised on."
                     ) from None
                 self._fixed |= names
@@ -156,8 +160,23 @@ class Model(Jitted):
                 arrays += found
                 return signature
 
-    def _new_entry(self, signature: Signature) -> Specialization:
-        entry = super()._new_entry(signature)
+    def _axis_names(self, signature: Signature) -> Names:
+        """Only what the model leaves open may vary, under the model's own names."""
+        found: dict[Place, str | None] = {}
+        shapes: Shapes = []
+        for name, form in zip((*self._names, *signature[1]), signature[0], strict=True):
+            first, declared = len(shapes), self._ports[name].shape or ()
+            without_extents([form], shapes)
+            for n, (axis, size) in itertools.product(
+                range(first, len(shapes)), enumerate(declared)
+            ):
+                found[n, axis] = None if isinstance(size, int) else size or ""
+        return found
+
+    def _new_entry(
+        self, signature: Signature, example: Mapping[SizeVar, int] | None = None
+    ) -> Specialization:
+        entry = super()._new_entry(signature, example)
         if len(self.outputs) == len(entry.compiled._graph.outputs):  # Sequences have several.
             entry.compiled._output_names = [port.name for port in self.outputs]
         return entry

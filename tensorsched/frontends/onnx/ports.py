@@ -9,6 +9,7 @@ import numpy as np
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of, numpy_type
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.sizes import is_number
 
 
 class Port(NamedTuple):
@@ -88,7 +89,7 @@ def _bind(port: Port, shape: tuple[int, ...], bound: dict[str, tuple[int, str]])
     for name, size in zip(port.shape or (), shape, strict=False):
         if isinstance(name, str) and name.isidentifier():
             first, source = bound.setdefault(name, (size, port.name))
-            if size != first:
+            if is_number(size, first) and size != first:
                 message = (
                     f"the dimension {name!r} is {size} in input {port.name!r}, and {first} in "
                     f"{source!r}. If the two may differ, give them different names in the model"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -15,7 +14,8 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
 from tensorsched.frontends.onnx import limits, precision
 from tensorsched.frontends.onnx.precision import Handling, Unrounded, rounded
-from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, known
+from tensorsched.frontends.onnx.shape_arithmetic import elements_of, is_table, table_of
+from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, is_small, known
 from tensorsched.graph.devices import requested
 from tensorsched.ir.printer import quote
 from tensorsched.language import Tensor
@@ -120,6 +120,10 @@ def _results(node: Node, scope: Scope) -> list[Data]:
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"only the first {len(results)} of its outputs can be computed")
         is_known = all(x is None or isinstance(x, np.ndarray) for x in given)
+        if not is_known and all(
+            x is None or isinstance(x, np.ndarray) or is_table(x) for x in given
+        ):
+            results = tuple(map(_written_out, results))
         return [_settled(each, is_known and not node.has_body) for each in results]
 
     is_constant = [name in node.constant_inputs for name in node.inputs]
@@ -141,12 +145,15 @@ def _results(node: Node, scope: Scope) -> list[Data]:
         gathered.label = around
 
 
+def _written_out(result: Data) -> Data:
+    elements = elements_of(result) if isinstance(result, Tensor) else None
+    return table_of(elements, result.shape) if elements else result
+
+
 def _settled(result: Data, is_known: bool) -> Data:
     """An array if it is small and known, else a tensor."""
     if isinstance(result, Tensor):
-        return (
-            known(result, "a constant") if is_known and math.prod(result.shape) <= SMALL else result
-        )
+        return known(result, "a constant") if is_known and is_small(result.shape) else result
     if result is None or isinstance(result, list | Unrounded):
         return result
     array = np.asarray(result)

@@ -7,6 +7,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
 from tensorsched.frontends.onnx.limits import OLDEST_OPSET
 from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of
+from tensorsched.language.sizes import is_number
 
 
 def schema_of(domain: str, operator: str, opset: int) -> Any:
@@ -48,4 +49,4 @@ def _type(operand: Data) -> TypeProto:
     if operand is None:
         return TypeProto()
     code = helper.np_dtype_to_tensor_dtype(dtype_of(operand))
-    return helper.make_tensor_type_proto(code, operand.shape)
+    return helper.make_tensor_type_proto(code, [n if is_number(n) else None for n in operand.shape])

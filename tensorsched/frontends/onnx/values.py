@@ -3,6 +3,8 @@
 NumPy's functions take both. A sequence is a list of them, and an empty optional is None.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +13,18 @@ from numpy.typing import NDArray
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.onnx.messages import pb
-from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.frontends.onnx.shape_arithmetic import SMALL as SMALL
+from tensorsched.frontends.onnx.shape_arithmetic import as_numbers, elements_of, is_table
+from tensorsched.ir.types import ELEMENT_TYPES, INDEX
 from tensorsched.language import Tensor, evaluate
-from tensorsched.language.definition import Array, definitions_of
+from tensorsched.language.definition import Array, Computation, definitions_of
+from tensorsched.language.resizing import specialized
+from tensorsched.language.sizes import Size, is_number
+from tensorsched.language.tensor import output_arrays
 
 Known = NDArray[Any]
 # A known array or a traced tensor. NumPy's annotations do not allow for the latter.
 Data: TypeAlias = Any
-
-# Up to this many elements, what is known stays an array. Shapes and axes are far below it.
-SMALL = 64
 
 
 class Unsupported(ComputeError):
@@ -87,8 +91,30 @@ def known(x: Data, what: str) -> Known:
         return np.asarray(x)
     if inputs := inputs_behind(x):
         raise ValueNeeded(what, inputs)
+    if (computation := Computation([], output_arrays(x))).sizes:  # The trace serves only these.
+        sizes = {size.name: int(Size(size)) for size in computation.sizes}
+        x = Tensor(specialized(computation, sizes).outputs[0])
     found: Known = evaluate([], x)() if x._array.data is None else x._array.data
     return found
+
+
+def is_small(shape: Sequence[int]) -> bool:
+    return is_number(*shape) and math.prod(shape) <= SMALL
+
+
+def _numbers(x: Data, what: str) -> list[Any]:
+    """The elements, of which some may be sizes."""
+    elements = elements_of(x) if is_table(x) else None
+    return as_numbers(elements) if elements else known(x, what).reshape(-1).tolist()
+
+
+def extents(x: Data, what: str) -> list[int]:
+    """As `integers`, but a size stays one."""
+    if isinstance(x, list):
+        return x
+    return [
+        n if isinstance(n, Size) and n._expr.dtype is INDEX else int(n) for n in _numbers(x, what)
+    ]
 
 
 def integers(x: Data, what: str) -> list[int]:
@@ -96,9 +122,10 @@ def integers(x: Data, what: str) -> list[int]:
 
 
 def number(x: Data, what: str) -> Any:
-    if (array := known(x, what)).size != 1:
-        raise ComputeError(f"{what} must be one number, got the shape {array.shape}")
-    return array.item()
+    """One number, or one size."""
+    if len(found := _numbers(x, what)) != 1:
+        raise ComputeError(f"{what} must be one number, got the shape {np.shape(x)}")
+    return found[0]
 
 
 def scalar(x: Data) -> Data:

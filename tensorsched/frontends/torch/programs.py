@@ -94,7 +94,7 @@ class _Program:
                 fresh(_permuted(x, order_of(example_of(node)))).as_array() for x, node in results
             )
 
-        self.jitted: Jitted = jit(model, static="sizes", **options)
+        self.jitted: Jitted = jit(model, static="sizes", dynamic=False, **options)
 
     def arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
         arrays = [as_array(values[n], order) for n, order in self._arrays.items()]

@@ -22,9 +22,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _folded(stage: Definition) -> Sequence[Array] | None:
     memory = data_of(stage.inputs)
-    # A broadcast costs less as an expression than as an array.
-    grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
-    if len(memory) == len(stage.inputs) and costs.points(stage) <= _MAX_POINTS and not grows:
+    if len(memory) == len(stage.inputs) and _is_small(stage):
         try:
             values = compute_stage(stage, Grid.over(stage.axes), memory)
         except IndexError:  # The operator stays, so that a call raises the error.
@@ -34,6 +32,14 @@ def _folded(stage: Definition) -> Sequence[Array] | None:
     if any(array.size == 1 for array in memory) and not can_fault(stage):
         return changed(stage, _literal).outputs
     return None
+
+
+def _is_small(stage: Definition) -> bool:
+    if stage.sizes:
+        return False
+    # A broadcast costs less as an expression than as an array.
+    grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
+    return costs.points(stage) <= _MAX_POINTS and not grows
 
 
 def _literal(node: Expr) -> Expr:

@@ -21,6 +21,7 @@ from typing import TypeVar
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import changed, declared, factors_of, is_elementwise
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
+from tensorsched.ir.extents import typical
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Array, Definition
 from tensorsched.sketch.groups import is_contraction
@@ -85,7 +86,7 @@ def _wanted_last(graph: Graph) -> dict[Buffer, int]:
         for image, weights in zip(factors, factors[::-1], strict=True):
             found = [n for n, x in enumerate(image.indices) if x.vars and x.vars <= weights.vars]
             is_image = _has_window(image, stage) and len(found) == 1
-            if is_image and image.buffer.shape[found[0]] >= _MIN_CHANNELS:
+            if is_image and typical(image.buffer.shape[found[0]]) >= _MIN_CHANNELS:
                 wanted.setdefault(image.buffer, found[0])
         if is_elementwise(stage) and stage.outputs[0] in wanted:
             channel = stage.axes[wanted[stage.outputs[0]]]

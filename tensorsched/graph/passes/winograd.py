@@ -18,7 +18,8 @@ import numpy as np
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import array_of, can_fault, declared, factors_of
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Const, Expr, Read, Var
+from tensorsched.ir.expr import TRUE, Const, Expr, Read, Var
+from tensorsched.ir.extents import ceil_div, smaller, typical
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.elementwise import Values
@@ -76,15 +77,15 @@ def _row_and_tap(stage: Definition, image: Read, weights: Read) -> tuple[Var, Va
         and all(x.vars.isdisjoint({column, channel, tap}) for x in others)
         and [x for x in weights.indices if tap in x.vars] == [tap]
         and len(stage.reduce_axes) > 1
-        and image.buffer.shape[-2] >= column.extent + _TAPS - 1
+        and index.at_most(column.extent + _TAPS - 1, image.buffer.shape[-2]) is TRUE
         and weights.buffer.shape[weights.indices.index(tap)] == _TAPS
         and channel in weights.vars
         and weights.vars <= {channel, *stage.reduce_axes}
     )
     is_worth_it = (
-        min(channel.extent, image.buffer.shape[-1]) >= _LEAST_CHANNELS
-        and column.extent >= 2 * _RESULTS
-        and stage.outputs[0].size >= _LEAST_PIXELS * channel.extent
+        typical(smaller(channel.extent, image.buffer.shape[-1])) >= _LEAST_CHANNELS
+        and typical(column.extent) >= 2 * _RESULTS
+        and typical(stage.outputs[0].size - _LEAST_PIXELS * channel.extent) >= 0
     )
     return (column, tap) if is_plain and is_worth_it else None
 
@@ -94,7 +95,7 @@ def _transformed(
 ) -> Sequence[Array]:
     assert stage.reduction is not None
     dtype, source, filters = image.dtype, array_of(image), array_of(weights)
-    tile, point = Var("tile", -(-column.extent // _RESULTS)), Var("point", _POINTS)
+    tile, point = Var("tile", ceil_div(column.extent, _RESULTS)), Var("point", _POINTS)
 
     def pixels(i: Sequence[Var]) -> Expr:
         places = [index.add(index.mul(i[-3], _RESULTS), n) for n in range(_POINTS)]

@@ -90,7 +90,7 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> Kernel:
     model = _Model(saved.name, code, path)
     buffers = model.handle[: len(module.tensors)]
     plan = make_plan(module, model.entry, buffers, threads, single=saved.single)
-    signature = signature_of(module, saved.cpu)
+    signature = signature_of(module.inputs, module.outputs, saved.cpu)
     return Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
 
 

@@ -131,7 +131,10 @@ def mean(*operands: Data) -> Data:
 @operator("Div")
 def divide(a: Data, b: Data) -> Data:
     """Integers are truncated."""
-    return a / b if is_float(a) else (a - np.fmod(a, b)) // b
+    if is_float(a):
+        return a / b
+    rounds_down = (a % b != 0) & ((a < 0) != (b < 0))
+    return np.where(rounds_down, a // b + 1, a // b)
 
 
 @operator("Mod")

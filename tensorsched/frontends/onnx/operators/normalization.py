@@ -81,7 +81,7 @@ def _with_axes(statistic: Data, x: Data, axes: Sequence[int]) -> Data:
 
 def _factor(operand: Data, x: Data) -> Data:
     """A scale or a bias, which must broadcast to the shape of `x`."""
-    if operand is not None and np.broadcast_shapes(operand.shape, x.shape) != x.shape:
+    if operand is not None and checks.broadcast([x.shape, operand.shape], "the shapes") != x.shape:
         raise ComputeError(f"the shape {operand.shape} does not broadcast to {x.shape}")
     return tensor(operand)
 

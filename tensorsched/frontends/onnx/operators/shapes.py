@@ -11,52 +11,73 @@ from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full
 from tensorsched.frontends.onnx.operators.registry import operator
+from tensorsched.frontends.onnx.shape_arithmetic import table_of
 from tensorsched.frontends.onnx.values import (
-    SMALL,
     Data,
     Known,
     dtype_of,
+    extents,
     integers,
     is_float,
+    is_small,
     number,
     numpy_type,
     replaced,
     scalar,
     tensor,
 )
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
+from tensorsched.language.sizes import at_least, extent_of, is_number
+from tensorsched.language.value import as_value
 from tensorsched.ops import checks
 
 
 def reshaped(x: Data, shape: Sequence[int]) -> Data:
-    if tuple(shape) == x.shape:
+    if _is_shape_of(x, shape):
         return x
-    return ops.reshape(x, shape) if isinstance(x, Tensor) else x.reshape(shape)
+    is_known = not isinstance(x, Tensor) and is_number(*shape)
+    return x.reshape(shape) if is_known else ops.reshape(tensor(x), shape)
+
+
+def _is_shape_of(x: Data, shape: Sequence[int]) -> bool:
+    """At every size. Unlike `==`, this makes no guard."""
+    return [*map(extent_of, shape)] == [*map(extent_of, x.shape)]
 
 
 def broadcast(x: Data, shape: Sequence[int]) -> Data:
     """A large result is an expression, not an array."""
-    if tuple(shape) == x.shape:
+    if _is_shape_of(x, shape):
         return x
-    is_small = not isinstance(x, Tensor) and math.prod(shape) <= SMALL
-    return np.broadcast_to(x, shape) if is_small else full(shape, x, dtype_of(x))
+    is_known = not isinstance(x, Tensor) and is_small(shape)
+    return np.broadcast_to(x, shape) if is_known else full(shape, x, dtype_of(x))
 
 
 @operator("Shape")
 def shape_of(x: Data, *, start: int = 0, end: int | None = None) -> Data:
-    return np.array(x.shape[start:end], np.int64)
+    return _of_extents(x.shape[start:end], [len(x.shape[start:end])])
 
 
 @operator("Size")
 def size_of(x: Data) -> Data:
-    return np.array(x.size, np.int64)
+    return _of_extents([x.size], [])
+
+
+def _of_extents(given: Sequence[int], shape: Sequence[int]) -> Data:
+    if is_number(*given):
+        return np.array(given, np.int64).reshape(shape)
+    return table_of([as_value(each).astype("int64")._expr for each in given], shape)
 
 
 @operator("Reshape")
 def reshape(x: Data, shape: Data, *, allowzero: int = 0) -> Data:
-    sizes = integers(shape, "the shape")
-    return reshaped(x, [size if size or allowzero else x.shape[n] for n, size in enumerate(sizes)])
+    sizes = extents(shape, "the shape")
+    for n, size in enumerate([] if allowzero else sizes):
+        # A 0 copies the input's extent. A size that is that extent needs no guard.
+        is_copy = n < x.ndim and extent_of(size) is extent_of(x.shape[n])
+        sizes[n] = x.shape[n] if is_copy or not size else size
+    return reshaped(x, sizes)
 
 
 @operator("Flatten")
@@ -69,12 +90,19 @@ def flatten(x: Data, *, axis: int = 1) -> Data:
 @operator("Squeeze")
 def squeeze(x: Data, axes: Data = None) -> Data:
     chosen = None if axes is None else tuple(integers(axes, "the axes"))
-    return reshaped(x, np.empty(x.shape, []).squeeze(chosen).shape)
+    found = [n for n, size in enumerate(x.shape) if size == 1] if chosen is None else chosen
+    gone = normalize_axis_tuple(found, x.ndim)
+    if any(x.shape[n] != 1 for n in gone):
+        raise ComputeError(f"the axes {chosen} of the shape {x.shape} do not all have the size 1")
+    return reshaped(x, [size for n, size in enumerate(x.shape) if n not in gone])
 
 
 @operator("Unsqueeze")
 def unsqueeze(x: Data, axes: Data) -> Data:
-    return reshaped(x, np.expand_dims(np.empty(x.shape, []), integers(axes, "the axes")).shape)
+    chosen, shape = integers(axes, "the axes"), list(x.shape)
+    for axis in sorted(normalize_axis_tuple(chosen, x.ndim + len(chosen))):
+        shape.insert(axis, 1)
+    return reshaped(x, shape)
 
 
 @operator("Transpose")
@@ -84,21 +112,27 @@ def transpose(x: Data, *, perm: Sequence[int] | None = None) -> Data:
 
 @operator("Expand")
 def expand(x: Data, shape: Data) -> Data:
-    return broadcast(x, np.broadcast_shapes(x.shape, integers(shape, "the shape")))
+    return broadcast(
+        x, checks.broadcast([x.shape, tuple(extents(shape, "the shape"))], "the shapes")
+    )
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Data, *, value: Known | None = None) -> Data:
     fill = np.zeros((), np.float32) if value is None else scalar(value)
-    return broadcast(fill, integers(shape, "the shape"))
+    return broadcast(fill, extents(shape, "the shape"))
 
 
 @operator("Range")
 def arange(start: Data, limit: Data, delta: Data, *, stash_type: int = 1) -> Data:
     first, last, step = (number(each, "the range") for each in (start, limit, delta))
     span, dtype = last - first, dtype_of(start)
-    count = math.ceil(span / step) if is_float(start) else -(-span // step)
-    return compute(max(count, 0), lambda i: (i * step + first).astype(dtype), name="range")
+    count = (
+        math.ceil(span / step)
+        if is_float(start)
+        else ceil_div(span if step > 0 else -span, abs(step))
+    )
+    return compute(at_least(count, 0), lambda i: (i * step + first).astype(dtype), name="range")
 
 
 @operator("EyeLike")
@@ -130,14 +164,14 @@ def tile(x: Data, repeats: Data) -> Data:
 
 @operator("Slice")
 def sliced(x: Data, starts: Data, ends: Data, axes: Data = None, steps: Data = None) -> Data:
-    firsts, lasts = integers(starts, "the starts"), integers(ends, "the ends")
+    firsts, lasts = extents(starts, "the starts"), extents(ends, "the ends")
     chosen = range(len(firsts)) if axes is None else integers(axes, "the axes")
     strides = [1] * len(firsts) if steps is None else integers(steps, "the steps")
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         # Going backwards from before the start, Python gives nothing and ONNX the first element.
-        key[axis] = slice(max(first, -x.shape[axis]), last, step)
-    return x[tuple(key)]
+        key[axis] = slice(first if step > 0 else max(first, -x.shape[axis]), last, step)
+    return (x if is_number(*firsts, *lasts) else tensor(x))[tuple(key)]
 
 
 def parts_of(x: Data, sizes: Sequence[int], axis: int) -> list[Data]:
@@ -152,11 +186,11 @@ def split(
     x: Data, split: Data = None, *, axis: int = 0, num_outputs: int = 0, outputs: Sequence[str]
 ) -> Data:
     if split is not None and np.size(split):
-        return tuple(parts_of(x, integers(split, "the split"), axis))
+        return tuple(parts_of(x, extents(split, "the split"), axis))
     size, count = x.shape[axis], num_outputs or len(outputs)
     if count != len(outputs):
         raise ComputeError(f"num_outputs is {count}, and it has {len(outputs)} outputs")
-    each = -(-size // count)
+    each = ceil_div(size, count)
     return tuple(parts_of(x, [min(each, max(size - n * each, 0)) for n in range(count)], axis))
 
 
@@ -164,7 +198,7 @@ def split(
 def pad(
     x: Data, pads: Data, value: Data = None, axes: Data = None, *, mode: str = "constant"
 ) -> Data:
-    amounts = integers(pads, "the pads")
+    amounts = extents(pads, "the pads")
     chosen = normalize_axis_tuple(range(x.ndim) if axes is None else integers(axes, "axes"), x.ndim)
     widths = [(0, 0)] * x.ndim
     for axis, *pair in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
