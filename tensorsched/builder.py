@@ -109,9 +109,8 @@ def _for_each_shape(
     def refuse_export(*_: object) -> None:
         raise Error("code for a GPU has fixed shapes. Declare it with numbers to export it.")
 
-    signature = signature_of(
-        *map(parameters_of, (computation.inputs, computation.outputs)), target.name
-    )
+    inputs, outputs = map(parameters_of, (computation.inputs, computation.outputs))
+    signature = signature_of(inputs, outputs, target.name)
     kernel = Kernel(call, source, signature)
     kernel._export, kernel._recipe = (
         refuse_export,

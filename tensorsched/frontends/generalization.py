@@ -60,6 +60,8 @@ class Family:
     fixed: set[Place] = field(default_factory=set)  # The function needs these axes' numbers.
     # Why each other axis was fixed in some trace. That matters only once it changes.
     pinned: dict[Place, str] = field(default_factory=dict)
+    guards: set[str] = field(default_factory=set)  # those of all the traces so far
+    traces: int = 0  # how many of those had a new guard
     gave_up: bool = False
 
     def see(self, shapes: Shapes) -> None:

@@ -7,60 +7,38 @@ import inspect
 import itertools
 import os
 import sys
-import traceback
 import types
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
-from weakref import WeakValueDictionary
 
 from tensorsched import pickling, records
 from tensorsched.caching import cached_property
-from tensorsched.errors import ComputeError, Error
-from tensorsched.forks import ProcessLock
+from tensorsched.errors import Error
 from tensorsched.frontends import outer_state
 from tensorsched.frontends.captures import Captures
+from tensorsched.frontends.entries import Entries
+from tensorsched.frontends.entries import Signature as Signature
 from tensorsched.frontends.generalization import (
-    Family,
     Names,
-    Shapes,
     simplified,
-    symbolic,
-    with_shapes,
-    without_extents,
 )
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
-from tensorsched.frontends.numpy.variables import current_place, users_line
+from tensorsched.frontends.numpy.variables import current_place
 from tensorsched.frontends.randomness import traced_without_noise
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.statics import RecentStatics, Static
-from tensorsched.frontends.trees import Form, form_of, forms_of
-from tensorsched.graph.compiled import Compiled, FixedShapesOnly, Options
-from tensorsched.graph.devices import ANYWHERE, DeviceSpec, requested
+from tensorsched.frontends.trees import form_of, forms_of
+from tensorsched.graph.compiled import Compiled, Options
+from tensorsched.graph.devices import ANYWHERE, requested
 from tensorsched.graph.passes import Switches, chosen
 from tensorsched.ir.expr import SizeVar
-from tensorsched.ir.extents import sizes_in
-from tensorsched.language.arguments import refuse_hidden_sizes
 from tensorsched.language.guards import Guards
-from tensorsched.language.sizes import extent_of, is_number
 from tensorsched.language.tensor import traced_as
-from tensorsched.target import resolve_target
 
-# The forms of the positional arguments and then of the others, the names of those, and the device
-# that a scope around the call asks for.
-Signature = tuple[tuple[Form, ...], tuple[str, ...], DeviceSpec | None]
 Function = Callable[..., Any]
-# Past this many, a function's least recently used code is unloaded. It stays on disk.
-_MOST_SIGNATURES = 64
-_MOST_RECENT = 1024
-# A placeholder's size with no `typical` is traced at about this value.
-_EXAMPLE_SIZE = 64
 _OWN_NAME = "._by_own_name"
 
 _clock = itertools.count()
-# A lock lives as long as any thread is tracing that function for that signature.
-_tracing_locks: WeakValueDictionary[tuple[int, Hashable], ProcessLock] = WeakValueDictionary()
-_finding_lock = ProcessLock()
 
 
 class Jitted:
@@ -71,7 +49,7 @@ class Jitted:
         self._function, self._options, self._static_names = function, options, tuple(static)
         self._names = _positional_names(function, static)
         self._static = {*static, *(n for n, name in enumerate(self._names) if name in static)}
-        self._forget()
+        self._entries = Entries()
         self._statics = RecentStatics()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,14 +106,7 @@ class Jitted:
 
     def _take_records_from(self, log: records.Log) -> None:
         self._options = self._options._replace(log=log)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._entries: dict[Signature, Specialization] = {}  # Each serves exactly its signature.
-        self._general: dict[Specialization, Hashable] = {}  # Each serves a part of its family.
-        self._families: dict[Hashable, Family] = {}
-        self._recent: dict[Signature, Specialization] = {}  # What served these calls.
-        self._has_warned = False
+        self._entries = Entries()
 
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any], is_exact: bool = False
@@ -150,123 +121,15 @@ class Jitted:
         return tuple(forms), tuple(kwargs), scope
 
     def _entry(self, signature: Signature) -> Specialization:
-        """What serves a call."""
-        if (entry := self._recent.get(signature)) is None:
-            shapes: Shapes = []
-            key = without_extents(signature[0], shapes), *signature[1:]
-            if not is_number(*itertools.chain(*shapes)):
-                raise TypeError("a placeholder has no values to call with. Give it to .graph().")
-            if (entry := self._serving(signature, key, shapes)) is None:
-                with self._tracing_lock(key).held():
-                    entry = self._serving(signature, key, shapes)
-                    entry = entry or self._for_new_shapes(signature, key, shapes)
-            if len(self._recent) >= _MOST_RECENT:
-                self._recent.clear()
-            self._recent[signature] = entry
+        entry = self._entries.recent.get(signature) or self._entries.serving(signature, self)
         entry.last_use = next(_clock)
         return entry
 
-    def _tracing_lock(self, key: Hashable) -> ProcessLock:
-        """Threads that need the same trace share one. Those that need others do not wait."""
-        with _finding_lock.held():
-            return _tracing_locks.setdefault((id(self), key), ProcessLock())
-
-    def _serving(
-        self, signature: Signature, key: Hashable, shapes: Shapes
-    ) -> Specialization | None:
-        general = (each for each, family in self._general.copy().items() if family == key)
-        found = (each for each in general if each.reach.includes(shapes))
-        return self._entries.get(signature) or next(found, None)
-
     def _exact_entry(self, signature: Signature) -> Specialization:
-        with self._tracing_lock(signature).held():
-            if (entry := self._entries.get(signature)) is None:
-                without_extents(signature[0], shapes := Shapes())
-                sizes = sizes_in(extent_of(extent) for shape in shapes for extent in shape)
-                entry = self._declared(signature, sizes) if sizes else self._new_entry(signature)
-                self._entries[signature] = entry
-                self._unload_oldest()
-        return entry
-
-    def _declared(self, signature: Signature, sizes: Sequence[SizeVar]) -> Specialization:
-        """For placeholders with the user's own sizes. Python gets its answers at typical ones."""
-        example = {x: min(x.typical or _EXAMPLE_SIZE + n, x.hi) for n, x in enumerate(sizes)}
-        entry = self._new_entry(signature, example)
-        for size, place in entry.pinned.items():
-            raise ComputeError(
-                f"{place} needs the number of the size {size}, so the code would serve no other. "
-                "Give that extent as a number, or change that place."
-            )
-        refuse_hidden_sizes(entry.compiled._traced.inputs, entry.compiled._traced.sizes)
-        return entry
-
-    def _for_new_shapes(
-        self, signature: Signature, key: Hashable, shapes: Shapes
-    ) -> Specialization:
-        dynamic = self._options.dynamic
-        if dynamic is False or resolve_target(self._options.target).gpu:
-            return self._exact_entry(signature)
-        family = self._families[key] = self._families.pop(key, None) or Family()
-        family.see(shapes)
-        self._fix_what_is_needed(family)
-        if sizes := family.sizes_for(self._axis_names(signature), bool(dynamic)):
-            general, example = symbolic(shapes, sizes)
-            try:
-                entry = self._new_entry(
-                    (with_shapes(signature[0], iter(general)), *signature[1:]), example
-                )
-            except Exception as error:
-                # A mistake of the caller's own is raised again here, in terms of real shapes.
-                entry, family.gave_up = self._exact_entry(signature), True
-                if not isinstance(error, FixedShapesOnly):
-                    self._warn_of_compiling(_described(error))
-                return entry
-            family.pinned |= {at: entry.pinned[x] for at, x in sizes.items() if x in entry.pinned}
-            self._fix_what_is_needed(family)
-            self._keep_general(entry, key)
-            return entry
-        return self._exact_entry(signature)
+        return self._entries.exact(signature, self)
 
     def _axis_names(self, signature: Signature) -> Names:
         return {}
-
-    def _fix_what_is_needed(self, family: Family) -> None:
-        for place, where in family.pinned.items():
-            if family.has_changed(place):
-                family.fixed.add(place)
-                self._warn_of_compiling(f"{where} needs the number of an extent that changes")
-
-    def _warn_of_compiling(self, reason: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{getattr(self, '__name__', 'the function')} is compiled again for each new "
-                f"shape, since {reason}. Pass dynamic=False to accept that.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-
-    def _keep_general(self, entry: Specialization, key: Hashable) -> None:
-        """Fixed code that it can replace is unloaded first, so that weights are not held twice."""
-        for signature in self._entries.copy():
-            if (without_extents(signature[0], shapes := Shapes()), *signature[1:]) == key:
-                if is_number(*itertools.chain(*shapes)) and entry.reach.includes(shapes):
-                    self._entries.pop(signature, None)
-        self._general[entry] = key
-        self._recent.clear()
-        self._unload_oldest()
-
-    def _unload_oldest(self) -> None:
-        held = {
-            **dict.fromkeys(self._general.copy()),
-            **{x: s for s, x in self._entries.copy().items()},
-        }
-        for old in sorted(held, key=lambda each: each.last_use)[:-_MOST_SIGNATURES]:
-            self._general.pop(old, None)
-            self._entries.pop(held[old], None)  # type: ignore[arg-type]
-            self._recent.clear()
-        for key in [*self._families][:-_MOST_SIGNATURES]:
-            self._families.pop(key, None)
 
     def _new_entry(
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
@@ -291,7 +154,7 @@ class Jitted:
         before = Captures(self._function, statics)
         frozen = before.digests()
         label = getattr(self, "__name__", "the function")
-        earlier = [each.frozen for each in (*self._entries.copy().values(), *self._general.copy())]
+        earlier = [each.frozen for each in self._entries.loaded()]
         outer_state.warn_of_changes(label, frozen, earlier)
         try:
             traced = traced_without_noise(trace_once, before, label)
@@ -304,14 +167,7 @@ class Jitted:
         with tracing():  # A user's pass may use NumPy's functions on tensors too.
             compiled = Compiled(graph, self._options, guard)
         traced = traced._replace(graph=graph)
-        return Specialization(forms, traced, compiled, frozen, next(_clock), assumed.pinned)
-
-
-def _described(error: Exception) -> str:
-    """An error of the trace with sizes, at the user's line."""
-    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-    text = str(error).removeprefix(f"{line}: ").rstrip(".")
-    return f"{line or 'it'} cannot be traced with symbolic sizes ({type(error).__name__}: {text})"
+        return Specialization(forms, traced, compiled, frozen, next(_clock), assumed)
 
 
 def _named_like(function: object) -> object:

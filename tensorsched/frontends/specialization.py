@@ -1,6 +1,6 @@
 """A jitted function for one signature: what a call does around the compiled graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,14 @@ from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.numpy.tracing import Trace
 from tensorsched.frontends.trees import Form, assembled
 from tensorsched.graph.compiled import Compiled
-from tensorsched.ir.expr import SizeVar
+from tensorsched.language.guards import Guards
 
 
 class Specialization:
     """One signature's graph, and the way from its outputs to what the function returns.
 
-    `frozen` has a digest of each value that the trace took from outside the arguments. `pinned` has
-    each size whose number the trace needed, and the place that asked for it.
+    `frozen` has a digest of each value that the trace took from outside the arguments. `assumed` has
+    what the trace asked about its sizes, and `reach` tells which shapes it serves.
     """
 
     def __init__(
@@ -30,9 +30,9 @@ class Specialization:
         compiled: Compiled,
         frozen: Digests,
         last_use: int,
-        pinned: Mapping[SizeVar, str],
+        assumed: Guards,
     ) -> None:
-        self.reach, self.pinned = Reach(traced.graph, compiled._guard), pinned
+        self.reach, self.assumed = Reach(traced.graph, compiled._guard), assumed
         self._forms, self._traced, self.compiled, self.frozen = forms, traced, compiled, frozen
         self.changes_containers = traced.containers is not None
         self.last_use, self._compiling = last_use, ProcessLock()

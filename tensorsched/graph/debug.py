@@ -21,8 +21,8 @@ def source_of_nan(graph: Graph, arguments: Sequence[Values]) -> str:
     """Follow a NaN back from the outputs, so that one that was masked on the way is not blamed."""
     if graph.sizes:
         sources = size_sources(graph.inputs, graph.distinct_sizes)
-        values = CallSizes(graph.inputs, sources, arguments).values
-        graph = graph.resized(Resizer({size: values[size.name] for size in graph.sizes}))
+        sizes = CallSizes(graph.inputs, sources, arguments).values
+        graph = graph.resized(Resizer({size: sizes[size.name] for size in graph.sizes}))
     memory = data_of(graph.constants)
     memory.update(zip(graph.inputs, arguments, strict=True))
     for stage in graph.definitions:

@@ -1,4 +1,4 @@
-"""Extents, which are ints or expressions of sizes, and what Python's operators cannot do on them."""
+"""Extents, which are ints or expressions of sizes, and what operators cannot do on them."""
 
 from collections.abc import Iterable, Mapping
 from typing import cast

@@ -74,7 +74,8 @@ def coefficients(expr: Expr) -> dict[Expr, Expr]:
 def _long_division(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """(q, r) with dividend == q * divisor + r, for polynomials in sizes."""
     _, leading, scale = max(_monomials(divisor), key=lambda term: len(term[1]))
-    found, rest = ZERO, dividend
+    found: Expr = ZERO
+    rest = dividend
     for _ in range(_MOST_STEPS):
         for _, factors, weight in _monomials(rest):
             if weight % scale == 0 and all(factors.count(x) >= leading.count(x) for x in leading):

@@ -41,7 +41,7 @@ def refuse_hidden_sizes(inputs: Sequence[Buffer], sizes: Sequence[SizeVar]) -> N
         if source.argument < 0:
             raise ComputeError(
                 f"no input has the size {quote(source.name)} alone as an extent, so a call could "
-                "not tell its value. Give some input that extent, and write the others in its terms."
+                "not tell its value. Give some input that extent, and derive the others from it."
             )
 
 

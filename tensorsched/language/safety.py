@@ -86,7 +86,7 @@ def _not_empty(axes: Sequence[Var]) -> Expr:
 def _is_guarded_by_sizes(name: str, read: Read, bound: Expr, escapes: Expr) -> bool:
     """Refuses a read that is outside at every size, such as `A[i + 1]` for each `i` of `A`."""
     tracing = guards.current.get()
-    enough = FALSE
+    enough: Expr = FALSE
     if bound is not FALSE:
         enough = index.nonneg(inequalities.bound(bound.args[0], upper=False))
     if tracing and tracing.example.keys() >= enough.sizes and tracing.holds(enough):
@@ -94,7 +94,7 @@ def _is_guarded_by_sizes(name: str, read: Read, bound: Expr, escapes: Expr) -> b
     if enough is FALSE:
         values = {x: min(max(_SMALL_SIZE, x.lo), x.hi) for x in escapes.sizes}
         sizes = "".join(sorted(f"{x} = {value}, " for x, value in values.items()))
-        _search(name, read, *Resizer(values).expressions([escapes]), sizes=sizes)
+        _search(name, read, Resizer(values).expressions([escapes])[0], sizes)
     return False
 
 

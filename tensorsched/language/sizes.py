@@ -91,7 +91,7 @@ class Size(Value):
 
     __trunc__ = __int__  # type: ignore[assignment]
 
-    def __round__(self, digits: Any = None) -> Any:  # type: ignore[override]
+    def __round__(self, digits: Any = None) -> Any:
         return self if self._expr.dtype is INDEX and not digits else round(self._number(), digits)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:  # type: ignore[override]
@@ -100,7 +100,7 @@ class Size(Value):
     def __format__(self, specification: str) -> str:
         return format(self._number(), specification) if specification else repr(self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:  # type: ignore[override]
         name = _BY_UFUNC.get(ufunc) if method == "__call__" and not options else None
         if convert := as_operand.get():
             operands = [convert(x) if isinstance(x, Size) else x for x in given]
@@ -132,7 +132,7 @@ class Size(Value):
     __eq__, __ne__ = _operator("eq", np.equal), _operator("ne", np.not_equal)
 
 
-_BY_UFUNC = {
+_BY_UFUNC: dict[np.ufunc, str] = {
     np.add: "add",
     np.subtract: "sub",
     np.multiply: "mul",
@@ -212,7 +212,7 @@ def may_be_zero(extent: int) -> bool:
     return as_value(extent)._expr.lo <= 0
 
 
-def at_least(extent: int, least: int) -> int:
+def at_least(extent: Any, least: int) -> int:
     """`max(extent, least)`, with no guard."""
     return max(extent, least) if is_number(extent, least) else _applied("max", extent, least)
 

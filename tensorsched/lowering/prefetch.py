@@ -17,8 +17,8 @@ becomes
         C[i, j] = A[i, j] * 2.0
 
 The lines are those of one box around all the reads, as in bounds inference. Nothing is prefetched
-if an index comes from data, or if the box depends on sizes. If there is no serial loop to spread the hints over, they are all
-issued at the start of the iteration.
+if an index comes from data, or if the box depends on sizes. If there is no serial loop to spread
+the hints over, they are all issued at the start of the iteration.
 """
 
 import math

@@ -96,7 +96,8 @@ class _Versions:
                     same.update(zip(outputs, earlier, strict=True))
                     continue
             body = nest_for(state, stage, target, self._checked)[1]
-            arguments = {x: same[x] for x in (*read, *outputs) if same.get(x, x) is not x}
+            used: list[Buffer] = [*read, *outputs]
+            arguments = {x: same[x] for x in used if same.get(x, x) is not x}
             self.made += [array for array in outputs if array not in state.outputs]
             if runs_once:
                 self.setup.append(Nest(plan.name, body, arguments))

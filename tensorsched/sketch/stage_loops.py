@@ -21,7 +21,7 @@ from tensorsched.sketch.knobs import Option
 _Kind = TypeVar("_Kind", bound=Option)
 
 # These are hand-set estimates.
-# Within this factor of `costs.PARALLEL_CYCLES` the estimate may be wrong, so the tuner may try both ways.
+# Within this factor of `costs.PARALLEL_CYCLES` the estimate may be wrong, so the tuner tries both.
 _PARALLEL_UNCERTAINTY = 8
 # The most operations that unrolling may write out for one statement, which bounds compile time.
 _UNROLLED_OPERATIONS = 1_500

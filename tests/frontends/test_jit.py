@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorsched as ts
-from tensorsched.frontends import jit as jit_module
+from tensorsched.frontends import entries
 from tensorsched.graph.compiled import Part
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
@@ -91,7 +91,7 @@ def test_methods_and_nested_calls():
 
 
 def test_the_cache_is_bounded_and_backed_by_the_disk(monkeypatch):
-    monkeypatch.setattr(jit_module, "_MOST_SIGNATURES", 2)
+    monkeypatch.setattr(entries, "_MOST_LOADED", 2)
     f, traces = counted(lambda x: x + 17)
     for size in 1, 2, 1, 3, 1:
         f(np.zeros(size))

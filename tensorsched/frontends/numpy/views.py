@@ -73,7 +73,7 @@ def viewed(name: str, function: Callable[[Any], Any], a: Any) -> Any:
     """What `function` gives, which is a view or a list of them, found by asking NumPy.
 
     A symbolic extent is probed with some number. If its axis comes out whole and in one view, as
-    it does from a transpose, the same holds at every size. Otherwise the trace needs the extent's real number.
+    it does from a transpose, the same holds at every size. Otherwise the trace needs its number.
     """
     x = variable(a)
     shape, windows = x.shape, None
@@ -152,7 +152,7 @@ def sliced(x: Variable, items: Sequence[Any]) -> Variable:
 
 
 def _index_of(item: Any, size: int) -> int:
-    position = item if isinstance(item, Size) else operator.index(item)
+    position: int = item if not is_number(item) else operator.index(item)
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for an axis with size {size}")
     return position + size if position < 0 else position

@@ -108,7 +108,7 @@ def _numbers(x: Data, what: str) -> list[Any]:
     return as_numbers(elements) if elements else known(x, what).reshape(-1).tolist()
 
 
-def extents(x: Data, what: str) -> list[int]:
+def extents(x: Data, what: str) -> list[Any]:
     """As `integers`, but a size stays one."""
     if isinstance(x, list):
         return x

@@ -59,7 +59,7 @@ def _pairs(data: Json, field: str) -> list[tuple[str, Any]]:
     return [(checked_name(name), value) for name, value in rows]
 
 
-def _type(text: object, name: str, extents: Named = {}) -> tuple[tuple[int, ...], DType]:
+def _type(text: object, name: str, extents: Named) -> tuple[tuple[int, ...], DType]:
     found = _TYPE.fullmatch(expect(text, str, "a tensor's type"))
     if found is None:
         raise ComputeError(f"{text!r:.60} is not a type such as float32[2,3].")
@@ -111,7 +111,7 @@ def _computation(data: Json) -> Computation:
 
 
 def _constant(name: str, text: object) -> Array:
-    shape, dtype = _type(text, name)
+    shape, dtype = _type(text, name, {})
     try:
         data = np.zeros(shape, dtype.numpy)  # takes no memory until it is filled
     except MemoryError:

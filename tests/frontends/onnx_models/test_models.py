@@ -24,7 +24,7 @@ def opened(*args, **options):
 
 
 def traces(model):
-    return len(model._entries)
+    return len(model._entries.loaded())
 
 
 @pytest.mark.parametrize(("opset", "share"), [(11, 1 / 12), (13, 1 / 4)])
