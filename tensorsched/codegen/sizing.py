@@ -9,13 +9,15 @@ from tensorsched.codegen.text import Code, Val, literal
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, SizeVar
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Linear, SizeVar, is_op
 from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.stmt import Program
-from tensorsched.ir.types import FLOAT64
+from tensorsched.ir.types import FLOAT64, INDEX
+from tensorsched.ir.walk import postorder
 from tensorsched.target import resolve_target
 
 SIZES, ANSWERS = Val("%sizes", "ptr"), Val("%answers", "ptr")
+_SAFE_IN_INT64 = 2**62
 
 
 def values_of_sizes(code: Code, table: Val, sizes: Sequence[SizeVar]) -> Values:
@@ -33,17 +35,31 @@ def define_sizes(
     extents = [extent for each in (*program.inputs, *program.outputs) for extent in each.shape]
     for n, value in enumerate([*scratch, *(values(index.as_index(each)) for each in extents)]):
         code.do(f"store {value}, {code.offset(ANSWERS, 'i64', n)}")
-    too_large = values(_any_is_too_large([*program.outputs, *program.temporaries]))
+    too_large = values(_any_is_too_large([*program.inputs, *program.outputs, *program.temporaries]))
     status = code.select(too_large, literal(TOO_LARGE), status)
     code.do(f"ret {code.select(values(conditions), status, literal(UNFIT))}")
     return f"define i64 @ts_sizes({SIZES}, {ANSWERS}) nounwind {{\n{code}\n}}"
 
 
 def _any_is_too_large(buffers: Iterable[Buffer]) -> Expr:
-    """The products are taken in floats, since one of int64 could wrap around to a small number."""
-    found: Expr = FALSE
-    for shape in dict.fromkeys(each.shape for each in buffers if not is_fixed(*each.shape)):
-        factors = [make.cast(index.as_index(extent), FLOAT64) for extent in shape]
-        count = functools.reduce(functools.partial(make.op, "mul"), factors)
-        found = make.op("or", found, make.op("lt", Const(limits.TENSOR_ELEMENTS, FLOAT64), count))
-    return found
+    """Products are taken in floats, since one of int64 could wrap around to a small number.
+
+    That goes for the products within an extent too, such as `m * n`.
+    """
+    shapes = dict.fromkeys(each.shape for each in buffers if not is_fixed(*each.shape))
+    tests = [_exceeds(shape, limits.TENSOR_ELEMENTS) for shape in shapes]
+    for node in postorder([index.as_index(extent) for shape in shapes for extent in shape]):
+        if node.dtype is INDEX and max(-node.lo, node.hi) > _SAFE_IN_INT64:
+            if is_op(node, "mul"):
+                tests.append(_exceeds(node.args, _SAFE_IN_INT64))
+            elif isinstance(node, Linear):
+                terms = zip(node.args, node.coefficients, strict=True)
+                tests += [_exceeds(term, _SAFE_IN_INT64 // len(node.args)) for term in terms]
+    return functools.reduce(functools.partial(make.op, "or"), tests) if tests else FALSE
+
+
+def _exceeds(factors: Iterable[int | Expr], limit: int) -> Expr:
+    """Whether the magnitude of the factors' product is above `limit`."""
+    floats = [make.cast(index.as_index(factor), FLOAT64) for factor in factors]
+    product = functools.reduce(functools.partial(make.op, "mul"), floats)
+    return make.op("lt", Const(float(limit), FLOAT64), make.op("abs", product))
