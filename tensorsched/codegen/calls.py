@@ -97,7 +97,8 @@ def joined(sequence: Sequence, texts: abc.Sequence[str], guard: Expr) -> Emitted
         entries["ts_setup"] = sequence.setup
     private = [text.replace("define i64 @ts_", "define internal i64 @ts_") for text in texts]
     named = [_OWN_SYMBOL.sub(f"@part{n}.", text) for n, text in enumerate(private)]
-    return _emitted(sequence, entries, named, guard)
+    emitted = _emitted(sequence, entries, named, guard)
+    return emitted if guard is TRUE else replace(emitted, condition=str(guard))
 
 
 def _slots(program: Program, others: abc.Sequence[Buffer] = ()) -> dict[Buffer, int]:

@@ -30,6 +30,7 @@ class Emitted:
     thread_bytes: int
     launches: Launches | None = None
     setup_only: tuple[int, ...] = ()
+    condition: str = ""
 
     def compiled(self, target: Target) -> Module:
         return replace(self.described(), code=self._code(target))
@@ -49,6 +50,7 @@ class Emitted:
             launches=self.launches,
             setup_only=self.setup_only,
             sizes=size_sources(program.inputs, program.sizes),
+            condition=self.condition,
         )
 
     def _code(self, target: Target) -> bytes:

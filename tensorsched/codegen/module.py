@@ -131,6 +131,7 @@ class Module:
     setup_only: tuple[int, ...] = ()  # The positions of the constants that `ts_run` never reads.
     # Where a call's sizes come from. A graph's part is told them, so it has -1 for each argument.
     sizes: tuple[SizeSource, ...] = ()
+    condition: str = ""  # What `ts_sizes` asks of the sizes, as text for people to read.
 
     @property
     def entries(self) -> tuple[str, ...]:

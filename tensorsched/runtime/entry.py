@@ -89,17 +89,23 @@ def make_plan(
 
 
 def make_sized_plan(
-    module: Module, library: Library, buffers: Sequence[int | None], threads: int, *, single: bool
+    module: Module,
+    run: int,
+    sizing: int,
+    buffers: Sequence[int | None],
+    threads: int,
+    *,
+    single: bool,
 ) -> Plan:
-    """For `ts_run` of a module with sizes. Each call makes a plan for its own sizes from this."""
+    """From `ts_run` and `ts_sizes`. Each call makes a plan for its own sizes from this one."""
     passed = [
         [dataclasses.replace(each, shape=(1,) * len(each.shape)) for each in parameters]
         for parameters in (module.inputs, module.outputs)
     ]
     general = dataclasses.replace(module, inputs=tuple(passed[0]), outputs=tuple(passed[1]))
-    plan = make_plan(general, library.address("ts_run"), [*buffers, None], threads, single=single)
+    plan = make_plan(general, run, [*buffers, None], threads, single=single)
     sources = [_Source(x.argument, x.axis, x.least, x.most) for x in module.sizes]
-    plan.sizing, plan.answer_count = library.address("ts_sizes"), answer_count(module)
+    plan.sizing, plan.answer_count = sizing, answer_count(module)
     plan.size_count, plan.sources = len(sources), (_Source * len(sources))(*sources)
     return plan
 

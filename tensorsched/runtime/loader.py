@@ -55,11 +55,13 @@ def _entry(
             Library(module.code, [x for x in module.entries if x != "ts_setup"], imports)
         )
     buffers = [None if array is None else array.ctypes.data for array in held]
+    run = libraries[-1].address("ts_run")
     if module.sizes:
-        run = make_sized_plan(module, libraries[-1], buffers, threads, single=single)
+        sizing = libraries[-1].address("ts_sizes")
+        plan = make_sized_plan(module, run, sizing, buffers, threads, single=single)
     else:
-        run = make_plan(module, libraries[-1].address("ts_run"), buffers, threads, single=single)
-    return callable_for(run, module, keep=(libraries, held))
+        plan = make_plan(module, run, buffers, threads, single=single)
+    return callable_for(plan, module, keep=(libraries, held))
 
 
 def _refuse_target(target: Target, /, *inputs: object, **options: object) -> NoReturn:

@@ -24,7 +24,9 @@ def at_sizes(module: Module, sizing: int, sizes: Mapping[str, int]) -> Module:
                 f"with {listed}, a tensor would have more than {limits.TENSOR_ELEMENTS:,} "
                 "elements, which is the limit. Work on it in parts"
             )
-        raise ValueError(f"{listed} breaks a condition that this code was traced under")
+        raise ValueError(
+            f"{listed} breaks the condition that this code was traced under: {module.condition}"
+        )
     arena_bytes, thread_bytes, *rest = answers
     extents = iter(rest)
     inputs, outputs = (

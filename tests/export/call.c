@@ -1,11 +1,13 @@
-/* Calls any export's shared library: call NAME MARGIN INPUT_COUNT BYTES_OF_EACH_ARGUMENT...
+/* Calls any export's shared library: call NAME MARGIN SIZES INPUT_COUNT BYTES_OF_EACH_ARGUMENT...
 
+   SIZES is a list with spaces between, which is empty for an export with fixed shapes.
    Inputs come from stdin and outputs go to stdout. Each argument is MARGIN bytes from unmapped
    memory, first at its end and then at its start. On an error it prints the message and exits with
    1, or with 2 for a bad index. */
 #undef NDEBUG
 #include <assert.h>
 #include <dlfcn.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +17,8 @@ enum { MOST = 16, GUARD = 1 << 16, POISON = 0xDB, BAD_INDEX = 100 };
 typedef unsigned char *bytes;
 /* Both architectures let a caller pass more pointers than a function takes. */
 typedef int Run(void *, bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes, bytes,
-                bytes, bytes, bytes, bytes, bytes);
+                bytes, bytes, bytes, bytes, bytes, bytes);
+typedef struct { int64_t size, bytes, rank, extents[32]; } Shape;
 
 static void *library;
 static const char *name;
@@ -48,17 +51,25 @@ static bytes guarded(size_t room) {
 }
 
 int main(int argc, char **argv) {
-    int margin = atoi(argv[2]), inputs = atoi(argv[3]), count = argc - 4;
+    int margin = atoi(argv[2]), inputs = atoi(argv[4]), count = argc - 5, size_count = 0;
+    int64_t given[MOST];
+    for (char *at = argv[3]; *at;) given[size_count++] = strtoll(at, &at, 10);
     size_t sizes[MOST];
-    bytes values[MOST], rooms[MOST], x[MOST] = {0};
+    bytes values[MOST], rooms[MOST], p[MOST + 1] = {(bytes)given}, *x = p + (size_count > 0);
     void *model;
     name = argv[1];
     assert(count <= MOST && (library = dlopen(named("./lib%s.so"), RTLD_NOW)));
     int (*open)(void **, const char *, int) = function("%s_open");
     check(open(&model, named("%s.weights"), 0));
     for (int n = 0; n < count; n++) {
-        values[n] = malloc(1 + (sizes[n] = atol(argv[4 + n])));
+        values[n] = malloc(1 + (sizes[n] = atol(argv[5 + n])));
         assert(n >= inputs || fread(values[n], 1, sizes[n], stdin) == sizes[n]);
+    }
+    if (size_count) {
+        Shape shapes[MOST];
+        int (*ask)(void *, int64_t *, Shape *, Shape *) = function("%s_shapes");
+        check(ask(model, given, shapes, shapes + inputs));
+        for (int n = 0; n < count; n++) assert((size_t)shapes[n].bytes == sizes[n]);
     }
     for (int at_end = 1; at_end >= 0; at_end--) {
         for (int n = 0; n < count; n++) {
@@ -66,8 +77,8 @@ int main(int argc, char **argv) {
             x[n] = rooms[n] + (at_end ? room_for(sizes[n]) - sizes[n] - margin : (size_t)margin);
             if (n < inputs) memcpy(x[n], values[n], sizes[n]);
         }
-        check(((Run *)function("%s_run"))(model, x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7],
-                                          x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15]));
+        check(((Run *)function("%s_run"))(model, p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8],
+                                          p[9], p[10], p[11], p[12], p[13], p[14], p[15], p[16]));
         for (int n = 0; n < count; n++) {
             if (n >= inputs && at_end) memcpy(values[n], x[n], sizes[n]);
             assert(!memcmp(values[n], x[n], sizes[n]) && "an input was written, or calls differ");

@@ -43,3 +43,19 @@ def network(target):
         return scores / scores.sum(axis=1, keepdims=True)
 
     return ts.jit(classify, target=target), image, classify(image)
+
+
+def encoder():
+    """One layer of attention in NumPy, with the inputs and the output of a BERT model."""
+    rng = np.random.default_rng(0)
+    shapes = (100, 24), (64, 24), (2, 24), (24, 24), (24, 24), (24, 24)
+    words, places, kinds, *weights = (rng.normal(0, 0.3, x).astype("float32") for x in shapes)
+
+    def encode(ids, mask, types):
+        table = np.asarray if type(ids) is np.ndarray else ts.constant
+        x = table(words)[ids] + table(places)[: ids.shape[1]] + table(kinds)[types]
+        q, k, v = (x @ each for each in weights)
+        scores = np.exp(q @ k.transpose(0, 2, 1)) * mask[:, None, :].astype("float32")
+        return x + scores / scores.sum(axis=2, keepdims=True) @ v
+
+    return encode

@@ -1,8 +1,6 @@
 """Exports as C programs use them."""
 
-import re
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -17,14 +15,14 @@ from tests.export.toolchain import (
     OTHER,
     STRICT,
     Failed,
+    blocks_of_the_manual,
     call,
     compiled,
     compiler,
     need,
+    output,
     start,
 )
-from tests.test_docs import ROOT
-from tests.test_docs import examples as python_blocks
 
 AT = np.array([4, -1, 0])
 
@@ -41,12 +39,6 @@ def linked(folder, arch):
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     return linked(tmp_path_factory.mktemp("native"), HOST)
-
-
-def output(folder, *command):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("part", ["callers", "threads", "memory", "forks"])
@@ -154,12 +146,10 @@ def test_a_network_gives_the_same_bits_as_in_python(tmp_path):
 
 def test_the_manuals_program_prints_what_the_manual_says(tmp_path, monkeypatch):
     compiler(HOST)
-    page = ROOT / "docs/export.md"
-    source, commands, printed = (
-        re.search(rf"^```{kind}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)[1]
-        for kind in ("c", "sh", "text")
+    script, source, commands, printed = (
+        blocks_of_the_manual(kind)[0] for kind in ("python", "c", "sh", "text")
     )
     monkeypatch.chdir(tmp_path)
-    exec(python_blocks(page.read_text("utf-8")), {})
+    exec(script, {})
     (tmp_path / "main.c").write_text(source)
     assert output(tmp_path, "sh", "-ec", commands) == printed

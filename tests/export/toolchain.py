@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -57,6 +58,17 @@ def compiled(arch, program, *arguments):
     return program
 
 
+def output(folder, *command):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def blocks_of_the_manual(kind):
+    page = (HERE.parent.parent / "docs/export.md").read_text("utf-8")
+    return re.findall(rf"^```{kind}\n(.*?)^```", page, re.M | re.S)
+
+
 def start(target, chip=None):
     """What goes before a program's path. With `chip`, even this machine's kind is emulated."""
     target = resolve_target(target)
@@ -76,15 +88,17 @@ class Failed(Exception):
 
 
 def call(folder, name, target, *inputs, chip=None, out=None):
-    """The outputs of the export's shared library, called from C."""
-    described = json.loads(Path(folder, f"{name}.tensorsched.json").read_text())["outputs"]
+    """The outputs of the export's shared library, called from C. One with sizes needs `out`."""
+    manifest = json.loads(Path(folder, f"{name}.tensorsched.json").read_text())
+    described = manifest["outputs"]
     outputs = out or [np.empty(x["shape"], ELEMENT_TYPES[x["dtype"]].numpy) for x in described]
-    sizes = [str(each.nbytes) for each in (*inputs, *outputs)]
+    lengths = [str(each.nbytes) for each in (*inputs, *outputs)]
+    sizes = " ".join(str(inputs[x["argument"]].shape[x["axis"]]) for x in manifest.get("sizes", ()))
     arch, before = resolve_target(target).arch, start(target, chip)
     # qemu, unlike any x86 chip, faults on the lanes that a masked load leaves out.
     margin = "64" if before and arch == "x86_64" else "0"
     done = subprocess.run(
-        [*before, _caller(arch), name, margin, str(len(inputs)), *sizes],
+        [*before, _caller(arch), name, margin, sizes, str(len(inputs)), *lengths],
         cwd=folder,
         input=b"".join(each.tobytes() for each in inputs),
         capture_output=True,

@@ -48,12 +48,13 @@ def make_case(dice, kind, percent_optimized=100):
     A "sketch" case is either of those, at a random point of its sketch. So is a "huge" one, which
     would take too long to check, and is only lowered. A "small" one is a cheap "random" one. The
     `GPU_KINDS` are the same for a GPU, and an "exported" case is any that is checked on a CPU.
-    So is an "avx512" case, whose vectors LLVM splits for this machine. The `SIZED_KINDS` have
-    symbolic sizes, and each kernel is called with several.
+    So is an "avx512" case, with fixed shapes, whose vectors LLVM splits for this machine. The
+    `SIZED_KINDS` have symbolic sizes, and each kernel is called with several.
     """
     script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
     if way := kind if kind in _OWN_TARGETS else None:
-        kind = dice.weighted({x: KINDS[x] for x in KINDS if x != "huge"})
+        kinds = {x: KINDS[x] for x in KINDS if x != "huge"}
+        kind = dice.weighted(kinds | SIZED_KINDS if way == "exported" else kinds)
         targets = _OWN_TARGETS[way]
     target = dice.weighted(targets)
     is_run = way is not None or resolve_target(target).runs_here

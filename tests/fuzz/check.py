@@ -178,9 +178,9 @@ def check(
             kernel.export(folder)
             helpers = re.findall(rb"\0(__[a-z]+\d)\0", Path(folder, "kernel.o").read_bytes())
             assert not helpers, f"the object needs a compiler's own library, for {helpers}"
-            _run_twice(
-                functools.partial(call, folder, "kernel", target), inputs, outputs, seed, exact
-            )
+            from_c = functools.partial(call, folder, "kernel", target)
+            for sizes in calls:
+                _run_twice(from_c, inputs, outputs, seed, exact, sizes)
     elif avx512 or resolve_target(target).runs_here:
         for sizes in calls:
             _run_twice(kernel, inputs, outputs, seed, exact, sizes)

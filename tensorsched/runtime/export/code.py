@@ -5,13 +5,14 @@ import functools
 import zlib
 from collections.abc import Iterable
 
-from tensorsched.codegen.module import Module
+from tensorsched import limits
+from tensorsched.codegen.module import UNFIT, Module, answer_count
 from tensorsched.codegen.native import compile_object
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime import sources
 from tensorsched.runtime.export import features, weights
-from tensorsched.runtime.export.header import MESSAGES, STATUSES
+from tensorsched.runtime.export.statuses import STATUSES, messages_of
 from tensorsched.target import Target
 
 _NO_SETUP = "define internal i64 @ts_setup(ptr, ptr, ptr) nounwind {\n  ret i64 0\n}"
@@ -22,6 +23,7 @@ _MOST_BYTES = 1 << 52
 def object_code(name: str, llvm_ir: str, module: Module, header: bytes, target: Target) -> bytes:
     """`llvm_ir` has the kernels of `module`, and `header` starts its weights file if it has one."""
     kernels = llvm_ir.replace("define i64 @ts_run(", f"define hidden i64 @{name}.entry(")
+    kernels = kernels.replace("define i64 @ts_sizes(", f"define hidden i64 @{name}.sizes(")
     kernels = kernels.replace("define i64 @ts_setup(", "define internal i64 @ts_setup(")
     pool = sources.pool_source(target.arch, for_linker=True)
     runtime = [
@@ -45,8 +47,9 @@ def _interface(name: str, module: Module, header: bytes, target: Target) -> str:
         f"%slot{n} = getelementptr ptr, ptr %buffers, i64 {n}\n  store ptr %x{n}, ptr %slot{n}"
         for n in arguments
     )
+    run = "sized_run" if module.sizes else "fixed_run"
     return sources.filled(
-        *(f"export/{each}.ll" for each in ("model", "weights", target.arch)),
+        *(f"export/{each}.ll" for each in ("model", run, "weights", target.arch)),
         name=name,
         parameters="".join(f", ptr %x{n}" for n in arguments),
         store_parameters="\n  ".join(stores),
@@ -55,6 +58,11 @@ def _interface(name: str, module: Module, header: bytes, target: Target) -> str:
         buffer_count=len(arguments) + len(layout.places),
         arena_bytes=min(module.arena_bytes, _MOST_BYTES),
         thread_bytes=min(module.thread_bytes, _MOST_BYTES),
+        most_bytes=_MOST_BYTES,
+        size_count=len(module.sizes),
+        answer_count=answer_count(module),
+        most_axes=limits.RANK,
+        unfit=UNFIT,
         huge_page=sources.HUGE_PAGE,
         large_arena=sources.LARGE_ARENA,
         has_weights="true" if header else "false",
@@ -65,7 +73,7 @@ def _interface(name: str, module: Module, header: bytes, target: Target) -> str:
         file_bytes=len(header) + layout.kept_bytes + layout.setup_only_bytes,
         crc=weights.crc_in(header) if header else 0,
         probe_count=len(features.probes(target)),
-        status_count=len(MESSAGES),
+        status_count=len(messages_of(module)),
         fault_count=len(module.faults),
         fault_index_bits=FAULT_INDEX_BITS,
         **STATUSES,
@@ -87,24 +95,35 @@ def _tables(name: str, module: Module, header: bytes, target: Target) -> str:
 
     unknown = "this number is not a status"
     faults = [f"an index {fault}" for fault in module.faults]
-    arguments = (
-        f"{{i64 {each.bytes}, i64 {ELEMENT_TYPES[each.dtype].bytes}}}"
-        for each in (*module.inputs, *module.outputs)
-    )
     places = (
         f"{{i1 {setup_only:d}, i64 {at}}}" for setup_only, at in weights.layout_of(module).places
     )
     tables = [
-        _table("arguments", "%Argument", arguments),
+        *_argument_tables(module),
         _table("places", "%Place", places),
         _table("probes", "%Probe", (probe(*each) for each in features.probes(target))),
-        _table("status_messages", "ptr", map(text, [*MESSAGES.values(), unknown])),
+        _table("status_messages", "ptr", map(text, [*messages_of(module).values(), unknown])),
         _table("fault_messages", "ptr", map(text, [*faults, unknown])),
         _bytes("@weights_header", header),
         _crc_tables(),
     ]
     encoded = {symbol: each.encode("utf-8", "backslashreplace") for each, symbol in texts.items()}
     return "\n".join([*tables, *(_bytes(symbol, each + b"\0") for symbol, each in encoded.items())])
+
+
+def _argument_tables(module: Module) -> list[str]:
+    """With sizes, each call works out the bytes of its own arguments."""
+    arguments = [(x, ELEMENT_TYPES[x.dtype].bytes) for x in (*module.inputs, *module.outputs)]
+    if not module.sizes:
+        return [_table("arguments", "%Argument", (_pair(x.bytes, item) for x, item in arguments))]
+    return [
+        _table("forms", "%Form", (_pair(len(x.shape), item) for x, item in arguments)),
+        _table("ranges", "%Range", (_pair(x.least, x.most) for x in module.sizes)),
+    ]
+
+
+def _pair(first: int, second: int) -> str:
+    return f"{{i64 {first}, i64 {second}}}"
 
 
 def _table(symbol: str, row_type: str, rows: Iterable[object]) -> str:

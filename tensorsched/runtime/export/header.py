@@ -1,26 +1,14 @@
-"""An export as a C program sees it: the statuses, their messages, and the header."""
+"""An export as a C program sees it: its name and its header."""
 
 import math
 import re
 
+from tensorsched import limits
 from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import Error
 from tensorsched.ir.printer import quote
-from tensorsched.runtime.export import weights
+from tensorsched.runtime.export.statuses import STATUSES, messages_of, range_text
 from tensorsched.target import Target
-
-# Numbered from 0. Programs hold these numbers, so a new one goes at the end.
-MESSAGES = {
-    "OK": "no error",
-    "BAD_ARGUMENT": "a pointer is null or not aligned to its type, an output overlaps another "
-    "argument, or the thread count is negative",
-    "NO_MEMORY": "there is not enough memory",
-    "UNSUPPORTED_CPU": "this machine lacks instructions that the code needs",
-    "UNREADABLE_WEIGHTS": "the weights file cannot be read. Check its path and permissions",
-    "WRONG_WEIGHTS": weights.WRONG,
-    "DAMAGED_WEIGHTS": weights.DAMAGED,
-}
-STATUSES = {name: n for n, name in enumerate(MESSAGES)} | {"BAD_INDEX": 100}
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
 # With these, a file or a function would take the place of the C library's, or of our own.
@@ -63,8 +51,7 @@ enum {{
 {statuses}
 }};
 
-/* The number of elements in each argument. */
-{sizes}
+{about_arguments}
 
 typedef struct {name}_model {name}_model;
 
@@ -72,7 +59,7 @@ typedef struct {name}_model {name}_model;
    {about_weights}
    A call uses at most `threads` threads; 0 stands for the cores of the affinity mask. */
 int {name}_open({name}_model **model, const char *weights, int threads);
-
+{shapes_function}
 /* Arrays are dense and row-major, and outputs overlap nothing. Threads may call this at once. */
 int {name}_run(
     {parameters}
@@ -91,6 +78,28 @@ const char *{name}_message(int status);
 #endif
 """
 
+_ABOUT_SIZES = """\
+/* Each call takes an array of sizes:
+{sizes} */
+#define {upper}_SIZE_COUNT {size_count}
+#define {upper}_INPUT_COUNT {input_count}
+#define {upper}_OUTPUT_COUNT {output_count}
+
+/* One argument at some sizes. `size` is its number of elements. */
+typedef struct {name}_shape {{
+    int64_t size, bytes, rank, extents[{most_axes}];
+}} {name}_shape;"""
+
+_SHAPES_FUNCTION = """
+/* Writes the shape of each input and each output at these sizes. Either array may be null. */
+int {name}_shapes(
+    const {name}_model *model,
+    const int64_t *sizes,
+    {name}_shape *inputs,
+    {name}_shape *outputs
+);
+"""
+
 
 def check_name(name: object) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -103,27 +112,54 @@ def check_name(name: object) -> None:
 
 
 def header_text(name: str, module: Module, target: Target) -> str:
-    upper, sizes, parameters = name.upper(), [], [f"{name}_model *model"]
-    for role, qualifier, group in (
-        ("input", "const ", module.inputs),
-        ("output", "", module.outputs),
-    ):
-        for n, each in enumerate(group):
-            sizes.append(f"#define {upper}_{role.upper()}{n}_SIZE {math.prod(each.shape)}")
-            c_type = _C_TYPES.get(each.dtype, f"{each.dtype}_t")
-            parameters.append(f"{qualifier}{c_type} *{role}{n} {_comment(each)}")
+    parameters = [f"{name}_model *model", *["const int64_t *sizes"] * bool(module.sizes)]
+    for word, each in _arguments(module).items():
+        qualifier = "const " if word.startswith("input") else ""
+        c_type = _C_TYPES.get(each.dtype, f"{each.dtype}_t")
+        about = f"{quote(each.name)}: {each.dtype}[{', '.join(map(str, each.shape))}]"
+        parameters.append(f"{qualifier}{c_type} *{word} /* {_for_comment(about)} */")
+    upper, statuses = name.upper(), [*messages_of(module), "BAD_INDEX"]
     about_weights = f"`weights` is the path of {name}.weights."
     return _HEADER.format(
         name=name,
         upper=upper,
         target=f"{target.arch} ({target.cpu})",
-        statuses=",\n".join(f"    {upper}_{word} = {n}" for word, n in STATUSES.items()),
-        sizes="\n".join(sizes),
+        statuses=",\n".join(f"    {upper}_{word} = {STATUSES[word]}" for word in statuses),
+        about_arguments=(_about_sizes if module.sizes else _element_counts)(name, module),
         about_weights=about_weights if module.constants else "There are no `weights`: pass null.",
+        shapes_function=_SHAPES_FUNCTION.format(name=name) if module.sizes else "",
         parameters=",\n    ".join(parameters),
     )
 
 
-def _comment(parameter: Parameter) -> str:
-    name = quote(parameter.name).replace("*", r"\x2a")  # With no star, it cannot end the comment.
-    return f"/* {name}: {parameter.dtype}{list(parameter.shape)} */"
+def _arguments(module: Module) -> dict[str, Parameter]:
+    sides = {"input": module.inputs, "output": module.outputs}
+    return {f"{role}{n}": each for role, side in sides.items() for n, each in enumerate(side)}
+
+
+def _element_counts(name: str, module: Module) -> str:
+    macros = (
+        f"#define {name.upper()}_{word.upper()}_SIZE {math.prod(each.shape)}"
+        for word, each in _arguments(module).items()
+    )
+    return "\n".join(["/* The number of elements in each argument. */", *macros])
+
+
+def _about_sizes(name: str, module: Module) -> str:
+    """A size's name stands only in comments, since it may be no identifier, or a keyword."""
+    lines = [f"sizes[{n}]: {range_text(size)}" for n, size in enumerate(module.sizes)]
+    lines += [f"They must meet the condition: {module.condition}"] * bool(module.condition)
+    return _ABOUT_SIZES.format(
+        name=name,
+        upper=name.upper(),
+        sizes="\n".join(f"   {_for_comment(line)}" for line in lines),
+        size_count=len(module.sizes),
+        input_count=len(module.inputs),
+        output_count=len(module.outputs),
+        most_axes=limits.RANK,
+    )
+
+
+def _for_comment(text: str) -> str:
+    """The text's names are quoted already, so only a star beside a slash could end a comment."""
+    return re.sub(r"\*(?=/)|(?<=/)\*", r"\\x2a", text)

@@ -14,10 +14,10 @@ from tensorsched import system
 from tensorsched.errors import Error
 from tensorsched.pickling import recipe
 from tensorsched.runtime import loader
-from tensorsched.runtime.entry import make_plan
+from tensorsched.runtime.entry import make_plan, make_sized_plan
 from tensorsched.runtime.export import manifest, weights
-from tensorsched.runtime.export.header import STATUSES
 from tensorsched.runtime.export.manifest import Manifest
+from tensorsched.runtime.export.statuses import STATUSES
 from tensorsched.runtime.fallback import callable_for
 from tensorsched.runtime.kernel import Kernel, signature_of
 from tensorsched.runtime.linker import Library
@@ -86,10 +86,13 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> Kernel:
             f"it is for {saved.arch}, and this machine is {system.architecture()}. "
             'Export it again with target="cpu"'
         )
-    module, threads = saved.module, resolve_target("cpu").threads
-    model = _Model(saved.name, code, path)
+    module, single, threads = saved.module, saved.single, resolve_target("cpu").threads
+    model = _Model(saved.name, code, path, has_sizes=bool(module.sizes))
     buffers = model.handle[: len(module.tensors)]
-    plan = make_plan(module, model.entry, buffers, threads, single=saved.single)
+    if module.sizes:
+        plan = make_sized_plan(module, model.entry, model.sizing, buffers, threads, single=single)
+    else:
+        plan = make_plan(module, model.entry, buffers, threads, single=single)
     signature = signature_of(module.inputs, module.outputs, saved.cpu)
     return Kernel(callable_for(plan, module, keep=model), _refuse_source, signature)
 
@@ -97,12 +100,14 @@ def _for_cpu(saved: Manifest, code: bytes, path: Path) -> Kernel:
 class _Model:
     """What the export's `open` gives. It is closed with the last reference to this."""
 
-    def __init__(self, name: str, code: bytes, path: Path) -> None:
+    def __init__(self, name: str, code: bytes, path: Path, *, has_sizes: bool) -> None:
         symbols = [name + each for each in ("_open", "_close", "_message", ".entry")]
         # With one thread, the export's own pool never starts, and so never watches for forks.
         unused = ctypes.cast(ctypes.CDLL(None).abort, c_void_p).value or 0
-        library = Library(code, symbols, {"pthread_atfork": unused})
+        sizing = f"{name}.sizes"
+        library = Library(code, symbols + [sizing] * has_sizes, {"pthread_atfork": unused})
         opening, closing, message, self.entry = map(library.address, symbols)
+        self.sizing = library.address(sizing) if has_sizes else 0
         self.handle = POINTER(c_void_p)()
         status = CFUNCTYPE(c_int, c_void_p, c_char_p, c_int)(opening)(
             ctypes.byref(self.handle), os.fsencode(path), 1

@@ -11,10 +11,12 @@ from typing import Any
 
 from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
 from tensorsched.errors import Error
+from tensorsched.language.arguments import SizeSource
 
 SUFFIX = ".tensorsched.json"
-_FORMAT, _VERSION = "tensorsched export", 1
+_FORMAT, _VERSION = "tensorsched export", 2
 _MOST_BYTES = 1 << 26
+_SIZE_FIELDS = "name", "least", "most", "argument", "axis"
 _Fields = dict[str, Any]
 
 
@@ -43,7 +45,8 @@ def write(folder: Path, manifest: Manifest) -> None:
     module = manifest.module
     fields = {
         "format": _FORMAT,
-        "version": _VERSION,
+        # Version 2 only adds sizes, so a fixed export still opens in a release that lacks them.
+        "version": 2 if module.sizes else 1,
         "name": manifest.name,
         "arch": manifest.arch,
         "cpu": manifest.cpu,
@@ -61,6 +64,9 @@ def write(folder: Path, manifest: Manifest) -> None:
         "weights_header": manifest.weights_header.hex(),
         "offsets": manifest.offsets,
     }
+    if module.sizes:
+        fields["sizes"] = [{key: getattr(x, key) for key in _SIZE_FIELDS} for x in module.sizes]
+        fields["condition"] = module.condition
     fields["sha256"] = _checksum(fields)
     lines = (
         f"  {json.dumps(key)}: {json.dumps(value, default=int)}" for key, value in fields.items()
@@ -80,6 +86,11 @@ def read(path: Path) -> Manifest:
         thread_bytes=fields["thread_bytes"],
         faults=tuple(fields["faults"]),
         launches=_launches(fields["launches"]) if fields["launches"] else None,
+        sizes=tuple(
+            SizeSource(**{key: each[key] for key in _SIZE_FIELDS})
+            for each in fields.get("sizes", ())
+        ),
+        condition=fields.get("condition", ""),
     )
     return Manifest(
         **{

@@ -1,7 +1,8 @@
-; The functions of an export's header. code.py adds the kernels, and the tables that describe them.
+; The functions that every export's header has. code.py adds the kernels, the tables that describe
+; them, and the call from fixed_run.ll or sized_run.ll.
 
 ; The slots of inputs and outputs in `buffers` stay null. `load` reads that array too.
-%Model = type { [$buffer_count x ptr], ptr, i64, i64 }  ; buffers, kept block, threads, arena bytes
+%Model = type { [$buffer_count x ptr], ptr, i64 }  ; buffers, kept block, threads
 %Place = type { i1, i64 }  ; whether in the block that only the setup reads, offset
 %Argument = type { i64, i64 }  ; bytes, alignment
 %Probe = type { i32, i32, i32, i32, ptr }  ; as in features.py, then the message
@@ -27,7 +28,7 @@ allocate:
   br i1 %no.model, label %starve, label %fill
 fill:
   atomicrmw add ptr @open_models, i64 1 seq_cst
-  call void @size_model(ptr %model, i32 %threads)
+  call void @count_threads(ptr %model, i32 %threads)
   %status = call i32 @fill_model(ptr %model, ptr %path)
   %filled = icmp eq i32 %status, $OK
   br i1 %filled, label %done, label %undo
@@ -43,28 +44,6 @@ unable:
   ret i32 $UNSUPPORTED_CPU
 starve:
   ret i32 $NO_MEMORY
-}
-
-define i32 @${name}_run(ptr %model$parameters) nounwind {
-start:
-  %buffers = alloca [$buffer_count x ptr]
-  %no.model = icmp eq ptr %model, null
-  br i1 %no.model, label %refuse, label %gather
-gather:
-  %buffers.bytes = mul i64 $buffer_count, 8
-  call void @llvm.memcpy.p0.p0.i64(ptr %buffers, ptr %model, i64 %buffers.bytes, i1 false)
-  $store_parameters
-  %usable = call i1 @usable_arguments(ptr %buffers)
-  br i1 %usable, label %take, label %refuse
-take:
-  %bytes.at = getelementptr %Model, ptr %model, i64 0, i32 3
-  %bytes = load i64, ptr %bytes.at
-  %arena = call ptr @take_block(i64 %bytes)
-  %status = call i32 @enter(ptr @${name}.entry, ptr %model, ptr %buffers, ptr %arena)
-  call void @give_block(ptr %arena)
-  ret i32 %status
-refuse:
-  ret i32 $BAD_ARGUMENT
 }
 
 ; The last model to close takes the workers and the spare arenas with it. If either is in use,
@@ -143,7 +122,7 @@ nothing:
 }
 
 ; With 0 threads asked for, one for each core of the affinity mask.
-define internal void @size_model(ptr %model, i32 %asked) nounwind {
+define internal void @count_threads(ptr %model, i32 %asked) nounwind {
   %mask = alloca [16 x i64]
   %cores = call i64 @allowed_cores(ptr %mask)
   %asked.64 = zext i32 %asked to i64
@@ -152,16 +131,23 @@ define internal void @size_model(ptr %model, i32 %asked) nounwind {
   %threads = call i64 @llvm.umin.i64(i64 %wanted, i64 512)
   %threads.at = getelementptr %Model, ptr %model, i64 0, i32 2
   store i64 %threads, ptr %threads.at
-  %private = mul i64 %threads, $thread_bytes
-  %needed = add i64 %private, $arena_bytes
+  ret void
+}
+
+; The size of an arena, given the bytes that all threads share and those of each.
+define internal i64 @scratch_bytes(ptr %model, i64 %shared, i64 %private) nounwind {
+  %threads.at = getelementptr %Model, ptr %model, i64 0, i32 2
+  %threads = load i64, ptr %threads.at
+  %shared.bounded = call i64 @llvm.umin.i64(i64 %shared, i64 $most_bytes)
+  %private.bounded = call i64 @llvm.umin.i64(i64 %private, i64 $most_bytes)
+  %all.private = mul i64 %threads, %private.bounded
+  %needed = add i64 %all.private, %shared.bounded
   %negated = sub i64 0, %needed
   %rest = urem i64 %negated, $huge_page
   %large = icmp uge i64 %needed, $large_arena
   %padding = select i1 %large, i64 %rest, i64 0
   %bytes = add i64 %needed, %padding
-  %bytes.at = getelementptr %Model, ptr %model, i64 0, i32 3
-  store i64 %bytes, ptr %bytes.at
-  ret void
+  ret i64 %bytes
 }
 
 ; Reads the weights and works out what is derived from them. What only that reads is then freed.
@@ -198,8 +184,7 @@ read:
   %accepted = icmp eq i32 %verdict, $OK
   br i1 %accepted, label %derive, label %done
 derive:  ; This arena is not kept for the calls, which may touch far less of it.
-  %bytes.at = getelementptr %Model, ptr %model, i64 0, i32 3
-  %bytes = load i64, ptr %bytes.at
+  %bytes = call i64 @scratch_bytes(ptr %model, i64 $arena_bytes, i64 $thread_bytes)
   %arena = call ptr @allocate_block(i64 %bytes)
   %outcome = call i32 @enter(ptr @ts_setup, ptr %model, ptr %model, ptr %arena)
   call void @free_any_block(ptr %arena)
@@ -234,7 +219,7 @@ starve:
 }
 
 ; Whether each argument with any bytes is there and aligned, and each output overlaps no other.
-define internal i1 @usable_arguments(ptr %buffers) nounwind {
+define internal i1 @usable_arguments(ptr %buffers, ptr %arguments) nounwind {
 start:
   br label %each
 each:
@@ -244,7 +229,7 @@ each:
 pick:
   %begin.at = getelementptr i64, ptr %buffers, i64 %n
   %begin = load i64, ptr %begin.at
-  %argument.at = getelementptr %Argument, ptr @arguments, i64 %n
+  %argument.at = getelementptr %Argument, ptr %arguments, i64 %n
   %argument = load %Argument, ptr %argument.at
   %bytes = extractvalue %Argument %argument, 0
   %n.next = add i64 %n, 1
@@ -268,7 +253,7 @@ each.rival:
 compare:
   %rival.begin.at = getelementptr i64, ptr %buffers, i64 %rival
   %rival.begin = load i64, ptr %rival.begin.at
-  %rival.bytes.at = getelementptr %Argument, ptr @arguments, i64 %rival
+  %rival.bytes.at = getelementptr %Argument, ptr %arguments, i64 %rival
   %rival.bytes = load i64, ptr %rival.bytes.at
   %rival.end = add i64 %rival.begin, %rival.bytes
   %from = call i64 @llvm.umax.i64(i64 %begin, i64 %rival.begin)
