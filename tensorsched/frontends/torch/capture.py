@@ -16,11 +16,13 @@ from torch.fx import GraphModule, Node
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import jit
 from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch.arithmetic import write_as_formulas
 from tensorsched.frontends.torch.composites import AsInEager
 from tensorsched.frontends.torch.decompositions import decompositions
 from tensorsched.frontends.torch.nodes import WEIGHT
 from tensorsched.frontends.torch.partition import partitioned
 from tensorsched.frontends.torch.rewrites import rewrite
+from tensorsched.graph.compiled import Options
 
 _OPTIONS = "log", "target", "passes"
 
@@ -36,12 +38,12 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        options = _checked(mode, options or {})
+        checked = _checked(mode, options or {})
         if _needs_gradients(module):
             report.gradients()
             return module.forward
         compiler = aot_autograd(
-            inference_compiler=partial(_for_inference, options),
+            inference_compiler=partial(_for_inference, checked),
             fw_compiler=_for_training,
             decompositions=decompositions(),
         )
@@ -56,14 +58,14 @@ class _Backend:
 backend = _Backend()
 
 
-def _checked(mode: str | None, options: Mapping[str, Any]) -> Mapping[str, Any]:
+def _checked(mode: str | None, options: Mapping[str, Any]) -> Options:
     if mode is not None:
         raise Error(f"tensorsched has no mode {mode!r}. Leave it out; autotune.tune_model tunes.")
     for name in options:
         if name not in _OPTIONS:
             raise Error(f"tensorsched has no option {name!r}. It has: {', '.join(_OPTIONS)}.")
-    jit(**options)
-    return options
+    checked: Options = jit(lambda: None, **options)._options
+    return checked
 
 
 def _needs_gradients(module: GraphModule) -> bool:
@@ -79,9 +81,10 @@ def _for_training(module: GraphModule, examples: Sequence[Any]) -> Any:
     return make_boxed_func(module.forward)
 
 
-def _for_inference(options: Mapping[str, Any], module: GraphModule, examples: Sequence[Any]) -> Any:
+def _for_inference(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
     _mark_weights(module.graph.find_nodes(op="placeholder"))
     rewrite(module.graph)
+    write_as_formulas(module.graph)
     run: Callable[..., Any] = partitioned(module, options, {})
     return make_boxed_func(run)
 

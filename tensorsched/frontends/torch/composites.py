@@ -63,7 +63,8 @@ def _size_and_scales(x: Any, size: Any, scales: Sequence[Any]) -> tuple[list[Any
     if scales and isinstance(scales[0], list | tuple):
         scales = scales[0]
     if size is None:
-        size = [torch.sym_int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+        pairs = zip(x.shape[2:], scales, strict=True)
+        size = [n * int(by) if by == int(by) else torch.sym_int(n * by) for n, by in pairs]
     return list(size), [*scales, *[None] * (len(size) - len(scales))]
 
 

@@ -1,30 +1,25 @@
 """Runs an ATen graph on traced tensors."""
 
-import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.torch.arithmetic import TRACED
 from tensorsched.frontends.torch.nodes import (
     example_of,
     examples_of,
     is_arithmetic,
     line_of,
     maker_of,
+    name_of,
 )
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array
-
-_SIZES: dict[Any, Callable[..., int]] = {
-    torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
-    torch.ops.aten.sym_numel.default: lambda x: math.prod(x.shape),
-}
 
 
 class Refusal(Exception):
@@ -32,6 +27,10 @@ class Refusal(Exception):
 
     def __init__(self, reasons: Mapping[Node, str]) -> None:
         self.reasons = reasons
+
+    def __str__(self) -> str:
+        node, reason = next(iter(self.reasons.items()))
+        return f"{name_of(node)} at {line_of(node) or node.name}: {reason}"
 
 
 def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
@@ -67,7 +66,7 @@ def _value_of(node: Node, args: Any, kwargs: Any) -> Any:
             raise ComputeError(f"its result {n} is not supported")
         return result
     if is_arithmetic(node):
-        return _SIZES.get(node.target, node.target)(*args, **kwargs)
+        return TRACED[node.target](*args, **kwargs)
     lowering, examples = lowering_of(node.target), examples_of(node)
     assert lowering is not None
     with np.errstate(all="ignore"):

@@ -9,13 +9,13 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from tensorsched.frontends.torch.arithmetic import Formula, is_traced
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, is_dense, order_of
 
 # The key in an input's `meta` that says whether it is expected to stay the same between calls.
 WEIGHT = "tensorsched.weight"
 
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -48,11 +48,11 @@ def line_of(node: Node) -> str:
 
 def is_arithmetic(node: Node) -> bool:
     """Whether it works a number out of sizes and other numbers alone."""
-    is_number = node.op == "call_function" and isinstance(example_of(node), _NUMBERS)
-    return is_number and (
-        node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
-        or all(isinstance(example_of(each), _NUMBERS) for each in node.all_input_nodes)
-    )
+    return is_traced(node) or is_formula(node)
+
+
+def is_formula(node: Node) -> bool:
+    return isinstance(node.target, Formula)
 
 
 def is_view(node: Node) -> bool:

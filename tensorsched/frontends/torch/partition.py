@@ -13,18 +13,24 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tensorsched.frontends.torch import report
-from tensorsched.frontends.torch.nodes import example_of, is_arithmetic, is_view, maker_of, obstacle
+from tensorsched.frontends.torch.nodes import (
+    example_of,
+    is_arithmetic,
+    is_formula,
+    is_view,
+    maker_of,
+    obstacle,
+)
 from tensorsched.frontends.torch.segment import Segment
 from tensorsched.frontends.torch.tensors import is_dense
+from tensorsched.graph.compiled import Options
 
 
-def partitioned(
-    module: GraphModule, options: Mapping[str, Any], refused: Mapping[Node, str]
-) -> Any:
+def partitioned(module: GraphModule, options: Options, refused: Mapping[Node, str]) -> Any:
     """A function that runs the graph. `refused` has more operators to leave, with the reasons."""
     plan = _Plan(module.graph, refused)
     report.operators(plan.reasons)
-    whole = _Copy(plan.free)
+    whole, traced = _Copy(plan.free), {node for node in plan.free if not is_formula(node)}
     for node in module.graph.find_nodes(op="placeholder"):
         whole.add(node)
 
@@ -36,7 +42,7 @@ def partitioned(
             for node in nodes:
                 whole.add(node)
         elif results := [node for node in nodes if plan.is_needed_after(node, level)]:
-            part = _Copy(plan.free)
+            part = _Copy(traced)
             for node in nodes:
                 part.add(node)
             segment = Segment(part.finished(module, results), options, detour)

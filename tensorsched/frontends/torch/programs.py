@@ -2,20 +2,22 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import GraphModule
 
-from tensorsched.frontends.jit import Jitted, jit
+from tensorsched.frontends.generalization import Names
+from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh
+from tensorsched.frontends.torch.arguments import Arguments
 from tensorsched.frontends.torch.constants import constant_positions
 from tensorsched.frontends.torch.interpret import interpret
 from tensorsched.frontends.torch.nodes import example_of
-from tensorsched.frontends.torch.tensors import Order, as_array, inverse, order_of
+from tensorsched.frontends.torch.tensors import inverse, order_of, permuted
 from tensorsched.frontends.torch.weights import Weights
+from tensorsched.graph.compiled import Options
 from tensorsched.language.tensor import borrowed_constant
 
 # A weight that has changed this often, each time within so many calls, becomes an argument.
@@ -26,13 +28,13 @@ _FEW_CALLS = 100
 class Programs:
     """A module is known by its parameters, and its program goes when one of them does."""
 
-    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+    def __init__(self, module: GraphModule, options: Options) -> None:
         self._module, self._options = module, options
         self._weights: list[int] = []
         self._parameters: list[int] | None = None
         self._programs: dict[tuple[int, ...], _Program] = {}
 
-    def call_for(self, values: Sequence[Any]) -> tuple[Jitted, tuple[Any, ...]]:
+    def call_for(self, values: Sequence[Any]) -> tuple[Jitted, list[Any]]:
         if self._parameters is None:
             self._weights = constant_positions(self._module.graph, values)
             self._parameters = [n for n in self._weights if type(values[n]) is torch.nn.Parameter]
@@ -49,7 +51,7 @@ class Programs:
                 for n in self._parameters
             ]
         program.calls += 1
-        return program.jitted, program.arguments(values)
+        return program.jitted, program.arguments.of(values)
 
     def _new(self, values: Sequence[Any], old: "_Program | None", changed: list[int]) -> "_Program":
         changes = Counter[int]() if old is None else old.changes.copy()
@@ -57,14 +59,12 @@ class Programs:
             changes.update(changed)
         steady = [n for n in self._weights if changes[n] < _MOST_CHANGES]
         # Tuning may have given the old function a log.
-        options = (
-            self._options if old is None else {**self._options, "log": old.jitted._options.log}
-        )
+        options = self._options if old is None else old.jitted._options
         return _Program(self._module, values, steady, changes, options)
 
 
 class _Program:
-    """Its function takes the sizes and the arrays, whose axes are in the order of their memory."""
+    """The axes of its function's arguments and results are in the order of their memory."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class _Program:
         values: Sequence[Any],
         steady: Sequence[int],
         changes: Counter[int],
-        options: Mapping[str, Any],
+        options: Options,
     ) -> None:
         self.changes, self.calls = changes, 0
         self.watchers: list[weakref.ref[Any]] = []
@@ -80,26 +80,29 @@ class _Program:
         is_tensor = [isinstance(value, torch.Tensor) for value in values]
         orders = {n: order_of(example_of(x)) for n, x in enumerate(inputs) if is_tensor[n]}
         self.weights = weights = Weights(values, {n: orders[n] for n in steady})
-        self._numbers = numbers = [n for n in range(len(inputs)) if n not in orders]
-        self._arrays = passed = {n: orders[n] for n in orders if n not in weights.arrays}
+        passed = {n: orders[n] for n in orders if n not in weights.arrays}
+        self.arguments = arguments = Arguments(inputs, values, passed)
 
-        def model(sizes: tuple[Any, ...], *arrays: Any) -> tuple[Any, ...]:
-            given = dict(zip(passed, arrays, strict=True))
+        def model(*given: Any) -> tuple[Any, ...]:
+            known = arguments.traced(given)
             for n, array in weights.arrays.items():
-                given[n] = borrowed_constant(array, name=inputs[n].name)
-            known = {inputs[n]: _permuted(x, inverse(orders[n])) for n, x in given.items()}
-            known |= {inputs[n]: size for n, size in zip(numbers, sizes, strict=True)}
+                constant = borrowed_constant(array, name=inputs[n].name)
+                known[inputs[n]] = permuted(constant, inverse(orders[n]))
             results = zip(interpret(module, known), module.graph.output_node().args[0], strict=True)
             return tuple(
-                fresh(_permuted(x, order_of(example_of(node)))).as_array() for x, node in results
+                fresh(permuted(x, order_of(example_of(node)))).as_array() for x, node in results
             )
 
-        self.jitted: Jitted = jit(model, static="sizes", dynamic=False, **options)
-
-    def arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        arrays = [as_array(values[n], order) for n, order in self._arrays.items()]
-        return tuple([values[n] for n in self._numbers]), *arrays
+        model.__name__ = "tensorsched's part of a PyTorch graph"  # for warnings
+        self.jitted = _Function(model, options, arguments.axis_names)
 
 
-def _permuted(x: Any, order: Order) -> Any:
-    return np.transpose(x, order) if order else x
+class _Function(Jitted):
+    """Only the axes with a name are sizes, and those are from the first call."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, names: Names) -> None:
+        super().__init__(function, (), options._replace(dynamic=True))
+        self._symbols = names
+
+    def _axis_names(self, signature: Signature) -> Names:
+        return self._symbols

@@ -13,32 +13,36 @@ from tensorsched.frontends.torch.interpret import Refusal
 from tensorsched.frontends.torch.nodes import example_of
 from tensorsched.frontends.torch.programs import Programs
 from tensorsched.frontends.torch.tensors import as_tensor, inverse, order_of
+from tensorsched.graph.compiled import Options
 
-JittedCall = tuple[Jitted, tuple[Any, ...]]
+JittedCall = tuple[Jitted, list[Any]]
 # Partitions a graph again, leaving these operators to PyTorch for these reasons.
 Detour = Callable[[GraphModule, Mapping[Node, str]], Callable[..., Any]]
 
+_ANY = "any sizes"
 _calls: ContextVar[list[JittedCall] | None] = ContextVar("calls", default=None)
 
 
 class Segment:
-    def __init__(self, module: GraphModule, options: Mapping[str, Any], detour: Detour) -> None:
+    def __init__(self, module: GraphModule, options: Options, detour: Detour) -> None:
         self._module, self._programs, self._detour = module, Programs(module, options), detour
         results = module.graph.output_node().args[0]
         self._orders = [inverse(order_of(example_of(node))) for node in results]
         # Some refusals show only in tracing. They hold for the sizes with which they came.
         self._detours: dict[Hashable, Callable[..., Any]] = {}
+        self._by_refusal: dict[frozenset[Node], Callable[..., Any]] = {}
 
     def run(self, *values: Any) -> Any:
-        if self._detours and (detour := self._detours.get(_sizes(values))):
+        if self._detours and (
+            detour := self._detours.get(_ANY) or self._detours.get(_sizes(values))
+        ):
             return detour(*values)
         jitted, arguments = call = self._programs.call_for(values)
         try:
             results = jitted(*arguments)
         except (Refusal, ComputeError) as error:
             every = dict.fromkeys(self._module.graph.nodes, str(error))
-            refused = error.reasons if isinstance(error, Refusal) else every
-            self._detours[_sizes(values)] = self._detour(self._module, refused)
+            self._leave(error.reasons if isinstance(error, Refusal) else every, values)
         except IndexError:
             self._module.forward(*values)  # raises the error that the caller knows
             raise
@@ -47,6 +51,15 @@ class Segment:
                 calls.append(call)
             return [*map(as_tensor, results, self._orders)]
         return self.run(*values)
+
+    def _leave(self, refused: Mapping[Node, str], values: Sequence[Any]) -> None:
+        """Operators that are refused at a second size are left at all, or each would be traced."""
+        sizes = _sizes(values)
+        if (nodes := frozenset(refused)) not in self._by_refusal:
+            self._by_refusal[nodes] = self._detour(self._module, refused)
+        elif sizes not in self._detours:
+            sizes = _ANY
+        self._detours[sizes] = self._by_refusal[nodes]
 
 
 def _sizes(values: Sequence[Any]) -> Hashable:

@@ -42,6 +42,10 @@ def inverse(order: Order) -> Order:
     return order and tuple(map(order.index, range(len(order))))
 
 
+def permuted(x: Any, order: Order) -> Any:
+    return np.transpose(x, order) if order else x
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether it has neither gaps nor elements that share a place."""
     return _fills_memory(tensor, order_of(tensor) or range(tensor.ndim))

@@ -31,11 +31,13 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.torch import backend, interpret, report
 from tensorsched.frontends.torch.decompositions import decompositions
 from tensorsched.frontends.torch.nodes import line_of
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
+from tensorsched.language import guards
 from tests.frontends.pytorch.accuracy import mistake
 
 TYPES = "float32", "int64", "bool", "bfloat16"
@@ -44,12 +46,13 @@ SAMPLES_A_GRAPH = 24
 AGREED = "agreed, and all of it ran in our code"
 PARTLY = "agreed, with part of it left to PyTorch"
 LEFT = "agreed, with all of it left to PyTorch"
+FIXED = "agreed, but other sizes would be compiled again"
 NO_WORK = "agreed, but it is only views and never reached us"
 UNCLAIMED = "skipped: it needs an operator or a type that we do not claim"
 INVALID = "skipped: eager PyTorch refuses it"
 UNCAPTURED = "skipped: PyTorch cannot capture it"
 WRONG = "WRONG"
-VERDICTS = AGREED, PARTLY, LEFT, NO_WORK, UNCLAIMED, INVALID, UNCAPTURED, WRONG
+VERDICTS = AGREED, FIXED, PARTLY, LEFT, NO_WORK, UNCLAIMED, INVALID, UNCAPTURED, WRONG
 
 
 class Claims(TorchDispatchMode):
@@ -141,6 +144,7 @@ class Witness:
 
     def __init__(self):
         self.left, self.ours, self.has_begun = {}, set(), False
+        self.pinned, self.not_generalised = set(), ""
 
     def leaving(self, reasons):
         self.has_begun = True
@@ -149,25 +153,34 @@ class Witness:
     def interpreting(self, module, inputs):
         results = interpret.interpret(module, inputs)
         self.ours |= set(map(line_of, module.graph.nodes))
+        if assumed := guards.current.get():
+            self.pinned.update(assumed.pinned.values())
         return results
+
+    def warning(self, function, reason):
+        self.not_generalised = reason
 
     def verdict(self, line):
         place = f"sample:{line}"
         if place in self.left:
             return (PARTLY if place in self.ours else LEFT), self.left[place]
+        if place in self.pinned or self.not_generalised:
+            return FIXED, self.not_generalised or "it needs a size's number"
         return (AGREED if place in self.ours else NO_WORK), ""
 
 
-def compiled_results(samples, witness):
+def compiled_results(samples, witness, symbolic):
     """For each sample, its results and then its inputs."""
     inputs = [copy.deepcopy(tensors_in(each.arguments)) for each in samples]
     flat = pytree.tree_leaves(inputs)
     with (
         mock.patch.object(report, "operators", witness.leaving),
         mock.patch("tensorsched.frontends.torch.programs.interpret", witness.interpreting),
+        mock.patch.object(Entries, "_warn", witness.warning),
     ):
-        mode = FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=False), static_shapes=True)
-        examples = [mode.from_tensor(each, static_shapes=True) for each in flat]
+        sizes = ShapeEnv(allow_scalar_outputs=False, duck_shape=False)
+        mode = FakeTensorMode(shape_env=sizes, static_shapes=not symbolic)
+        examples = [mode.from_tensor(each, static_shapes=not symbolic) for each in flat]
         with tracing(TracingContext(mode)):
             run = backend(graph_of(samples), examples, options={"log": False})
         results = iter(run(*flat))
@@ -177,14 +190,15 @@ def compiled_results(samples, witness):
     ]
 
 
-def judge(samples):
+def judge(samples, symbolic):
     witness = Witness()
     try:
-        results = compiled_results(samples, witness)
+        results = compiled_results(samples, witness, symbolic)
+        assert len(samples) == 1 or not witness.not_generalised, "One has fixed the others' sizes."
     except Exception as error:
         if len(samples) > 1:
-            judge(samples[: len(samples) // 2])
-            judge(samples[len(samples) // 2 :])
+            judge(samples[: len(samples) // 2], symbolic)
+            judge(samples[len(samples) // 2 :], symbolic)
         else:
             samples[0].verdict = WRONG if witness.has_begun else UNCAPTURED
             samples[0].detail = f"{type(error).__name__}: {error}"[:300]
@@ -240,14 +254,14 @@ def extreme_samples(info, given, dtype):
     return [sample]
 
 
-def run(samples):
+def run(samples, *, symbolic=False):
     """Gives each sample its verdict."""
     with torch.no_grad():
         for sample in samples:
             sample.run_eagerly()
         waiting = [each for each in samples if each.verdict is None]
         for start in range(0, len(waiting), SAMPLES_A_GRAPH):
-            judge(waiting[start : start + SAMPLES_A_GRAPH])
+            judge(waiting[start : start + SAMPLES_A_GRAPH], symbolic)
 
 
 def chosen_samples(infos, dtype, most, extremes):
@@ -262,6 +276,7 @@ def main():
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--most", type=int, help="a seeded choice of each operator's samples")
     parser.add_argument("--extremes", action="store_true", help="huge, tiny and infinite values")
+    parser.add_argument("--symbolic", action="store_true", help="extents above 1 are symbolic")
     parser.add_argument("--journal", type=Path, help="keeps each verdict, so that a run can resume")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -276,7 +291,10 @@ def main():
     for dtype in options.types:
         chosen = chosen_samples(infos, dtype, options.most, options.extremes)
         while samples := list(itertools.islice(chosen, 4 * SAMPLES_A_GRAPH)):
-            run(new := [each for each in samples if each.name not in done])
+            run(
+                new := [each for each in samples if each.name not in done],
+                symbolic=options.symbolic,
+            )
             done |= {each.name: [each.verdict, each.detail] for each in new}
             if options.journal:
                 with options.journal.open("a") as file:
@@ -284,8 +302,8 @@ def main():
             for sample in samples:
                 verdict, detail = done[sample.name]
                 counts[dtype][verdict] += 1
-                if verdict == WRONG:
-                    print(f"{sample.name}: {detail}", flush=True)
+                if verdict in (WRONG, FIXED):
+                    print(f"{sample.name}: {verdict}: {detail}", flush=True)
 
     print(*(f"{dtype:>9}" for dtype in counts))
     for verdict in VERDICTS:

@@ -76,7 +76,7 @@ def test_inputs_and_weights_are_not_copied(traces):
     layer = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
     x = torch.randn(2, 2, 4, 5).contiguous(memory_format=torch.channels_last)
     check(layer, x, check_stride=True)
-    ((_, (_, array)),) = calls_of(compiled(layer), [x], {})
+    ((_, (array,)),) = calls_of(compiled(layer), [x], {})
     assert array.flags.c_contiguous and array.ctypes.data == x.data_ptr()
     assert {each.ctypes.data for each in traces[0]} == {p.data_ptr() for p in layer.parameters()}
     x.resize_(100)
@@ -114,7 +114,7 @@ def test_changes_to_inputs_reach_the_caller():
         assert found[0].data_ptr() == mine.data_ptr()
 
 
-def test_symbolic_sizes_are_specialised_and_share_their_weights(traces):
+def test_symbolic_sizes_share_one_trace(traces):
     layer = nn.Linear(4, 2)
 
     def function(x, n):
@@ -125,7 +125,7 @@ def test_symbolic_sizes_are_specialised_and_share_their_weights(traces):
     for rows, n in (5, 2), (7, 3), (5, 3), (7, 3):
         x = torch.randn(2, rows, 4)
         assert_same(ours(model, x, n), function(x, n))
-    assert len(traces) == 3 and len({tuple(map(id, each)) for each in traces}) == 1
+    assert len(traces) == 1
 
 
 def test_modules_share_a_graph_but_not_weights_and_are_freed(traces):

@@ -10,9 +10,12 @@ import torch
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import full, mapped
+from tensorsched.frontends.numpy.variables import Variable, is_weak, size_as_operand
 from tensorsched.frontends.torch.operators.table import Lowering, cast, lowers, number
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor, compute, erf, where
+from tensorsched.language.sizes import Size, at_least, is_one
 from tensorsched.ops.elements import working_type
 
 
@@ -21,7 +24,7 @@ def _is_float(x: Any) -> bool:
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
-    return x if alpha == 1 else x * alpha
+    return x if not isinstance(alpha, Tensor) and alpha == 1 else x * alpha
 
 
 def _divisor(b: Any) -> Any:
@@ -59,8 +62,6 @@ def _fmod(a: Any, b: Any) -> Any:
 
 
 def _power(x: Any, exponent: Any) -> Any:
-    if not _is_float(x) and not isinstance(exponent, Tensor) and exponent < 0:
-        raise ComputeError("an integer is raised to a negative power")
     if isinstance(exponent, Tensor) or not _is_float(x) or abs(exponent) not in (0.5, 1, 2, 3):
         return np.power(x, exponent)
     power = np.sqrt(x) if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent) - 1), start=x)
@@ -103,7 +104,6 @@ _WITH_CHECKED_NUMBERS: dict[str, Lowering] = {
     "clamp": _clamp,
     "clamp_min": np.maximum,
     "clamp_max": np.minimum,
-    "pow": _power,
 }
 _SUMS: dict[str, Lowering] = {
     "add": lambda a, b, alpha: a + _scaled(b, alpha),
@@ -128,7 +128,7 @@ def _arithmetic(function: Lowering, dtype: str, *operands: Any, **options: Any) 
 
 def _scaling(function: Lowering, dtype: str, a: Any, b: Any, **options: Any) -> Any:
     """A factor or a divisor that is a single value is not rounded to 16 bits first."""
-    is_single = math.prod(getattr(b, "shape", ())) == 1
+    is_single = all(map(is_one, getattr(b, "shape", ())))
     b = cast(b, working_type(dtype)) if is_single else _operand(b, dtype)
     return cast(function(_operand(a, dtype), b, **options), dtype)
 
@@ -142,12 +142,16 @@ def _sum(function: Lowering, dtype: str, a: Any, b: Any, alpha: Any = 1) -> Any:
 
 
 def _comparison(function: Lowering, _: str, *operands: Any) -> Any:
-    # PyTorch's promotion tells tensors with axes from those without, and both from numbers.
-    probes = [
-        torch.empty([1] * x.ndim, dtype=getattr(torch, x.dtype)) if isinstance(x, Tensor) else x
-        for x in operands
-    ]
-    return function(*(cast(x, TYPE_NAMES[torch.result_type(*probes)]) for x in operands))
+    operands = tuple(map(size_as_operand, operands))
+    dtype = TYPE_NAMES[torch.result_type(*map(_probe, operands))]
+    return function(*(cast(x, dtype) for x in operands))
+
+
+def _probe(x: Any) -> Any:
+    """PyTorch's promotion tells tensors with axes from those without, and both from numbers."""
+    if not isinstance(x, Variable):
+        return x
+    return x.kind() if is_weak(x) else torch.empty([1] * x.ndim, dtype=getattr(torch, x.dtype))
 
 
 def _test(function: Lowering, _: str, *operands: Any) -> Any:
@@ -165,6 +169,13 @@ for _rule, _table in (
         lowers(_names)(partial(_rule, _function))
 for _name in _TESTS.split():
     lowers(_name)(partial(_test, getattr(np, _name)))
+
+
+@lowers("pow")
+def _pow(dtype: str, x: Any, exponent: Any) -> Any:
+    if "float" not in dtype and isinstance(exponent, int | Size) and exponent < 0:
+        raise ComputeError("an integer is raised to a negative power")
+    return _with_checked_numbers(_power, dtype, x, exponent)
 
 
 @lowers("leaky_relu")
@@ -192,7 +203,8 @@ def _fill(to: str, like: Any, value: Any, *_: Any, **__: Any) -> Any:
 
 @lowers("full")
 def _full(to: str, size: Any, value: Any, **_: Any) -> Any:
-    return full(size, _convert(to, value) if isinstance(value, Tensor) else number(value, to), to)
+    is_tensor = isinstance(value, Tensor) and not is_weak(value)
+    return full(size, _convert(to, value) if is_tensor else number(value, to), to)
 
 
 @lowers("empty empty_permuted empty_strided")
@@ -207,10 +219,15 @@ def _scalar(to: str, value: Any, **_: Any) -> Any:
 
 @lowers("arange.start_step")
 def _arange(to: str, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
-    is_whole = all(isinstance(each, int) for each in (start, end, step))
+    is_whole = all(isinstance(each, int | Size) for each in (start, end, step))
     if not is_whole and "float" not in to:
         raise ComputeError("integers between bounds that are floats are not supported")
-    count = len(range(start, end, step)) if is_whole else math.ceil((end - start) / step)
+    if is_whole:
+        count = at_least(
+            ceil_div(end - start, step) if step > 0 else ceil_div(start - end, -step), 0
+        )
+    else:
+        count = math.ceil(float(end - start) / float(step))
     return compute(count, lambda i: (start + i * step).astype(to), name="arange")
 
 

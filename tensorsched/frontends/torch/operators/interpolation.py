@@ -11,26 +11,31 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import variable
-from tensorsched.frontends.torch.operators.table import lowers
+from tensorsched.frontends.torch.operators.table import cast, lowers
 from tensorsched.language import Tensor, Value, compute, maximum, minimum
+from tensorsched.language.sizes import at_least, is_number
 from tensorsched.ops.elements import widened, working_type
 
 
 def _places(old: int, new: int, align_corners: bool, scale: float | None, dtype: str) -> Any:
     """Where each new element lies among the old ones, rounded as in PyTorch's kernels."""
-    counts, real = np.arange(new, dtype=dtype), np.dtype(dtype).type
+    counts: Any = (
+        np.arange(new, dtype=dtype)
+        if is_number(old, new)
+        else compute(new, lambda i: i.astype(dtype), name="arange")
+    )
     if new == old:  # whatever the scale is
         return counts
     if align_corners:
-        return counts * (real(old - 1) / real(max(new - 1, 1)))
-    step = real(1 / scale) if scale else real(old) / real(new)
+        return counts * (cast(old - 1, dtype) / cast(at_least(new - 1, 1), dtype))
+    step = cast(1 / scale, dtype) if scale else cast(old, dtype) / cast(new, dtype)
     return np.maximum((counts + 0.5) * step - 0.5, 0)
 
 
 def _neighbours(old: int, places: Any) -> tuple[Tensor, ...]:
     """For each new element, the old ones before and after it, and the share of the second."""
-    before = np.minimum(places.astype(np.int32), old - 1)
-    after = np.minimum(before + (len(places) != old), old - 1)
+    before = np.minimum(places.astype(np.int32), last := cast(old - 1, "int32"))
+    after = np.minimum(before + bool(places.shape[0] != old), last)
     share = np.minimum(places - before.astype(places.dtype), 1)
     return variable(before), variable(after), variable(share)
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.torch.operators.table import LOWERINGS, cast, lowers
+from tensorsched.language import Tensor
 from tensorsched.ops.elements import working_type
 
 
@@ -28,15 +29,20 @@ LOWERINGS[affine] = _affine
 @lowers("addmm.default baddbmm.default")
 def _addmm(dtype: str, bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     """With a `beta` of 0, not even a NaN in the bias counts."""
-    if bias is None and alpha == 1:
+    if bias is None:
         return ops.matmul(x, weight)
     work = working_type(dtype)
 
     def scaled(term: Any, factor: Any) -> Any:
-        return term if factor == 1 else term * cast(factor, work)
+        return (
+            term if isinstance(factor, int | float) and factor == 1 else term * cast(factor, work)
+        )
 
     product = scaled(ops.matmul(x, weight, out_dtype=work), alpha)
-    return cast(product + scaled(cast(bias, work), beta) if beta else product, dtype)
+    return cast(
+        product + scaled(cast(bias, work), beta) if isinstance(beta, Tensor) or beta else product,
+        dtype,
+    )
 
 
 @lowers("convolution")

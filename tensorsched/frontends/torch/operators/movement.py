@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers, number
-from tensorsched.language import compute, where
+from tensorsched.language import Value, compute, where
+from tensorsched.language.sizes import at_least, at_most
 
 
 @lowers("view.default _unsafe_view")
@@ -73,12 +73,27 @@ def _split(dtype: str, x: Any, sizes: Sequence[int], dim: int = 0) -> Any:
 
 @lowers("diagonal")
 def _diagonal(_: str, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
-    return np.diagonal(x, offset, first, second)
+    first, second = first % x.ndim, second % x.ndim
+    others = [n for n in range(x.ndim) if n not in (first, second)]
+    row, column = at_least(-offset, 0), at_least(offset, 0)
+    count = at_least(at_most(x.shape[first] - row, x.shape[second] - column), 0)
+
+    def element(*i: Value) -> Any:
+        at = dict(zip(others, i, strict=False)) | {first: i[-1] + row, second: i[-1] + column}
+        return x[[at[n] for n in range(x.ndim)]]
+
+    return compute((*(x.shape[n] for n in others), count), element, name="diagonal")
 
 
 @lowers("unfold")
 def _unfold(_: str, x: Any, dim: int, size: int, step: int) -> Any:
-    return sliding_window_view(x, size, dim)[along(x, dim, slice(None, None, step))]
+    if not x.ndim:
+        return x[None][:size]
+    dim %= x.ndim
+    shape = *x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size
+    return compute(
+        shape, lambda *i: x[(*i[:dim], i[dim] * step + i[-1], *i[dim + 1 : -1])], name="unfold"
+    )
 
 
 @lowers("flip")
@@ -116,9 +131,10 @@ def _cat(dtype: str, tensors: Sequence[Any], dim: int = 0) -> Any:
 def _padded(x: Any, widths: Sequence[int], mode: str, value: Any = 0) -> Any:
     """The widths start from the last axis, and a negative one cuts."""
     pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
-    grown = ops.pad(x, np.maximum(pairs, 0).tolist(), mode=mode, constant_values=value)
+    added = [[at_least(each, 0) for each in pair] for pair in pairs]
+    grown = ops.pad(x, added, mode=mode, constant_values=value)
     cuts = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
-    return grown[cuts] if min(widths, default=0) < 0 else grown  # type: ignore[index]
+    return grown[cuts] if any(each < 0 for each in widths) else grown  # type: ignore[index]
 
 
 @lowers("constant_pad_nd")
@@ -174,7 +190,7 @@ def _from_zero(indices: Any, size: int) -> Any:
 
 @lowers("embedding")
 def _embedding(_: str, table: Any, indices: Any, *for_gradients: Any) -> Any:
-    return np.take(table, _from_zero(indices, len(table)), 0)
+    return np.take(table, _from_zero(indices, table.shape[0]), 0)
 
 
 @lowers("index_select")

@@ -14,8 +14,10 @@ import numpy as np
 import torch
 
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import is_weak, size_as_operand
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language import Tensor
+from tensorsched.language.sizes import Size
 
 Lowering = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)
@@ -41,22 +43,27 @@ def lowering_of(target: Any) -> Lowering | None:
 
 def cast(x: Any, dtype: str) -> Any:
     """A tensor or a number in that type. Integers wrap, and None stays."""
-    if isinstance(x, Tensor):
-        return x if x.dtype == dtype else np.astype(x, dtype)  # type: ignore[call-overload]
+    if isinstance(x := size_as_operand(x), Tensor):
+        return x if x.dtype == dtype and not is_weak(x) else np.astype(x, dtype)  # type: ignore[call-overload]
     return None if x is None else np.asarray(x).astype(ELEMENT_TYPES[dtype].numpy)[()]
 
 
 def fits(x: Any, dtype: Any) -> bool:
-    """False only for a Python number that is out of the range of a type of PyTorch's."""
-    if not isinstance(x, int | float) or dtype is torch.bool or dtype.is_complex:
+    """False only for a number that is out of the range of a type of PyTorch's."""
+    if not isinstance(x, int | float | Size) or dtype is torch.bool or dtype.is_complex:
         return True
-    if dtype.is_floating_point:
-        return not math.isfinite(x) or bool(abs(x) <= torch.finfo(dtype).max)
-    return bool(torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max)
+    if isinstance(x, Size) and dtype.itemsize >= (4 if dtype.is_floating_point else 8):
+        return True
+    if isinstance(x, float) and not math.isfinite(x):
+        return bool(dtype.is_floating_point)
+    bounds = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    return bool(int(bounds.min) <= x <= int(bounds.max))
 
 
 def number(x: Any, dtype: str) -> Any:
     """As `cast`, for an argument that PyTorch may refuse if it does not fit."""
+    if is_weak(x) and isinstance(x, Tensor) and dtype not in ("int64", "float32", "float64"):
+        raise ComputeError(f"a number that varies may be out of the range of {dtype}")
     if not fits(x, getattr(torch, dtype)):
         raise ComputeError(f"{x} is out of the range of {dtype}")
     return cast(x, dtype)
