@@ -10,6 +10,8 @@ import pytest
 
 import tensorsched as ts
 from tensorsched.runtime.export import manifest, weights
+from tensorsched.runtime.export.header import header_text
+from tensorsched.target import resolve_target
 from tests.export.toolchain import BASELINE, HERE, HOST, call, compiled
 
 SAMPLES = HERE / "version_1"
@@ -29,6 +31,12 @@ def test_each_sample_links(tmp_path, arch):
     shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
     compiled(arch, tmp_path / f"lib{arch}.so", "-shared", tmp_path / f"{arch}.o")
     assert [each.tolist() for each in call(tmp_path, arch, BASELINE[arch], X, AT)] == WANTED
+
+
+def test_a_fixed_export_still_gets_the_same_header():
+    module = manifest.read(SAMPLES / "x86_64.tensorsched.json").module
+    written = header_text("x86_64", module, resolve_target(BASELINE["x86_64"]))
+    assert written == (SAMPLES / "x86_64.h").read_text("utf-8")
 
 
 def test_the_gpus_sample_opens():
