@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from autotune.measure import Measurer
-from autotune.measure.inputs import Values
+from autotune.measure import Measurer, Outcome
+from autotune.measure.inputs import Case, has_ranges_from_inputs
 from autotune.measure.local import LocalMeasurer, workload_of
+from autotune.measure.probes import probes_of, sizes_of_call
 from autotune.search.budget import Budget
 from autotune.search.history import History
 from autotune.search.journal import Journal
@@ -24,6 +25,7 @@ from tensorsched.builder import kernel_of
 from tensorsched.errors import Error
 from tensorsched.language.arguments import input_arrays
 from tensorsched.language.definition import Computation
+from tensorsched.language.resizing import for_arguments
 from tensorsched.language.tensor import Tensor, computation_of
 from tensorsched.runtime.cache import decode_module
 from tensorsched.schedule import Schedule
@@ -43,7 +45,10 @@ USUAL_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Result:
-    """The winner of a run. `seconds` is the time of one call of `kernel`."""
+    """The winner of a run. `seconds` is the time of one call of `kernel`.
+
+    With sizes, that is a geometric mean over the sizes that were timed.
+    """
 
     kernel: runtime.Kernel
     schedule: Schedule
@@ -73,27 +78,65 @@ def tune(
     The run ends after `seconds` of wall time or `trials` candidates, whichever comes first; with
     neither, after 30 seconds. The untuned schedule wins unless another one clearly beats it.
 
-    `example` is a list of real arguments, for a kernel that random ones do not suit. `sketch`
-    takes the place of the built-in rules, and an Optuna `sampler` that of the cost model.
-    `progress` is called after each measurement.
+    With `ts.size` extents, each candidate is timed at several sizes, and one record serves all.
+
+    `example` is a list of real arguments, for a kernel that random ones do not suit, or a list of
+    such lists, whose sizes are then the ones that are timed. `sketch` takes the place of the
+    built-in rules, and an Optuna `sampler` that of the cost model. `progress` is called after each
+    measurement.
 
     With `cluster`, a Dask scheduler's address or a client, its workers build and measure, and
     `target` means what it does there. `device`, such as "/job:gpu/task:0/GPU:0", picks among them.
     """
     budget = Budget(USUAL_SECONDS if seconds is None and trials is None else seconds, trials)
     computation = computation_of(inputs, outputs)
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
-        raise Error(f"seed is {seed!r}. Give a whole number from 0.")
     for name, function in (("sketch", sketch), ("progress", progress)):
         if function is not None and not callable(function):
             raise Error(f"{name} is {function!r}. Give a function, or None.")
-    arrays = None if example is None else _example_arrays(computation, example)
+    if example is None:
+        cases = [Case(probe) for probe in probes_of(computation)]
+    else:
+        cases = [_case_of(computation, arguments) for arguments in _calls_in(example)]
+    winner, study, machine = search(
+        computation, cases, budget,
+        target=target, log=log, seed=seed, sketch=sketch, sampler=sampler, storage=storage,
+        progress=progress, cluster=cluster, device=device,
+    )  # fmt: skip
+    # Load the machine code that was checked and timed. Only `source` and `export` build again.
+    here = machine if cluster is None else _brought_here(machine)
+    module, trace = decode_module(winner.module), json.loads(winner.trace)
+    kernel = kernel_of(module, computation, trace, here, single=isinstance(outputs, Tensor))
+    return Result(kernel, Schedule(outputs, trace=trace), statistics.median(winner.times), study)
 
-    workload = workload_of(computation, arrays, int(seed))
 
+def search(
+    computation: Computation,
+    cases: Sequence[Case],
+    budget: Budget,
+    *,
+    target: str,
+    log: records.Log,
+    seed: int,
+    progress: Callable[[Progress], object] | None,
+    cluster: object,
+    device: str | DeviceSpec | None,
+    sketch: Sketch | None = None,
+    sampler: optuna.samplers.BaseSampler | None = None,
+    storage: str | optuna.storages.BaseStorage | None = None,
+) -> tuple[Outcome, optuna.Study, Target]:
+    """One run. Gives its winner, its study, and the target that it measured on."""
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+        raise Error(f"seed is {seed!r}. Give a whole number from 0.")
+    if has_ranges_from_inputs(computation) and any(case.arrays is None for case in cases):
+        raise Error(
+            "a reduction's range comes from the inputs' values, so random ones would say nothing "
+            "of its speed. Give real arguments as example=, or to the command with --input."
+        )
+    workload = workload_of(computation, cases, int(seed))
     with contextlib.ExitStack() as stack:
         if cluster is None:
             machine = _local_target(target, device)
+            _refuse_sizes_on_gpu(computation, machine)
             journal = Journal(computation, machine, log)
             measurer: Measurer = stack.enter_context(
                 contextlib.closing(LocalMeasurer(workload, machine))
@@ -101,19 +144,20 @@ def tune(
         else:
             remote = stack.enter_context(_on_cluster(cluster, target, device, workload, budget))
             measurer, machine = remote, remote.target
+            _refuse_sizes_on_gpu(computation, machine)
             journal = Journal(computation, machine, log)
-        space = Space(computation, machine, sketch)
-        search = Search(space, measurer, budget, journal, seed=int(seed), progress=progress)
-        winner, study = search.run(History(computation, machine, log), sampler, storage)
+        space = Space(computation, machine, sketch, [case.sizes for case in cases])
+        space.freeze_unmeasured_versions()
+        run = Search(space, measurer, budget, journal, seed=int(seed), progress=progress)
+        return *run.run(History(computation, machine, log), sampler, storage), machine
 
-    def schedule() -> Schedule:
-        return Schedule(outputs, trace=json.loads(winner.trace))
 
-    # Load the machine code that was checked and timed. Only `source` and `export` build again.
-    here = machine if cluster is None else _brought_here(machine)
-    module, trace = decode_module(winner.module), json.loads(winner.trace)
-    kernel = kernel_of(module, computation, trace, here, single=isinstance(outputs, Tensor))
-    return Result(kernel, schedule(), statistics.median(winner.times), study)
+def _refuse_sizes_on_gpu(computation: Computation, target: Target) -> None:
+    if target.gpu and computation.sizes:
+        raise Error(
+            "a GPU's code is built for each shape apart, so it cannot be tuned for a range of "
+            "sizes. Tune each shape that matters, declared with numbers."
+        )
 
 
 def refuse_simulator(target: Target) -> None:
@@ -169,14 +213,20 @@ def _brought_here(target: Target) -> Target:
     return dataclasses.replace(target, name=name, threads=threads)
 
 
-def _example_arrays(computation: Computation, example: object) -> list[Values]:
+def _calls_in(example: object) -> Sequence[Sequence[object]]:
     if not isinstance(example, list | tuple):
         raise TypeError(
             f"example must be a list with one array for each input, got {type(example).__name__}"
         )
+    has_several = example and all(isinstance(each, list | tuple) for each in example)
+    return example if has_several else [example]
+
+
+def _case_of(computation: Computation, arguments: Sequence[object]) -> Case:
     try:
-        arrays = input_arrays(computation.inputs, example)
+        arrays = input_arrays(for_arguments(computation, arguments).inputs, arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"example: {error}") from None
     pairs = zip(arrays, computation.inputs, strict=True)
-    return [array.astype(declared.dtype.numpy, copy=False) for array, declared in pairs]
+    arrays = [array.astype(declared.dtype.numpy, copy=False) for array, declared in pairs]
+    return Case(sizes_of_call(computation, arrays), arrays)

@@ -1,6 +1,5 @@
 """A call's arguments: from --input and --dim, and made up where those give no values."""
 
-import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,20 @@ import typer
 
 import tensorsched as ts
 from autotune.cli import arrays, terminal
-from autotune.cli.workload import Spec, example_of, shape_in
-from autotune.measure.inputs import Values, aligned, example_inputs
+from autotune.cli.dimensions import Range, ranges_in, refuse_unknown
+from autotune.cli.workload import Spec, shape_in
+from autotune.measure.inputs import Values, aligned, example_inputs, plausible
+from autotune.measure.probes import probes_of
+from tensorsched.codegen.module import parameters_of
+from tensorsched.ir.expr import Buffer
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.arguments import size_sources
 from tensorsched.language.definition import Computation
+from tensorsched.language.resizing import specialized
+from tensorsched.language.sizes import is_number
 
 Sizes = tuple[int | str | None, ...]
+MakeUp = Callable[[str, ts.Tensor, int], tuple[Values, str]]
 
 
 class Slot(NamedTuple):
@@ -57,31 +64,57 @@ def distinct(names: Iterable[str], role: str) -> list[str]:
 
 
 def feed_computation(computation: Computation, spec: Spec) -> Feed:
-    inputs = computation.inputs
-    names = distinct((each.name for each in inputs), "input")
-    slots = [Slot(n, each.dtype.name, each.shape) for n, each in zip(names, inputs, strict=True)]
-    examples = dict(zip(names, example_inputs(computation, 0), strict=True))
-    return feed(slots, spec, lambda name, *_: (examples[name], "random"))
+    """A size has the value that a given input shows, or else its typical one."""
+    names = distinct((each.name for each in computation.inputs), "input")
+
+    def slots_of(inputs: Sequence[Buffer]) -> list[Slot]:
+        pairs = zip(names, parameters_of(inputs), strict=True)
+        return [Slot(name, each.dtype, each.shape) for name, each in pairs]
+
+    given, sizes = _given(slots_of(computation.inputs), spec.inputs), {**probes_of(computation)[0]}
+    for size in size_sources(computation.inputs, computation.distinct_sizes):
+        shape = getattr(given.get(names[size.argument]), "shape", ())
+        if size.axis < len(shape):
+            sizes[size.name] = _in_range(size.name, shape[size.axis], Range(size.least, size.most))
+    fixed = specialized(computation, sizes)
+    examples = dict(zip(names, example_inputs(fixed, 0), strict=True))
+    return _fed(slots_of(fixed.inputs), given, {}, lambda name, *_: (examples[name], "random"))
 
 
-def _plausible(name: str, like: ts.Tensor, seed: int) -> tuple[Values, str]:
-    """Make up an input. Indices are 0, which every table has, and masks are 1, hiding nothing."""
-    dtype = ELEMENT_TYPES[str(like.dtype)]
-    is_mask = "mask" in name.lower() or dtype.numpy.kind == "b"
-    is_length = dtype.is_integer and re.search(r"len(gth)?s?(?![a-z])", name.lower())
-    if is_length or (is_mask and "pad" not in name.lower()):
-        return aligned(np.ones(like.shape, dtype.numpy)), "ones"
-    if is_mask or (dtype.is_integer and dtype.bits > 8):
-        return aligned(np.zeros(like.shape, dtype.numpy)), "zeros"
-    return example_of(like, seed), "random"
+def calls_to_time(computation: Computation, spec: Spec, given: Feed) -> list[list[Values]]:
+    """The arguments of each call that is timed: the given ones, or some for each probe."""
+    if spec.inputs or not computation.sizes:
+        return [[*given.arrays.values()]]
+    return [example_inputs(specialized(computation, each), 0) for each in probes_of(computation)]
 
 
-def feed(
+def feed(slots: Sequence[Slot], spec: Spec) -> Feed:
+    """A dimension with a range has the size that a given input shows, or else its usual one."""
+    given, ranges = _given(slots, spec.inputs), ranges_in(spec.dims)
+    refuse_unknown(ranges, _size_names(slots))
+    return _fed(slots, given, ranges, plausible)
+
+
+def stand_in(slot: Slot, array: Values, ranges: Mapping[str, Range]) -> ts.Tensor | Values:
+    """A placeholder if one of the input's dimensions has a range, and otherwise the array."""
+    pairs = zip(slot.shape or [None] * array.ndim, array.shape, strict=True)
+    shape = [ranges[x].extent(x) if isinstance(x, str) and x in ranges else n for x, n in pairs]
+    return array if is_number(*shape) else ts.placeholder(shape, array.dtype, name=slot.name)
+
+
+def _in_range(name: str, size: int, allowed: Range) -> int:
+    if not allowed.least <= size <= allowed.most:
+        raise ts.Error(f"--input makes {name!r} {size}, which is outside its range of {allowed}.")
+    return size
+
+
+def _fed(
     slots: Sequence[Slot],
-    spec: Spec,
-    make_up: Callable[[str, ts.Tensor, int], tuple[Values, str]] = _plausible,
+    given: Mapping[str, Values | Slot],
+    ranges: Mapping[str, Range],
+    make_up: MakeUp,
 ) -> Feed:
-    given, sizes = _given(slots, spec.inputs), _named_sizes(slots, spec.dims)
+    sizes = {name: each.least for name, each in ranges.items() if each.least == each.most}
     slots = [slot for slot in slots if slot.name in given or not slot.is_optional]
     found: dict[str, Values] = {}
     shaped: list[Slot] = []
@@ -94,13 +127,15 @@ def feed(
         for declared, size in zip(slot.shape or (), value.shape or (), strict=False):
             if isinstance(declared, str) and isinstance(size, int):
                 sizes.setdefault(declared, size)
+                if declared in ranges:
+                    chosen[declared] = _in_range(declared, size, ranges[declared])
         if isinstance(value, np.ndarray):
             found[slot.name] = _converted(slot, value)
         elif slot.dtype and value.dtype not in (None, slot.dtype):
             raise ts.Error(f"the input {slot.name!r} is {slot.dtype}. Give its shape alone.")
         else:
             shaped.append(value._replace(dtype=slot.dtype or value.dtype))
-    made_up = {}
+    made_up, sizes = {}, {name: each.usual for name, each in ranges.items()} | sizes
     for seed, slot in enumerate(_bound(shaped, sizes)):
         like = ts.placeholder(slot.shape, slot.dtype or "float32", name=slot.name)  # type: ignore[arg-type]
         found[slot.name], made_up[slot.name] = make_up(slot.name, like, seed)
@@ -156,21 +191,8 @@ def _given(slots: Sequence[Slot], words: Sequence[str]) -> dict[str, Values | Sl
     return given
 
 
-def _misuse(message: str, flag: str = "--input") -> Exception:
-    return typer.BadParameter(message, param_hint=flag)
-
-
-def _named_sizes(slots: Sequence[Slot], words: Sequence[str]) -> dict[str, int]:
-    names, sizes = _size_names(slots), {}
-    for word in words:
-        name, _, size = word.rpartition("=")
-        if not name or not re.fullmatch(r"[0-9]{1,20}", size):
-            raise _misuse(f"{word!r} is not NAME=SIZE, as in batch=1.", "--dim")
-        if name not in names:
-            listed = ", ".join(names) or "none"
-            raise _misuse(f"no dimension is named {name!r}. The names are: {listed}.", "--dim")
-        sizes[name] = int(size)
-    return sizes
+def _misuse(message: str) -> Exception:
+    return typer.BadParameter(message, param_hint="--input")
 
 
 def _size_names(slots: Sequence[Slot]) -> list[str]:

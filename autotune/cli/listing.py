@@ -59,9 +59,9 @@ def run(
 
 
 def _rows(summaries: Sequence[Summary], target: Target) -> list[dict[str, Any]]:
-    chosen: dict[str, records.Record] = {}
+    chosen: dict[object, records.Record] = {}
     for record in records.ranked((each.best for each in summaries if each.best), target):
-        chosen.setdefault(record.key, record)
+        chosen.setdefault((record.key, record.ranges), record)
     return [
         {
             **{"key": each.sample.key, "workload": title(each.computation)},
@@ -69,7 +69,7 @@ def _rows(summaries: Sequence[Summary], target: Target) -> list[dict[str, Any]]:
             **{"flops": each.work.flops, "bytes": each.work.bytes, "records": len(each.records)},
             "seconds": each.best and each.best.seconds,
             "standing": records.standing(each.sample, target),
-            "used": chosen.get(each.sample.key) is each.sample,
+            "used": chosen.get((each.sample.key, each.sample.ranges)) is each.sample,
         }
         for each in summaries
     ]

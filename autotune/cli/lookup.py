@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.cli.workload import Spec, declare, usage_error
+from autotune.measure.probes import with_size_inputs
 from tensorsched import records
 from tensorsched.errors import Error
 from tensorsched.language import serial
@@ -48,12 +49,12 @@ def look_up(spec: Spec, log: Path | None, target: Target) -> tuple[Computation, 
         )
     if word and len({record.key for record in found}) > 1:
         raise Error(f"several keys start with {word}. Give more of the one that you mean.")
-    timed = {record.key for record in found}
+    timed = {(record.key, record.ranges) for record in found}
     # Dates are whole seconds; of two with one date, the later line is the later record.
-    latest = max((record for record in reversed(named) if record.key in timed), key=_moment).key
-    found = [record for record in found if record.key == latest]
+    latest = max((r for r in reversed(named) if (r.key, r.ranges) in timed), key=_moment)
+    found = [r for r in found if (r.key, r.ranges) == (latest.key, latest.ranges)]
     found = records.ranked(found, target) or found
-    return serial.from_json(found[0].computation), found
+    return with_size_inputs(serial.from_json(found[0].computation)), found
 
 
 def _moment(record: Record) -> float:

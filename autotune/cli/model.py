@@ -1,15 +1,17 @@
 """An ONNX model as a command names it, with the inputs for one call."""
 
 import contextlib
+import functools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 import tensorsched as ts
-from autotune.cli.feeding import Slot, feed, slot_of
+from autotune.cli.dimensions import ranges_in
+from autotune.cli.feeding import Slot, feed, slot_of, stand_in
 from autotune.cli.workload import Spec, usage_error
 from autotune.report.summary import printable
 from tensorsched import records
@@ -24,7 +26,11 @@ if TYPE_CHECKING:
 
 
 class OpenedModel:
-    """`model` is traced for `arguments`, and compiled when it is first called."""
+    """`graph` is `model` traced for `stand_ins`, and is compiled when it is first called.
+
+    `arguments` are the arrays for one call. `stand_ins` are the same, but for a placeholder with
+    sizes in the place of each one that has a dimension with a range.
+    """
 
     def __init__(self, spec: Spec, target: str, log: records.Log) -> None:
         if spec.settings or spec.constants or spec.dtype:
@@ -43,16 +49,37 @@ class OpenedModel:
         slots = [Slot(p.name, p.dtype, p.shape, p.is_optional) for p in self.model.inputs]
         self.feed = feed(slots, spec)
         self.arguments = [self.feed.arrays.get(slot.name) for slot in slots]
+        self.ranges = {name: x for name, x in ranges_in(spec.dims).items() if x.least < x.most}
+        pairs = zip(slots, self.arguments, strict=True)
+        self.stand_ins = [x if x is None else stand_in(slot, x, self.ranges) for slot, x in pairs]
         with self._refusing_made_up_shapes():
-            self.graph = self.model.graph(*self.arguments)
+            self.graph = self.model.graph(*self.stand_ins)
 
     def with_log(self, log: records.Log) -> "Model":
         return ts.from_onnx(self.path, target=self._target_name, log=log, passes=self._passes)
 
     @property
     def title(self) -> str:
+        """With the shapes of one call."""
         inputs = ", ".join(str(slot_of(*item)) for item in self.feed.arrays.items())
         return printable(f"{self.path.name}({inputs})")
+
+    @property
+    def call(self) -> inspection.GraphCall:
+        """`graph` with `arguments`."""
+        return inspection.general_call(self.model, self.stand_ins, self.arguments)[0]
+
+    def runner(self, model: "Model") -> Callable[[], Any]:
+        """A call of `model` with `arguments`. With ranges, it runs the code for all of them."""
+        if not self.ranges:
+            return functools.partial(model, *self.arguments)
+        call, run = inspection.general_call(model, self.stand_ins, self.arguments)
+        if not call.is_served:
+            raise ts.Error(
+                f"the model's code for these ranges does not serve {self.title}. Give a size that "
+                "suits it as the typical one, as in --dim NAME=1:64:512."
+            )
+        return run
 
     @cached_property
     def kernels(self) -> list[Computation]:

@@ -53,7 +53,7 @@ Inputs = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    Option("--dim", metavar="NAME=SIZE", help="The size of a model's named dimension."),
+    Option("--dim", metavar="NAME=SIZE", help="A named dimension's size, or a range: n=1:512."),
 ]
 Passes = Annotated[
     list[str] | None,

@@ -17,8 +17,8 @@ import numpy as np
 
 import tensorsched as ts
 from autotune.cli import arrays, terminal
-from autotune.cli.workload import OperatorCall, Spec, example_of
-from autotune.measure.inputs import Values, aligned
+from autotune.cli.workload import OperatorCall, Spec
+from autotune.measure.inputs import Values, aligned, example_of
 from autotune.measure.timing import benchmark
 
 _PATIENCE_SECONDS, _MODEL_PATIENCE = 20, 300

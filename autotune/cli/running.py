@@ -16,6 +16,7 @@ from autotune.cli.lookup import look_up
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
 from autotune.measure.inputs import Values, aligned
+from autotune.measure.probes import sizes_of_call
 from autotune.models import profiler
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
@@ -53,7 +54,7 @@ def run(
             opened = OpenedModel(spec, target, log)
             workload, given = opened.title, opened.feed
             given.report_made_up()
-            outputs = opened.named_outputs(opened.model(*opened.arguments))
+            outputs = opened.named_outputs(opened.runner(opened.model)())
         else:
             computation, kernel, given = _built(spec, log, target)
             workload = title(computation)
@@ -133,8 +134,8 @@ def profile(spec: Spec, output: Path | None, log: Path | None, target: str, as_j
         if spec.names_model:
             opened = OpenedModel(spec, target, log)
             opened.feed.report_made_up()
-            opened.model(*opened.arguments)  # This raises if an index is out of range.
-            found = profiler.profile(opened.model, *opened.arguments)
+            opened.runner(opened.model)()  # This raises if an index is out of range.
+            found = profiler.profile_of([opened.call])
             workload, made_up, arena_bytes = opened.title, opened.feed.made_up, found.arena_bytes
         else:
             built = _built(spec, log, target)
@@ -171,6 +172,7 @@ def _as_bound_kernel(built: _Built, target: str) -> BoundKernel:
         devices(target)[0].spec.to_string(),
         resolve_target(target),
         functools.partial(built.kernel, *arguments, out=results),
+        sizes_of_call(computation, arguments),
     )
 
 

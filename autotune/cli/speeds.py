@@ -1,7 +1,7 @@
 """Timing a kernel or a model beside its untuned build and a peer; the `bench` command."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,19 +11,22 @@ from rich.text import Text
 
 import tensorsched as ts
 from autotune.cli import terminal
-from autotune.cli.feeding import Feed, feed_computation
+from autotune.cli.feeding import calls_to_time, feed_computation
 from autotune.cli.lookup import look_up
 from autotune.cli.model import OpenedModel
 from autotune.cli.peer import Rival, numpy_seconds, onnxruntime_rival
 from autotune.cli.workload import Spec, explaining_bad_indices
-from autotune.measure.inputs import aligned
+from autotune.measure.inputs import Values, aligned
+from autotune.measure.probes import Probe, score, sizes_of_call
 from autotune.measure.roofline import FlopsAndBytes, flops_and_bytes
 from autotune.measure.timing import OnDevice, Runnable, benchmark
 from autotune.report.script import schedule_of, tensors
-from autotune.report.summary import title
+from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
 from autotune.tuner import refuse_simulator
+from tensorsched.frontends.inspection import unrunnable_kernels
 from tensorsched.language.definition import Computation
+from tensorsched.language.resizing import for_arguments
 from tensorsched.language.serial import key_of
 from tensorsched.runtime.cuda import GpuKernel
 from tensorsched.sketch import derive
@@ -38,19 +41,27 @@ _NO_RECORD = "No record suits this machine. `tensorsched tune` makes one."
 
 @dataclass(frozen=True)
 class Subject:
-    """What is timed. A model has no key, and its work is that of its kernels."""
+    """What is timed. A model has no key, and its work is that of its kernels in one call.
+
+    A kernel with sizes has `probes`, over which its work and its times are averaged.
+    """
 
     title: str
     key: str | None
     work: FlopsAndBytes
+    probes: Sequence[Probe] = ()
 
     @classmethod
-    def of(cls, computation: Computation) -> "Subject":
-        return cls(title(computation), key_of(computation), flops_and_bytes(computation))
+    def of(cls, computation: Computation, calls: Sequence[Sequence[Values]]) -> "Subject":
+        probes = [sizes_of_call(computation, each) for each in calls if computation.sizes]
+        work = flops_and_bytes(computation, probes)
+        return cls(title(computation), key_of(computation), work, probes)
 
     @classmethod
     def of_model(cls, opened: OpenedModel) -> "Subject":
-        works = [flops_and_bytes(each) for each in opened.kernels]
+        works = [
+            flops_and_bytes(x.computation, [x.sizes]) for x in unrunnable_kernels([opened.call])
+        ]
         total = FlopsAndBytes(
             sum(each.flops for each in works),
             sum(each.bytes_read for each in works),
@@ -68,6 +79,7 @@ class Subject:
             **{"chip": target.chip, "threads": target.threads},
             **{"flops": self.work.flops, "bytes": self.work.bytes},
             **{f"{name}_seconds": seconds for name, seconds in speeds.items()},
+            **({"probes": self.probes} if self.probes else {}),
         }
 
     def print_speeds(self, speeds: Speeds) -> None:
@@ -88,6 +100,10 @@ class Subject:
             for name, seconds in known.items()
         ]
         terminal.print_table(["", ">a call", ">rate", f">speed / {base}", ""], rows)
+        if self.probes:
+            each = [", ".join(f"{name}={n}" for name, n in x.items()) for x in self.probes]
+            how = "geometric means over" if each[1:] else "for"
+            terminal.say(printable(f"The figures are {how} {'; '.join(each)}."), "dim")
 
 
 class ModelSpeeds(NamedTuple):
@@ -113,11 +129,12 @@ def bench(spec: Spec, seconds: float, log: Path | None, target_name: str, as_jso
 def _bench_kernel(spec: Spec, seconds: float, log: Path | None, name: str, as_json: bool) -> None:
     target = resolve_target(name)
     computation, found = look_up(spec, log, target)
-    subject, given = Subject.of(computation), feed_computation(computation, spec)
+    given = feed_computation(computation, spec)
+    subject = Subject.of(computation, calls := calls_to_time(computation, spec, given))
     if spec.inputs:
         given.report_made_up()
     schedule = schedule_of(found[0], computation) if found else None
-    speeds = measure(spec, computation, given, schedule, target, seconds)
+    speeds = measure(spec, computation, calls, schedule, target, seconds)
     logged = found[0].seconds if found else None
     if as_json:
         terminal.print_json(subject.as_data(target, speeds) | {"logged_seconds": logged})
@@ -142,7 +159,7 @@ def _bench_model(spec: Spec, seconds: float, log: Path | None, name: str, as_jso
 def measure(
     spec: Spec,
     computation: Computation,
-    given: Feed,
+    arguments: Sequence[Sequence[Values]],
     tuned: ts.Schedule | None,
     target: Target,
     seconds: float,
@@ -152,15 +169,19 @@ def measure(
     kernels = [ts.build(inputs, outputs, target=target.name, log=False)]
     if tuned and not _is_untuned(computation, tuned.trace, target):
         kernels.append(ts.build(inputs, outputs, target=target.name, schedule=tuned))
-    arrays = given.arrays.values()
-    results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in computation.outputs)
-    calls: list[Runnable] = [
-        OnDevice(kernel.timer(*arrays))
-        if isinstance(kernel, GpuKernel)
-        else functools.partial(kernel, *arrays, out=results)
-        for kernel in kernels
-    ]
-    ours, peer = benchmark(calls, seconds), numpy_seconds(spec, _threads(target), seconds)
+    times = []
+    for arrays in arguments:
+        fixed = for_arguments(computation, arrays)
+        results = tuple(aligned(np.zeros(a.shape, a.dtype.numpy)) for a in fixed.outputs)
+        calls: list[Runnable] = [
+            OnDevice(kernel.timer(*arrays))
+            if isinstance(kernel, GpuKernel)
+            else functools.partial(kernel, *arrays, out=results)
+            for kernel in kernels
+        ]
+        times.append(benchmark(calls, seconds))
+    ours = [score(each) for each in zip(*times, strict=True)]
+    peer = None if computation.sizes else numpy_seconds(spec, _threads(target), seconds)
     return {"tuned": ours[-1] if tuned else None, "untuned": ours[0], "numpy": peer}
 
 
@@ -171,7 +192,7 @@ def measure_model(opened: OpenedModel, log: Path | None, seconds: float) -> Mode
     best = {r.key: (kernel, r.trace) for kernel, r in zip(opened.kernels, found, strict=True) if r}
     differs = any(not _is_untuned(*each, opened.target) for each in best.values())
     models = [opened.with_log(False), opened.model] if differs else [opened.model]
-    calls = [functools.partial(model, *opened.arguments) for model in models]
+    calls = [opened.runner(model) for model in models]
     *_, result = [call() for call in calls]
     ours, threads = benchmark(calls, seconds), _threads(opened.target)
     outputs = opened.named_outputs(result)

@@ -12,7 +12,7 @@ import typer
 import autotune
 from autotune import tuner
 from autotune.cli import speeds, terminal
-from autotune.cli.feeding import feed_computation
+from autotune.cli.feeding import calls_to_time, feed_computation
 from autotune.cli.meter import Meter
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, declare, explaining_bad_indices
@@ -60,7 +60,8 @@ def run(spec: Spec, request: Request) -> None:
 
 def _tune_kernel(spec: Spec, request: Request) -> None:
     computation, log = declare(spec), request.log
-    subject, given = speeds.Subject.of(computation), feed_computation(computation, spec)
+    given = feed_computation(computation, spec)
+    subject = speeds.Subject.of(computation, calls := calls_to_time(computation, spec, given))
     if spec.inputs:
         given.report_made_up()
     meter = Meter(subject.work, request.seconds, request.trials)
@@ -70,7 +71,7 @@ def _tune_kernel(spec: Spec, request: Request) -> None:
             tensors(computation.outputs),
             trials=request.trials,
             target=request.target,
-            example=list(given.arrays.values()) if spec.inputs else None,
+            example=calls if spec.inputs else None,
             **_options(request, cluster, meter),
         )
         timed: speeds.Speeds
@@ -80,7 +81,7 @@ def _tune_kernel(spec: Spec, request: Request) -> None:
         else:
             meter.say("timing the winner")
             timed = speeds.measure(
-                spec, computation, given, result.schedule, target, _TIMING_SECONDS
+                spec, computation, calls, result.schedule, target, _TIMING_SECONDS
             )
     if request.as_json:
         schedule = {"trace": result.schedule.trace, "loops": str(result.schedule)}
@@ -115,10 +116,10 @@ def _tune_model(spec: Spec, request: Request) -> None:
                 "a model's kernels depend on its target. For a GPU, add --target cuda:sm_NN."
             )
         if here.runs_here:  # It compiles, with its own progress and outside the budget.
-            opened.model(*opened.arguments)
+            opened.runner(opened.model)()
         with _searching(subject, target, meter, request):
             options = _options(request, cluster, meter)
-            autotune.tune_model(opened.model, *opened.arguments, **options)
+            autotune.tune_model(opened.model, *opened.stand_ins, **options)
             meter.say("timing the model")
             # This machine's time would say nothing of the workers'.
             timed = None if cluster else speeds.measure_model(opened, log, _TIMING_SECONDS)

@@ -8,7 +8,7 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,14 @@ from typing import Any
 import typer
 
 import tensorsched as ts
-from autotune.measure.inputs import example_inputs
+from autotune.cli.dimensions import Range, ranges_in, refuse_unknown
+from autotune.measure.inputs import example_of
 from tensorsched import ops
 from tensorsched.language.definition import Computation
-from tensorsched.language.tensor import arrays_of, computation_of
+from tensorsched.language.sizes import is_number
+from tensorsched.language.tensor import computation_of
 
-_SHAPE = re.compile(r"(scalar|[0-9]{1,20}(?:[x\u00d7,][0-9]{1,20})*)(?::(\w+))?", re.IGNORECASE)
+_NUMBER, _TIMES = r"[0-9]{1,20}", r"[xX\u00d7,]"
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,10 @@ class Spec:
         return [*self.words, *(x for flag in flags for value in flags[flag] for x in (flag, value))]
 
     def refuse_model_options(self) -> None:
-        if self.dims or self.passes or self.no_passes:
-            raise usage_error("--dim, --pass and --no-pass are for a model.onnx.")
+        if self.passes or self.no_passes:
+            raise usage_error("--pass and --no-pass are for a model.onnx.")
+        if self.dims and not self.names_operator:
+            raise usage_error("--dim is for a model.onnx, or for the shapes after an operator.")
 
     def refuse_inputs(self) -> None:
         if self.inputs:
@@ -95,10 +99,14 @@ def explaining_bad_indices() -> Iterator[None]:
         raise ts.Error(f"{str(error).rstrip('.')}. Give valid indices with --input.") from None
 
 
-def shape_in(word: str) -> tuple[tuple[int, ...], str | None] | None:
-    """The sizes and the type in a word such as 8x64 or 8x64:int8."""
-    found = _SHAPE.fullmatch(word)
-    return found and (tuple(int(size) for size in re.findall(r"\d+", found[1])), found[2])
+def shape_in(word: str, names: Sequence[str] = ()) -> tuple[tuple[Any, ...], str | None] | None:
+    """The sizes and the type in a word such as 8x64 or 8x64:int8. A size may be one of `names`."""
+    size = "|".join([_NUMBER, *map(re.escape, sorted(names, key=len, reverse=True))])
+    found = re.fullmatch(rf"(?:(?i:scalar)|((?:{size})(?:{_TIMES}(?:{size}))*))(?::(\w+))?", word)
+    if found is None:
+        return None
+    sizes = re.findall(rf"({size})(?:{_TIMES}|$)", found[1] or "")
+    return tuple(each if each in names else int(each) for each in sizes), found[2]
 
 
 def declare(spec: Spec) -> Computation:
@@ -147,11 +155,13 @@ class OperatorCall:
     options: dict[str, Any] = field(default_factory=dict)
     placeholders: list[ts.Tensor] = field(default_factory=list)
     tensor_count: int = 0
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    used_names: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, spec: Spec) -> "OperatorCall":
         name, *words = spec.words
-        call = cls(getattr(ops, name))
+        call = cls(getattr(ops, name), ranges=ranges_in(spec.dims))
         signature, settings = inspect.signature(call.function), _settings(spec)
         try:
             bound = signature.bind(*words, **settings)
@@ -166,6 +176,7 @@ class OperatorCall:
                 call.options[label] = call._convert(spec, parameter, label, given)
             else:
                 call.arguments.append(call._convert(spec, parameter, label, given))
+        refuse_unknown(call.ranges, [*dict.fromkeys(call.used_names)])
         for number in set(spec.constants).difference(range(call.tensor_count)):
             message = f"there is no tensor {number}: they count from 0 to {call.tensor_count - 1}."
             raise typer.BadParameter(message, param_hint="--constant")
@@ -174,21 +185,22 @@ class OperatorCall:
     def _convert(self, spec: Spec, parameter: inspect.Parameter, name: str, word: str) -> Any:
         if not _takes_tensor(parameter) or (parameter.default is None and _literal(word) is None):
             return word if parameter.annotation in (str, "str") else _literal(word)
-        if (found := shape_in(word)) is None:
-            raise usage_error(f"{name} is {word!r}. Give a shape, such as 64, 8x64 or scalar.")
-        shape, dtype = found
+        if (found := shape_in(word, [*self.ranges])) is None:
+            raise usage_error(
+                f"{name} is {word!r}. Give a shape, such as 64, 8x64 or scalar, or nx64 with "
+                "--dim n=1:512."
+            )
+        sizes, dtype = found
+        self.used_names += [each for each in sizes if each in self.ranges]
+        shape = [self.ranges[each].extent(each) if each in self.ranges else each for each in sizes]
         tensor = ts.placeholder(shape, dtype or spec.dtype or "float32", name=name)
         self.tensor_count += 1
         if self.tensor_count - 1 in spec.constants:
+            if not is_number(*shape):
+                raise usage_error(f"{name} is a constant, so its shape can have no range.")
             return ts.constant(example_of(tensor, self.tensor_count), name=name)
         self.placeholders.append(tensor)
         return tensor
-
-
-def example_of(tensor: ts.Tensor, seed: int) -> Any:
-    """Random contents of this tensor's shape and type."""
-    like = ts.placeholder(tensor.shape, tensor.dtype)
-    return example_inputs(Computation(arrays_of(like, "inputs"), []), seed)[0]
 
 
 def _takes_tensor(parameter: inspect.Parameter) -> bool:

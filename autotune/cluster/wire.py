@@ -10,7 +10,7 @@ from tensorsched.language import serial
 from tensorsched.target import Gpu, Target
 
 # Goes up with any change to the requests or their answers.
-PROTOCOL = 1
+PROTOCOL = 2
 ENTRY = "autotune.cluster.agent:serve"
 
 

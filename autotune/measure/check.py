@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.measure.inputs import Values, aligned
+from autotune.measure.roofline import usual_extent
 from tensorsched.ir.expr import Op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
@@ -142,7 +143,7 @@ def relative_tolerance(computation: Computation) -> float:
             if isinstance(node, Op) and node.dtype.is_float:
                 coarsest = max(coarsest, _epsilon(node.dtype))
         chain = [each.scan_var] if each.scan_var else each.reduce_axes
-        longest = max(longest, math.prod(axis.extent for axis in chain))
+        longest = max(longest, math.prod(usual_extent(each, axis) for axis in chain))
     accumulator = min(coarsest, _epsilon(FLOAT32))
     return 4 * coarsest + accumulator * (32 + 4 * math.sqrt(longest))
 

@@ -11,8 +11,9 @@ from concurrent import futures
 from typing import Any
 
 from autotune.measure import Outcome, TraceText
-from autotune.measure.inputs import Values
+from autotune.measure.inputs import Case
 from autotune.measure.lock import MachineLock
+from autotune.measure.probes import with_size_inputs
 from autotune.measure.process import Failure, Supply, Worker
 from tensorsched.errors import Error
 from tensorsched.language import serial
@@ -31,14 +32,17 @@ LONGEST_WAIT_SECONDS = 60.0
 WAITING_SHARE = 0.25
 
 
-def workload_of(
-    computation: Computation, example: Sequence[Values] | None, seed: int
-) -> dict[str, object]:
+def workload_of(computation: Computation, cases: Sequence[Case], seed: int) -> dict[str, object]:
     """What is to be measured, in a form that can be sent to another process or machine."""
+    called = with_size_inputs(computation)
+    empty = [b""] * (len(called.inputs) - len(computation.inputs))
     return {
-        "computation": serial.to_json(computation),
+        "computation": serial.to_json(called),
         "constants": [array.tobytes() for array in computation.constant_values],
-        "example": None if example is None else [array.tobytes() for array in example],
+        "cases": [
+            [dict(sizes), None if arrays is None else [*(x.tobytes() for x in arrays), *empty]]
+            for sizes, arrays in cases
+        ],
         "seed": seed,
         "instructions": defined_by_users(),
     }

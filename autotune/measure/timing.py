@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from autotune.measure.probes import score
+
 Runnable = Callable[[], object]
 
 # Calls shorter than this are timed in groups, which hides the cost of reading the clock.
@@ -38,9 +40,24 @@ class OnDevice:
         return times
 
 
+@dataclass(frozen=True)
+class AtProbes:
+    """A kernel with sizes, as a call for each probe. Its time is the score of theirs."""
+
+    calls: Sequence[Runnable]
+
+    def __call__(self) -> None:
+        for call in self.calls:
+            call()
+
+    def samples(self, seconds: float) -> list[float]:
+        """Each call gets all of `seconds`, since a shorter time would be too noisy."""
+        return [score([statistics.median(time_kernel(call, seconds)) for call in self.calls])]
+
+
 def time_kernel(call: Runnable, seconds: float) -> list[float]:
     """Samples of one call's time, at least one, taken in about `seconds` with the warm-up."""
-    if isinstance(call, OnDevice):
+    if isinstance(call, OnDevice | AtProbes):
         return call.samples(seconds)
     clock = time.perf_counter
     start = clock()

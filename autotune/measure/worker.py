@@ -17,6 +17,7 @@ import numpy as np
 from autotune.measure import TraceText, channel, machine, timing
 from autotune.measure.check import Checker
 from autotune.measure.inputs import Values, aligned, example_inputs
+from autotune.measure.probes import Probe, score
 from autotune.measure.process import Failure
 from autotune.measure.roofline import flops_and_bytes
 from tensorsched import runtime
@@ -25,6 +26,7 @@ from tensorsched.caching import cached_property
 from tensorsched.errors import DeviceError, Error
 from tensorsched.ir.expr import Buffer
 from tensorsched.language import serial
+from tensorsched.language.resizing import specialized
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime.cache import decode_module, encode_module
 from tensorsched.runtime.cuda import GpuKernel
@@ -67,7 +69,7 @@ class Timer:
         computation: object,
         target: str,
         constants: Sequence[bytes],
-        example: Sequence[bytes] | None,
+        cases: Sequence[tuple[Probe, Sequence[bytes] | None]],
         seed: int,
     ) -> None:
         self._computation = serial.outline(computation)
@@ -75,14 +77,15 @@ class Timer:
         self._constants = _arrays(self._computation.constants, constants)
         for declared, values in zip(self._computation.constants, self._constants, strict=True):
             np.copyto(declared.data, values)  # type: ignore[arg-type]
-        if example is None:
-            self._arrays = example_inputs(self._computation, seed)
-        else:
-            self._arrays = _arrays(self._computation.inputs, example)
-        try:
-            self._checker = Checker(self._computation, self._arrays, seed)
-        except IndexError as error:
-            raise Error(f"{error}. Give inputs whose indices are valid as example=.") from None
+        self._probes = [probe for probe, _ in cases]
+        self._cases: list[tuple[list[Values], Checker]] = []
+        for probe, given in cases:
+            fixed = specialized(self._computation, probe)
+            arrays = example_inputs(fixed, seed) if given is None else _arrays(fixed.inputs, given)
+            try:
+                self._cases.append((arrays, Checker(fixed, arrays, seed)))
+            except IndexError as error:
+                raise Error(f"{error}. Give inputs whose indices are valid as example=.") from None
         self._loaded: dict[bytes, runtime.Kernel] = {}
         self._rival_seconds = float("inf")
         self._peak = 0.0
@@ -90,12 +93,15 @@ class Timer:
     def race(self, module: bytes, rival: bytes | None) -> tuple[list[float], float]:
         """The kernel's median in each round, and its time over the rival's."""
         self._loaded = {code: kernel for code, kernel in self._loaded.items() if code == rival}
-        outputs = self._checker.poisoned_outputs()
-        kernel, start = self._kernel(module), time.perf_counter()
-        kernel(*self._arrays, out=outputs)
-        first_call = time.perf_counter() - start
-        if problem := self._checker.problem():
-            raise Failure("wrong", problem)
+        kernel, first_calls = self._kernel(module), []
+        for probe, (arrays, checker) in zip(self._probes, self._cases, strict=True):
+            outputs, start = checker.poisoned_outputs(), time.perf_counter()
+            kernel(*arrays, out=outputs)
+            first_calls.append(time.perf_counter() - start)
+            if problem := checker.problem():
+                sizes = "".join(f"with {name} = {value}, " for name, value in probe.items())
+                raise Failure("wrong", sizes + problem)
+        first_call = score(first_calls)
         if isinstance(call := self._call(module), timing.OnDevice):
             first_call = call()  # without the copies to the GPU and back
         if first_call > HOPELESS_RATIO * self._rival_seconds + HOPELESS_SECONDS and rival:
@@ -122,16 +128,20 @@ class Timer:
 
     @cached_property
     def _bandwidth(self) -> float:
-        work = flops_and_bytes(self._computation)
+        work = flops_and_bytes(self._computation, self._probes)
         scale = min(LARGEST_PROBE_BYTES / max(work.bytes, 1), 1)
         read, written = max(int(work.bytes_read * scale), 1), int(work.bytes_written * scale)
         return machine.bandwidth(read, written)
 
     def _call(self, module: bytes) -> timing.Runnable:
         kernel = self._kernel(module)
-        if isinstance(kernel, GpuKernel):
-            return timing.OnDevice(kernel.timer(*self._arrays))
-        return functools.partial(kernel, *self._arrays)
+        calls: list[timing.Runnable] = [
+            timing.OnDevice(kernel.timer(*arrays))
+            if isinstance(kernel, GpuKernel)
+            else functools.partial(kernel, *arrays)
+            for arrays, _ in self._cases
+        ]
+        return timing.AtProbes(calls) if calls[1:] else calls[0]
 
     def _kernel(self, module: bytes) -> runtime.Kernel:
         if module not in self._loaded:

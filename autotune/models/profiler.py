@@ -14,7 +14,9 @@ from typing import Any
 
 from autotune.measure import machine
 from autotune.measure.roofline import flops_and_bytes
-from tensorsched.frontends.inspection import BoundKernel, bound_kernels, calls_of
+from autotune.models.calls import typical_calls
+from tensorsched.frontends import inspection
+from tensorsched.frontends.inspection import BoundKernel, GraphCall
 
 # The model is run for at least this long and this often, and each kernel's median is taken.
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
@@ -69,10 +71,16 @@ class Profile:
 
 
 def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Time each kernel that `model(*args, **kwargs)` runs. The arguments are left as they are."""
-    calls = calls_of(model, args, kwargs)
-    arena_bytes = max(call.graph.arena_bytes for call in calls)
-    return Profile(tuple(timed(bound_kernels(calls))), arena_bytes)
+    """Time each kernel that `model(*args, **kwargs)` runs. The arguments are left as they are.
+
+    A placeholder stands for a made-up array, at the typical values of any sizes that it has.
+    """
+    return profile_of(typical_calls(inspection.calls_of(model, args, kwargs)))
+
+
+def profile_of(calls: Sequence[GraphCall]) -> Profile:
+    arena_bytes = max(map(inspection.arena_bytes, calls))
+    return Profile(tuple(timed(inspection.bound_kernels(calls))), arena_bytes)
 
 
 def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:
@@ -87,7 +95,8 @@ def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:
     bandwidth = functools.cache(machine.bandwidth)
     found = []
     for each, times in zip(kernels, zip(*rounds, strict=True), strict=True):
-        work, seconds, share = flops_and_bytes(each.computation), statistics.median(times), None
+        work = flops_and_bytes(each.computation, [each.sizes])
+        seconds, share = statistics.median(times), None
         if not each.target.gpu:
             # Each size takes a measurement, so sizes are rounded down to a power of four.
             size = 4 ** ((max(work.bytes, 4096).bit_length() - 1) // 2)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from autotune.cluster import Cluster, connect
+from autotune.measure.inputs import Case
 from autotune.measure.roofline import flops_and_bytes
+from autotune.models.calls import at_each_probe
 from autotune.models.profiler import Profile, profile, timed
 from autotune.models.rematch import rematch
 from autotune.search.budget import Budget
 from autotune.search.loop import Progress
-from autotune.tuner import tune
+from autotune.tuner import search
 from tensorsched import records
 from tensorsched.errors import Error
 from tensorsched.frontends.inspection import (
@@ -24,7 +26,6 @@ from tensorsched.frontends.inspection import (
     take_records_from,
     unrunnable_kernels,
 )
-from tensorsched.language.tensor import Tensor
 
 if TYPE_CHECKING:
     import distributed
@@ -54,6 +55,11 @@ class Task:
     seconds: float = 0
     expected_gain: float = 0
     untuned: float = 0
+    cases: list[Case] = field(default_factory=list)
+
+    def add_case(self, kernel: BoundKernel) -> None:
+        if all(case.sizes != kernel.sizes for case in self.cases):
+            self.cases.append(Case(kernel.sizes, kernel.arguments))
 
 
 def tune_model(
@@ -70,6 +76,9 @@ def tune_model(
 ) -> Profile:
     """Tune the kernels that `model(*args, **kwargs)` runs, within `seconds` of wall time.
 
+    Arrays among the arguments have just their own shapes. Placeholders with `ts.size` extents may
+    stand in for them, and the kernels are then tuned for those ranges of sizes.
+
     The model takes its records from `log` from then on. Gives its profile with them, which is this
     machine's even with a `cluster`, and empty if this machine cannot run the model's target. The
     times that `progress` gets are of the whole model.
@@ -77,12 +86,16 @@ def tune_model(
     budget = Budget(USUAL_SECONDS if seconds is None else seconds, None)
     if (path := records.destination(log)) is None:
         raise Error("a model finds its tuned kernels in a log. Give a path, or None for your own.")
-    calls = calls_of(model, args, kwargs)
+    probed = [at_each_probe(call) for call in calls_of(model, args, kwargs)]
+    calls = [typical for typical, *_ in probed]
     is_elsewhere = not runs_here(calls)
     if is_elsewhere and cluster is None:
         raise Error("this machine cannot run the model's target. Give cluster=, or tune there.")
     kernels_of = unrunnable_kernels if is_elsewhere else bound_kernels
-    tasks, trials = _tasks(kernels_of(calls), is_elsewhere), 0
+    others = (kernel for _, *rest in probed for call in rest for kernel in kernels_of([call]))
+    tasks, trials = _tasks(kernels_of(calls), others, is_elsewhere), 0
+    # A rematch times a model at one shape, so its verdict would not hold for a range.
+    has_rematch = cluster is None and not any(call.computation.sizes for call in calls)
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:
@@ -99,14 +112,13 @@ def tune_model(
                 best = sum(each.seconds for each in tasks) - max(task.seconds - latest, 0)
                 progress(Progress(budget.elapsed, trials, best, untuned))
 
-        tune(
-            [*map(Tensor, kernel.computation.inputs)],
-            [*map(Tensor, kernel.computation.outputs)],
+        search(
+            kernel.computation,
+            task.cases,
+            Budget(allowed, None),
             target=kernel.target.name,
-            seconds=allowed,
             log=log,
             seed=seed,
-            example=kernel.arguments,
             progress=note,
             cluster=connection,
             device=device,
@@ -115,9 +127,9 @@ def tune_model(
 
     try:
         with contextlib.nullcontext() if cluster is None else connect(cluster) as connection:
-            searching = budget.remaining * (1 if connection else 1 - _REMATCH_SHARE)
+            searching = budget.remaining * (1 - _REMATCH_SHARE if has_rematch else 1)
             spend(Budget(max(searching, _LEAST_SECONDS / 10), None), tasks, run)
-        if connection is None:
+        if has_rematch:
             rematch(calls, [task.kernel for task in tasks], path, budget)
     finally:  # What was found before an interrupt counts too.
         for call in calls if path.exists() else ():
@@ -125,7 +137,10 @@ def tune_model(
     return Profile((), 0) if is_elsewhere else profile(model, *args, **kwargs)
 
 
-def _tasks(kernels: Sequence[BoundKernel], is_elsewhere: bool) -> list[Task]:
+def _tasks(
+    kernels: Sequence[BoundKernel], at_other_sizes: Iterable[BoundKernel], is_elsewhere: bool
+) -> list[Task]:
+    """`kernels` are those of the typical call, whose times divide the budget."""
     tasks: dict[Hashable, Task] = {}
     times = (
         [*map(_estimated_time, kernels)]
@@ -139,12 +154,15 @@ def _tasks(kernels: Sequence[BoundKernel], is_elsewhere: bool) -> list[Task]:
         task.uses += 1
         task.seconds = task.untuned = task.seconds + seconds
         task.expected_gain += seconds * max(1 - (roofline or 0), _LEAST_EXPECTED_GAIN)
+        task.add_case(kernel)
+    for kernel in at_other_sizes:
+        tasks[kernel.key, kernel.target].add_case(kernel)
     return list(tasks.values())
 
 
 def _estimated_time(kernel: BoundKernel) -> tuple[float, float | None]:
     """A rough time, and no roofline. It serves only to divide the budget among the kernels."""
-    work = flops_and_bytes(kernel.computation)
+    work = flops_and_bytes(kernel.computation, [kernel.sizes])
     return work.flops / _ASSUMED_FLOPS + work.bytes / _ASSUMED_BANDWIDTH, None
 
 

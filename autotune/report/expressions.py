@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorsched.errors import Error
 from tensorsched.ir import index
-from tensorsched.ir.expr import Const, Expr, Linear, Monoid, Op, Read, Reduce, Var, is_op
+from tensorsched.ir.expr import Const, Expr, Linear, Monoid, Op, Read, Reduce, SizeVar, Var, is_op
 from tensorsched.ir.operators import OPERATORS, Precedence
 from tensorsched.ir.types import BOOL, FLOAT32, INDEX, INT64, DType
 from tensorsched.ir.walk import postorder
@@ -15,6 +16,7 @@ from tensorsched.ir.walk import postorder
 _FUNCTIONS = {"select": "where", "min": "minimum", "max": "maximum"}
 # Longer text goes into a variable, which bounds the length of lines and the depth of brackets.
 _SHARED_WIDTH, _ANY_WIDTH = 24, 72
+_LONGEST_LINE = 10_000
 
 Text = tuple[str, int]
 
@@ -24,13 +26,25 @@ def string(text: str) -> str:
     return repr(text) if "'" in text or '"' in text else f'"{repr(text)[1:-1]}"'
 
 
+def extent_text(given: int | tuple[int, ...], sizes: Mapping[str, str]) -> str:
+    """An extent or a shape. `sizes` has the variable for each size's name."""
+    if isinstance(given, tuple):
+        return f"({', '.join(extent_text(each, sizes) for each in given)}{',' * (len(given) == 1)})"
+    return PythonWriter({}, {}, {}, sizes, {}).on_one_line(index.as_index(given))
+
+
 class PythonWriter:
+    """An axis that is in `lengths` is declared inside the function, since its length is data."""
+
     def __init__(
         self,
         tensors: Mapping[Any, str],
         variables: Mapping[Var, str],
         reducers: Mapping[Monoid, str],
+        sizes: Mapping[str, str],
+        lengths: Mapping[Var, Expr],
     ) -> None:
+        self._sizes, self._lengths = sizes, lengths
         self._tensors, self._variables, self._reducers = tensors, variables, reducers
         self._texts: dict[Expr, Text] = {}
         self._totals: dict[object, str] = {}
@@ -39,7 +53,9 @@ class PythonWriter:
     def write(self, roots: Sequence[Expr]) -> tuple[list[str], str]:
         """Assignments to temporaries, and one expression: a tuple if there are several roots."""
         self._texts, self._totals, self._steps = {}, {}, []
-        nodes = postorder(roots)
+        axes = [x for node in postorder(roots) if isinstance(node, Reduce) for x in node.axes]
+        ranged = [axis for axis in self._lengths if axis in axes]
+        nodes = postorder([*(x for axis in ranged for x in (self._lengths[axis], axis)), *roots])
         uses = Counter(arg for node in nodes for arg in node.args)
         for node in nodes:
             text, rank = self._node(node)
@@ -48,6 +64,14 @@ class PythonWriter:
                 text, rank = self._name(text), Precedence.ATOM
             self._texts[node] = text, rank
         return self._steps, self._tuple(roots)
+
+    def on_one_line(self, root: Expr) -> str:
+        """With no temporaries, so the text can be far larger than the expression."""
+        for node in postorder([root]):
+            self._texts[node] = self._node(node)
+            if len(self._show(node)) > _LONGEST_LINE:
+                raise Error("an extent's formula is too long to print.")
+        return self._show(root)
 
     def _name(self, text: str) -> str:
         self._steps.append(f"_{len(self._steps)} = {text}")
@@ -63,7 +87,12 @@ class PythonWriter:
     def _node(self, node: Expr) -> Text:
         if isinstance(node, Const):
             return _weak_literal(node) if node.dtype in (INDEX, BOOL) else _typed_literal(node)
+        if isinstance(node, SizeVar):
+            return self._sizes[node.name], Precedence.ATOM
         if isinstance(node, Var):
+            if node in self._lengths:
+                given = f"{self._show(self._lengths[node])}, name={string(node.name)}"
+                self._steps.append(f"{self._variables[node]} = ts.reduce_axis({given})")
             return self._variables[node], Precedence.ATOM
         if isinstance(node, Linear):
             return self._sum(*index.terms_of(node)), Precedence.SUM

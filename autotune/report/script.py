@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import tensorsched as ts
+from autotune.measure.probes import with_size_inputs
 from autotune.report.declarations import declarations
 from autotune.report.expressions import string
 from autotune.report.summary import printable
@@ -25,7 +26,8 @@ def schedule_of(record: Record, computation: Computation) -> ts.Schedule:
 
 def script_of(record: Record, computation: Computation) -> str:
     """Declares the computation, schedules it as the record says, and builds `kernel`."""
-    lines, names = declarations(computation)
+    computation = with_size_inputs(computation)
+    lines, names, sizes = declarations(computation)
     declared = "\n".join(lines)
     imports = [f"import {line}" for used, line in _IMPORTS.items() if used in declared]
     inputs, outputs = (_listed(each, names) for each in (computation.inputs, computation.outputs))
@@ -36,7 +38,7 @@ def script_of(record: Record, computation: Computation) -> str:
     parts = [
         f"# {duration(record.seconds)} a call on {where}\n" + "\n".join(imports),
         declared,
-        f"s = ts.Schedule({outputs})\n{as_python(schedule_of(record, computation), names)}",
+        f"s = ts.Schedule({outputs})\n{as_python(schedule_of(record, computation), names, sizes)}",
         f"kernel = ts.build({inputs}, {outputs}, schedule=s{target})",
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"

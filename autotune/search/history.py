@@ -12,14 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.cost_model.features import Vector
+from autotune.measure.probes import Probe
 from autotune.search.space import Candidate, Space, trace_text
 from tensorsched import records
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
+from tensorsched.ir.extents import typical
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
 from tensorsched.records import Record, files
+from tensorsched.records.choose import type_filter
 from tensorsched.records.log import contents_of, load
+from tensorsched.records.record import ranges_of
 from tensorsched.sketch import Knob
 from tensorsched.target import Target
 
@@ -46,9 +50,10 @@ class History:
     def __init__(self, computation: Computation, target: Target, log: records.Log) -> None:
         self._computation, self._target = computation, target
         self._key, self._family = serial.key_of(computation), serial.family_of(computation)
+        self._ranges = ranges_of(computation.distinct_sizes)
         self._paths: list[Path] = []
         self._own: list[Record] = []
-        output_type = serial.type_text(computation.outputs[0]).encode()
+        output_type = type_filter(computation.outputs[0])
         for path in records.log_paths(log):
             try:
                 self._own += [r for r in load(path, [output_type]).records if r.key == self._key]
@@ -56,22 +61,26 @@ class History:
             except Error as error:
                 warnings.warn(f"{error} Going on without it.", records.LogWarning, stacklevel=2)
 
-    def tried(self) -> list[Record]:
-        """What was measured on a machine like this one, or gave a wrong answer on any."""
-        return [
-            record
-            for record in self._own
-            if records.standing(record, self._target) == "own" or record.status == "wrong"
-        ]
+    def tried(self, probes: Sequence[Probe]) -> list[Record]:
+        """What was measured in the same way on a machine like this one, or was wrong on any."""
+
+        def is_alike(record: Record) -> bool:
+            same_sizes = record.ranges == self._ranges and _values(record.probes) == _values(probes)
+            return same_sizes and records.standing(record, self._target) == "own"
+
+        return [record for record in self._own if is_alike(record) or record.status == "wrong"]
 
     def best(self, count: int) -> list[Record]:
         distinct: dict[str, Record] = {}
-        for record in records.ranked(self._own, self._target):
+        for record in records.ranked(self._own, self._target, self._ranges):
             distinct.setdefault(record.steps, record)
         return list(distinct.values())[:count]
 
     def near(self) -> list[Record]:
-        """The best record of each of the nearest shapes of this computation."""
+        """The best record of each of the nearest shapes of this computation.
+
+        A size counts as its typical value, so fixed shapes and ranges learn from each other.
+        """
         best: dict[str, Record] = {}
         for record in records.ranked(self._others, self._target):
             if record.family == self._family and record.knobs:
@@ -100,7 +109,7 @@ class History:
                 return
 
     def _replayed(self, group: Sequence[Record], end: float) -> Iterator[TrainingRecord]:
-        space = Space(serial.outline(group[0].computation), self._target, None)
+        space = Space(serial.outline(group[0].computation), self._target, None, group[0].probes)
         for record in group:
             if time.thread_time() > end:
                 return
@@ -135,4 +144,9 @@ def recall(space: Space, record: Record) -> Candidate:
 
 def _sizes(computation: Computation) -> list[int]:
     arrays = (*computation.inputs, *computation.constants, *computation.outputs)
-    return [extent for array in arrays for extent in array.shape]
+    return [typical(extent) for array in arrays for extent in array.shape]
+
+
+def _values(probes: Sequence[Probe]) -> list[list[int]]:
+    """Without the sizes' names, which play no part in a key."""
+    return [[*probe.values()] for probe in probes if probe]

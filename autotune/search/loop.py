@@ -79,7 +79,7 @@ class Search:
         self._seed, self._progress = seed, progress
         self._board = Scoreboard()
         self._guide = Guide(space, self._board, seed, objective)
-        self._patience = Patience(budget, space.computation)
+        self._patience = Patience(budget, space.computation, space.probes)
         self._pending: dict[TraceText, Candidate] = {}
         self._restored: set[TraceText] = set()  # already in the log, so not counted as trials
         self._trials = 0
@@ -105,6 +105,7 @@ class Search:
 
         target = self._space.target
         name = f"{serial.key_of(self._space.computation)} on {target.chip} x{target.threads}"
+        name += "".join(f" at {[*probe.values()]}" for probe in self._space.probes if probe)
         trials = Trials(name, self._space, self._board, self._guide, sampler, storage)
         worthwhile = self._seconds_left() >= LEARNING_SECONDS
         worthwhile &= self._budget.trials >= LEARNING_TRIALS
@@ -123,7 +124,7 @@ class Search:
     def _open(self, history: History) -> None:
         """Start from the untuned schedule, the log's best and those of near shapes."""
         space = self._space
-        for record in history.tried():
+        for record in history.tried(space.probes):
             self._board.claim(trace_text(record.trace), record.seconds)
         self._submit(space.untuned())
         own_default = space.at({})
@@ -245,7 +246,8 @@ class Search:
 
     def _final_seconds(self) -> float:
         costs = [entry.cost for entry in self._finalists()]
-        wanted = sum(max(cost * FINAL_CALLS, FINAL_SECONDS_EACH) for cost in costs)
+        each = (max(cost * FINAL_CALLS, FINAL_SECONDS_EACH) for cost in costs)
+        wanted = sum(each) * len(self._space.probes)
         return max(min(wanted, self._budget.seconds * FINAL_SHARE), sum(costs))
 
     def _seconds_left(self) -> float:
@@ -255,6 +257,7 @@ class Search:
 
     def _write(self, candidate: Candidate, outcome: Outcome, **fields: object) -> None:
         elapsed = round(self._budget.elapsed, 3)
+        fields["probes"] = [dict(probe) for probe in self._space.probes if probe]
         self._journal.write(candidate, outcome, elapsed=elapsed, limits=self._limits, **fields)
 
     def _report(self, best: float, default: float) -> None:

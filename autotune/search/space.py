@@ -1,5 +1,6 @@
 """The search space: the schedules that a sketch can derive, one for each setting of its knobs."""
 
+import contextlib
 import json
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +11,16 @@ import numpy as np
 from autotune.cost_model.features import Vector, features_of
 from autotune.cost_model.knob_features import magnitude
 from autotune.measure import TraceText
+from autotune.measure.probes import Probe, probes_of
+from autotune.search.versions import stand_ins, steps_at
 from tensorsched.caching import cached_property
 from tensorsched.errors import ScheduleError
 from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import Tensor
-from tensorsched.lowering import loop_nests
+from tensorsched.lowering.program import program_for
+from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.schedule import Schedule
+from tensorsched.schedule.schedule import state_for
 from tensorsched.sketch import Knob, Option, Sketch, derive
 from tensorsched.target import Target
 
@@ -46,7 +51,15 @@ def trace_text(steps: object) -> TraceText:
 class Space:
     """Which knobs exist depends on earlier choices, so the points are the leaves of a tree."""
 
-    def __init__(self, computation: Computation, target: Target, sketch: Sketch | None) -> None:
+    def __init__(
+        self,
+        computation: Computation,
+        target: Target,
+        sketch: Sketch | None,
+        probes: Sequence[Probe] = (),
+    ) -> None:
+        self.probes = probes or probes_of(computation)
+        self._frozen: set[str] = set()  # the versions whose knobs stay at their defaults
         self.computation, self.target, self._sketch = computation, target, sketch
         self._outputs = [Tensor(array) for array in computation.outputs]
         # A path lists the option taken at each knob. These are the hashes of the paths whose whole
@@ -62,7 +75,30 @@ class Space:
     def untuned(self) -> Candidate:
         """What `build` uses when there is no record, whichever sketch is being tuned."""
         schedule, knobs = derive(self._outputs, self.target)
-        return Candidate(trace_text(schedule.trace), () if self._sketch else knobs)
+        return Candidate(trace_text(schedule.trace), () if self._sketch else self._free(knobs))
+
+    def freeze_unmeasured_versions(self) -> None:
+        """Take out of the space the knobs of the rules' versions that no probe runs.
+
+        The rules drop some versions after deriving them, and others serve only sizes that are not
+        timed. Changing those would waste trials, and could slow those sizes unnoticed.
+        """
+        if self._sketch or not self.computation.sizes:
+            return
+        schedule, knobs = derive(self._outputs, self.target)
+        measured = steps_at(state_for(self.computation, schedule), self.probes)
+        for version in {_version_of(knob) for knob in knobs}:
+
+            def changed(knob: Knob, version: str = version) -> Option:
+                return adjacent_options(knob)[0] if _version_of(knob) == version else knob.default
+
+            with contextlib.suppress(ScheduleError):
+                other, _ = derive(self._outputs, self.target, changed)
+                if steps_at(state_for(self.computation, other), self.probes) == measured:
+                    self._frozen.add(version)
+
+    def _free(self, knobs: Sequence[Knob]) -> list[Knob]:
+        return [knob for knob in knobs if _version_of(knob) not in self._frozen]
 
     def choosing(self, position_of: Callable[[Knob], int]) -> Candidate | None:
         """Derive the schedule with option `position_of(knob)` at each knob, or None if illegal."""
@@ -70,6 +106,8 @@ class Space:
         widths: list[int] = []
 
         def choose(knob: Knob) -> Option:
+            if _version_of(knob) in self._frozen:
+                return knob.default
             path.append(position_of(knob))
             widths.append(len(knob.options))
             return knob.options[path[-1]]
@@ -82,7 +120,7 @@ class Space:
         finally:
             self._visit(path, widths)
         self._latest = trace_text(schedule.trace), schedule
-        return Candidate(self._latest[0], knobs)
+        return Candidate(self._latest[0], self._free(knobs))
 
     def at(self, point: Point) -> Candidate | None:
         return self.choosing(lambda knob: position_in(knob, point))
@@ -120,7 +158,15 @@ class Space:
         return self._lowered(derive(self._outputs, self.target)[0])
 
     def _lowered(self, schedule: Schedule) -> Vector:
-        return features_of(loop_nests(self.computation, schedule, self.target), self.target)
+        """With sizes, the features are logarithms averaged over the versions, as the times are."""
+        rows, shares = [], []
+        for state, share in stand_ins(state_for(self.computation, schedule), self.probes):
+            program = program_for(self.computation, state, self.target, False)
+            for nest in program.all_nests:
+                refuse_huge_unrolling(nest.body)
+            rows.append(features_of(program, self.target))
+            shares.append(share)
+        return np.asarray(np.average(rows, axis=0, weights=shares), np.float32)
 
     def _seen(self, *path: int) -> bool:
         return hash(path) in self._visited
@@ -131,6 +177,11 @@ class Space:
             if not all(self._seen(*path[:depth], n) for n in range(widths[depth])):
                 return
             self._visited.add(hash(tuple(path[:depth])))
+
+
+def _version_of(knob: Knob) -> str:
+    """The rules name a knob by its version, if it has one, its stage's number and its role."""
+    return ".".join(knob.name.split(".")[:-2])
 
 
 def is_ordered(knob: Knob) -> bool:

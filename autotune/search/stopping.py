@@ -1,8 +1,10 @@
 """Early stopping: decides when more trials are unlikely to pay."""
 
 import statistics
+from collections.abc import Sequence
 
 from autotune.measure import Outcome
+from autotune.measure.probes import Probe
 from autotune.measure.roofline import flops_and_bytes
 from autotune.search.budget import Budget
 from tensorsched.language.definition import Computation
@@ -18,8 +20,8 @@ AT_LIMIT, PATIENCE_AT_LIMIT = (0.97, 1.05), 16
 
 
 class Patience:
-    def __init__(self, budget: Budget, computation: Computation) -> None:
-        self._budget, self._computation = budget, computation
+    def __init__(self, budget: Budget, computation: Computation, probes: Sequence[Probe]) -> None:
+        self._budget, self._computation, self._probes = budget, computation, probes
         self._gain_trials, self._gain_share = 0, 0.0
         self._least_seconds = 0.0
 
@@ -27,7 +29,7 @@ class Patience:
         self._gain_trials, self._gain_share = trials, self._budget.share_used(trials)
 
     def note_limits(self, limits: dict[str, float]) -> None:
-        work, computation = flops_and_bytes(self._computation), self._computation
+        work, computation = flops_and_bytes(self._computation, self._probes), self._computation
         # The peak is measured for float32, so it does not limit narrower types.
         narrow = any(a.dtype.bits < 32 for a in (*computation.inputs, *computation.constants))
         amounts = {"flops": 0 if narrow else work.flops, "bytes": work.bytes}

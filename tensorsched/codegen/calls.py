@@ -68,6 +68,11 @@ class Sequence:
             self.sizes,
         )
 
+    @cached_property
+    def placement(self) -> tuple[dict[Buffer, int], int]:
+        """Where each temporary of `run` starts in the arena, and where the last of them ends."""
+        return _placed(self, self.run)
+
 
 def module_of(sequence: Sequence, target: Target) -> Module:
     program = sequence.program
@@ -81,7 +86,7 @@ def module_of(sequence: Sequence, target: Target) -> Module:
         tuple(Call(s.part, s.entry, tuple(slots[b] if b else -1 for b in s.buffers)) for s in steps)
         for steps in (sequence.setup, sequence.run)
     )
-    placed = {} if sequence.sizes else _placed(sequence, sequence.run)[0]
+    placed = {} if sequence.sizes else sequence.placement[0]
     offsets = tuple(placed.get(each, 0) for each in program.temporaries)
     return replace(
         emitted.described(),

@@ -9,18 +9,26 @@ users hold get no new attributes.
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tensorsched import records
 from tensorsched.builder import Trace, build
+from tensorsched.codegen.module import Module
+from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.jit import Jitted
 from tensorsched.graph.compiled import Compiled, Part
+from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.ir.expr import SizeVar
+from tensorsched.ir.extents import as_extent, evaluated
+from tensorsched.language.arguments import size_sources
 from tensorsched.language.definition import Array, Computation
 from tensorsched.language.elementwise import Values
+from tensorsched.language.resizing import shapes_at
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime import stepper
+from tensorsched.runtime.entry import HostArray
 from tensorsched.target import Target
 
 if TYPE_CHECKING:
@@ -29,11 +37,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class GraphCall:
-    """One call of a compiled graph that a model makes, with an array for each input."""
+    """One call of a compiled graph that a model makes, with an array for each input.
+
+    Where the caller gave a placeholder, that is in `arrays`, and the call cannot run as it is.
+    """
 
     function: Jitted
     graph: Compiled
     arrays: list[Any]
+
+    @property
+    def computation(self) -> Computation:
+        """The whole graph."""
+        return self.graph._graph
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the graph is right at these sizes. Its trace may have put limits on them."""
+        return self._reach.includes(shapes_at(self.computation.inputs, sizes))
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the graph is right for the shapes of `arrays`."""
+        return self._reach.includes([array.shape for array in self.arrays])
+
+    @property
+    def _reach(self) -> Reach:
+        return Reach(self.graph._graph, self.graph._guard)
 
 
 @dataclass(frozen=True)
@@ -41,6 +70,7 @@ class BoundKernel:
     """A kernel of a model, bound to its buffers so that `run` calls it alone.
 
     `arguments` are the values that reach it, or that reach the first kernel with the same `key`.
+    `sizes` has the value in this call of each size of `computation`.
     """
 
     kernel: FusedKernel
@@ -50,6 +80,7 @@ class BoundKernel:
     device: str
     target: Target
     run: Callable[[], object]
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 def calls_of(
@@ -97,9 +128,9 @@ def runs_here(calls: Sequence[GraphCall]) -> bool:
 
 
 def unrunnable_kernels(calls: Sequence[GraphCall]) -> list[BoundKernel]:
-    """The kernels for a chip that is elsewhere. They have no arguments, and `run` does nothing."""
+    """The kernels alone, as for a chip that is elsewhere: with no arguments, and an idle `run`."""
     return [
-        _bound(part, kernel, kernel.declared({})[0], None, lambda: None)
+        _bound(part, kernel, _sizes_of(part, call.arrays), lambda: None)
         for call in calls
         for part in call.graph._parts
         for kernel in part.kernels_of_a_call
@@ -108,7 +139,27 @@ def unrunnable_kernels(calls: Sequence[GraphCall]) -> list[BoundKernel]:
 
 def computations_of(graph: Compiled) -> list[Computation]:
     """Each kernel that a call runs, in order, as the computation under which it is tuned."""
-    return [kernel.declared({})[0] for part in graph._parts for kernel in part.kernels_of_a_call]
+    kernels = [kernel for part in graph._parts for kernel in part.kernels_of_a_call]
+    return [with_own_sizes(kernel.declared({})[0])[0] for kernel in kernels]
+
+
+def arena_bytes(call: GraphCall) -> int:
+    """The memory that the call needs beyond its arguments and results."""
+    if not call.computation.sizes:
+        return call.graph.arena_bytes
+    (part,) = call.graph._parts
+    module = stepper.for_call(part.module, call.arrays)
+    return module.scratch_bytes(part.target.threads_here)
+
+
+def general_call(
+    model: Jitted, stand_ins: Sequence[Any], arguments: Sequence[Any]
+) -> tuple[GraphCall, Callable[[], Any]]:
+    """The graph for `stand_ins`, called with `arguments`, and a function that makes the call."""
+    entry = model._exact_entry(model._signature(stand_ins, {}, given := list[Any](), True))
+    real = (x for x, other in zip(arguments, stand_ins, strict=True) if isinstance(other, Tensor))
+    arrays = [next(real) if isinstance(each, Tensor) else each for each in given]
+    return GraphCall(model, entry.compiled, arrays), lambda: entry.call(*arrays)
 
 
 def take_records_from(function: Jitted, log: records.Log) -> None:
@@ -121,18 +172,37 @@ def specialized_inputs(model: "Model") -> frozenset[str]:
     return model._fixed
 
 
+def _sizes_of(part: Part, inputs: Sequence[Values]) -> dict[SizeVar, int]:
+    """The graph's sizes in a call with these inputs. Only a graph of one part has any."""
+    sources = size_sources(part.graph.inputs, part.graph.distinct_sizes)
+    values = {x.name: inputs[x.argument].shape[x.axis] for x in sources}
+    return {size: values[size.name] for size in part.graph.sizes}
+
+
+def _with_offsets(part: Part, module: Module, sizes: Mapping[SizeVar, int]) -> Module:
+    """The graph's module, with the places that its temporaries have at these sizes."""
+    assert module.calls
+    sequence = part.linked().sequence(module.calls.parts)
+    starts, _ = sequence.placement
+    offsets = tuple(evaluated(starts.get(x, 0), sizes) for x in sequence.program.temporaries)
+    return replace(module, calls=replace(module.calls, offsets=offsets))
+
+
 def _from_module(
     part: Part, inputs: list[Values], traces: Mapping[Hashable, Trace] | None
 ) -> list[BoundKernel]:
     module = part.linked().module(traces) if traces else part.module
-    native_calls = stepper.steps_of(module, part.constants, inputs, part.target.threads_here)
-    bound, arguments = [], dict[Hashable, list[Values]]()
-    for kernel, native in zip(part.kernels_of_a_call, native_calls, strict=True):
-        computation, _ = kernel.declared({})
-        if (key := kernel.key(computation)) not in arguments:
-            arguments[key] = [array.copy() for array in native.inputs]
-        native.run()
-        bound.append(_bound(part, kernel, computation, arguments[key], native.run))
+    if sizes := _sizes_of(part, inputs):
+        module = _with_offsets(part, stepper.for_call(module, inputs), sizes)
+    kernels = [_bound(part, kernel, sizes, lambda: None) for kernel in part.kernels_of_a_call]
+    own_sizes = [[*each.sizes.values()] for each in kernels]
+    steps = stepper.steps_of(module, part.constants, inputs, part.target.threads_here, own_sizes)
+    bound, arguments = [], dict[Hashable, list[HostArray]]()
+    for kernel, step in zip(kernels, steps, strict=True):
+        if kernel.key not in arguments:
+            arguments[kernel.key] = [array.copy() for array in step.inputs]
+        step.run()
+        bound.append(replace(kernel, arguments=arguments[kernel.key], run=step.run))
     return bound
 
 
@@ -153,18 +223,19 @@ def _built_separately(part: Part, inputs: list[Values]) -> list[BoundKernel]:
         values |= zip(kernel.outputs, results, strict=True)
         if kernel in called:
             run = functools.partial(built, *arguments, out=results)
-            bound.append(_bound(part, kernel, computation, arguments, run))
+            bound.append(
+                replace(_bound(part, kernel, {}, run), computation=computation, arguments=arguments)
+            )
     return bound
 
 
 def _bound(
-    part: Part,
-    kernel: FusedKernel,
-    computation: Computation,
-    arguments: list[Values] | None,
-    run: Callable[[], object],
+    part: Part, kernel: FusedKernel, sizes: Mapping[SizeVar, int], run: Callable[[], object]
 ) -> BoundKernel:
+    """With no arguments yet. `sizes` are the graph's."""
+    computation, meanings = with_own_sizes(kernel.declared({})[0])
+    pairs = zip(computation.distinct_sizes, meanings, strict=True)
+    own = {size.name: evaluated(as_extent(meaning), sizes) for size, meaning in pairs}
     device = part.segment.device.spec.to_string()
-    return BoundKernel(
-        kernel, kernel.key(computation), computation, arguments, device, part.target, run
-    )
+    key = kernel.key(computation)
+    return BoundKernel(kernel, key, computation, None, device, part.target, run, own)

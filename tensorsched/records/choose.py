@@ -1,6 +1,7 @@
 """Which record is best for a target."""
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Literal
 
 from tensorsched.errors import Error
+from tensorsched.ir.expr import Buffer
+from tensorsched.ir.extents import is_fixed
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
 from tensorsched.records.log import LogWarning, load
 from tensorsched.records.places import Log, log_paths
-from tensorsched.records.record import Record, isa_of
+from tensorsched.records.record import Ranges, Record, isa_of, ranges_of
 from tensorsched.target import Target
 
 Standing = Literal["own", "other threads", "foreign", "too few threads", "other instructions"]
@@ -48,9 +51,14 @@ def by_merit(records: Iterable[Record]) -> list[Record]:
     )
 
 
+def contest_of(record: Record) -> tuple[object, ...]:
+    """A key that is equal for the records that compete with each other by their times."""
+    return record.key, record.ranges, record.chip, record.isa, record.threads
+
+
 def _final(record: Record) -> tuple[object, ...]:
     """A key for the final, the last comparison of a tuning run, that a record belongs to."""
-    return record.key, record.chip, record.isa, record.threads, record.run
+    return contest_of(record), record.run
 
 
 def _superseded_finals(records: list[Record]) -> set[object]:
@@ -67,20 +75,39 @@ def _superseded_finals(records: list[Record]) -> set[object]:
     return {final for final, best in winners.items() if last[final[:-1], best.steps] != final}
 
 
-def ranked(records: Iterable[Record], target: Target) -> list[Record]:
-    """Those of one computation's records that suit `target`, best first."""
-    keyed = [
-        ((_USABLE.index(kind), abs(record.threads - target.threads)), record)
-        for record in by_merit(records)
-        if (kind := standing(record, target)) in _USABLE
-    ]
-    return [record for _, record in sorted(keyed, key=lambda pair: pair[0])]
+def ranked(records: Iterable[Record], target: Target, ranges: Ranges = ()) -> list[Record]:
+    """Those of one computation's records that suit `target`, best first.
+
+    Those that were tuned for the nearest to `ranges` come before the others, whatever their times.
+    """
+
+    def place(record: Record) -> tuple[object, ...]:
+        machine = _USABLE.index(standing(record, target)), abs(record.threads - target.threads)
+        return *machine, *((_distance(record.ranges, ranges), record.ranges) if ranges else ())
+
+    return sorted((r for r in by_merit(records) if standing(r, target) in _USABLE), key=place)
+
+
+def _distance(tuned: Ranges, wanted: Ranges) -> tuple[float, ...]:
+    """How far apart the typical values are, then the upper ends, and then the lower."""
+    pairs = list(zip(tuned, wanted, strict=False))
+    return tuple(
+        sum(abs(math.log((one[n] + 1) / (other[n] + 1))) for one, other in pairs) for n in (2, 1, 0)
+    )
+
+
+def type_filter(array: Buffer) -> bytes:
+    """Text that is in the line of every record whose computation has this array."""
+    if is_fixed(*array.shape):
+        return serial.type_text(array).encode()
+    # In a record, an extent that depends on sizes is an "e" and a number.
+    return serial.type_text(array, lambda x: x if is_fixed(x) else "e?").partition("?")[0].encode()
 
 
 def find(computation: Computation, target: Target, log: Log = None) -> list[Record]:
     """The usable records of `computation`, best first."""
     arrays = (*computation.outputs, *computation.constants, *computation.inputs)
-    filters = tuple(dict.fromkeys(serial.type_text(array).encode() for array in arrays))
+    filters = tuple(dict.fromkeys(map(type_filter, arrays)))
     candidates: list[Record] = []
     for path in log_paths(log):
         try:
@@ -91,8 +118,8 @@ def find(computation: Computation, target: Target, log: Log = None) -> list[Reco
             warnings.warn(f"{error} Going on without it.", LogWarning, stacklevel=2)
     if not candidates:
         return []
-    key = serial.key_of(computation)
-    return ranked((record for record in candidates if record.key == key), target)
+    key, ranges = serial.key_of(computation), ranges_of(computation.distinct_sizes)
+    return ranked((record for record in candidates if record.key == key), target, ranges)
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:

@@ -7,12 +7,14 @@ import functools
 import json
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from tensorsched import limits
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
+from tensorsched.ir.expr import SizeVar
+from tensorsched.ir.extents import as_extent, typical
 from tensorsched.language import serial
 from tensorsched.target import Target
 
@@ -21,6 +23,8 @@ LINE_START = b'{"record":'
 _LAST_FIELD = b',"computation":'
 
 Status = Literal["ok", "wrong", "crashed", "timeout", "refused"]
+# For each of a computation's sizes, its least, its most and its typical value.
+Ranges = tuple[tuple[int, int, int], ...]
 
 
 class NewerVersion(Error):
@@ -31,6 +35,11 @@ class _Workload(NamedTuple):
     computation: dict[str, Any]
     key: str
     family: str
+    sizes: tuple[SizeVar, ...]
+
+
+def ranges_of(sizes: Iterable[SizeVar]) -> Ranges:
+    return tuple((size.lo, size.hi, typical(as_extent(size))) for size in sizes)
 
 
 def isa_of(target: Target) -> str:
@@ -51,6 +60,8 @@ class Record:
     status: Status = "ok"
     final: bool = False
     times: Sequence[float] = dataclasses.field(default_factory=list)
+    probes: Sequence[Mapping[str, int]] = ()
+    """With sizes, their values in the calls whose times were combined into each of `times`."""
     chip: str
     target: str
     isa: str
@@ -79,6 +90,11 @@ class Record:
     @property
     def family(self) -> str:
         return self._workload.family
+
+    @property
+    def ranges(self) -> Ranges:
+        """What it was tuned for. Times for other ranges cannot be compared with its own."""
+        return ranges_of(self._workload.sizes)
 
     @property
     def seconds(self) -> float:
@@ -111,7 +127,8 @@ def _workload_of(text: bytes) -> _Workload:
     if isinstance(data, dict):
         _refuse_newer(data.get("version"), serial.VERSION)
     computation = serial.outline(data)
-    return _Workload(data, serial.key_of(computation), serial.family_of(computation))
+    key, family = serial.key_of(computation), serial.family_of(computation)
+    return _Workload(data, key, family, computation.distinct_sizes)
 
 
 def _refuse_newer(version: object, known: int) -> None:
@@ -131,6 +148,13 @@ def _is_step(step: Any) -> bool:
     return type(step) is list and bool(step) and type(step[0]) is str
 
 
+def _is_probe(probe: Any, sizes: Sequence[SizeVar]) -> bool:
+    has_each = type(probe) is dict and probe.keys() == {size.name for size in sizes}
+    return has_each and all(
+        type(probe[x.name]) is int and x.lo <= probe[x.name] <= x.hi for x in sizes
+    )
+
+
 _VALID: dict[str, Callable[[Any], bool]] = {
     "status": get_args(Status).__contains__,
     "final": lambda final: type(final) is bool,
@@ -142,6 +166,7 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "limits": lambda peaks: (
         peaks is None or (type(peaks) is dict and all(map(_is_positive, peaks.values())))
     ),
+    "probes": lambda probes: type(probes) is list,
     "knobs": lambda knobs: type(knobs) is dict,
     "trace": lambda trace: type(trace) is list and all(map(_is_step, trace)),
 }
@@ -172,6 +197,8 @@ def from_line(line: bytes) -> Record:
     for name, value in known.items():
         if not _VALID[name](value):
             raise ValueError(f'"{name}" is not valid')
+    if not all(_is_probe(probe, workload.sizes) for probe in known.get("probes", ())):
+        raise ValueError('"probes" does not fit the computation\'s sizes')
     known.setdefault("date", "")
     record = Record(computation=workload.computation, **known)
     record.__dict__["_workload"] = workload

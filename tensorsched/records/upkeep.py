@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorsched.errors import Error
 from tensorsched.records import files
-from tensorsched.records.choose import by_merit
+from tensorsched.records.choose import by_merit, contest_of
 from tensorsched.records.log import PathLike, contents_of, load
 
 
@@ -29,7 +29,7 @@ def merge(sources: Iterable[PathLike], into: PathLike) -> int:
 
 
 def prune(path: PathLike, *, keep: int = 1) -> Pruned:
-    """Keep the best `keep` traces of each computation, chip and thread count.
+    """Keep the best `keep` traces of each computation, range of sizes, chip and thread count.
 
     Records of wrong answers stay, as they bar a trace for good, and so do newer versions' lines.
     """
@@ -42,7 +42,7 @@ def prune(path: PathLike, *, keep: int = 1) -> Pruned:
         places: Counter[object] = Counter()
         chosen: dict[object, int] = {}
         for record in by_merit(contents.records):
-            group = record.key, record.chip, record.isa, record.threads
+            group = contest_of(record)
             if places[group] < keep and (group, record.steps) not in chosen:
                 places[group] += 1
                 chosen[group, record.steps] = id(record)

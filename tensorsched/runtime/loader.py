@@ -39,12 +39,10 @@ def load(
     return Kernel(call, source, signature)
 
 
-def _entry(
-    module: Module, constants: Sequence[HostArray], threads: int, single: bool
-) -> Callable[..., Any]:
+def libraries_of(module: Module) -> list[Library]:
+    """The code of each of the module's parts, and last its own."""
     parts = module.calls.parts if module.calls else (module,)
     libraries = [Library(each.code, each.entries) for each in parts]
-    held = prepared(module, constants, libraries, threads)
     if module.calls:
         imports = {
             f"part{n}.{entry}": library.address(entry)
@@ -54,6 +52,14 @@ def _entry(
         libraries.append(
             Library(module.code, [x for x in module.entries if x != "ts_setup"], imports)
         )
+    return libraries
+
+
+def _entry(
+    module: Module, constants: Sequence[HostArray], threads: int, single: bool
+) -> Callable[..., Any]:
+    libraries = libraries_of(module)
+    held = prepared(module, constants, libraries, threads)
     buffers = [None if array is None else array.ctypes.data for array in held]
     run = libraries[-1].address("ts_run")
     if module.sizes:

@@ -5,28 +5,59 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tensorsched.ir.expr import SizeVar
 from tensorsched.language.definition import Array
 from tensorsched.schedule.layout import Digit
 from tensorsched.schedule.plan import Loop
 from tensorsched.schedule.schedule import Schedule
 from tensorsched.schedule.state import State
-from tensorsched.schedule.trace import decode_step, replay_step
+from tensorsched.schedule.trace import SPECIALIZE, decode_step, replay_step
 
 
-def as_python(schedule: Schedule, names: Mapping[Array, str]) -> str:
-    """Statements on a plain schedule `s`, given the variables that hold the declared tensors."""
-    script = _Script(State(list(schedule._state.outputs)), names)
+def as_python(schedule: Schedule, names: Mapping[Array, str], sizes: Mapping[str, str] = {}) -> str:
+    """Statements on a plain schedule `s`, given the variables that hold the declared tensors and,
+    by their names, the sizes."""
+    taken = {"s", "version", "ts", "np", "_", *names.values(), *sizes.values()}
+    script = _Script("s", State(list(schedule._state.outputs)), names, taken)
     for step in schedule.trace:
-        script.add(step)
+        if step[0] != SPECIALIZE:
+            script.add(step)
+        elif script.add_version(step, sizes):
+            break
     return "\n".join(script.lines)
 
 
 class _Script:
-    def __init__(self, state: State, names: Mapping[Array, str]) -> None:
+    def __init__(
+        self, handle: str, state: State, names: Mapping[Array, str], taken: set[str]
+    ) -> None:
         self.lines: list[str] = []
-        self._state = state
+        self._handle, self._state, self._taken = handle, state, taken
         self._names: dict[Array | Loop, str] = {**names}  # type: ignore[dict-item]
-        self._taken = {"s", "ts", "np", "_", *names.values()}
+
+    def add_version(self, step: list[Any], sizes: Mapping[str, str]) -> bool:
+        """Gives whether the version serves all sizes. Its steps are then the schedule's own.
+
+        That, or a version that serves no size, comes from a record for other ranges.
+        """
+        _, ranges, steps = step
+        limited = [(self._state.sizes[number], least, most) for number, least, most in ranges]
+        if any(least > size.hi for size, least, _ in limited):
+            return False
+        tests = [test for size, *ends in limited for test in _tests(sizes[size.name], size, *ends)]
+        script = self
+        if tests:
+            state = replay_step(self._state, [SPECIALIZE, ranges, []])
+            tensors = {x: name for x, name in self._names.items() if isinstance(x, Array)}
+            names = {state.resized_arrays.get(x, x): name for x, name in tensors.items()}
+            script = _Script("version", state, names, {*self._taken})
+        for each in steps:
+            script.add(each)
+        if tests:
+            condition = " & ".join(f"({test})" for test in tests) if tests[1:] else tests[0]
+            gap = [""] * (self.lines[-1:] != [""])
+            self.lines += [*gap, f"version = s.specialize({condition})", *script.lines, ""]
+        return not tests
 
     def add(self, step: list[Any]) -> None:
         primitive, arguments = decode_step(self._state, step)
@@ -45,11 +76,11 @@ class _Script:
             layout = _layout(digits, len(first.shape))
             listed = ", ".join(self._stage(reader) for reader in readers)
             options = f"scope={scope!r}, layout={layout}" + f", readers=[{listed}]" * bool(readers)
-            return f"s.cache_read({self._names[first]}, {options})"
+            return f"{self._handle}.cache_read({self._names[first]}, {options})"
         if primitive == "cache_write":
-            return f"s.cache_write({self._key(first)}, scope={rest[0]!r})"
+            return f"{self._handle}.cache_write({self._key(first)}, scope={rest[0]!r})"
         if primitive == "rfactor":
-            return f"s.rfactor({self._key(first.stage)}, {self._loop(first)})"
+            return f"{self._handle}.rfactor({self._key(first.stage)}, {self._loop(first)})"
         if primitive == "prefetch":
             given = f"{self._names[first]}, {self._loop(rest[0])}, {rest[1]}"
             return f"{self._stage(rest[0].stage)}.prefetch({given})"
@@ -74,13 +105,15 @@ class _Script:
         return self._names.get(definition.outputs[0]) or repr(definition.name)
 
     def _stage(self, stage: int) -> str:
-        return f"s[{self._key(stage)}]"
+        return f"{self._handle}[{self._key(stage)}]"
 
     def _loop(self, loop: Loop) -> str:
         """An axis gets its variable when it is first used, along with its siblings."""
         if loop not in self._names:
             plan = self._state.plans[loop.stage]
             attribute = "reduce_axes" if loop.is_reduction else "axes"
+            if loop not in getattr(plan, attribute):  # A version has inherited it.
+                attribute = "loops"
             names = [
                 self._names.get(each) or self._fresh(each) for each in getattr(plan, attribute)
             ]
@@ -98,6 +131,12 @@ class _Script:
         self._taken.add(name)
         self._names[thing] = name
         return name
+
+
+def _tests(variable: str, size: SizeVar, least: int, most: int) -> list[str]:
+    if least == most > 0:
+        return [f"{variable} == {least}"]
+    return [f"{variable} >= {least}"] * (least > 0) + [f"{variable} <= {most}"] * (most < size.hi)
 
 
 def _layout(digits: list[Digit], rank: int) -> str:

@@ -127,7 +127,7 @@ def test_a_log_saved_as_one_json_array_is_explained(indent, record, log):
 
 def test_newer_lines_are_skipped_but_survive_merging_and_pruning(record, log, tmp_path):
     records.append(log, [record(1.0), record(2.0), record(3.0)])
-    log.write_bytes(NEWER + log.read_bytes().replace(b'"version":1', b'"version":2', 1))
+    log.write_bytes(NEWER + log.read_bytes().replace(b'"version":1', b'"version":99', 1))
     assert read_with_one_warning(log, "2 lines in a newer format") == [2, 3]
     with pytest.warns(records.LogWarning):
         assert records.merge([log], merged := tmp_path / "merged.jsonl") == 4

@@ -12,6 +12,7 @@ import tensorsched as ts
 from autotune.models import tuning
 from autotune.models.tuning import Task, spend
 from autotune.search.budget import Budget
+from autotune.tuner import search
 from tensorsched import records
 from tensorsched.frontends.inspection import bound_kernels, calls_of
 from tensorsched.graph import jobs
@@ -85,11 +86,11 @@ def test_bad_arguments():
 
 
 def test_finalists_meet_again_in_the_model(tmp_path, monkeypatch):
-    def counted(*args, seconds, **options):
+    def counted(computation, cases, budget, **options):
         """A busy machine would leave a run of some seconds with no rival for the default."""
-        return autotune.tune(*args, trials=4, **options)
+        return search(computation, cases, Budget(None, 4), **options)
 
-    monkeypatch.setattr(tuning, "tune", counted)
+    monkeypatch.setattr(tuning, "search", counted)
     model, log, reports = ts.jit(layers, log=False), tmp_path / "model.jsonl", []
     autotune.tune_model(model, X, seconds=4, log=log, progress=reports.append)
     (kernel, *_) = bound_kernels(calls_of(model, [X], {}))
@@ -105,6 +106,6 @@ def test_a_model_for_another_chip_is_tuned_only_on_a_cluster(tmp_path, monkeypat
     with pytest.raises(ts.Error, match="Give cluster="):
         autotune.tune_model(model, X, log=log)
     monkeypatch.setattr(tuning, "connect", contextlib.nullcontext)
-    monkeypatch.setattr(tuning, "tune", lambda *_, **options: asked.append(options))
+    monkeypatch.setattr(tuning, "search", lambda *_, **options: asked.append(options))
     assert autotune.tune_model(model, X, log=log, cluster="fleet").kernels == ()
     assert [(each["target"], each["cluster"]) for each in asked] == [(other, "fleet")]

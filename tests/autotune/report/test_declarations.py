@@ -50,15 +50,47 @@ OTHERS = [
 ]
 
 
+def sparse_product():
+    rows, count = ts.size("rows"), ts.size("count")
+    y, values = ts.placeholder(rows), ts.placeholder(count)
+    starts, columns = ts.placeholder(rows + 1, "int32"), ts.placeholder(count, "int32")
+
+    def row(i):
+        k = ts.reduce_axis(starts[i + 1] - starts[i], starts[i])
+        return ts.sum(values[k] * y[columns[k]], axis=k)
+
+    return computation_of([y, values, starts, columns], ts.compute(rows, row))
+
+
+def triangle(x):
+    def row(i):
+        k = ts.reduce_axis(i + 1)
+        return ts.sum(x[i, k], axis=k) / N
+
+    return ts.compute(N, row)
+
+
+N, M = ts.size("n", typical=32, most=512), ts.size("lambda m")
+WITH_SIZES = [
+    operator(ops.matmul, (N, M), (M, 8)),
+    operator(ops.conv, (N, 2, M, 7), (4, 2, 3, 3), stride=2),
+    operator(ops.attention, (2, N, 3), (2, M, 3), (2, M, 3), is_causal=True),
+    operator(ops.reshape, (N, M, 2), shape=(N * M, 2)),
+    operator(lambda x: ts.scan(N, lambda total, i: total + x[i], init=0.0), N),
+    operator(triangle, (N, N)),
+    sparse_product,
+]
+
+
 def redeclared(computation):
-    lines, names = declarations(computation)
+    lines, names, _ = declarations(computation)
     namespace = {"ts": ts, "np": np, "ml_dtypes": ml_dtypes}
     exec("\n".join(lines), namespace)
     sides = computation.inputs, computation.outputs
     return computation_of(*([namespace[names[array]] for array in side] for side in sides))
 
 
-@pytest.mark.parametrize("program", [*PROGRAMS, *OTHERS])
+@pytest.mark.parametrize("program", [*PROGRAMS, *OTHERS, *WITH_SIZES])
 def test_declarations_give_the_same_computation(program):
     computation = from_json(to_json(program()))
     assert key_of(redeclared(computation)) == key_of(computation)
