@@ -1,17 +1,19 @@
 """The `export` command, and what a folder's manifest says of an export."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tensorsched as ts
 from autotune.cli import terminal
-from autotune.cli.feeding import Slot, distinct
+from autotune.cli.dimensions import Range
+from autotune.cli.feeding import Feed, Slot, distinct, feed
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, declare
 from autotune.report.script import tensors
 from autotune.report.summary import printable
-from tensorsched.codegen.module import Parameter
+from tensorsched.codegen.module import Module, Parameter
+from tensorsched.ir.printer import quote
 from tensorsched.runtime.export import manifest
 from tensorsched.runtime.export.header import check_name
 
@@ -22,10 +24,17 @@ class Export:
     name: str
     inputs: list[Slot]
     outputs: list[Slot]
+    ranges: dict[str, Range]  # of its sizes, in the order that a C call gives them
+    condition: str
 
     @property
     def title(self) -> str:
         return printable(f"{self.name}({', '.join(map(str, self.inputs))})")
+
+    def feed(self, spec: Spec) -> Feed:
+        """The arguments of one call. A size that --dim leaves out has the export's own range."""
+        own = [f"{name}={allowed}" for name, allowed in self.ranges.items()]
+        return feed(self.inputs, replace(spec, dims=(*own, *spec.dims)))
 
 
 def described(folder: Path, name: str | None) -> Export:
@@ -42,12 +51,22 @@ def described(folder: Path, name: str | None) -> Export:
         module = manifest.read(folder / f"{name}{manifest.SUFFIX}").module
     except ts.Error as error:
         raise ts.Error(f"cannot load the export in {str(folder)!r}: {error}.") from None
-    return Export(folder, name, _slots(module.inputs, "input"), _slots(module.outputs, "output"))
+    inputs, outputs = (
+        _slots(module, module.inputs, "input"),
+        _slots(module, module.outputs, "output"),
+    )
+    ranges = {size.name: Range(size.least, size.most) for size in module.sizes}
+    return Export(folder, name, inputs, outputs, ranges, module.condition)
 
 
-def _slots(parameters: tuple[Parameter, ...], role: str) -> list[Slot]:
+def _slots(module: Module, parameters: tuple[Parameter, ...], role: str) -> list[Slot]:
+    """A formula has its sizes' names in quotes where need be, and --dim takes them bare."""
+    bare: dict[int | str, int | str] = {quote(size.name): size.name for size in module.sizes}
     names = distinct((each.name for each in parameters), role)
-    return [Slot(name, x.dtype, x.shape) for name, x in zip(names, parameters, strict=True)]
+    return [
+        Slot(name, each.dtype, tuple(bare.get(extent, extent) for extent in each.shape))
+        for name, each in zip(names, parameters, strict=True)
+    ]
 
 
 def run(
@@ -76,8 +95,13 @@ def run(
             for side, slots in (("inputs", export.inputs), ("outputs", export.outputs))
         }
         about = {"output": str(folder.absolute()), "name": name, "files": files}
-        terminal.print_json(about | sides)
+        sizes = [{"name": n, "least": x.least, "most": x.most} for n, x in export.ranges.items()]
+        terminal.print_json(about | sides | {"sizes": sizes, "condition": export.condition})
         return
     terminal.say(f"{export.title} -> {printable(', '.join(map(str, export.outputs)))}", "bold")
+    if export.ranges:  # The trace may have narrowed the ranges that were asked for.
+        listed = ", ".join(f"{size}={allowed}" for size, allowed in export.ranges.items())
+        where = f", where {export.condition}" if export.condition else ""
+        terminal.say(printable(f"It serves {listed}{where}."))
     rows = [[f"{(folder / file).stat().st_size:,}", str(folder / file)] for file in files]
     terminal.print_table([">bytes", "file"], rows)

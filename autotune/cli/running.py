@@ -11,7 +11,7 @@ import typer
 
 import tensorsched as ts
 from autotune.cli import arrays, exporting, terminal
-from autotune.cli.feeding import Feed, distinct, feed, feed_computation, slot_of
+from autotune.cli.feeding import Feed, distinct, feed_computation, slot_of
 from autotune.cli.lookup import look_up
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
@@ -76,14 +76,18 @@ def run(
 
 
 def _run_export(spec: Spec, name: str | None) -> tuple[str, Feed, dict[str, Values]]:
-    spec.refuse_model_options()
-    if spec.settings or spec.constants or spec.dtype:
-        raise usage_error("an export takes --input, not --set, --constant or --dtype.")
+    if spec.settings or spec.constants or spec.dtype or spec.passes or spec.no_passes:
+        raise usage_error(
+            "an export takes --input and --dim, not --set, --constant, --dtype or passes."
+        )
     export = exporting.described(Path(spec.words[0]).expanduser(), name)
     kernel = ts.load(export.folder, name=export.name)
-    given = feed(export.inputs, spec)
+    given = export.feed(spec)
     given.report_made_up()
-    result = kernel(*given.arrays.values())
+    try:
+        result = kernel(*given.arrays.values())
+    except ValueError as error:  # Only the export's own code knows every size that it refuses.
+        raise ts.Error(f"{error}. Give other sizes with --dim or --input.") from None
     results = result if isinstance(result, tuple) else (result,)
     return export.title, given, dict(zip((x.name for x in export.outputs), results, strict=True))
 

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -158,6 +159,22 @@ def test_an_exported_model_runs_as_the_model_does(command, encoder):
     assert command("run", "out", "in.npz", "-o", "out.npz").status == 0
     (result,) = np.load("out.npz").values()
     assert np.allclose(result, encoder(IDS), atol=1e-5)
+
+
+def test_a_model_that_is_exported_for_ranges_runs_at_any_size_in_them(command, encoder):
+    ranges = "--dim", "batch=1:", "--dim", "length=1:6"
+    made = command("export", "encoder.onnx", *ranges, "--output", "out", "--json").json
+    assert made["sizes"][1] == {"name": "length", "least": 1, "most": 6}
+    for ids in IDS, np.tile(IDS[:, :3], (5, 1)):
+        np.savez("in.npz", ids=ids)
+        assert command("run", "out", "in.npz", "-o", "out.npz").status == 0
+        (result,) = np.load("out.npz").values()
+        assert np.allclose(result, encoder(ids), atol=1e-5)
+    made_up = command("run", "out", "--dim", "batch=3", "--json").json
+    assert made_up["outputs"][0]["shape"][0] == 3
+    for too_long in ("--dim", "length=7"), ("ids=1x7",):
+        ran = command("run", "out", *too_long)
+        assert ran.status == 1 and re.search(r"length.* 7.*(1:6|1 to 6)", ran.err)
 
 
 @pytest.mark.parametrize(
