@@ -217,8 +217,14 @@ def _scalar(to: str, value: Any, **_: Any) -> Any:
     return _full(to, (), cast(value, to) if "float" in to else value)
 
 
+def _int_if_whole(x: Any) -> Any:
+    return int(x) if isinstance(x, float) and x.is_integer() else x
+
+
 @lowers("arange.start_step")
 def _arange(to: str, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
+    if any(isinstance(each, Size) for each in (start, end, step)):
+        start, end, step = map(_int_if_whole, (start, end, step))
     is_whole = all(isinstance(each, int | Size) for each in (start, end, step))
     if not is_whole and "float" not in to:
         raise ComputeError("integers between bounds that are floats are not supported")

@@ -1,5 +1,6 @@
 """Operators that pick, move and join elements."""
 
+from tensorsched.ops.movement import as_divisor
 import itertools
 import operator
 from collections.abc import Sequence
@@ -102,8 +103,18 @@ def _flip(_: str, x: Any, dims: Sequence[int]) -> Any:
 
 
 @lowers("roll")
-def _roll(_: str, x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    return np.roll(x, shifts, dims or None)
+def _roll(dtype: str, x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """Unlike NumPy's, this takes shifts that are sizes."""
+    if not dims:
+        return ops.reshape(_roll(dtype, ops.reshape(x, -1), shifts, [0]), x.shape)
+    moves = [0] * x.ndim
+    for shift, dim in zip(shifts, dims, strict=True):
+        moves[dim] += shift
+
+    def element(*i: Value) -> Any:
+        return x[[(k - by) % as_divisor(n) for k, by, n in zip(i, moves, x.shape, strict=True)]]
+
+    return compute(x.shape, element, name="roll")
 
 
 @lowers("repeat")
