@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import TRUE, Const, Expr, SizeVar
+from tensorsched.ir.expr import TRUE, Const, Expr, SizeVar, is_op
 from tensorsched.ir.types import Number
 from tensorsched.ir.walk import replace_nodes
 from tensorsched.language.interpret import interpret
@@ -19,6 +19,13 @@ def value_at(expr: Expr, sizes: Mapping[SizeVar, int]) -> Number:
     """The value of an expression of sizes, whatever its type."""
     (found,) = replace_nodes([expr], {x: index.as_index(sizes[x]) for x in expr.sizes})
     return found.value if isinstance(found, Const) else interpret([found], {})[0].item()
+
+
+def _negated(condition: Expr) -> Expr:
+    """The opposite of `a != b` must be the two bounds of `a == b`, which can then be solved."""
+    if is_op(condition, "or"):
+        return make.all_of(map(_negated, condition.args))
+    return make.op("not", condition)
 
 
 class Guards:
@@ -35,7 +42,7 @@ class Guards:
 
     def decide(self, condition: Expr) -> bool:
         answer = self.holds(condition)
-        assumed = condition if answer else make.op("not", condition)
+        assumed = condition if answer else _negated(condition)
         if assumed is not TRUE and assumed not in self.conditions:
             self.conditions[assumed] = self._place()
         return answer
