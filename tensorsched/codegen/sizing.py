@@ -14,6 +14,8 @@ from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.stmt import Program
 from tensorsched.ir.types import FLOAT64, INDEX
 from tensorsched.ir.walk import postorder
+from tensorsched.lowering.arithmetic import expand_arithmetic
+from tensorsched.lowering.math import expand_math
 from tensorsched.target import resolve_target
 
 SIZES, ANSWERS = Val("%sizes", "ptr"), Val("%answers", "ptr")
@@ -37,6 +39,9 @@ def define_sizes(
         code.do(f"store {value}, {code.offset(ANSWERS, 'i64', n)}")
     too_large = values(_any_is_too_large([*program.inputs, *program.outputs, *program.temporaries]))
     status = code.select(too_large, literal(TOO_LARGE), status)
+    # A guard comes straight from a trace, and may use operators that no chip has, as `n**0.5` does.
+    target = values.unit.target
+    (conditions,) = expand_math(expand_arithmetic([conditions], target), target)
     code.do(f"ret {code.select(values(conditions), status, literal(UNFIT))}")
     return f"define i64 @ts_sizes({SIZES}, {ANSWERS}) nounwind {{\n{code}\n}}"
 

@@ -120,6 +120,22 @@ def test_sizes_that_take_another_branch_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "test", [lambda n: n**0.3 > 2, lambda n: n % 2.5 < 1.6, lambda n: n / 3 // 1.5 != 1]
+)
+def test_a_condition_may_use_any_of_pythons_arithmetic(tmp_path, test):
+    given = ts.placeholder(ts.size("n", typical=64))
+    ts.jit(lambda x: -x if test(x.shape[0]) else x).export(tmp_path, given)
+    kernel = ts.load(tmp_path)
+    for n in range(14):
+        x = np.ones(n, "float32")
+        if test(n):
+            np.testing.assert_array_equal(kernel(x), -x)
+        else:
+            with pytest.raises(ValueError, match="breaks the condition"):
+                kernel(x)
+
+
+@pytest.mark.parametrize(
     ("extent", "sizes", "status"),
     [
         (lambda m, n: m * n, (2**20, 2**20), "OK"),
