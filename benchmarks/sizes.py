@@ -73,8 +73,8 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    print(f"| Extent | {' | '.join(map(str, arguments.sizes))} | Mean | Versions | Build, s |")
-    print(f"|---|{'--:|' * (len(arguments.sizes) + 3)}")
+    print(f"| Extent | {' | '.join(map(str, arguments.sizes))} | Mean | Build, s |")
+    print(f"|---|{'--:|' * (len(arguments.sizes) + 2)}")
     means = []
     for name, case, field in extents():
         if not re.search(arguments.only, name):
@@ -90,8 +90,7 @@ def main() -> None:
             cells.append(f"{found[0]:.2f}" if found else "")
             ratios += [found[0]] if found else []
         means.append(statistics.geometric_mean(ratios))
-        versions = len(re.findall(r"^(if|elif|else)\b", kernel.source("loops"), re.MULTILINE))
-        row = [name, *cells, f"{means[-1]:.2f}", str(versions or 1), f"{seconds:.1f}"]
+        row = [name, *cells, f"{means[-1]:.2f}", f"{seconds:.1f}"]
         print(f"| {' | '.join(row)} |", flush=True)
     print(f"\nGeometric mean {statistics.geometric_mean(means):.2f}, lowest mean {min(means):.2f}.")
 

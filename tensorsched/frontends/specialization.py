@@ -19,8 +19,8 @@ from tensorsched.language.guards import Guards
 class Specialization:
     """One signature's graph, and the way from its outputs to what the function returns.
 
-    `frozen` has a digest of each value that the trace took from outside the arguments. `assumed` has
-    what the trace asked about its sizes, and `reach` tells which shapes it serves.
+    `frozen` has a digest of each value that the trace took from outside the arguments. `assumed`
+    has what the trace asked about its sizes, and `reach` tells which shapes it serves.
     """
 
     def __init__(

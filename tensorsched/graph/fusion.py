@@ -58,14 +58,14 @@ def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
     stand_in = graph.resized(resizer)
     vars(stand_in)["known"] = {resizer.array(array) for array in graph.known}
     original = {new: old for old, new in resizer.arrays.items() if isinstance(old, Array)}
-    stretchy = {
+    symbolic = {
         axis
         for stage in stand_in.definitions
         if stage.outputs[0] not in stand_in.known
         for axis in stage.variables
     }
     stored, kernels = set[Array](), []
-    for each in _kernels(stand_in, _cpu_groups(stand_in, target, stretchy)):
+    for each in _kernels(stand_in, _cpu_groups(stand_in, target, symbolic)):
         own = {original.get(x, x) for stage in each.operators for x in stage.outputs}
         outputs = [original.get(array, array) for array in each.outputs]
         kernels.append(FusedKernel(graph, definitions_of(outputs, given=stored - own), outputs))
@@ -83,7 +83,7 @@ def _kernels(graph: Graph, groups: Sequence[list[Definition]]) -> list[FusedKern
 
 
 def _cpu_groups(
-    graph: Graph, target: Target, stretchy: Set[Var] = frozenset()
+    graph: Graph, target: Target, symbolic: Set[Var] = frozenset()
 ) -> list[list[Definition]]:
     """The stages that are left after inlining, grouped by the loop nest that they will run in.
 
@@ -91,7 +91,7 @@ def _cpu_groups(
     kernel.
     """
     context = Context(
-        Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target, stretchy=stretchy
+        Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target, symbolic=set(symbolic)
     )
     reshaped_products = {
         source for stage in graph.definitions if (source := _reshaped_product(graph, stage))

@@ -182,6 +182,8 @@ def nonneg(expr: Expr) -> Expr:
         elif len(terms) == 1 and is_op(first, "floordiv"):
             n = first.args[1].lo
             expr = weighted_sum(((first.args[0], sign),), offset * n + (n - 1) * (sign < 0))
+        elif expr.sizes and (undivided := polynomials.undivided(expr)):
+            expr = undivided
         elif expr.sizes and inequalities.is_nonneg(expr):
             return TRUE
         elif expr.sizes and inequalities.is_nonneg(sub(-1, expr)):

@@ -135,6 +135,17 @@ def remainder(expr: Expr, divisor: Expr) -> Expr:
     return index.atom("size_mod", (rest, divisor), 0, max(divisor.hi - 1, 0))
 
 
+def undivided(expr: Expr) -> Expr | None:
+    """An index with the same sign as `limit - x // n` or `x // n - limit`, and with no division."""
+    moving = [(x, c) for x, c in index.terms_of(expr)[0].items() if not x.is_of_sizes]
+    if len(moving) != 1 or not is_op(moving[0][0], "size_div") or abs(moving[0][1]) != 1:
+        return None
+    ((atom, sign),) = moving
+    dividend, divisor = atom.args[0], index.maximum(atom.args[1], 1)
+    rest = index.weighted_sum(((expr, 1), (atom, -sign)), sign < 0)
+    return index.weighted_sum(((index.mul(rest, divisor), 1), (dividend, sign)), -(sign < 0))
+
+
 def rejoined(expr: Expr) -> Expr:
     """Replaces `x // n * n + x % n` by `x`, where `n` or a common factor of the two is a size.
 

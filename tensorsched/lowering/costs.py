@@ -56,7 +56,8 @@ def operations_per_term(definition: Definition) -> int:
     """The operations for one term of a reduction, including the one that combines it."""
     assert definition.reduction is not None
     terms, combined = definition.reduction.terms, definition.reduction.monoid.combined
-    fused = is_op(terms[0], "mul") and is_op(combined[0], "add") and terms[0].dtype.is_float
+    term = terms[0].args[1] if is_guard(terms[0]) else terms[0]
+    fused = is_op(term, "mul") and is_op(combined[0], "add") and term.dtype.is_float
     return max(arithmetic(terms) + arithmetic(combined) - fused, 1)
 
 

@@ -164,23 +164,33 @@ def _edge(tile: Stmt, context: _Context) -> Stmt:
     """Skips the copies of an unrolled loop that lie past the end of a symbolic extent."""
     if not isinstance(tile, For) or tile.kind != "unrolled" or _has_rolled_loop(tile):
         return _descend(tile, context)
-    accesses = reads_in(all_expressions(tile))
-    for node in _conditions(tile):
-        if not node.sizes:
-            continue
-        outside, inside = index.separate(node.args[0], node.vars - context.outer - {tile.var})
+    nest = [tile]
+    while isinstance(inner := nest[-1].body, For) and inner.kind == "unrolled":
+        nest.append(inner)
+    # The loop over vectors goes outermost, so that the rows inside it still share their loads.
+    has_vectors = isinstance(inner, For) and inner.kind == "vectorized"
+    for rolled in dict.fromkeys([nest[-1], tile] if has_vectors else [tile]):
+        body = inner
+        for each in reversed(nest):
+            body = body if each is rolled else replace(each, body=body)
+        if live := _test_of_life(rolled.var, body, context):
+            body = when(live, _simplify(body, context.facts.given(live)))
+            accesses = reads_in(all_expressions(tile))
+            if any(isinstance(x.buffer, Accumulator) and rolled.var in x.vars for x in accesses):
+                return replace(rolled, body=body)  # Only constants may index the totals.
+            return _tests_to_bounds(replace(rolled, kind="serial"), rolled.start, rolled.stop, body)
+    return _descend(tile, context)
+
+
+def _test_of_life(var: Var, body: Stmt, context: _Context) -> Expr | None:
+    """A test of `var` and the sizes, without which `body` does nothing."""
+    for node in (each for each in _conditions(body) if each.sizes):
+        outside, inside = index.separate(node.args[0], node.vars - context.outer - {var})
         live = index.nonneg(index.add(outside, inside.hi))
         past_the_end = context.facts.given(make.op("not", live))
-        if tile.var in live.vars and _simplify(tile.body, past_the_end) is NOTHING:
-            body = when(live, _simplify(tile.body, context.facts.given(live)))
-            if any(isinstance(x.buffer, Accumulator) and tile.var in x.vars for x in accesses):
-                return replace(tile, body=body)  # Only constants may index the totals.
-            return _descend(replace(tile, kind="serial", body=body), context)
-    inner = _edge(tile.body, replace(context, outer=context.outer | {tile.var}))
-    is_rolled_inside = _has_rolled_loop(inner)
-    totals = any(isinstance(x.buffer, Accumulator) and tile.var in x.vars for x in accesses)
-    kind: LoopKind = "serial" if is_rolled_inside and not totals else "unrolled"
-    return loop(tile.var, tile.start, tile.stop, kind, inner)
+        if var in live.vars and _simplify(body, past_the_end) is NOTHING:
+            return live
+    return None
 
 
 def _has_rolled_loop(stmt: Stmt) -> bool:

@@ -66,14 +66,19 @@ def _mapped(x: Tensor, function: Callable[[Value], Value], name: str) -> Tensor:
 
 
 def _exponentials(
-    x: Tensor, rows: Rows, name: str, floor: float | None = None
+    x: Tensor, rows: Rows, name: str, floor: float | None = None, is_causal: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's maximum, held above `floor`; exp of the elements less that; and its row sums."""
-    peak = rows.reduced(greatest, lambda i: widened(x[i]), f"{name}.max")
+
+    def term(y: Tensor, i: Indices, neutral: float) -> Value:
+        """Saying that the masked terms are neutral lets the loops end at the diagonal."""
+        return where(i[-1] <= i[-2], widened(y[i]), neutral) if is_causal else widened(y[i])
+
+    peak = rows.reduced(greatest, lambda i: term(x, i, -math.inf), f"{name}.max")
     if floor is not None:
         peak = _mapped(peak, lambda v: maximum(v, floor), f"{name}.shift")
     powers = compute(x.shape, lambda *i: exp(widened(x[i]) - peak[rows.of(i)]), name=f"{name}.exp")
-    return peak, powers, rows.reduced(total, lambda i: powers[i], f"{name}.sum")
+    return peak, powers, rows.reduced(total, lambda i: term(powers, i, 0), f"{name}.sum")
 
 
 def _along(function: str, x: Tensor, dim: int) -> Rows:
@@ -142,12 +147,23 @@ def attention(
     scores = compute(shape, score, name=f"{name}.scores")
     may_see_none = attn_mask is not None or may_be_zero(shape[-1])
     floor = float(np.finfo(work).min) if may_see_none else None
-    _, weights, sums = _exponentials(scores, Rows(shape, [count + 1]), name, floor)
+    _, weights, sums = _exponentials(scores, Rows(shape, [count + 1]), name, floor, is_causal)
     reciprocal = _mapped(
         sums, lambda v: where(v == 0, 0, 1 / v) if may_see_none else 1 / v, f"{name}.reciprocal"
     )
-    mixed = matmul(weights, value, name=f"{name}.weighted")
+    mixed = (_lower_product if is_causal else matmul)(weights, value, name=f"{name}.weighted")
     return compute(mixed.shape, lambda *i: (mixed[i] * reciprocal[i[:-1]]).astype(dtype), name=name)
+
+
+def _lower_product(weights: Tensor, value: Tensor, /, *, name: str) -> Tensor:
+    """`weights @ value`, without the weights above the diagonal."""
+    (k,) = running_over({"k": value.shape[-2]}).values()
+
+    def element(*i: Value) -> Value:
+        factors = weights[(*i[:-1], k)], broadcast_read(value, (*i[:-2], k, i[-1]))
+        return total(where(k <= i[-2], factors[0] * factors[1].astype(weights.dtype), 0), [k])
+
+    return compute((*weights.shape[:-1], value.shape[-1]), element, name=name)
 
 
 def _scores_shape(

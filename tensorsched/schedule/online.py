@@ -4,8 +4,13 @@ The plain form needs a row's maximum before any weight, so the whole row must be
 row is cut into pieces. Each piece has its own maximum, and its weights and sums are relative to
 that. The pieces are then combined by a reduction that rescales whichever side has the lower
 maximum. `find_softmax` says which stages this applies to.
+
+A causal softmax leaves its masked terms out. Here they take part with a weight of 0, so a value that
+is not finite gives NaN even where it is masked.
 """
 
+from tensorsched.ir.expr import TRUE
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,11 +55,14 @@ def find_softmax(state: State, stage: int) -> Softmax | None:
         return None
     score, shift = result.args[0].args
     peaks, along = reads_in([shift]), weights.axes[-1]
-    if len(peaks) != 1 or along in shift.vars or not _reduces(state, peaks[0], "max", score, along):
+    mask = _mask_of(state, score)
+    if len(peaks) != 1 or along in shift.vars:
+        return None
+    if not _reduces(state, peaks[0], "max", (mask, score), along):
         return None
     for mixed in state.consumers(stage):
         plan = state.plans[mixed]
-        term = _only_term(plan.definition, "add")
+        guard, term = _only_term(plan.definition, "add") or (TRUE, None)
         is_plain = all(x in plan.loops and x not in plan.kinds for x in plan.reduce_axes)
         if term is None or not is_op(term, "mul") or not is_plain:
             continue
@@ -69,19 +77,36 @@ def find_softmax(state: State, stage: int) -> Softmax | None:
                 or any(key in x.vars or x.reads for x in row)
             ):
                 continue
-            for total in reads_in(plan.definition.results):
-                if _reduces(state, total, "add", weight, key):
+            (own_mask,) = substitute([mask], dict(zip(weights.axes, weight.indices, strict=True)))
+            for total in reads_in(plan.definition.results) if guard in (TRUE, own_mask) else ():
+                if _reduces(state, total, "add", (own_mask, weight), key):
                     return Softmax(score, peaks[0], weight, factor, total, mixed)
     return None
 
 
-def _only_term(definition: Definition, operator: str) -> Expr | None:
+def _mask_of(state: State, score: Expr) -> Expr:
+    """The test of indices outside which the score is -inf, and so its weight is 0."""
+    if isinstance(score, Read) and score.buffer in state.producers:
+        source = _source(state, score)
+        result = source.results[source.outputs.index(score.buffer)]
+        (score,) = substitute([result], dict(zip(source.axes, score.indices, strict=True)))
+    return _guarded(score, Const(-math.inf, score.dtype))[0]
+
+
+def _guarded(term: Expr, neutral: Expr) -> tuple[Expr, Expr]:
+    is_guarded = is_op(term, "select") and is_op(term.args[0], "nonneg")
+    return (term.args[0], term.args[1]) if is_guarded and term.args[2] is neutral else (TRUE, term)
+
+
+def _only_term(definition: Definition, operator: str) -> tuple[Expr, Expr] | None:
+    """The test of indices that guards the term, if any, and the term without it."""
     reduction = definition.reduction
     if reduction is None or (len(reduction.terms), len(reduction.axes)) != (1, 1):
         return None
     (combined,), monoid = reduction.monoid.combined, reduction.monoid
     is_plain = is_op(combined, operator) and set(combined.args) == {*monoid.left, *monoid.right}
-    return reduction.terms[0] if is_plain and len(definition.results) == 1 else None
+    found = _guarded(reduction.terms[0], monoid.identity[0])
+    return found if is_plain and len(definition.results) == 1 else None
 
 
 def _source(state: State, read: Read) -> Definition:
@@ -89,8 +114,13 @@ def _source(state: State, read: Read) -> Definition:
     return state.plans[state.producers[read.buffer]].definition
 
 
-def _reduces(state: State, read: Read, operator: str, term: Expr, along: Var) -> bool:
-    """Whether the element that is read reduces `term` by `operator`, as `along` runs."""
+def _reduces(
+    state: State, read: Read, operator: str, wanted: tuple[Expr, Expr], along: Var
+) -> bool:
+    """Whether the element that is read reduces a term by `operator`, as `along` runs.
+
+    `wanted` has the softmax's mask, which may guard the term, and the term.
+    """
     if read.buffer not in state.producers:
         return False
     source = _source(state, read)
@@ -98,10 +128,12 @@ def _reduces(state: State, read: Read, operator: str, term: Expr, along: Var) ->
     if theirs is None or source.reduce_axes[0].extent != along.extent:
         return False
     axes = (*source.axes, *source.reduce_axes)
-    both = term, *substitute([theirs], dict(zip(axes, (*read.indices, along), strict=True)))
+    exprs = *wanted, *substitute(theirs, dict(zip(axes, (*read.indices, along), strict=True)))
     # An axis of one element may be written as its variable, or as 0.
-    single = {var: ZERO for each in both for var in each.vars if var.extent == 1}
-    return len(set(substitute(both, single))) == 1
+    single = {var: ZERO for each in exprs for var in each.vars if var.extent == 1}
+    mask, term, guard, their_term = substitute(exprs, single)
+    masked = make.select(guard, their_term, Const(-math.inf, their_term.dtype))
+    return guard in (TRUE, mask) and term in (their_term, masked)
 
 
 def _finished(state: State, read: Read, total: Expr) -> Expr:

@@ -54,10 +54,12 @@ def versions_of(state: State) -> Iterator[tuple[Expr, State]]:
     left = {name: (size.lo, size.hi) for name, size in sizes.items()}
     for ranges, version in state.versions:
         cuts = [x for x, (lo, hi) in ranges.items() if lo > left[x][0] or hi < left[x][1]]
+        if any(hi < left[x][0] or lo > left[x][1] for x, (lo, hi) in ranges.items()):
+            continue  # Earlier versions have taken all its sizes.
+        test = make.all_of(_test(sizes[name], ranges[name], left[name]) for name in cuts)
+        yield test, version.resized(within(version.sizes, left))
         if not cuts:
-            yield TRUE, version
             return
-        yield make.all_of(_test(sizes[name], *ranges[name]) for name in cuts), version
         (lo, hi), (least, most) = ranges[cuts[0]], left[cuts[0]]
         if len(cuts) == 1 and lo <= least:
             left[cuts[0]] = max(least, hi + 1), most
@@ -66,5 +68,6 @@ def versions_of(state: State) -> Iterator[tuple[Expr, State]]:
     yield TRUE, state.resized(within(state.sizes, left)) if state.versions else state
 
 
-def _test(size: SizeVar, lo: int, hi: int) -> Expr:
-    return make.op("and", index.at_most(lo, size), index.at_most(size, hi))
+def _test(size: SizeVar, wanted: tuple[int, int], known: tuple[int, int]) -> Expr:
+    above = index.at_most(wanted[0], size) if wanted[0] > known[0] else TRUE
+    return make.op("and", above, index.at_most(size, wanted[1]) if wanted[1] < known[1] else TRUE)

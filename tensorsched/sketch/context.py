@@ -30,11 +30,12 @@ class Context:
     target: Target
     scheduled: set[int] = field(default_factory=set)  # stages that a rule has already taken
     constant: set[Buffer] = field(default_factory=set)  # arrays that are known at build time
-    # For a schedule with sizes, which the rules see with a number for each. `stretchy` has the axes
-    # that may be much longer than they seem. All versions share `packings`, so that each constant
-    # is held once: the first chooses them and each other one `follows`. `version` tells their knobs
-    # apart.
-    stretchy: Set[Var] = frozenset()
+    # For a schedule with sizes, which the rules see with a number for each. `symbolic` has the axes
+    # whose extents are such numbers, and `stretchy` those that may be much longer than they seem.
+    # All versions share `packings`, so that each constant is held once: the first chooses them and
+    # each other one `follows`. `version` tells their knobs apart.
+    symbolic: set[Var] = field(default_factory=set)
+    stretchy: set[Var] = field(default_factory=set)
     packings: dict[Buffer, Packing] | None = None
     follows: bool = False
     version: str = ""
@@ -44,13 +45,19 @@ class Context:
         self.constant.update(array for array in self.state.arrays if array.data is not None)
         for number in self.state.stages():
             definition = self.definition(number)
-            is_steady = self.stretchy.isdisjoint(definition.variables)
+            is_steady = self.symbolic.isdisjoint(definition.variables)
             if definition.inputs and self.constant.issuperset(definition.inputs) and is_steady:
                 self.constant.update(definition.outputs)
 
     def packing_of(self, array: Buffer) -> Packing | None:
         """The packing that an earlier version chose, if any."""
         return self.packings.get(array) if self.packings and self.follows else None
+
+    def inherit(self, new: int, old: Definition) -> None:
+        """The axes of a stage that `rfactor` has made are symbolic as those of `old` were."""
+        for kind in self.symbolic, self.stretchy:
+            names = {axis.name for axis in old.variables if axis in kind}
+            kind.update(x for x in self.definition(new).variables if x.name in names)
 
     def stage(self, number: int) -> Stage:
         return Stage(self.state, number)

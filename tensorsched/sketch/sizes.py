@@ -71,10 +71,19 @@ def sized_rules(schedule: Schedule, knobs: Knobs, target: Target) -> None:
     main = rules.trace_for(aims, "")
     versions = [found for size in aims for found in _versions(rules, aims, size, main)]
     kept = sorted(versions, key=lambda version: -version.gain)[:_MAX_VERSIONS]
+    for size in aims:
+        if size.lo == 0 and _leaves_no_work(state, aims, size):
+            specialize(state, {size.name: (0, 0)})
     for version in sorted(kept, key=lambda version: version.most - version.least):
         ranges = {version.size.name: (version.least, version.most)}
         _replay(specialize(state, ranges), version.trace)
     _replay(state, main)
+
+
+def _leaves_no_work(state: State, aims: Mapping[SizeVar, int], size: SizeVar) -> bool:
+    """Whether plain loops will do where the size is 0. The others then need no test for that."""
+    points = [costs.points(plan.definition) for plan in state.plans.values()]
+    return evaluated(max(points, key=lambda each: evaluated(each, aims)), {size: 0}) == 0
 
 
 def _versions(
@@ -112,17 +121,17 @@ class _Rules:
         self, sizes: Mapping[SizeVar, int], name: str, small: SizeVar | None = None
     ) -> Trace:
         """`small` is the size that stays near its number in this version."""
-        stand_in, stretchy = self._state.resized(sizes), set[Var]()
+        stand_in, symbolic, stretchy = self._state.resized(sizes), set[Var](), set[Var]()
+        exact = {small} if small and sizes[small] == 1 else set()
         for number, plan in stand_in.plans.items():
-            pairs = zip(
-                self._state.plans[number].definition.variables,
-                plan.definition.variables,
-                strict=True,
-            )
+            own = self._state.plans[number].definition.variables
+            pairs = list(zip(own, plan.definition.variables, strict=True))
+            symbolic.update(new for old, new in pairs if old.sizes - exact)
             stretchy.update(new for old, new in pairs if old.sizes - {small})
         context = Context(
             handle_of(stand_in), self._knobs, self._target,
-            stretchy=stretchy, packings=self._packings, version=name, follows=self._has_run,
+            symbolic=symbolic, stretchy=stretchy,
+            packings=self._packings, version=name, follows=self._has_run,
         )  # fmt: skip
         cpu_rules(context)
         self._has_run = True

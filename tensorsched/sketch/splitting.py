@@ -68,4 +68,6 @@ def factor_out(context: Context, number: int, parts: int, multiple: int) -> int 
     if at == len(axes) - 1 and size > multiple:
         size += -size % multiple
     outer, _ = stage.split(stage.reduce_axes[at], size)
-    return context.schedule[context.schedule.rfactor(stage, outer)]._number
+    partial = context.schedule[context.schedule.rfactor(stage, outer)]._number
+    context.inherit(partial, definition)
+    return partial

@@ -127,6 +127,10 @@ class StageLoops:
             return False
         return dim.extent == math.prod(var.extent for var in dim.vars) or dim.axis in self._outer
 
+    def may_be_ragged(self, dim: Dim) -> bool:
+        """Whether the loop may leave lanes idle in its last vector."""
+        return bool(dim.extent % self.lanes) or not self.context.symbolic.isdisjoint(dim.vars)
+
     def split(self, dim: Dim, size: int) -> tuple[Dim, Dim]:
         """The outer and the inner loop. `stride` is meaningful only for the inner one."""
         outer, inner = self.stage.split(dim.axis, size)
@@ -169,15 +173,18 @@ class StageLoops:
         one that is split, its part of a block is a multiple of `multiple`.
         """
         at = len(dims)
-        while (
-            at and dims[at - 1].extent <= max(size, multiple) and not self.stretches(dims[at - 1])
-        ):
+
+        def must_split(at: int) -> bool:
+            """However long a loop gets, there must be blocks: of tasks, or of terms."""
+            return self.stretches(dims[at - 1]) and (at == 1 or dims[at - 1].axis.is_reduction)
+
+        while at and dims[at - 1].extent <= max(size, multiple) and not must_split(at):
             at -= 1
             size, multiple = size // dims[at].extent, 1
         if not at:
             return [], list(dims)
         part = costs.even_part(dims[at - 1].extent, size, multiple)
-        if self.stretches(dims[at - 1]):
+        if dims[at - 1].extent <= size:
             part = max(size // multiple, 1) * multiple
         if part == 1:
             return list(dims[:at]), list(dims[at:])
