@@ -47,7 +47,6 @@ from tensorsched.ir.stmt import (
     Block,
     For,
     If,
-    LoopKind,
     Stmt,
     Store,
     all_expressions,

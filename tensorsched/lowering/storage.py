@@ -31,7 +31,7 @@ from dataclasses import dataclass
 
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import span
-from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var
+from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var, is_op
 from tensorsched.ir.extents import ceil_div, is_fixed
 from tensorsched.language.definition import Array
 from tensorsched.schedule.regions import Geometry
@@ -114,6 +114,8 @@ def safe_to_read(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     It may let an index stray into another row, since the value of such a read is never used.
     """
     flat = index.flatten(indices, buffer.strides)
+    if any(is_op(each, "size_mod") for each in indices):  # A fused loop needs no division so.
+        return make.within([flat], [buffer.size])
     return (
         TRUE if make.within([flat], [buffer.size]) is TRUE else make.within(indices, buffer.shape)
     )

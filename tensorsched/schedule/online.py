@@ -9,7 +9,6 @@ A causal softmax leaves its masked terms out. Here they take part with a weight 
 is not finite gives NaN even where it is masked.
 """
 
-from tensorsched.ir.expr import TRUE
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ import numpy as np
 
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import ZERO, Const, Expr, Monoid, Read, Var, is_op
+from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Monoid, Read, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import reads_in, replace_nodes, substitute

@@ -58,7 +58,7 @@ def schedule_elementwise(loops: StageLoops) -> None:
 def _map(loops: StageLoops, threads: int) -> None:
     *dims, last = loops.spatial
     # Short rows that would leave lanes idle are fused, if every read is contiguous across them.
-    while dims and loops.may_be_ragged(last) and loops.is_contiguous(dims[-1], last):
+    while dims and loops.gains_by_fusing(last) and loops.is_contiguous(dims[-1], last):
         if last.extent >= _SHORT_ROW_VECTORS * loops.lanes and not loops.stretches(last):
             break
         last = loops.fuse([dims.pop(), last])

@@ -67,7 +67,7 @@ def _reusing_loops(loops: StageLoops, along: Dim) -> list[Dim]:
 def schedule_rows(loops: StageLoops) -> None:
     threads, along = loops.choose_threads(), _vector_loop(loops)
     terms = [dim for dim in loops.reducing if dim is not along]
-    while terms and loops.may_be_ragged(along) and loops.is_contiguous(terms[-1], along):
+    while terms and loops.gains_by_fusing(along) and loops.is_contiguous(terms[-1], along):
         along = loops.fuse([terms.pop(), along])
     dims, tile, reusing = list(loops.spatial), list[Dim](), _reusing_loops(loops, along)
     # A tile with two sides may fill the registers, except for a quarter that holds the operands.

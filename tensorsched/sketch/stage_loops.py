@@ -127,9 +127,14 @@ class StageLoops:
             return False
         return dim.extent == math.prod(var.extent for var in dim.vars) or dim.axis in self._outer
 
-    def may_be_ragged(self, dim: Dim) -> bool:
-        """Whether the loop may leave lanes idle in its last vector."""
-        return bool(dim.extent % self.lanes) or not self.context.symbolic.isdisjoint(dim.vars)
+    def gains_by_fusing(self, dim: Dim) -> bool:
+        """Whether the loop may leave lanes idle in its last vector, which a fused one would not.
+
+        In an attached stage, the masks of a fused symbolic loop would divide in every lane.
+        """
+        if self.context.symbolic.isdisjoint(dim.vars):
+            return bool(dim.extent % self.lanes)
+        return self.is_root
 
     def split(self, dim: Dim, size: int) -> tuple[Dim, Dim]:
         """The outer and the inner loop. `stride` is meaningful only for the inner one."""
