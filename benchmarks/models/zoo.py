@@ -32,7 +32,11 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE_HEADS, HEAD_WIDTH = 3, 64
 CACHE_NAMES = [f"past_key_values.{n}.{part}" for n in range(30) for part in ("key", "value")]
 # A question about the colour of the sky, in the model's chat format.
-PROMPT = [int(token) for token in ["1", "4093", "198", "36971", "281", "253", "1443", "9079", "8545", "1701", "260", "6376", "314", "4461", "411", "1194", "284", "2382", "418", "21822", "28", "347", "585", "288", "253", "7436", "811", "30", "2", "198", "1", "520", "9531", "198"]]  # fmt: skip
+PROMPT = [
+    1, 4093, 198, 36971, 281, 253, 1443, 9079, 8545, 1701, 260, 6376, 314, 4461, 411,
+    1194, 284, 2382, 418, 21822, 28, 347, 585, 288, 253, 7436, 811, 30, 2, 198,
+    1, 520, 9531, 198,
+]  # fmt: skip
 
 
 def inputs_of(name: str) -> dict[str, np.ndarray]:

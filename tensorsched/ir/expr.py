@@ -11,6 +11,8 @@ time. To order extents, use the functions of `ir.extents`, since `<` on an expre
 
 from __future__ import annotations
 
+from typing import ParamSpec
+from functools import lru_cache, wraps
 import itertools
 import math
 import os
@@ -99,6 +101,8 @@ class Expr:
 
 
 _Node = TypeVar("_Node", bound=Expr)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def new_node(cls: type[_Node], dtype: DType, args: tuple[Expr, ...]) -> _Node:
@@ -291,6 +295,19 @@ class Reduce(Expr):
             node.reads = True  # it may become a stage of its own, and so a read
             node = _intern(key, node)
         return node
+
+
+def remembered(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Caches a function of expressions. A read would keep its tensor alive, so none is cached."""
+    cached: Any = lru_cache(maxsize=4096)(function)
+
+    @wraps(function)
+    def either(*args: _P.args, **options: _P.kwargs) -> _R:
+        has_reads = any(isinstance(each, Expr) and each.reads for each in args)
+        found: _R = (function if has_reads else cached)(*args, **options)
+        return found
+
+    return either
 
 
 def is_op(expr: Expr, *names: str) -> bool:

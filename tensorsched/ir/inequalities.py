@@ -14,7 +14,7 @@ from collections.abc import Sequence, Set
 from functools import lru_cache
 
 from tensorsched.ir import index, polynomials
-from tensorsched.ir.expr import ZERO, Expr, Linear, Op, Var, is_op
+from tensorsched.ir.expr import ZERO, Expr, Linear, Op, Var, is_op, remembered
 
 # A proof takes apart at most this many atoms in a row, and each may double the cases.
 _MOST_STEPS = 6
@@ -78,11 +78,10 @@ def is_nonneg(expr: Expr, given: Sequence[Expr] = ()) -> bool:
     """Whether `expr >= 0` is sure, if each of `given` is at least 0."""
     if expr.lo >= 0 or expr.hi < 0 or not expr.sizes:
         return expr.lo >= 0
-    # The cache must hold no read, which would keep a tensor's contents alive.
-    return (_is_nonneg.__wrapped__ if expr.reads else _is_nonneg)(expr, tuple(given))
+    return _is_nonneg(expr, tuple(given))
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def _is_nonneg(expr: Expr, given: tuple[Expr, ...]) -> bool:
     # A variable has a value only while its range is not empty.
     ranges = {x for var in expr.vars if var.sizes for x in _if_not_empty(var.extent)}
@@ -96,6 +95,7 @@ def _if_not_empty(extent: int) -> list[Expr]:
     return [last_index(extent), *(last_index(each) for each in factors if each.lo >= 0)]
 
 
+@remembered
 def _holds(expr: Expr, facts: tuple[Expr, ...], steps: int) -> bool:
     if expr.lo >= 0 or expr.hi < 0 or not steps:
         return expr.lo >= 0

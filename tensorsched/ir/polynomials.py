@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tensorsched.ir import index, inequalities
-from tensorsched.ir.expr import ZERO, Const, Expr, is_op
+from tensorsched.ir.expr import ZERO, Const, Expr, is_op, remembered
 from tensorsched.ir.types import INDEX
 
 ONE = Const(1, INDEX)
@@ -40,11 +40,16 @@ def factors_of(atom: Expr) -> tuple[Expr, list[Expr]]:
     return core, [atom, *reversed(factors)]
 
 
+@remembered
+def _text(factor: Expr) -> str:
+    return repr(factor)
+
+
 def monomial(core: Expr, factors: Sequence[Expr]) -> Expr:
     if not factors:
         return core
     # Sorted by text, since a record's key must not depend on which size a process made first.
-    whole = reduce(index.product_atom, sorted(factors, key=repr) if factors[1:] else factors)
+    whole = reduce(index.product_atom, sorted(factors, key=_text) if factors[1:] else factors)
     return whole if core is ONE else index.product_atom(core, whole)
 
 
@@ -54,6 +59,7 @@ def _monomials(expr: Expr) -> list[tuple[Expr, list[Expr], int]]:
     return [*found, (ONE, [], offset)] if offset else found
 
 
+@remembered
 def product(a: Expr, b: Expr) -> Expr:
     """One of the two depends on sizes alone."""
     return index.weighted_sum(
@@ -108,6 +114,7 @@ def _exact_quotient(expr: Expr, divisor: Expr) -> Expr | None:
     return None
 
 
+@remembered
 def quotient(expr: Expr, divisor: Expr) -> Expr:
     terms, offset = index.terms_of(divisor)
     if (content := math.gcd(offset, *terms.values())) > 1:
@@ -126,6 +133,7 @@ def quotient(expr: Expr, divisor: Expr) -> Expr:
     return index.add(found, index.atom("size_div", (rest, divisor), *bounds))
 
 
+@remembered
 def remainder(expr: Expr, divisor: Expr) -> Expr:
     if (exact := _exact_quotient(expr, divisor)) is not None:
         return index.sub(expr, index.mul(exact, divisor))
@@ -135,6 +143,7 @@ def remainder(expr: Expr, divisor: Expr) -> Expr:
     return index.atom("size_mod", (rest, divisor), 0, max(divisor.hi - 1, 0))
 
 
+@remembered
 def undivided(expr: Expr) -> Expr | None:
     """An index with the same sign as `limit - x // n` or `x // n - limit`, and with no division."""
     moving = [(x, c) for x, c in index.terms_of(expr)[0].items() if not x.is_of_sizes]
@@ -146,11 +155,14 @@ def undivided(expr: Expr) -> Expr | None:
     return index.weighted_sum(((index.mul(rest, divisor), 1), (dividend, sign)), -(sign < 0))
 
 
+@remembered
 def rejoined(expr: Expr) -> Expr:
     """Replaces `x // n * n + x % n` by `x`, where `n` or a common factor of the two is a size.
 
     This is how a fused loop, or a reshape, is seen to run through memory in order.
     """
+    if not any(is_op(factors_of(x)[0], "mod", "size_mod") for x in index.terms_of(expr)[0]):
+        return expr
     found = coefficients(expr)
     for core, weight in found.items():
         if is_op(core, "mod", "size_mod"):

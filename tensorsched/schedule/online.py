@@ -5,8 +5,8 @@ row is cut into pieces. Each piece has its own maximum, and its weights and sums
 that. The pieces are then combined by a reduction that rescales whichever side has the lower
 maximum. `find_softmax` says which stages this applies to.
 
-A causal softmax leaves its masked terms out. Here they take part with a weight of 0, so a value that
-is not finite gives NaN even where it is masked.
+A causal softmax leaves its masked terms out. Here they take part with a weight of 0, so a value
+that is not finite gives NaN even where it is masked.
 """
 
 import math

@@ -17,8 +17,8 @@ from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State
 from tensorsched.target import Target
 
-# These are hand-set estimates, in cycles: to wait for the stage before and start the loops, to combine one vector of
-# totals with the others, and to load and store one vector.
+# These are hand-set estimates, in cycles: to wait for the stage before and start the loops, to
+# combine one vector of totals with the others, and to load and store one vector.
 _START_CYCLES, _FOLD_CYCLES, _MOVE_CYCLES = 40, 6, 2
 
 
