@@ -17,7 +17,7 @@ from tensorsched import limits
 from tensorsched.frontends.generalization import Place
 from tensorsched.frontends.torch.arithmetic import SYMBOLIC
 from tensorsched.frontends.torch.nodes import example_of
-from tensorsched.frontends.torch.tensors import Order, as_array, inverse, permuted
+from tensorsched.frontends.torch.tensors import Order, as_array, hint_of, inverse, permuted
 
 
 class Arguments:
@@ -48,6 +48,17 @@ class Arguments:
                 argument = len(orders) + len(self._numbers)
                 self.axis_names |= {(argument, 0): name, (argument, 1): None}
                 self._numbers.append(n)
+
+    def includes(self, other: "Arguments") -> bool:
+        """Whether these shapes seem to be the other's, with more of the axes symbolic."""
+        mine, theirs = self._extents, other._extents
+        opened = [x for x in mine if self.axis_names[x] and not other.axis_names.get(x)]
+        return bool(opened and mine.keys() == theirs.keys()) and all(
+            hint_of(theirs[x]) > 1
+            if self.axis_names[x]
+            else not other.axis_names[x] and hint_of(mine[x]) == hint_of(theirs[x])
+            for x in mine
+        )
 
     def of(self, values: Sequence[Any]) -> list[Any]:
         """The arguments of one call."""

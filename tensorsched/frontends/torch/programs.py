@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.generalization import Names
 from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh
@@ -46,6 +47,7 @@ class Programs:
             if self._programs.get(key) is not program:  # Another thread was first. Share its work.
                 return self.call_for(values)
             program = self._programs[key] = new
+            _unload_superseded(new)
             program.watchers += [
                 weakref.ref(values[n], lambda _: self._programs.pop(key, None))
                 for n in self._parameters
@@ -97,6 +99,23 @@ class _Program:
         self.jitted = _Function(model, options, arguments.axis_names)
 
 
+# Those of all graphs. Unlike a WeakSet, this can be copied while other threads add to it.
+_programs: set[weakref.ref[_Program]] = set()
+
+
+def _unload_superseded(new: _Program) -> None:
+    """Dynamo keeps the graph for a model's first shapes, but turns to a more general one first.
+
+    The old graph's packed weights are freed, since their layout may differ from the new one's.
+    Should it be called after all, it is loaded again.
+    """
+    for old in [each for reference in [*_programs] if (each := reference())]:
+        is_same_model = new.weights.addresses and old.weights.addresses == new.weights.addresses
+        if is_same_model and new.arguments.includes(old.arguments):
+            old.jitted.unload()
+    _programs.add(weakref.ref(new, _programs.discard))
+
+
 class _Function(Jitted):
     """Only the axes with a name are sizes, and those are from the first call."""
 
@@ -106,3 +125,6 @@ class _Function(Jitted):
 
     def _axis_names(self, signature: Signature) -> Names:
         return self._symbols
+
+    def unload(self) -> None:
+        self._entries = Entries()

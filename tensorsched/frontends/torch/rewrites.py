@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorsched.frontends.torch.nodes import example_of
-from tensorsched.frontends.torch.operators.layers import affine
+from tensorsched.frontends.torch.operators.layers import affine, linear
 from tensorsched.frontends.torch.tensors import order_of
 
 aten = torch.ops.aten
@@ -23,6 +23,22 @@ def rewrite(graph: Graph) -> None:
             _put_in_memory_order(node)
         elif node.target is aten._assert_tensor_metadata.default:  # which capture has checked
             graph.erase_node(node)
+    for node in list(graph.nodes):
+        if node.target in (affine, aten.mm.default, aten.addmm.default) and not node.kwargs:
+            _read_weight_in_place(node)
+
+
+def _read_weight_in_place(product: Node) -> None:
+    """A product with one row reads each weight once, so a copy in another order gains nothing.
+
+    A language model's steps then need no weights beside those that are packed for its prompts.
+    """
+    args = product.args
+    x, weight, *bias = (*args[1:], args[0]) if product.target is aten.addmm.default else args
+    if weight.target is aten.t.default and example_of(weight).ndim == 2:
+        source, rows = weight.args[0], example_of(x).shape[:-1]
+        if _same(rows, [1] * len(rows)) and order_of(example_of(source)) is None:
+            product.target, product.args = linear, (x, source, *bias)
 
 
 def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:

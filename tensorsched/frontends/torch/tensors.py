@@ -17,9 +17,13 @@ TYPE_NAMES: dict[Any, str] = {getattr(torch, name): name for name in ELEMENT_TYP
 Order = tuple[int, ...] | None
 
 
-def _examples(sizes: Sequence[Any]) -> list[int]:
+def hint_of(size: Any) -> int:
     """A symbolic size has the value that it had at capture. Asking by `int` would fix it."""
-    return [size if isinstance(size, int) else size.node.hint for size in sizes]
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def _examples(sizes: Sequence[Any]) -> list[int]:
+    return [*map(hint_of, sizes)]
 
 
 def _fills_memory(tensor: Any, order: Sequence[int]) -> bool:
@@ -51,15 +55,28 @@ def is_dense(tensor: Any) -> bool:
     return _fills_memory(tensor, order_of(tensor) or range(tensor.ndim))
 
 
+class _Exported:
+    """Skips the checks in `Tensor.__dlpack__`, which take longer than all the rest."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return torch.to_dlpack(self._tensor)
+
+
 def as_array(tensor: Any, order: Order = None) -> NDArray[Any]:
     """Through DLPack, since `.numpy()` would forbid the tensor ever to be resized."""
-    if is_flagged(tensor) and not tensor.is_neg():
+    if tensor.is_neg():
+        tensor = tensor.detach().resolve_neg()
+    elif is_flagged(tensor):
         return borrowed_array(tensor, order)
-    tensor = tensor.detach().resolve_neg()
     if tensor.dtype is torch.bfloat16:
-        array = np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16.numpy)
+        array = np.from_dlpack(_Exported(tensor.detach().view(torch.int16))).view(BFLOAT16.numpy)
     else:
-        array = np.from_dlpack(tensor)
+        array = np.from_dlpack(_Exported(tensor))
     return array.transpose(order) if order else array
 
 

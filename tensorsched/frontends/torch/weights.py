@@ -34,6 +34,8 @@ class Weights:
         # Only now, since watching a weight may have moved its storage.
         self.arrays = {n: borrowed_array(values[n], order) for n, order in orders.items()}
         self._addresses = self._addresses_of(values)
+        # Those of the large weights tell one model from another.
+        self.addresses = {values[n].const_data_ptr() for n in self._large}
         self._small = [n for n in orders if n not in self._large]
         self._memory = [_bytes_of(self.arrays[n]) for n in self._small]
         self._copies = [*map(bytearray, self._memory)]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tensorsched.frontends.torch import programs
+from tensorsched.frontends.torch import calls_of, programs
 from tests.frontends.pytorch.helpers import assert_same, compiled, ours
 
 
@@ -41,6 +41,24 @@ def test_the_first_shape_gets_fixed_code_and_the_others_share_one(traces):
     assert traces == [False, True]
 
 
+def test_the_first_shapes_code_is_unloaded_once_other_code_serves_it():
+    model = compiled(nn.Linear(128, 128))
+    one, five, seven = (calls_of(model, [torch.ones(n, 128)], {})[0][0] for n in (1, 5, 7))
+    assert five is seven and one._entries.loaded()  # Dynamo keeps a batch of 1 apart.
+    torch.compiler.reset()
+    model = compiled(nn.Linear(128, 128))
+    five, seven = (calls_of(model, [torch.ones(n, 128)], {})[0][0] for n in (5, 7))
+    assert seven._entries.loaded() and not five._entries.loaded()
+
+
+def test_one_row_reads_a_layers_weight_in_place():
+    layer, x = nn.Linear(256, 256), torch.randn(1, 1, 256)
+    ((jitted, arguments),) = calls_of(model := compiled(layer), [x], {})
+    (part,) = jitted.graph(*arguments)._parts
+    assert not part.module.derived
+    assert_same(model(x), layer(x))
+
+
 def test_without_dynamic_shapes_each_gets_fixed_code(traces):
     check_calls(torch.sin, [(torch.randn(n),) for n in (2, 3, 4)], dynamic=False)
     assert traces == [False] * 3
@@ -49,7 +67,7 @@ def test_without_dynamic_shapes_each_gets_fixed_code(traces):
 FUNCTIONS = {
     "views": lambda x: x.flatten(2).mT.reshape(x.shape[0], -1, 1, 3).expand(-1, -1, 2, -1) + 1,
     "slices": lambda x: torch.cat([x[:, :, 1:-1], x[:, :, ::2], x[:, :, -1:]], 2)[..., :-1] * 2,
-    "new tensors": lambda x: x + torch.arange(0.0, x.shape[3]) + x.new_full(x.shape[2:], x.shape[0]),
+    "new tensors": lambda x: torch.arange(0.0, x.shape[3]) + x.new_full(x.shape[2:], x.shape[0]),
     "sizes as values": lambda x: (x > 1 / x.shape[2]) * x.sum(3, True) / x.shape[3] ** 0.5,
     "size arithmetic": lambda x: x.sum() + torch.ones(
         torch.sym_max(x.shape[2], x.shape[3]) // 2, torch.sym_min(x.shape[0], 3), x.numel() % 2 + 2

@@ -18,31 +18,41 @@ def affine(x: Any, weight: Any, bias: Any = None) -> Any:
     return x @ weight if bias is None else x @ weight + bias
 
 
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """As `affine`, with a weight that has a row for each result, as `nn.Linear` has."""
+    return affine(x, weight.T, bias)
+
+
 @lowers("mm.default bmm.default mv dot")
 def _affine(dtype: str, x: Any, weight: Any, bias: Any = None) -> Any:
-    return _addmm(dtype, bias, x, weight)
+    return _with_bias(partial(ops.matmul, x, weight), dtype, bias)
 
 
-LOWERINGS[affine] = _affine
+def _linear(dtype: str, x: Any, weight: Any, bias: Any = None) -> Any:
+    return _with_bias(partial(ops.einsum, "...k,jk->...j", x, weight, name="linear"), dtype, bias)
+
+
+LOWERINGS |= {affine: _affine, linear: _linear}
 
 
 @lowers("addmm.default baddbmm.default")
 def _addmm(dtype: str, bias: Any, x: Any, weight: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _with_bias(partial(ops.matmul, x, weight), dtype, bias, beta, alpha)
+
+
+def _with_bias(multiply: Any, dtype: str, bias: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     """With a `beta` of 0, not even a NaN in the bias counts."""
     if bias is None:
-        return ops.matmul(x, weight)
+        return multiply()
     work = working_type(dtype)
 
     def scaled(term: Any, factor: Any) -> Any:
-        return (
-            term if isinstance(factor, int | float) and factor == 1 else term * cast(factor, work)
-        )
+        is_one = isinstance(factor, int | float) and factor == 1
+        return term if is_one else term * cast(factor, work)
 
-    product = scaled(ops.matmul(x, weight, out_dtype=work), alpha)
-    return cast(
-        product + scaled(cast(bias, work), beta) if isinstance(beta, Tensor) or beta else product,
-        dtype,
-    )
+    product = scaled(multiply(out_dtype=work), alpha)
+    has_bias = isinstance(beta, Tensor) or beta
+    return cast(product + scaled(cast(bias, work), beta) if has_bias else product, dtype)
 
 
 @lowers("convolution")

@@ -1,6 +1,5 @@
 """Operators that pick, move and join elements."""
 
-from tensorsched.ops.movement import as_divisor
 import itertools
 import operator
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers, number
 from tensorsched.language import Value, compute, where
 from tensorsched.language.sizes import at_least, at_most
+from tensorsched.ops.movement import as_divisor
 
 
 @lowers("view.default _unsafe_view")
