@@ -18,7 +18,7 @@ from tensorsched.frontends.torch.interpret import interpret
 from tensorsched.frontends.torch.nodes import example_of
 from tensorsched.frontends.torch.tensors import inverse, order_of, permuted
 from tensorsched.frontends.torch.weights import Weights
-from tensorsched.graph.compiled import Options
+from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.language.tensor import borrowed_constant
 
 # A weight that has changed this often, each time within so many calls, becomes an argument.
@@ -125,6 +125,11 @@ class _Function(Jitted):
 
     def _axis_names(self, signature: Signature) -> Names:
         return self._symbols
+
+    def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
+        """The profiler and the tuner get the code that serves the call, with its sizes."""
+        arrays: list[Any] = []
+        return self._entry(self._signature(args, kwargs, arrays)).compiled, arrays
 
     def unload(self) -> None:
         self._entries = Entries()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import autotune
 from tensorsched.frontends.torch import calls_of, programs
 from tests.frontends.pytorch.helpers import assert_same, compiled, ours
 
@@ -123,6 +124,15 @@ def test_a_number_that_pytorch_refuses_is_refused_after_others(function, bad):
     with pytest.raises(RuntimeError):
         model(x, bad)
     assert_same(model(x, 3), function(x, 3))
+
+
+def test_tuning_takes_the_code_with_sizes(tmp_path, traces):
+    layer, log = nn.Linear(64, 64), tmp_path / "log.jsonl"
+    model = compiled(layer, dynamic=True)
+    assert autotune.tune_model(model, torch.randn(32, 64), seconds=1, log=log).kernels
+    x = torch.randn(45, 64)
+    assert_same(model(x), layer(x))
+    assert traces == [True, True]  # before and after the log
 
 
 def messages_of(function, calls):
