@@ -6,6 +6,8 @@ needs versions for one size instead of two. The memory is the same, so the call 
 
     y[b, t, j] = sum(x[b, t, k] * w[k, j])            y[r, j] = sum(x[r, k] * w[k, j])
 
+A batch of 1 is joined too, so that it shares its tuning records with a batch of any size.
+
 Likewise, a late layer of a convolutional network knows its image's height only as `(h + 31) // 32`.
 That becomes a size, so that the versions are for the extents that its loops really have.
 """
@@ -18,7 +20,7 @@ from typing import TypeVar
 from tensorsched import limits
 from tensorsched.graph.structure import can_fault
 from tensorsched.ir import index
-from tensorsched.ir.expr import Buffer, Expr, Read, SizeVar, Var
+from tensorsched.ir.expr import ZERO, Buffer, Expr, Read, SizeVar, Var
 from tensorsched.ir.extents import as_extent, is_fixed, typical
 from tensorsched.ir.walk import rewrite
 from tensorsched.language.definition import Array, Computation, Definition
@@ -54,7 +56,7 @@ def _shapes(computation: Computation) -> list[tuple[int, ...]]:
 
 def _pairs(computation: Computation) -> list[Pair]:
     pairs = (pair for shape in _shapes(computation) for pair in itertools.pairwise(shape))
-    return [(a, b) for a, b in dict.fromkeys(pairs) if not is_fixed(a) and not is_fixed(b)]
+    return [(a, b) for a, b in dict.fromkeys(pairs) if (a == 1 or not is_fixed(a)) and not is_fixed(b)]
 
 
 def _atoms(computation: Computation) -> list[Expr]:
@@ -102,6 +104,8 @@ def _joined_stage(stage: Definition, pair: Pair, arrays: dict[Buffer, Array]) ->
         places = _places([axis.extent for axis in axes], pair)
         for n in places:
             whole[axes[n : n + 2]] = Var(f"{axes[n].name}_{axes[n + 1].name}", pair[0] * pair[1])
+            if pair[0] == 1:  # Reads have a 0 in the place of such an axis.
+                whole[ZERO, axes[n + 1]] = whole[axes[n : n + 2]]
         return _merged(axes, places, [whole[axes[n : n + 2]] for n in places])
 
     def joined_read(node: Expr) -> Expr:

@@ -102,9 +102,9 @@ def _versions(
             odd = {**aims, size: max(each.aim - 1, 1)}
             before, after = rules.cycles(serving, odd), rules.cycles(trace, odd)
             if before - after > max(_LEAST_GAIN * before, _LEAST_CYCLES):
-                ends = (
-                    (int(each.most == 1), each.most) if ranges is below else (each.least, size.hi)
-                )
+                # It has no upper end, since a record may be replayed for a wider range.
+                above = each.least, limits.TENSOR_ELEMENTS
+                ends = (int(each.most == 1), each.most) if ranges is below else above
                 yield _Version(size, *ends, trace, 1 - after / before)
                 serving = trace
 
