@@ -13,7 +13,13 @@ import tensorsched as ts
 from autotune.cli import arrays, terminal
 from autotune.cli.dimensions import Range, ranges_in, refuse_unknown
 from autotune.cli.workload import Spec, shape_in
-from autotune.measure.inputs import Values, aligned, example_inputs, plausible
+from autotune.measure.inputs import (
+    Values,
+    aligned,
+    example_inputs,
+    has_ranges_from_inputs,
+    plausible,
+)
 from autotune.measure.probes import probes_of
 from tensorsched.codegen.module import parameters_of
 from tensorsched.ir.expr import Buffer
@@ -72,6 +78,15 @@ def feed_computation(computation: Computation, spec: Spec) -> Feed:
         return [Slot(name, each.dtype, each.shape) for name, each in pairs]
 
     given, sizes = _given(slots_of(computation.inputs), spec.inputs), {**probes_of(computation)[0]}
+    if has_ranges_from_inputs(computation):
+        pairs = zip(names, computation.inputs, strict=True)
+        integers = [name for name, each in pairs if each.dtype.is_integer]
+        if missing := [name for name in integers if not isinstance(given.get(name), np.ndarray)]:
+            flags = " ".join(f"--input {shlex.quote(name)}=FILE.npy" for name in missing)
+            raise ts.Error(
+                "a reduction's range comes from the inputs' values, so integers cannot be made "
+                f"up. Add {flags}."
+            )
     for size in size_sources(computation.inputs, computation.distinct_sizes):
         shape = getattr(given.get(names[size.argument]), "shape", ())
         if size.axis < len(shape):

@@ -56,7 +56,9 @@ def _shapes(computation: Computation) -> list[tuple[int, ...]]:
 
 def _pairs(computation: Computation) -> list[Pair]:
     pairs = (pair for shape in _shapes(computation) for pair in itertools.pairwise(shape))
-    return [(a, b) for a, b in dict.fromkeys(pairs) if (a == 1 or not is_fixed(a)) and not is_fixed(b)]
+    return [
+        (a, b) for a, b in dict.fromkeys(pairs) if (a == 1 or not is_fixed(a)) and not is_fixed(b)
+    ]
 
 
 def _atoms(computation: Computation) -> list[Expr]:

@@ -11,8 +11,6 @@ time. To order extents, use the functions of `ir.extents`, since `<` on an expre
 
 from __future__ import annotations
 
-from typing import ParamSpec
-from functools import lru_cache, wraps
 import itertools
 import math
 import os
@@ -20,7 +18,8 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.types import BOOL, INDEX, DType, Number

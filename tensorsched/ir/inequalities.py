@@ -11,7 +11,6 @@ The proofs are sound but not complete. A failed one leaves a mask or a check in 
 """
 
 from collections.abc import Sequence, Set
-from functools import lru_cache
 
 from tensorsched.ir import index, polynomials
 from tensorsched.ir.expr import ZERO, Expr, Linear, Op, Var, is_op, remembered

@@ -43,6 +43,12 @@ def test_a_kernel_is_tuned_for_the_worker_and_has_its_times(command, address):
     assert result["tuned_seconds"] == pytest.approx(min(finals), rel=0.2)
 
 
+def test_a_range_of_sizes_is_tuned_on_the_worker(command, address):
+    words = "relu", "nx16", "--dim", "n=1:8", "--cluster", address, "--trials", 1
+    first, *_ = records.read(command("tune", *words, "--json").json["log"])
+    assert (first.status, first.threads) == ("ok", 1) and {"n": 8} in first.probes
+
+
 def test_a_model_is_tuned_for_the_worker(command, address, encoder):
     ran = command("tune", "encoder.onnx", "1x4", "--cluster", address, "--seconds", 1)
     assert ran.status == 0 and f"1 thread, at {address}" in ran.out

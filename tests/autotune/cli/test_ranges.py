@@ -1,5 +1,7 @@
 """Commands that are given a range of sizes with --dim."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,15 @@ def test_an_operator_is_tuned_shown_and_timed_for_its_range(command):
     assert script["kernel"](np.ones((3, 16), "f4")).shape == (3, 8)
     assert command("run", "--input", "13x16", "--json").json["outputs"][0]["shape"] == [13, 8]
     assert command("profile", "--json").json["kernels"][0]["flops"] == 2 * 4 * 16 * 8
+
+
+def test_ranges_from_data_are_not_made_up(command):
+    sample = Path(__file__).parents[2] / "records" / "computation_version_2.jsonl"
+    ran = command("bench", sample)
+    assert ran.status == 1 and "Add --input starts=FILE.npy --input columns=FILE.npy" in ran.err
+    given = {"x": [1.0, 10], "values": [2.0, 3, 4], "starts": [0, 1, 3], "columns": [1, 0, 1]}
+    np.savez("given.npz", **given)
+    assert command("run", sample, "--input", "given.npz", "--json").json["outputs"][0]["max"] == 43
 
 
 @pytest.mark.parametrize(
