@@ -104,6 +104,8 @@ def _holds(expr: Expr, facts: tuple[Expr, ...], steps: int) -> bool:
     # The outermost atom goes first, since taking it apart may cancel those inside it.
     for atom in sorted(terms, key=lambda atom: -atom.depth):
         factors = polynomials.factors_of(atom)[1]
+        if not factors:
+            continue
         part = max(factors, key=lambda each: each.depth)
         factors.remove(part)
         if isinstance(part, Op) and all(each.lo >= 0 for each in factors):

@@ -147,7 +147,7 @@ start:
   %needless = icmp eq i64 %bytes, 0
   br i1 %needless, label %go, label %take
 take:
-  %block = call ptr @take_block(i64 %bytes)
+  %block = call ptr @take_arena(i64 %bytes)
   %no.memory = icmp eq ptr %block, null
   br i1 %no.memory, label %starve, label %go
 starve:

@@ -11,8 +11,20 @@
 ; Nobody waits for this lock: whoever finds it taken does without the spares.
 @spares_busy = internal global i32 0
 
-; A block of at least `bytes`, or null.
+; A block of at least `bytes`, or null. It may be held for long, so it wastes a quarter at most.
 define internal ptr @take_block(i64 %bytes) nounwind {
+  %block = call ptr @take_spare_or_new(i64 %bytes, i1 false)
+  ret ptr %block
+}
+
+; An arena is soon given back, so any larger spare serves. One that outgrows all spares replaces
+; them. Calls of many sizes thus keep one arena for each calling thread, not one for each size.
+define internal ptr @take_arena(i64 %bytes) nounwind {
+  %block = call ptr @take_spare_or_new(i64 %bytes, i1 true)
+  ret ptr %block
+}
+
+define internal ptr @take_spare_or_new(i64 %bytes, i1 %is.arena) nounwind {
 start:
   %large = icmp uge i64 %bytes, $recycle_from
   br i1 %large, label %lock, label %fresh
@@ -21,7 +33,8 @@ lock:
   br i1 %locked, label %search, label %fresh
 search:
   %count = load i64, ptr @spare_count
-  %slack = lshr i64 %bytes, 2
+  %quarter = lshr i64 %bytes, 2
+  %slack = select i1 %is.arena, i64 $spare_limit, i64 %quarter
   br label %next
 next:  ; The newest first, since it may still be in the cache.
   %after = phi i64 [%count, %search], [%index, %try]
@@ -40,7 +53,13 @@ hit:
   call void @unlock_spares()
   ret ptr %spare
 miss:
-  %block = call ptr @allocate_block(i64 %bytes)
+  br i1 %is.arena, label %make.room, label %allocate
+allocate:  ; With a little to spare, the block serves again for a result that grows call by call.
+  %sixteenth = lshr i64 %bytes, 4
+  %roomy = call i64 @llvm.uadd.sat.i64(i64 %bytes, i64 %sixteenth)
+  %is.small = icmp ult i64 %roomy, $huge_page
+  %wanted = select i1 %is.small, i64 %roomy, i64 %bytes
+  %block = call ptr @allocate_block(i64 %wanted)
   %failed = icmp eq ptr %block, null
   br i1 %failed, label %make.room, label %allocated
 allocated:

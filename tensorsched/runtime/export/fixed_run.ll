@@ -13,7 +13,7 @@ gather:
   br i1 %usable, label %take, label %refuse
 take:
   %bytes = call i64 @scratch_bytes(ptr %model, i64 $arena_bytes, i64 $thread_bytes)
-  %arena = call ptr @take_block(i64 %bytes)
+  %arena = call ptr @take_arena(i64 %bytes)
   %status = call i32 @enter(ptr @${name}.entry, ptr %model, ptr %buffers, ptr %arena)
   call void @give_block(ptr %arena)
   ret i32 %status

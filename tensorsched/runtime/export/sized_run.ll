@@ -86,7 +86,7 @@ take:
   %private.at = getelementptr i64, ptr %answers, i64 1
   %private = load i64, ptr %private.at
   %bytes = call i64 @scratch_bytes(ptr %model, i64 %shared, i64 %private)
-  %arena = call ptr @take_growing_arena(i64 %bytes)
+  %arena = call ptr @take_arena(i64 %bytes)
   %status = call i32 @enter(ptr @${name}.entry, ptr %model, ptr %buffers, ptr %arena)
   call void @give_block(ptr %arena)
   ret i32 %status
@@ -134,37 +134,6 @@ out.of.range:
   ret i32 $SIZE_OUT_OF_RANGE
 refuse:
   ret i32 $BAD_ARGUMENT
-}
-
-; An arena of at least `bytes`, or null. A spare of any larger size serves, and one that is too
-; small is replaced. So an export keeps one arena for each thread that calls it at once, where
-; `take_block` alone would keep one for nearly every size that it has seen.
-define internal ptr @take_growing_arena(i64 %bytes) nounwind {
-start:
-  %locked = call i1 @lock_spares()
-  br i1 %locked, label %look, label %allocate
-look:
-  %count = load i64, ptr @spare_count
-  %none = icmp eq i64 %count, 0
-  br i1 %none, label %unlock, label %take
-unlock:
-  call void @unlock_spares()
-  br label %allocate
-take:
-  %newest = sub i64 %count, 1
-  %spare = call ptr @remove_spare(i64 %newest)
-  call void @unlock_spares()
-  %capacity = call i64 @capacity(ptr %spare)
-  %fits = icmp uge i64 %capacity, %bytes
-  br i1 %fits, label %reuse, label %replace
-reuse:
-  ret ptr %spare
-replace:
-  call void @free_block(ptr %spare)
-  br label %allocate
-allocate:
-  %arena = call ptr @take_block(i64 %bytes)
-  ret ptr %arena
 }
 
 define internal i64 @element_count(ptr %extents, i64 %rank) nounwind {
