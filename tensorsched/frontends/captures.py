@@ -27,6 +27,8 @@ from tensorsched.language import Tensor
 # The search runs before and after each trace, so it must stay cheap beside one.
 _MOST_OBJECTS = 10_000
 _MOST_BYTES = 1 << 30
+# A glance is taken at every new shape, which with a growing cache means at every call.
+_MOST_BYTES_AT_A_GLANCE = 64 << 10
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RANDOM_MODULES = "numpy.random", "random", "_random", "secrets", "scipy.stats"
 _RANDOM_NAMES = "rand", "urandom", "secrets", "uuid"
@@ -82,15 +84,20 @@ class Captures:
             with contextlib.suppress(Exception):
                 self._visit(found)
 
-    def digests(self) -> Digests:
-        """For each place, something that changes when its value does."""
-        digests, room = Digests(self._lengths), _MOST_BYTES
+    def digests(self, at_a_glance: bool = False) -> Digests:
+        """For each place, something that changes when its value does.
+
+        An array that is too large to read shows only when another takes its place.
+        """
+        digests = Digests(self._lengths)
+        room = _MOST_BYTES_AT_A_GLANCE if at_a_glance else _MOST_BYTES
         for place, (_, value, _) in self.found.items():
             if isinstance(value, np.ndarray):
                 stored = value[(*(slice(None if step else 1) for step in value.strides), ...)]
                 is_read = stored.nbytes <= room and not isinstance(value, np.memmap)
                 room -= stored.nbytes * is_read
-                digests[place] = value.shape, value.dtype, is_read and _checksum(stored)
+                content = _checksum(stored) if is_read else at_a_glance and id(value)
+                digests[place] = value.shape, value.dtype, content
             elif isinstance(value, Hashable) and not isinstance(value, Tensor):
                 digests[place] = Static(value)
         return digests

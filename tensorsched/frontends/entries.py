@@ -2,13 +2,14 @@
 
 import itertools
 import traceback
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from tensorsched.errors import ComputeError
 from tensorsched.forks import ProcessLock
+from tensorsched.frontends import outer_state
+from tensorsched.frontends.captures import Digests
 from tensorsched.frontends.generalization import (
     Family,
     Names,
@@ -52,6 +53,8 @@ class Traceable(Protocol):
 
     def _axis_names(self, signature: Signature) -> Names: ...
 
+    def _glance(self, signature: Signature) -> Digests: ...
+
     def _new_entry(
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
     ) -> Specialization: ...
@@ -70,16 +73,13 @@ class Entries:
 
     def serving(self, signature: Signature, function: Traceable) -> Specialization:
         """What serves a call. It is traced now if nothing does."""
-        key, shapes = _family_of(signature)
-        if not is_number(*itertools.chain(*shapes)):
-            raise TypeError("a placeholder has no values to call with. Give it to .graph().")
-        if (entry := self._found(signature, key, shapes)) is None:
+        if (entry := self._found(signature, function)) is None:
             options = function._options
             if options.dynamic is False or resolve_target(options.target).gpu:
                 entry = self.exact(signature, function)
             else:
-                with self._lock(key).held():
-                    entry = self._found(signature, key, shapes)
+                with self._lock(_family_of(signature)[0]).held():
+                    entry = self._found(signature, function)
                     entry = entry or self._for_new_shapes(signature, function)
         if len(self.recent) >= _MOST_RECENT:
             self.recent.clear()
@@ -101,10 +101,15 @@ class Entries:
         with _finding_lock.held():
             return _tracing_locks.setdefault((id(self), key), ProcessLock())
 
-    def _found(self, signature: Signature, key: Hashable, shapes: Shapes) -> Specialization | None:
+    def _found(self, signature: Signature, function: Traceable) -> Specialization | None:
+        """A new shape sees outer values as they are now, whether or not its code is new."""
+        if entry := self._exact.get(signature):
+            return entry
+        key, shapes = _family_of(signature)
         general = (each for each, family in self._general.copy().items() if family == key)
-        fitting = (each for each in general if each.reach.includes(shapes))
-        return self._exact.get(signature) or next(fitting, None)
+        fitting = [each for each in general if each.reach.includes(shapes)]
+        glance = function._glance(signature) if fitting else {}
+        return next((each for each in reversed(fitting) if each.is_current(glance)), None)
 
     def _for_new_shapes(self, signature: Signature, function: Traceable) -> Specialization:
         key, shapes = _family_of(signature)
@@ -125,7 +130,7 @@ class Entries:
                 self._warn(function, _described(error))
             return entry
         self._note_guards(family, sizes, entry, function)
-        self._keep_general(entry, key)
+        self._keep_general(entry, key, function._glance(signature))
         return entry
 
     def _note_guards(
@@ -155,15 +160,16 @@ class Entries:
     def _warn(self, function: Traceable, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            outer_state.warn_the_caller(
                 f"{getattr(function, '__name__', 'the function')} is compiled again for each new "
-                f"shape, since {reason}. Pass dynamic=False to accept that.",
-                RuntimeWarning,
-                stacklevel=_depth_of_the_caller(),
+                f"shape, since {reason}. Pass dynamic=False to accept that."
             )
 
-    def _keep_general(self, entry: Specialization, key: Hashable) -> None:
-        """Fixed code that it can replace is unloaded first, so that no weight is held twice."""
+    def _keep_general(self, entry: Specialization, key: Hashable, glance: Digests) -> None:
+        """Code that it replaces is unloaded first, so that no weight is held twice."""
+        for other, family in self._general.copy().items():
+            if family == key and not other.is_current(glance):
+                self._general.pop(other, None)
         for signature in self._exact.copy():
             family, shapes = _family_of(signature)
             is_fixed = family == key and is_number(*itertools.chain(*shapes))
@@ -208,8 +214,3 @@ def _described(error: Exception) -> str:
     line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
     text = str(error).removeprefix(f"{line}: ").rstrip(".")
     return f"{line or 'it'} cannot be traced with symbolic sizes ({type(error).__name__}: {text})"
-
-
-def _depth_of_the_caller() -> int:
-    frames = enumerate(traceback.walk_stack(None))
-    return next((depth + 1 for depth, frame in frames if users_line([frame])), 1)

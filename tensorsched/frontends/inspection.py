@@ -17,6 +17,7 @@ from tensorsched.builder import Trace, build
 from tensorsched.codegen.module import Module
 from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.jit import Jitted
+from tensorsched.frontends.trees import Examples
 from tensorsched.graph.compiled import Compiled, Part
 from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
@@ -156,7 +157,7 @@ def general_call(
     model: Jitted, stand_ins: Sequence[Any], arguments: Sequence[Any]
 ) -> tuple[GraphCall, Callable[[], Any]]:
     """The graph for `stand_ins`, called with `arguments`, and a function that makes the call."""
-    entry = model._exact_entry(model._signature(stand_ins, {}, given := list[Any](), True))
+    entry = model._exact_entry(model._signature(stand_ins, {}, given := Examples(), True))
     real = (x for x, other in zip(arguments, stand_ins, strict=True) if isinstance(other, Tensor))
     arrays = [next(real) if isinstance(each, Tensor) else each for each in given]
     return GraphCall(model, entry.compiled, arrays), lambda: entry.call(*arrays)

@@ -15,7 +15,7 @@ from tensorsched import pickling, records
 from tensorsched.caching import cached_property
 from tensorsched.errors import Error
 from tensorsched.frontends import outer_state
-from tensorsched.frontends.captures import Captures
+from tensorsched.frontends.captures import Captures, Digests
 from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.entries import Signature as Signature
 from tensorsched.frontends.generalization import (
@@ -27,7 +27,7 @@ from tensorsched.frontends.numpy.variables import current_place
 from tensorsched.frontends.randomness import traced_without_noise
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.statics import RecentStatics, Static
-from tensorsched.frontends.trees import form_of, forms_of
+from tensorsched.frontends.trees import Examples, form_of, forms_of
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, requested
 from tensorsched.graph.passes import Switches, chosen
@@ -101,7 +101,7 @@ class Jitted:
 
     def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         """The graph for these arguments, and the array for each of its inputs."""
-        arrays: list[Any] = []
+        arrays = Examples()
         return self._exact_entry(self._signature(args, kwargs, arrays, True)).compiled, arrays
 
     def _take_records_from(self, log: records.Log) -> None:
@@ -131,15 +131,27 @@ class Jitted:
     def _axis_names(self, signature: Signature) -> Names:
         return {}
 
+    def _argument_names(self, signature: Signature) -> list[str]:
+        forms, keywords, _ = signature
+        count = len(forms) - len(keywords)
+        unnamed = (f"args.{n}" for n in range(len(self._names), count))
+        return [*self._names[:count], *unnamed, *keywords]
+
+    def _captures(self, signature: Signature) -> Captures:
+        pairs = zip(self._argument_names(signature), signature[0], strict=True)
+        statics = {name: form[1] for name, form in pairs if isinstance(form[1], Static)}
+        return Captures(self._function, statics)
+
+    def _glance(self, signature: Signature) -> Digests:
+        return self._captures(signature).digests(at_a_glance=True)
+
     def _new_entry(
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
     ) -> Specialization:
         """`example` has a value for each size in the signature."""
         assumed = Guards(example or {}, current_place)
         forms, keywords, _ = signature
-        count = len(forms) - len(keywords)
-        names = [*self._names[:count], *(f"args.{n}" for n in range(len(self._names), count))]
-        names += keywords
+        count, names = len(forms) - len(keywords), self._argument_names(signature)
 
         def function(*values: object) -> object:
             named = dict(zip(keywords, values[count:], strict=True))
@@ -149,25 +161,24 @@ class Jitted:
             with tracing():
                 return trace(function, forms, names, assumed if example else None)
 
-        pairs = zip(names, forms, strict=True)
-        statics = {name: form[1] for name, form in pairs if isinstance(form[1], Static)}
-        before = Captures(self._function, statics)
-        frozen = before.digests()
+        before = self._captures(signature)
+        frozen, glance = before.digests(), before.digests(at_a_glance=True)
         label = getattr(self, "__name__", "the function")
         earlier = [each.frozen for each in self._entries.loaded()]
         outer_state.warn_of_changes(label, frozen, earlier)
         try:
             traced = traced_without_noise(trace_once, before, label)
         finally:
-            outer_state.refuse_traced_stores(before, after := Captures(self._function, statics))
+            outer_state.refuse_traced_stores(before, after := self._captures(signature))
         outer_state.warn_of_writes(label, before, after)
         # What the function changes by itself must not be reported again at its next trace.
         frozen = {x: digest for x, digest in frozen.items() if after.is_as_in(before, x)}
+        glance = {x: digest for x, digest in glance.items() if x in frozen}
         graph, guard = simplified(traced.graph, assumed)
         with tracing():  # A user's pass may use NumPy's functions on tensors too.
             compiled = Compiled(graph, self._options, guard)
         traced = traced._replace(graph=graph)
-        return Specialization(forms, traced, compiled, frozen, next(_clock), assumed)
+        return Specialization(forms, traced, compiled, frozen, glance, next(_clock), assumed)
 
 
 def _named_like(function: object) -> object:

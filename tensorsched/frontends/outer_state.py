@@ -4,11 +4,14 @@ A function's Python runs only while it is traced. So what it reads from outside 
 it writes there is written once, and not at each call.
 """
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterable
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.captures import NUMERIC, Captures, Digests, Place
+from tensorsched.frontends.numpy.variables import users_line
 from tensorsched.language import Tensor
 
 _MOST_NAMES_SHOWN = 5
@@ -19,11 +22,11 @@ def warn_of_changes(name: str, now: Digests, earlier: Iterable[Digests]) -> None
     """`earlier` has what the function's other traces froze, the oldest first."""
     latest = {place: digest for each in earlier for place, digest in each.items()}
     if changed := [place for place in now if latest.get(place, now[place]) != now[place]]:
-        _warn(
+        warn_the_caller(
             f"{_listed(changed)} changed since {name} was last traced. What a jitted function "
-            "takes from outside its arguments is frozen when it is traced, so earlier shapes keep "
-            "the old values and this one takes the new. Pass what changes as an argument, or call "
-            "ts.jit again."
+            "takes from outside its arguments is frozen when it is traced, so this shape takes the "
+            "new values and earlier ones may keep the old. Pass what changes as an argument, or "
+            "call ts.jit again."
         )
 
 
@@ -55,7 +58,7 @@ def warn_of_writes(name: str, before: Captures, after: Captures) -> None:
         and before.surplus_reads[place.text.rpartition(".")[2]] > 0
     ]
     if places := [*_stored(before, after), *steps]:
-        _warn(
+        warn_the_caller(
             f"{name} writes to {_listed(places)}, outside its arguments. That happens while it is "
             f"traced, and in no later call. {_KEEP_IN_ARGUMENTS}"
         )
@@ -77,5 +80,8 @@ def _listed(places: list[Place]) -> str:
     return ", ".join(place.text for place in places[:_MOST_NAMES_SHOWN])
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=6)  # the line that called the function
+def warn_the_caller(message: str) -> None:
+    """The warning stands at the user's line that called the function."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), start=1)
+    depth = next((depth for depth, frame in frames if users_line([frame])), 1)
+    warnings.warn(message, RuntimeWarning, stacklevel=depth)

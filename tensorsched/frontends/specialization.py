@@ -19,8 +19,9 @@ from tensorsched.language.guards import Guards
 class Specialization:
     """One signature's graph, and the way from its outputs to what the function returns.
 
-    `frozen` has a digest of each value that the trace took from outside the arguments. `assumed`
-    has what the trace asked about its sizes, and `reach` tells which shapes it serves.
+    `frozen` has a digest of each value that the trace took from outside the arguments, and
+    `glance` has cheaper ones. `assumed` has what the trace asked about its sizes, and `reach` tells
+    which shapes it serves.
     """
 
     def __init__(
@@ -29,13 +30,18 @@ class Specialization:
         traced: Trace,
         compiled: Compiled,
         frozen: Digests,
+        glance: Digests,
         last_use: int,
         assumed: Guards,
     ) -> None:
         self.reach, self.assumed = Reach(traced.graph, compiled._guard), assumed
         self._forms, self._traced, self.compiled, self.frozen = forms, traced, compiled, frozen
-        self.changes_containers = traced.containers is not None
+        self._glance, self.changes_containers = glance, traced.containers is not None
         self.last_use, self._compiling = last_use, ProcessLock()
+
+    def is_current(self, glance: Digests) -> bool:
+        """Whether the values that it froze still look the same."""
+        return all(glance.get(place, digest) == digest for place, digest in self._glance.items())
 
     @cached_property
     def call(self) -> Callable[..., Any]:

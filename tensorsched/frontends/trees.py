@@ -29,6 +29,10 @@ class Leaf(NamedTuple):
     path: str
 
 
+class Examples(list[Any]):
+    """The arguments of a call that will not be run, among which placeholders may stand."""
+
+
 def forms_of(values: Iterable[Any], arrays: list[Any]) -> tuple[Form, ...]:
     """Adds the arrays and numbers in `values` to `arrays`."""
     forms: list[Form] = []
@@ -58,6 +62,8 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
     if isinstance(value, Size) and (convert := as_operand.get()):
         return form_of(convert(value), arrays)
     if isinstance(value, Tensor) and not traced_as.get():  # a placeholder, in place of an example
+        if type(arrays) is not Examples:
+            raise _refusal(value)
         arrays.append(value)
         return ndarray, value.shape, value._array.dtype.numpy
     if isinstance(value, Tensor):
@@ -91,7 +97,11 @@ def _as_array(value: Any) -> ndarray[Any, Any]:
             return foreign_array(value)
     except (TypeError, ValueError, BufferError, RuntimeError):
         pass
-    raise TypeError(
+    raise _refusal(value)
+
+
+def _refusal(value: object) -> TypeError:
+    return TypeError(
         "a jitted function takes and gives plain arrays in this machine's memory, numbers, and "
         f"tuples, lists and dicts of them; got {type(value).__name__}. Convert it, or name the "
         "argument in static="

@@ -92,7 +92,7 @@ def test_methods_and_nested_calls():
 
 def test_the_cache_is_bounded_and_backed_by_the_disk(monkeypatch):
     monkeypatch.setattr(entries, "_MOST_LOADED", 2)
-    f, traces = counted(lambda x: x + 17)
+    f, traces = counted(lambda x: x + 17, dynamic=False)
     for size in 1, 2, 1, 3, 1:
         f(np.zeros(size))
     assert len(traces) == 3

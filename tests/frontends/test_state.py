@@ -262,7 +262,7 @@ def test_a_count_of_traces_is_no_change():
         count += 1
         return x + 1
 
-    jitted = ts.jit(f)
+    jitted = ts.jit(f, dynamic=False)
     with warnings.catch_warnings(action="error"):
         jitted(X), jitted(X[:1]), jitted(X[:2])
     assert count == 3

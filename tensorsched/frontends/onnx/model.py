@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorsched import pickling
 from tensorsched.errors import Error
+from tensorsched.frontends.captures import Digests
 from tensorsched.frontends.generalization import Names, Place, Shapes, without_extents
 from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
@@ -139,7 +140,7 @@ class Model(Jitted):
     ) -> Signature:
         given = self._model.bound(args, kwargs)
         while True:
-            fixed, found = self._fixed, list[Any]()
+            fixed, found = self._fixed, type(arrays)()
             values = {n: _Fixed.of(x) if n in fixed else x for n, x in given.items()}
             held = {n: x for n, x in values.items() if type(x) is _Fixed}
             forms = [(None, x, None) if n in held else form_of(x, found) for n, x in values.items()]
@@ -172,6 +173,10 @@ class Model(Jitted):
             ):
                 found[n, axis] = None if isinstance(size, int) else size or ""
         return found
+
+    def _glance(self, signature: Signature) -> Digests:
+        """A model takes nothing from outside its file."""
+        return {}
 
     def _new_entry(
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
