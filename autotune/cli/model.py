@@ -60,9 +60,10 @@ class OpenedModel:
 
     @property
     def title(self) -> str:
-        """With the shapes of one call."""
+        """With the shapes of one call, and any ranges that its code is for."""
         inputs = ", ".join(str(slot_of(*item)) for item in self.feed.arrays.items())
-        return printable(f"{self.path.name}({inputs})")
+        ranges = ", ".join(f"{name}={each}" for name, each in self.ranges.items())
+        return printable(f"{self.path.name}({inputs})" + f" for {ranges}" * bool(ranges))
 
     @property
     def call(self) -> inspection.GraphCall:
@@ -76,8 +77,8 @@ class OpenedModel:
         call, run = inspection.general_call(model, self.stand_ins, self.arguments)
         if not call.is_served:
             raise ts.Error(
-                f"the model's code for these ranges does not serve {self.title}. Give a size that "
-                "suits it as the typical one, as in --dim NAME=1:64:512."
+                f"{self.title} was traced under a condition that these shapes do not meet. Give a "
+                "size that suits it as the typical one, as in --dim NAME=1:64:512."
             )
         return run
 

@@ -36,7 +36,7 @@ _MOST_NUDGE = 64
 def probes_of(
     computation: Computation, is_allowed: Callable[[Probe], bool] = lambda probe: True
 ) -> list[Probe]:
-    """The typical sizes, then all the sizes together from small to large, then each alone small."""
+    """The typical sizes, then all the sizes together at each level, then each alone at 1."""
     sizes, tops = computation.distinct_sizes, _tops(computation)
 
     def at(values: Iterable[int]) -> dict[str, int]:
@@ -45,13 +45,14 @@ def probes_of(
 
     middle = at(middle_size(tops[x.name]) for x in sizes)
     typical = at(x.typical or middle[x.name] for x in sizes)
-    wanted = [typical, *(at([value] * len(sizes)) for value in _SMALL_SIZES), tops, middle]
-    wanted += [typical | {name: value} for name, value in at([1] * len(sizes)).items()]
+    least, *small = (at([value] * len(sizes)) for value in _SMALL_SIZES)
+    wanted = [typical, least, tops, *small, middle]
+    wanted += [typical | {name: value} for name, value in least.items()]
     probes: list[Probe] = []
     for probe in wanted:
         nudged = ({x.name: min(probe[x.name] + n, x.hi) for x in sizes} for n in range(_MOST_NUDGE))
         found = next(filter(is_allowed, nudged), None)
-        if found is not None and not any(_is_near(found, other) for other in probes):
+        if found is not None and not any(is_near(found, other) for other in probes):
             probes.append(found)
     if not probes:
         raise Error(
@@ -97,8 +98,11 @@ def middle_size(top: int) -> int:
     return math.isqrt(small * top)
 
 
-def _is_near(one: Probe, other: Probe) -> bool:
-    return all(one[name] < 2 * other[name] and other[name] < 2 * one[name] for name in one)
+def is_near(one: Probe, other: Probe) -> bool:
+    """Whether timing both would tell little more than timing one."""
+    return all(
+        max(one[name], other[name]) < 2 * max(min(one[name], other[name]), 1) for name in one
+    )
 
 
 def _tops(computation: Computation) -> dict[str, int]:

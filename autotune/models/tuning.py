@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.cluster import Cluster, connect
 from autotune.measure.inputs import Case
+from autotune.measure.probes import is_near
 from autotune.measure.roofline import flops_and_bytes
 from autotune.models.calls import at_each_probe
 from autotune.models.profiler import Profile, profile, timed
@@ -58,7 +59,7 @@ class Task:
     cases: list[Case] = field(default_factory=list)
 
     def add_case(self, kernel: BoundKernel) -> None:
-        if all(case.sizes != kernel.sizes for case in self.cases):
+        if not any(is_near(case.sizes, kernel.sizes) for case in self.cases):
             self.cases.append(Case(kernel.sizes, kernel.arguments))
 
 

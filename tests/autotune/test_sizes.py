@@ -40,8 +40,8 @@ def rows_probed(weights=W, **options):
 
 
 def test_probes_start_with_the_typical_size_and_spread_over_the_range():
-    assert rows_probed(typical=32, most=512) == [32, 1, 7, 512, 176]
-    assert rows_probed(typical=1) == [1, 7, 61, 300, 135]
+    assert rows_probed(typical=32, most=512) == [32, 1, 512, 7, 176]
+    assert rows_probed(typical=1) == [1, 300, 7, 61, 135]
     assert rows_probed(most=4) == [2, 1, 4]
 
 

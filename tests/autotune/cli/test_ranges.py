@@ -5,10 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tensorsched as ts
 from autotune.cli.dimensions import Range, ranges_in
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, declare, shape_in
 from tensorsched import limits, records
+from tensorsched.frontends.inspection import computations_of
+from tensorsched.language.serial import key_of
 
 MODEL = "encoder.onnx", "--dim", "batch=1", "--dim", "length=1:4:9"
 MATMUL = "matmul", "nx16", "16x8", "--constant", 1, "--dim", "n=1:20"
@@ -51,7 +54,13 @@ def test_a_model_runs_the_code_for_its_range(command, encoder):
 def test_a_model_is_tuned_for_its_range(command, encoder):
     tuned = command("tune", *MODEL, "--seconds", 1, "--log", "my.jsonl", "--json").json
     assert tuned["recorded"] > 0 and tuned["difference"] < 1e-5
-    assert [probe["length"] for probe in records.read("my.jsonl")[0].probes] == [4, 1, 9]
+    assert [[*probe.values()] for probe in records.read("my.jsonl")[0].probes] == [[4], [1], [9]]
+    recorded = {record.key for record in records.read("my.jsonl")}
+    model = ts.from_onnx("encoder.onnx", log="my.jsonl")
+    for length in 3, 5:
+        model(*[np.zeros((1, length), "int64")] * 2, np.ones((1, length, 1), "float32"))
+    (general,) = model._entries.loaded()
+    assert recorded <= set(map(key_of, computations_of(general.compiled)))
 
 
 def test_an_operator_is_tuned_shown_and_timed_for_its_range(command):
