@@ -47,6 +47,8 @@ def reduce_axis(extent: Any, start: Operand = 0, *, name: str = "k") -> Value:
     It may serve several reductions. In a body, both numbers may use its indices or come from data.
     """
     first = _integer(start, "start", checked_name(name))
+    if isinstance(extent, Value) and extent._expr.dtype is INDEX and not extent._expr.vars:
+        extent = maximum(extent, 0)  # It may be what is left of `i - 1` where `i` can only be 0.
     if not isinstance(extent, Value) or (extent._expr.dtype is INDEX and not extent._expr.vars):
         (size,) = checked_shape((extent,), name)
         return ReduceAxis(Var(name, size), first)

@@ -1,0 +1,91 @@
+"""A jitted function that meets several shapes compiles for all of them at once, or says why not."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tensorsched as ts
+from tensorsched.frontends.jit import Jitted
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+ROWS = 4, 9, 1, 33, 6, 2
+
+
+def values(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, "float32")
+
+
+W = values(8, 20)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    made, new_entry = [], Jitted._new_entry
+    monkeypatch.setattr(Jitted, "_new_entry", lambda *given: made.append(0) or new_entry(*given))
+    return made
+
+
+def assert_agrees(function, shapes, **options):
+    jitted = ts.jit(function, **options)
+    for shape in shapes:
+        x = values(*shape)
+        assert_allclose(jitted(x), function(x), atol=1e-4, rtol=1e-4, strict=True)
+
+
+FUNCTIONS = {
+    "dense": lambda x: np.tanh(x @ W),
+    "variance": lambda x: x.var(0) + x.mean(),
+    "reshape": lambda x: x.reshape(-1, 4).sum(0) / x.shape[0],
+    "join": lambda x: np.concatenate([x, x[::-1] * 2]),
+    "difference": lambda x: x[1:] - x[:-1],
+    "last sum": lambda x: np.cumsum(x, 0)[-1],
+    "triangle": lambda x: np.tril(x @ x.T),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_second_shape_compiles_for_all(name, traces):
+    assert_agrees(FUNCTIONS[name], [(n, 8) for n in ROWS])
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(True, 1), (False, 3)])
+def test_the_option(dynamic, count, traces):
+    assert_agrees(lambda x: x.sum(1) + 1, [(2, 3), (5, 3), (4, 7)], dynamic=dynamic)
+    assert len(traces) == count
+
+
+def test_shape_arithmetic_gives_python_numbers():
+    f = ts.jit(lambda x: (x.shape, x.size / 2), dynamic=True)
+    assert [f(values(n, 3)) for n in (2, 5)] == [((2, 3), 3.0), ((5, 3), 7.5)]
+
+
+def test_a_branch_on_a_size_takes_one_trace_for_each_side(traces):
+    assert_agrees(lambda x: x + 1 if x.shape[0] > 5 else x - 1, [(n,) for n in (*ROWS, 5, 50)])
+    assert len(traces) == 3
+
+
+def test_broadcasting_sizes_of_one():
+    f = ts.jit(np.add)
+    for n, m in (3, 3), (5, 5), (1, 4), (6, 1), (0, 1), (7, 7):
+        assert_allclose(f(values(n), values(m)), values(n) + values(m))
+    with pytest.raises(ts.ComputeError, match=r"\(2,\).*\(3,\)"):
+        f(values(2), values(3))
+
+
+def test_one_warning_names_the_line_that_needs_a_number():
+    def total(x):
+        return sum(x[n] for n in range(x.shape[0]))
+
+    line = total.__code__.co_firstlineno + 1
+    with pytest.warns(RuntimeWarning, match=f"test_sizes.py:{line} needs the number") as seen:
+        assert_agrees(total, [(n, 2) for n in (2, 3, 4, 5)])
+    assert [each.filename for each in seen] == [__file__]
+
+
+def test_a_graph_has_the_shapes_that_it_is_given():
+    f = ts.jit(lambda x: np.exp(x) @ W)
+    f(values(2, 8)), f(values(3, 8))
+    assert "3x20" in f.graph(values(3, 8)).source("stablehlo")
+    with pytest.raises(ts.Error, match="fixed shapes"):
+        f.graph(ts.placeholder((ts.size("n"), 8))).source("stablehlo")

@@ -1,0 +1,68 @@
+"""`specialize` gives a schedule alternatives, among which each call's sizes choose."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tensorsched as ts
+from tensorsched import limits, ops
+
+N, M = ts.size("n"), ts.size("m")
+X = ts.placeholder((N, M), name="x")
+Y = ts.compute((N, M), lambda i, j: X[i, j] * 2, name="y")
+
+
+def versioned():
+    s = ts.Schedule(Y)
+    narrow, short = s.specialize(M <= 4), s.specialize((N == 1) & (M < 100))
+    narrow[Y].unroll(narrow[Y].axes[1])
+    short[Y].vectorize(short[Y].split(short[Y].axes[1], 4)[1])
+    s[Y].vectorize(s[Y].split(s[Y].axes[1], 16)[1])
+    s[Y].parallel(s[Y].axes[0])
+    return s
+
+
+def test_every_version_is_right_on_both_sides_of_its_bounds():
+    kernel = ts.build([X], Y, schedule=versioned(), checked=True)
+    assert all(x in kernel.source("loops") for x in ("if m < 5:", "vectorized(4)", "parallel("))
+    for shape in np.broadcast(*np.ix_([0, 1, 2, 300], [0, 1, 4, 5, 99, 100])):
+        x = np.random.default_rng(0).random(shape, "float32")
+        assert_allclose(kernel(x), x * 2)
+
+
+def test_a_trace_holds_the_versions():
+    s = versioned()
+    again = ts.Schedule(Y, trace=s.trace)
+    assert ts.lower([X], Y, schedule=again) == ts.lower([X], Y, schedule=s)
+
+
+@pytest.mark.parametrize("condition", [N < M, (N < 2) | (M < 2), ts.size("other") < 3])
+def test_conditions_that_are_refused(condition):
+    s = ts.Schedule(Y)
+    with pytest.raises(ts.ScheduleError, match="size"):
+        s.specialize(condition)
+    assert s.trace == []
+
+
+def test_versions_are_limited():
+    s = ts.Schedule(Y)
+    versions = [s.specialize(n == N) for n in range(limits.VERSIONS)]
+    with pytest.raises(ts.ScheduleError, match="may have 64 versions"):
+        s.specialize(M == 1)
+    with pytest.raises(ts.ScheduleError, match="no versions"):
+        versions[0].specialize(M == 1)
+
+
+def test_an_unbounded_loop_cannot_be_unrolled():
+    s = ts.Schedule(Y)
+    with pytest.raises(ts.ScheduleError, match=r"(?i)split"):
+        s[Y].unroll(s[Y].axes[0])
+
+
+def test_the_rules_give_one_row_its_own_version():
+    w = np.random.default_rng(0).standard_normal((256, 200), "float32")
+    x = ts.placeholder((N, 256))
+    kernel = ts.build([x], ops.matmul(x, ts.constant(w)), target="cpu")
+    assert "n <" in kernel.source("loops")
+    for rows in 0, 1, 2, 16, 17, 128, 301:
+        assert_allclose(kernel(a := np.ones((rows, 256), "float32")), a @ w, atol=1e-4)
