@@ -102,7 +102,7 @@ def test_a_size_above_its_bound_is_refused():
     x = ts.placeholder(ts.size("n", most=4))
     kernel = ts.build([x], ops.softmax(x))
     assert kernel(values(4)).shape == (4,)
-    with pytest.raises(ValueError, match="n is 5.*from 0 to 4"):
+    with pytest.raises(ValueError, match=r"n is 5.*from 0 to 4"):
         kernel(values(5))
 
 
