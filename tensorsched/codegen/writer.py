@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.values import Values
+from tensorsched.ir import index
+from tensorsched.ir.inequalities import is_nonneg
 from tensorsched.ir.stmt import NOTHING, Block, For, If, Prefetch, Report, Stmt, Store
 
 
@@ -57,6 +59,10 @@ class Writer(ABC):
     def loop(self, loop: For, start: Val, stop: Val) -> None:
         code = self.code
         with code.only_if(code.compare("icmp slt", start, stop)), self.values.scope():
+            if _is_one_edge(loop):
+                self.values.known[loop.var] = start
+                self.statement(loop.body)
+                return
             before, head, latch, after = code.block, *map(code.name, ("loop", "latch", "done"))
             following = Val(code.name(), start.element)
             code.do(f"br label %{head}")
@@ -74,6 +80,15 @@ class Writer(ABC):
                 f"br {code.compare('icmp slt', following, stop)}, label %{head}, label %{after}"
             )
             code.start(after)
+
+
+def _is_one_edge(loop: For) -> bool:
+    """Whether a loop along a size runs once at most, which LLVM seldom sees by itself.
+
+    Without the loop, the edge's masks depend on the sizes alone, and leave the loops around it.
+    """
+    spare = index.sub(index.add(loop.start, 1), loop.stop)
+    return bool(loop.start.sizes) and is_nonneg(spare)
 
 
 def _is_simple(stmt: Stmt) -> bool:

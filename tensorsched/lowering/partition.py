@@ -161,6 +161,8 @@ def _is_constant(condition: Expr, context: _Context) -> bool:
 
 def _edge(tile: Stmt, context: _Context) -> Stmt:
     """Skips the copies of an unrolled loop that lie past the end of a symbolic extent."""
+    if isinstance(tile, Block) and not tile.buffers and not _has_rolled_loop(tile):
+        return map_children(tile, lambda part: _edge(part, context))
     if not isinstance(tile, For) or tile.kind != "unrolled" or _has_rolled_loop(tile):
         return _descend(tile, context)
     nest = [tile]
@@ -173,10 +175,13 @@ def _edge(tile: Stmt, context: _Context) -> Stmt:
         for each in reversed(nest):
             body = body if each is rolled else replace(each, body=body)
         if live := _test_of_life(rolled.var, body, context):
-            body = when(live, _simplify(body, context.facts.given(live)))
+            body = when(live, _simplify(body, facts := context.facts.given(live)))
             accesses = reads_in(all_expressions(tile))
             if any(isinstance(x.buffer, Accumulator) and rolled.var in x.vars for x in accesses):
                 return replace(rolled, body=body)  # Only constants may index the totals.
+            if has_vectors and len(nest) == 1:  # Only the last of its vectors needs a mask.
+                inside = replace(context, outer=context.outer | {rolled.var}, facts=facts)
+                body = when(live, _versions(_simplify(body, facts), inside, 2))
             return _tests_to_bounds(replace(rolled, kind="serial"), rolled.start, rolled.stop, body)
     return _descend(tile, context)
 
@@ -263,6 +268,10 @@ def _tests_to_bounds(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
         return _tests_to_bounds(whole, low, high, when(rest, body.then))
     if var in rest.vars or whole.kind == "parallel" or (low is not start and high is not stop):
         return loop(var, start, stop, whole.kind, body)
+    if (low, high) == (start, stop) and stop.sizes and not rest.reads:
+        # With the test outside, the bounds depend on the sizes alone and are worked out once.
+        sides = body.then, body.otherwise
+        return when(rest, *(_tests_to_bounds(whole, start, stop, side) for side in sides))
     if low is start:
         middle, before, after = (
             make.select(rest, index.maximum(high, start), start),

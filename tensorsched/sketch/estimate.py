@@ -18,8 +18,9 @@ from tensorsched.schedule.state import State
 from tensorsched.target import Target
 
 # These are hand-set estimates, in cycles: to wait for the stage before and start the loops, to
-# combine one vector of totals with the others, and to load and store one vector.
-_START_CYCLES, _FOLD_CYCLES, _MOVE_CYCLES = 40, 6, 2
+# combine one vector of totals with the others, to load and store one vector, and to work out the
+# bounds of a loop over terms.
+_START_CYCLES, _FOLD_CYCLES, _MOVE_CYCLES, _BOUNDS_CYCLES = 40, 6, 2, 10
 
 
 def estimated_cycles(state: State, sizes: Mapping[SizeVar, int], target: Target) -> float:
@@ -62,7 +63,9 @@ def _stage_cycles(
     results = math.prod(extents[x] for x in rolled if not x.is_reduction)
     finish = _FOLD_CYCLES if plan.vector_loop and plan.vector_loop.is_reduction else _MOVE_CYCLES
     latency = costs.LATENCY * vectors / totals
-    return runs * (steps * max(step, latency) + results * totals * finish + _START_CYCLES)
+    term_loops = sum(x.is_reduction and general[stage].extents[x] != 1 for x in rolled)
+    each = totals * finish + term_loops * _BOUNDS_CYCLES
+    return runs * (steps * max(step, latency) + results * each + _START_CYCLES)
 
 
 def _used(plan: Plan, loop: Loop, extent: int, whole: int, lanes: int) -> int:
