@@ -93,8 +93,8 @@ def score(values: Sequence[float]) -> float:
 
 
 def middle_size(top: int) -> int:
-    """Halfway, on a logarithmic scale, from the small sizes to the top."""
-    small = _SMALL_SIZES[-1] if top > 2 * _SMALL_SIZES[-1] else 1
+    """Halfway to the top, on a logarithmic scale, from a small size that is well below it."""
+    small = max((size for size in _SMALL_SIZES if 4 * size < top), default=1)
     return math.isqrt(small * top)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import autotune
 import tensorsched as ts
+from autotune import tuner
 from autotune.measure.inputs import Case
 from autotune.measure.local import workload_of
 from autotune.measure.probes import probes_of, score
@@ -42,6 +43,7 @@ def rows_probed(weights=W, **options):
 def test_probes_start_with_the_typical_size_and_spread_over_the_range():
     assert rows_probed(typical=32, most=512) == [32, 1, 512, 7, 176]
     assert rows_probed(typical=1) == [1, 300, 7, 61, 135]
+    assert rows_probed(most=200) == [37, 1, 200, 7]
     assert rows_probed(most=4) == [2, 1, 4]
 
 
@@ -80,6 +82,12 @@ def test_one_record_serves_any_range_and_no_fixed_shape(log):
     fixed = computation_of(*dense(61))
     assert not records.find(fixed, CPU, log)
     assert History(fixed, CPU, log).near()  # It still seeds the search for that shape.
+
+
+def test_a_range_is_not_tuned_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(tuner, "_local_target", lambda *_: resolve_target("cuda:sm_90"))
+    with pytest.raises(ts.Error, match="Tune each shape that matters"):
+        autotune.tune(*dense(ts.size("n")), target="cuda", log=False)
 
 
 def test_knobs_that_no_probe_feels_are_left_out():

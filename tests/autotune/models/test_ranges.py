@@ -7,11 +7,13 @@ import autotune
 import tensorsched as ts
 from autotune.models import tuning
 from autotune.models.calls import at_each_probe
+from autotune.report.script import script_of
 from autotune.search.budget import Budget
 from autotune.tuner import search
 from tensorsched import records
 from tensorsched.frontends.inspection import bound_kernels, calls_of
 from tensorsched.graph import jobs
+from tensorsched.language import serial
 
 W = np.random.default_rng(0).standard_normal((32, 32), "float32") / 8
 TOKENS = ts.placeholder((ts.size("b", typical=2, most=4), ts.size("t", typical=5, most=20), 32))
@@ -84,9 +86,13 @@ def test_a_function_that_generalises_finds_the_records(tmp_path, tune_briefly, t
 
 
 def test_a_kernel_whose_inputs_do_not_show_its_sizes(tmp_path, tune_briefly):
-    def thinned(x):
-        return np.cumsum(np.cumsum(x[::2])[::3] * 2)
+    def triangular(x):
+        return x + ts.scan(x.shape, lambda total, i: total + i, init=np.int64(0))
 
-    log, model = tmp_path / "model.jsonl", ts.jit(thinned)
-    profile = autotune.tune_model(model, ts.placeholder(ts.size("n", most=99)), log=log)
-    assert len({record.key for record in records.read(log) if record.final}) == len(profile.kernels)
+    model = ts.jit(triangular, passes={"fusion": False})
+    log = tmp_path / "model.jsonl"
+    autotune.tune_model(model, ts.placeholder(ts.size("n", most=99), "int64"), log=log)
+    (record, *_) = (x for x in records.read(log) if not x.computation["inputs"])
+    assert record.status == "ok" and len(record.probes) > 2
+    exec(script_of(record, serial.from_json(record.computation)), script := {})
+    assert script["kernel"](np.zeros((4, 0), "float32")).tolist() == [0, 1, 3, 6]
