@@ -22,6 +22,9 @@ from tensorsched.language.sizes import Size
 Lowering = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)
 
+# A traced number cannot be tested while tracing, and is taken to fit these types.
+_WIDE_TYPES = "bool", "int64", "bfloat16", "float32", "float64"
+
 LOWERINGS: dict[Any, Lowering] = {}
 
 
@@ -62,7 +65,7 @@ def fits(x: Any, dtype: Any) -> bool:
 
 def number(x: Any, dtype: str) -> Any:
     """As `cast`, for an argument that PyTorch may refuse if it does not fit."""
-    if is_weak(x) and isinstance(x, Tensor) and dtype not in ("int64", "float32", "float64"):
+    if is_weak(x) and isinstance(x, Tensor) and dtype not in _WIDE_TYPES:
         raise ComputeError(f"a number that varies may be out of the range of {dtype}")
     if not fits(x, getattr(torch, dtype)):
         raise ComputeError(f"{x} is out of the range of {dtype}")
