@@ -15,7 +15,7 @@ from tensorsched.frontends.torch.tensors import TYPE_NAMES
 # Beyond those that PyTorch takes apart to reach its core set.
 _MORE = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
-    addmv adaptive_max_pool2d diagonal_scatter elu hardtanh linalg_vector_norm native_batch_norm
+    addmv adaptive_max_pool2d elu hardtanh linalg_vector_norm native_batch_norm
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d
 """

@@ -13,7 +13,7 @@ from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers, number
 from tensorsched.language import Value, compute, where
 from tensorsched.language.sizes import at_least, at_most
-from tensorsched.ops.movement import as_divisor
+from tensorsched.ops.movement import as_divisor, inside
 
 
 @lowers("view.default _unsafe_view")
@@ -179,6 +179,20 @@ def _slice_scatter(
 @lowers("select_scatter")
 def _select_scatter(_: str, x: Any, value: Any, dim: int, index: int) -> Any:
     return _written(x, along(x, dim, index), value)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    dtype: str, x: Any, value: Any, offset: int = 0, first: int = 0, second: int = 1
+) -> Any:
+    first, second, value = first % x.ndim, second % x.ndim, cast(value, dtype)
+
+    def element(*i: Value) -> Value:
+        place = i[first] - at_least(-offset, 0)
+        at = [*(k for n, k in enumerate(i) if n not in (first, second)), place]
+        return where((i[second] - i[first] == offset) & inside(at, value.shape), value[at], x[i])
+
+    return compute(x.shape, element, name="diagonal_scatter")
 
 
 @lowers("index_put")
