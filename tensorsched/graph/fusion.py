@@ -40,6 +40,9 @@ from tensorsched.target import Target
 # Each output is a stream of stores, and a core can follow only a few. This limit is set by hand.
 _MAX_SIBLINGS = 6
 
+# Fusion gains most at large sizes, so a small first call must not decide against it for all.
+_LEAST_AIM = 64
+
 
 def unfused(graph: Graph) -> list[FusedKernel]:
     return [FusedKernel(graph, [stage], stage.outputs) for stage in graph.definitions]
@@ -54,7 +57,7 @@ def fused(graph: Graph, target: Target) -> list[FusedKernel]:
 
 def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
     """The rules need numbers. Any way to cut a graph is right at every size."""
-    resizer = Resizer({size: usual_aim(size) for size in graph.sizes})
+    resizer = Resizer({x: min(max(usual_aim(x), _LEAST_AIM), x.hi) for x in graph.sizes})
     stand_in = graph.resized(resizer)
     vars(stand_in)["known"] = {resizer.array(array) for array in graph.known}
     original = {new: old for old, new in resizer.arrays.items() if isinstance(old, Array)}
