@@ -59,6 +59,7 @@ from tensorsched.ir.stmt import (
     statements_in,
     when,
 )
+from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in, rewrite
 from tensorsched.lowering.unroll import unrolled_size
 
@@ -94,13 +95,24 @@ def _simplify(stmt: Stmt, facts: Facts) -> Stmt:
     """Replaces each condition that `facts` and the enclosing tests decide by its value."""
     exprs: Sequence[Expr] = expressions(stmt)
     if facts:
-        exprs = rewrite(exprs, lambda node: facts.decide(node) if is_op(node, "nonneg") else node)
+        exprs = rewrite(exprs, lambda node: _decided(node, facts, isinstance(stmt, Store)))
     if isinstance(stmt, If):
         then = _simplify(stmt.then, facts.given(exprs[0]))
         return when(
             exprs[0], then, _simplify(stmt.otherwise, facts.given(make.op("not", exprs[0])))
         )
     return remake(stmt, exprs, [_simplify(part, facts) for part in children(stmt)])
+
+
+def _decided(node: Expr, facts: Facts, is_in_a_store: bool) -> Expr:
+    if is_op(node, "nonneg"):
+        return facts.decide(node)
+    is_clamp = is_in_a_store and (is_op(node, "min") or is_op(node, "max")) and node.dtype is INDEX
+    if is_clamp and node.sizes and node.vars and not node.reads:
+        for low, high in node.args, node.args[::-1]:
+            if facts.proves(index.sub(high, low)):
+                return low if is_op(node, "min") else high
+    return node
 
 
 def _is_rolled(stmt: Stmt) -> bool:
@@ -212,7 +224,10 @@ def _is_worth_a_copy(condition: Expr, tile: Stmt, context: _Context) -> bool:
     """For a condition on sizes. A loop inside the tile deals with those on its own variable."""
     loops = [each for each in statements_in(tile) if isinstance(each, For)]
     kinds = {each.kind for each in loops if each.var in condition.vars}
-    is_on_rows = any(map(_is_rolled, loops)) and "vectorized" not in kinds
+    rolled = [each for each in loops if _is_rolled(each)]
+    # A test of the rows costs little, unless every step makes it, as for a window's padding.
+    is_on_rows = bool(rolled) and "vectorized" not in kinds
+    is_on_rows = is_on_rows and not any(condition in _conditions(each) for each in rolled)
     is_settled = condition.vars & context.outer <= context.settled
     return not (is_settled or is_on_rows or "serial" in kinds)
 
