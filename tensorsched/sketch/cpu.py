@@ -103,7 +103,9 @@ def _schedule_group(anchor: StageLoops, group: Group) -> None:
     if has_contraction:
         # A task takes several pieces, so that it packs the operands that they share only once.
         all_tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
-        tasks = costs.ceil_div(all_tasks, size_of(pieces[:-1]))
+        # A symbolic batch may be 1, or odd, so it is not counted on to feed the threads.
+        sure = [dim for dim in pieces[:-1] if context.symbolic.isdisjoint(dim.vars)]
+        tasks = costs.ceil_div(all_tasks, size_of(sure))
         pieces_per_task = costs.ceil_div(last_cut.extent, tasks)
         pieces[-1], within_task = anchor.split(last_cut, pieces_per_task)
         task = anchor.place_tasks(pieces, threads)
