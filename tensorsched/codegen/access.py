@@ -29,8 +29,8 @@ class Memory:
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
         pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
-        if access.base is not ZERO:
-            base, known = self.values(access.base), self.values.known
+        for part in self.values.by_loop(access.base) if access.base is not ZERO else ():
+            base, known = self.values(part), self.values.known
             if (pointer, element, base) not in known:
                 known[pointer, element, base] = self.code.offset(pointer, element, base)
             pointer = known[pointer, element, base]

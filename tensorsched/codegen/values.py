@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 
@@ -24,6 +26,8 @@ class Values:
         self.lane = NO_LANE
         self.sizes: dict[str, Val] = {}
         self.known: dict[Hashable, Val] = {}
+        self._depths: dict[Var, int] = {}  # An inner loop's variable has a higher number.
+        self._clock = itertools.count(1)
         self._written: Set[Buffer] = frozenset()
         self._from_memory: list[Expr] = []
         self._from_written: set[Expr] = set()
@@ -33,6 +37,24 @@ class Values:
             self.sizes[name] = self.code.let(
                 f"load i64, {self.code.offset(table, 'i64', n)}", "i64"
             )
+
+    def enter_loop(self, var: Var, value: Val) -> None:
+        self.known[var], self._depths[var] = value, next(self._clock)
+
+    def by_loop(self, offset: Expr) -> list[Expr]:
+        """Parts that add up to `offset`, each for one loop, from the outermost inwards.
+
+        With symbolic strides an address has many terms. Added in this order, each partial sum can
+        leave the loops inside its own. LLVM does not find that order by itself.
+        """
+        if not offset.sizes:
+            return [offset]
+        parts = defaultdict[int, list[tuple[Expr, int]]](list)
+        for atom, factor in index.terms_of(offset)[0].items():
+            parts[max((self._depths.get(x, 0) for x in atom.vars), default=0)].append(
+                (atom, factor)
+            )
+        return [index.weighted_sum(parts[depth]) for depth in sorted(parts)]
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -60,7 +60,7 @@ class Writer(ABC):
         code = self.code
         with code.only_if(code.compare("icmp slt", start, stop)), self.values.scope():
             if _is_one_edge(loop):
-                self.values.known[loop.var] = start
+                self.values.enter_loop(loop.var, start)
                 self.statement(loop.body)
                 return
             before, head, latch, after = code.block, *map(code.name, ("loop", "latch", "done"))
@@ -71,7 +71,7 @@ class Writer(ABC):
                 f"phi {start.type} [{start.text}, %{before}], [{following.text}, %{latch}]",
                 start.element,
             )
-            self.values.known[loop.var] = step
+            self.values.enter_loop(loop.var, step)
             self.statement(loop.body)
             code.do(f"br label %{latch}")
             code.start(latch)
