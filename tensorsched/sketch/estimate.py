@@ -19,7 +19,7 @@ from tensorsched.target import Target
 
 # These are hand-set estimates, in cycles: to wait for the stage before and start the loops, to
 # combine one vector of totals with the others, to load and store one vector, and to work out the
-# bounds of a loop over terms.
+# bounds of a loop over terms or over an edge.
 _START_CYCLES, _FOLD_CYCLES, _MOVE_CYCLES, _BOUNDS_CYCLES = 40, 6, 2, 10
 
 
@@ -57,7 +57,8 @@ def _stage_cycles(
     if definition.reduction is None:
         used = math.prod(_used(plan, x, extents[x], n, lanes) for x, n in tile.items())
         each = costs.operations_per_point(definition) / costs.PER_CYCLE + _MOVE_CYCLES
-        return runs * (steps * used * each + _START_CYCLES)
+        edge = _BOUNDS_CYCLES if used < vectors else 0
+        return runs * (steps * (used * each + edge) + _START_CYCLES)
     totals = math.prod(n for x, n in tile.items() if not x.is_reduction or x is plan.vector_loop)
     step = vectors * costs.operations_per_term(definition) / costs.PER_CYCLE
     results = math.prod(extents[x] for x in rolled if not x.is_reduction)
