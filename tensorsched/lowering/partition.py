@@ -202,11 +202,16 @@ def _test_of_life(var: Var, body: Stmt, context: _Context) -> Expr | None:
     """A test of `var` and the sizes, without which `body` does nothing."""
     for node in (each for each in _conditions(body) if each.sizes):
         outside, inside = index.separate(node.args[0], node.vars - context.outer - {var})
-        live = index.nonneg(index.add(outside, inside.hi))
+        live = index.nonneg(index.add(outside, _end(inside, upper=True)))
         past_the_end = context.facts.given(make.op("not", live))
         if var in live.vars and _simplify(body, past_the_end) is NOTHING:
             return live
     return None
+
+
+def _end(part: Expr, upper: bool) -> Expr | int:
+    """The numeric bounds of a product of sizes are of no use, and may not even fit in 64 bits."""
+    return bound(part, upper) if part.sizes else part.hi if upper else part.lo
 
 
 def _has_rolled_loop(stmt: Stmt) -> bool:
@@ -239,7 +244,8 @@ def _tests(tile: Stmt, context: _Context) -> dict[Expr, list[Expr]]:
         if node.sizes and not _is_worth_a_copy(node, tile, context):
             continue
         outside, inside = index.separate(node.args[0], node.vars - context.outer)
-        always, never = index.add(outside, inside.lo), index.sub(-1 - inside.hi, outside)
+        lowest, highest = (index.add(outside, _end(inside, upper)) for upper in (False, True))
+        always, never = lowest, index.sub(-1, highest)
         possible = [each for each in (always, never) if _may_hold(each, context.facts)]
         if possible and outside.vars:
             # Specialise for whichever outcome more iterations have.

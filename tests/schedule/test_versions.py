@@ -66,3 +66,12 @@ def test_the_rules_give_one_row_its_own_version():
     assert "n <" in kernel.source("loops")
     for rows in 0, 1, 2, 16, 17, 128, 301:
         assert_allclose(kernel(a := np.ones((rows, 256), "float32")), a @ w, atol=1e-4)
+
+
+def test_lanes_that_lie_a_product_of_sizes_apart():
+    x = ts.placeholder((N, N))
+    s = ts.Schedule(flat := ops.reshape(x, N * N))
+    s[flat].vectorize(s[flat].split(*s[flat].axes, parts=32)[0])
+    kernel = ts.build([x], flat, schedule=s, checked=True)
+    for n in 0, 2, 7, 17:
+        assert_allclose(kernel(a := np.random.default_rng(0).random((n, n), "float32")), a.ravel())
