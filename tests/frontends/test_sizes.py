@@ -39,6 +39,7 @@ FUNCTIONS = {
     "join": lambda x: np.concatenate([x, x[::-1] * 2]),
     "difference": lambda x: x[1:] - x[:-1],
     "last sum": lambda x: np.cumsum(x, 0)[-1],
+    "positions": lambda x: x[np.arange(x.shape[0] - 1, -1, -2, like=x)] * np.arange(8, like=x),
     "triangle": lambda x: np.tril(x @ x.T),
 }
 

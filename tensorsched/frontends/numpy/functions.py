@@ -9,8 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorsched.frontends.numpy import indexing, joining, reductions, statistics, ufuncs
-from tensorsched.frontends.numpy.variables import fresh
+from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.numpy.views import broadcast_to, reshape, viewed
+from tensorsched.language import compute
+from tensorsched.language.sizes import Size, at_least, is_number
 
 Function = Callable[..., Any]
 
@@ -39,6 +41,17 @@ def _filled(value: int, shape: Any, dtype: Any = float, order: str = "C") -> Any
 
 def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     return ufuncs.full_like(a, value, dtype, shape=shape)
+
+
+def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    """NumPy calls this only if it is given `like=`. Then whole bounds may be sizes."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = start, stop, step
+    if is_number(*bounds) or not all(isinstance(each, int | Size) for each in bounds):
+        return variable(np.arange(*bounds, dtype=dtype)).as_array()
+    count = at_least(-((start - stop) // step), 0)
+    ramp = compute(count, lambda i: (start + i * step).astype(dtype or "int64"), name="arange")
+    return variable(ramp).as_array()
 
 
 def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
@@ -73,7 +86,7 @@ FUNCTIONS: dict[Function, Function] = {
     **{np.round: ufuncs.rounded, np.around: ufuncs.rounded, np.trace: _trace},
     **{np.amax: partial(reductions.extreme, "max"), np.amin: partial(reductions.extreme, "min")},
     **{np.inner: partial(reductions.dot, last=True), np.linalg.norm: reductions.norm},
-    np.broadcast_to: broadcast_to,
+    **{np.arange: _arange, np.broadcast_to: broadcast_to},
     **{np.reshape: reshape, np.ravel: lambda a, order="C": reshape(a, -1, order)},
     **{np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim},
     np.copy: lambda a, order="K": fresh(a).as_array(),
