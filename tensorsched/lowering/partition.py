@@ -39,7 +39,7 @@ from dataclasses import dataclass, replace
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Facts
 from tensorsched.ir.expr import FALSE, TRUE, Expr, Var, is_op
-from tensorsched.ir.extents import as_extent, typical
+from tensorsched.ir.extents import as_extent, most, typical
 from tensorsched.ir.inequalities import bound
 from tensorsched.ir.stmt import (
     NOTHING,
@@ -259,7 +259,7 @@ def _tests(tile: Stmt, context: _Context) -> dict[Expr, list[Expr]]:
 
 def _usually(value: Expr) -> int:
     """The highest that an index gets, at the typical sizes."""
-    return typical(as_extent(bound(value, upper=True))) if value.sizes else value.hi
+    return most(typical(as_extent(bound(value, upper=True)))) if value.sizes else value.hi
 
 
 def _may_hold(value: Expr, facts: Facts) -> bool:

@@ -1,6 +1,7 @@
 """Lowers a whole schedule to nests, and decides which of them run once, before any call."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from tensorsched.errors import ScheduleError
@@ -69,9 +70,10 @@ class _Versions:
     def __init__(self, computation: Computation, state: State, target: Target, checked: bool):
         self._computation, self._state = computation, state
         self._target, self._checked = target, checked
-        self._by_meaning: dict[Hashable, tuple[Array, ...]] = {}
+        self._by_meaning: dict[Hashable, tuple[Buffer, ...]] = {}
+        self._set_up: set[Buffer] = set()
         self.setup: list[Nest] = []
-        self.made: list[Array] = []
+        self.made: dict[Buffer, None] = {}
         self.derived: set[Buffer] = set()
 
     def nests(self, state: State) -> tuple[Nest, ...]:
@@ -91,15 +93,21 @@ class _Versions:
             runs_once = bool(read) and read <= known and not state.is_output(stage)
             if runs_once := runs_once and all(map(_may_run_before_a_call, definitions)):
                 known.update(outputs)
-                earlier = self._earlier(plan.definition, same) if self._state.versions else outputs
-                if earlier != outputs:
+            if any(x in self._set_up or (runs_once and x in self.made) for x in outputs):
+                # Versions share an array that has no sizes, but only one may set up its buffer.
+                same.update({array: replace(array) for array in outputs})
+            own = tuple(same.get(array, array) for array in outputs)
+            if runs_once and self._state.versions:
+                earlier = self._by_meaning.setdefault(_meaning(plan.definition, same), own)
+                if earlier is not own:
                     same.update(zip(outputs, earlier, strict=True))
                     continue
             body = nest_for(state, stage, target, self._checked)[1]
             used: list[Buffer] = [*read, *outputs]
             arguments = {x: same[x] for x in used if same.get(x, x) is not x}
-            self.made += [array for array in outputs if array not in state.outputs]
+            self.made |= dict.fromkeys(x for x in own if x not in self._state.outputs)
             if runs_once:
+                self._set_up.update(own)
                 self.setup.append(Nest(plan.name, body, arguments))
                 continue
             self.derived.update(same.get(array, array) for array in read & known)
@@ -109,15 +117,15 @@ class _Versions:
             nests.append(Nest(plan.name, body, arguments, pay))
         return tuple(nests)
 
-    def _earlier(self, stage: Definition, same: Mapping[Buffer, Buffer]) -> tuple[Array, ...]:
-        """The outputs of the first stage that had the same meaning, which may be this one."""
 
-        def shared(node: Expr) -> Expr:
-            is_shared = isinstance(node, Read) and node.buffer in same
-            return Read(same[node.buffer], node.indices) if is_shared else node  # type: ignore[attr-defined]
+def _meaning(stage: Definition, same: Mapping[Buffer, Buffer]) -> Hashable:
+    """What a stage computes from the program's buffers, whichever version it belongs to."""
 
-        meaning = meaning_of(stage.map_expressions(lambda exprs: rewrite(exprs, shared)))
-        return self._by_meaning.setdefault(meaning, stage.outputs)
+    def shared(node: Expr) -> Expr:
+        is_shared = isinstance(node, Read) and node.buffer in same
+        return Read(same[node.buffer], node.indices) if is_shared else node  # type: ignore[attr-defined]
+
+    return meaning_of(stage.map_expressions(lambda exprs: rewrite(exprs, shared)))
 
 
 def _may_run_before_a_call(definition: Definition) -> bool:

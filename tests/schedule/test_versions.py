@@ -75,3 +75,14 @@ def test_lanes_that_lie_a_product_of_sizes_apart():
     kernel = ts.build([x], flat, schedule=s, checked=True)
     for n in 0, 2, 7, 17:
         assert_allclose(kernel(a := np.random.default_rng(0).random((n, n), "float32")), a.ravel())
+
+
+def test_versions_share_a_stage_that_reads_only_constants():
+    table = ts.constant(np.arange(4, dtype="float32"))
+    doubled = ts.compute(4, lambda j: table[j] * 2)
+    y = ts.compute((N, M), lambda i, j: X[i, j] + doubled[j % 4])
+    s = ts.Schedule(y)
+    s.specialize(N == 1), s.specialize(M == 1)[doubled].inline()
+    kernel = ts.build([X], y, schedule=s)
+    for n, m in (1, 4), (3, 1), (3, 4):
+        assert kernel(np.ones((n, m), "float32")).tolist() == [[1, 3, 5, 7][:m]] * n
