@@ -239,7 +239,9 @@ class Values:
         """Floor division where the dividend has no useful bound, and the divisor may be 0."""
         code, (a, b) = self.code, node.args
         element = self.index_type(lanes, a.lo, a.hi, b.hi)
-        x, y = self._index(a, element, lanes), self._index(index.maximum(b, 1), element, lanes)
+        x, y = self._index(a, element, lanes), self._index(b, element, lanes)
+        if b.sizes:  # Its range is no promise: a version's needs are worked out at any sizes.
+            y = code.call("llvm.smax", y, y, y.like(1))
         if a.lo >= 0:
             result = code.binary("udiv", x, y)
         else:  # For a negative x, x // y == ~(~x // y), and ~x is not negative.

@@ -86,3 +86,20 @@ def test_versions_share_a_stage_that_reads_only_constants():
     kernel = ts.build([X], y, schedule=s)
     for n, m in (1, 4), (3, 1), (3, 4):
         assert kernel(np.ones((n, m), "float32")).tolist() == [[1, 3, 5, 7][:m]] * n
+
+
+def test_a_version_that_divides_by_its_size_does_no_harm_where_that_is_zero():
+    q, k = ts.placeholder((11, M), name="q"), ts.placeholder((1, M), name="k")
+    mixed = ops.attention(q, k, k, scale=1.0, name="mixed")
+    s = ts.Schedule(mixed)
+    wide = s.specialize(M > 16)
+    stage = wide["mixed"]
+    rows, columns, *_ = stage.tile(*stage.axes, 6, 8)
+    outer, inner = stage.split(stage.fuse(rows, columns), 8)
+    stage.reorder(inner, outer)
+    wide["mixed.reciprocal"].inline()
+    wide["mixed.sum"].compute_at(stage, inner)
+    kernel = ts.build([q, k], mixed, schedule=s)
+    for width in 0, 20:
+        values = np.ones((1, width), "float32")
+        assert_allclose(kernel(np.ones((11, width), "float32"), values), np.ones((11, width)))
