@@ -104,7 +104,7 @@ def test_fusion_can_be_switched_off(compiled, normal):
 def test_equal_layers_are_lowered_once_and_shared_weights_packed_once(
     compiled, normal, monkeypatch
 ):
-    lowered, weights = [], normal(96, 96) / 10
+    lowered, weights = [], normal(192, 192) / 14  # wider than any chip's register tile
     lower = jobs.emitted_for
     monkeypatch.setattr(jobs, "emitted_for", lambda *a, **k: lowered.append(a) or lower(*a, **k))
 
@@ -113,7 +113,7 @@ def test_equal_layers_are_lowered_once_and_shared_weights_packed_once(
             x = np.tanh(x @ weights)
         return x
 
-    graph = compiled(recurrence, normal(8, 96))
+    graph = compiled(recurrence, normal(8, 192))
     assert (len(graph.kernels), len(lowered)) == (12, 1)
     assert len(graph._parts[0].module.derived) == 1
 
