@@ -86,7 +86,11 @@ def reduction_loops(
     at = outer.index(passes[0])
     saved, scratch = stage.places, tuple[Buffer, ...]()
     same_types = [place.dtype for place in saved] == [total.dtype for total in totals]
-    if plan.streaming or not same_types or _is_scattered(stage):
+    is_short = math.prod(most(variables[x].extent) for x in inner if x.is_reduction) < _LONG_PASS
+    # Neighbouring tasks share the cache lines at their borders. If they saved there after each
+    # short pass, moving those lines between the cores could take longer than the passes do.
+    is_contended = is_short and any(plan.kind(each) == "parallel" for each in outer[:at])
+    if plan.streaming or not same_types or is_contended or _is_scattered(stage):
         apart = [x for x in plan.order[at:] if not x.is_reduction and x not in plan.bound]
         saved = _buffers(stage, Buffer, "saved", apart)
         scratch = tuple(place.buffer for place in saved)
@@ -94,7 +98,7 @@ def reduction_loops(
     last = make.all_of(index.at_most(stage.trips[x] - 1, variables[x]) for x in passes)
     if not scratch and results == totals:
         last = TRUE
-    if math.prod(most(variables[each].extent) for each in inner if each.is_reduction) >= _LONG_PASS:
+    if not is_short:
         steps.insert(0, _prefetch_saved(stage, tile, saved))
     resume = stage.plain_loops(tile, Store(totals, combine(reduction.monoid, saved, totals)))
     steps += [

@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from tensorsched import limits
 from tensorsched.lowering import costs
 from tensorsched.sketch.register_tile import Tile, Tiling
-from tensorsched.sketch.stage_loops import size_of, varies_with
+from tensorsched.sketch.stage_loops import size_of, stride, varies_with
 
-# All of these are hand-set estimates, and none was fitted to measurements. They only choose the
-# defaults, and the tuner measures the sizes around those.
+# These are hand-set estimates, except where a chip is named. They only choose the defaults, and the
+# tuner measures the sizes around those.
 # Cycles for each vector that is packed, that comes from beyond L2, and that is still in L2.
 _PACK_CYCLES, _FETCH_CYCLES, _CACHED_CYCLES = 4.0, 1.5, 0.05
 # Cycles to hand a task to a thread.
@@ -40,6 +40,11 @@ _IMBALANCE = 0.1
 _STREAMS, _MAX_STREAM_REUSE = 4, 4
 # Streaming pays only if a row of the matrix spans more tiles than this.
 _STREAMED_TILES = 4
+# A tile that is this many cache lines wide reads down its own strip of a matrix faster still, if
+# the matrix stays in the L3 cache. That was measured on a Zen 5.
+_STRIP_LINES = 5
+# Rows that lie a multiple of this far apart share a few sets of the caches, which slows a strip.
+_CACHE_WAY_BYTES = 4096
 # About this many rows of the scalar operand must fit in the L1 cache for one block of terms.
 _ROWS_IN_L1 = 8
 # A reduction with no more terms than this is not blocked.
@@ -58,6 +63,8 @@ class Blocks:
     depth: int
     width: int
     height: int
+    # Whether the operand is too large for that, and a block is a few of its rows, read in place.
+    streams_rows: bool
 
 
 def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks: bool) -> Blocks:
@@ -76,9 +83,13 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
         if varies_with(read, tiling.columns) and read.buffer not in loops.local
     ]
     exceeds_l2 = any(read.buffer.bytes > target.l2_bytes for read in vector_reads)
-    streams_rows = (
-        exceeds_l2 and not packs and column_tiles > _STREAMED_TILES and len(loops.reducing) == 1
+    reads_strips = tile_width * element_bytes >= _STRIP_LINES * costs.CACHE_LINE and all(
+        read.buffer.bytes <= target.l3_bytes // 2
+        and (stride(read, loops.reducing[-1]) or 1) * read.dtype.bytes % _CACHE_WAY_BYTES
+        for read in vector_reads
     )
+    is_wide = column_tiles > _STREAMED_TILES and not reads_strips
+    streams_rows = exceeds_l2 and not packs and is_wide and len(loops.reducing) == 1
     depth = _choose_depth(tiling, element_bytes, streams_rows)
 
     # A block may fill half of L2. Large weights get a quarter, because their next block is
@@ -115,7 +126,7 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     if loops.is_root:
         options = {costs.even_part(row_tiles, n) for n in costs.around(tall, 1, row_tiles, reach=2)}
         tall = loops.knob("task_tiles", options, tall)
-    return Blocks(depth, wide * tile_width, tall * tile.rows)
+    return Blocks(depth, wide * tile_width, tall * tile.rows, streams_rows)
 
 
 def _choose_depth(tiling: Tiling, element_bytes: int, streams_rows: bool) -> int:

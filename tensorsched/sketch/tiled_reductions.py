@@ -34,6 +34,8 @@ _LONG_LOOP = 32
 # Attaching a producer may make tasks repeat its work. Up to the first share of the consumer's time
 # that is the default, and up to the second the tuner may try it.
 _ATTACH_BY_DEFAULT, _ATTACH_AT_MOST = 0.01, 0.2
+# With fewer rows than this there is too little arithmetic to hide a prefetch behind.
+_ROWS_TO_PREFETCH = 4
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
         at = hoisted.at if hoisted else block
         copy = pack(tiling, tile, panel, None if is_whole else at)
         _prefetch_next_block(loops, panel, copy, is_whole, block[1], threads)
+    elif blocks.streams_rows and term_blocks and loops.is_root:
+        _prefetch_next_rows(tiling, term_blocks[-1].axis)
     if loops.is_root:
         _attach_producers(loops, task, column_blocks.extent, size_of([*batches, *row_blocks]))
 
@@ -137,6 +141,16 @@ def _prefetch_next_block(
     is_stored = is_whole or panel.buffer in packing.inputs
     if is_large and is_stored and loops.knob("fetch_panels", [False, True], is_whole):
         loops.stage.prefetch(source, block)
+
+
+def _prefetch_next_rows(tiling: Tiling, block: Axis) -> None:
+    """Keep memory busy during the arithmetic, if a matrix that is read in place exceeds L3."""
+    loops = tiling.loops
+    matrix = max((read.buffer for read in tiling.panels), key=lambda x: x.bytes, default=None)
+    if isinstance(matrix, Array) and matrix.bytes > loops.target.l3_bytes // 2:
+        pays = size_of(tiling.rows) >= _ROWS_TO_PREFETCH and matrix.bytes > loops.target.l3_bytes
+        if loops.knob("fetch_rows", [False, True], pays):
+            loops.stage.prefetch(Tensor(matrix), block)
 
 
 def _attach_producers(loops: StageLoops, task: Axis, repeats: int, parts: int) -> None:
