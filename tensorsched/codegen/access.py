@@ -11,6 +11,7 @@ from tensorsched.codegen.unit import ZERO_BYTES, ZEROS, Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read, is_op
+from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.types import BOOL
 from tensorsched.ir.walk import substitute
 
@@ -168,18 +169,24 @@ class Memory:
                 code.do(f"store {value}, {self.address(buffer, access)}, align {size}")
             elif access.offsets and access.is_contiguous:
                 first = self.address(buffer, access, access.offsets[0])
-                self._store_vector(first, value, size, access, streaming)
+                self._store_vector(first, value, size, access, self._streams(buffer, streaming))
             else:
                 pointers = _aligned(self._lane_addresses(buffer, access), size)
                 mask = self._mask(access, access.varying)
                 code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
 
+    def _streams(self, buffer: Buffer, streaming: bool) -> Expr:
+        """A result whose sizes make it small in this call is better left in the caches."""
+        if streaming and not is_fixed(buffer.bytes):
+            return index.at_most(self.target.l3_bytes // 2, buffer.bytes)
+        return TRUE if streaming else FALSE
+
     def _store_vector(
-        self, first: Val, value: Val, size: int, access: Access, streaming: bool
+        self, first: Val, value: Val, size: int, access: Access, streams: Expr
     ) -> None:
         code, known = self.code, access.varying is TRUE
-        if known and all(access.active) and streaming and value.lanes * size >= 16:
-            self._stream(first, value, size)
+        if known and all(access.active) and streams is not FALSE and value.lanes * size >= 16:
+            self._stream(first, value, size, streams)
         elif known and all(access.active):
             code.do(f"store {value}, {first}, align {size}")
         elif known and not self._has_masked_moves(size, storing=True):
@@ -215,10 +222,12 @@ class Memory:
                 code.do(f"store {low}, {first}, align {size}")
             value, first = code.select(is_stored, high, low), code.offset(first, low.element, piece)
 
-    def _stream(self, first: Val, value: Val, size: int) -> None:
+    def _stream(self, first: Val, value: Val, size: int, streams: Expr) -> None:
         """A non-temporal store must be aligned. The caller's array may not be, so test it."""
         code, width, self.streamed = self.code, value.lanes * size, True
         low_bits = code.binary("and", code.convert("ptrtoint", first, "i64"), width - 1)
+        if streams is not TRUE:
+            low_bits = code.select(self.values(streams), low_bits, low_bits.like(1))
         # LLVM would merge two stores to one place and drop the hint, unless one is volatile.
         with code.only_if(code.compare("icmp eq", low_bits, 0)):
             code.do(f"store {value}, {first}, align {width}, !nontemporal !{{i32 1}}")

@@ -5,16 +5,20 @@ that were set by hand. They choose only the defaults, and the tuner measures the
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import TRUE, Expr, Op, is_op
 from tensorsched.ir.extents import ceil_div as ceil_div
+from tensorsched.ir.extents import larger
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.language.ranges import is_unbounded
+from tensorsched.lowering.vectors import lanes_for
+from tensorsched.schedule.plan import Plan
+from tensorsched.target import Target
 
 # The core starts two vector operations and two loads in each cycle, as most recent ones can.
 PER_CYCLE = 2
@@ -79,15 +83,21 @@ def cycles(definition: Definition, lanes: int) -> float:
     return (points(definition) * operations_per_point(definition) / PER_CYCLE + stores) / lanes
 
 
-def threads_pay(definitions: Iterable[Definition], lanes: Callable[[Definition], int]) -> Expr:
+def threads_pay(plans: Iterable[Plan], target: Target) -> Expr:
     """The test of the sizes that tells whether these stages are work enough for threads."""
     work, scale = 0, 64  # Whole numbers serve, if the unit is a fraction of a cycle.
-    for each in definitions:
+    for plan in plans:
+        each, lanes = plan.definition, lanes_for(plan.definition, target)
         if any(map(is_unbounded, each.reduce_axes)):
             return TRUE
-        per_point = ceil_div(scale * operations_per_point(each), PER_CYCLE * lanes(each))
-        per_element = ceil_div(scale * _STORE_CYCLES, lanes(each))
-        work += points(each) * per_point + math.prod(each.shape) * per_element
+        per_point = ceil_div(scale * operations_per_point(each), PER_CYCLE * lanes)
+        per_element = ceil_div(scale * _STORE_CYCLES, lanes)
+        # A short row takes a whole vector's time, however many of its lanes are idle.
+        padded = math.prod(
+            larger(axis.extent, lanes) if axis is plan.vector_axis else axis.extent
+            for axis in (*each.axes, *each.reduce_axes)
+        )
+        work += padded * per_point + math.prod(each.shape) * per_element
     return index.at_most(PARALLEL_CYCLES * scale, work)
 
 

@@ -14,7 +14,7 @@ from tensorsched.lowering import costs
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.screening import screened
 from tensorsched.lowering.stages import nest_statement
-from tensorsched.lowering.vectors import fit_vectors, lanes_for
+from tensorsched.lowering.vectors import fit_vectors
 from tensorsched.schedule.regions import Geometry, infer
 from tensorsched.schedule.state import State
 from tensorsched.schedule.versions import versions_of
@@ -113,7 +113,7 @@ class _Versions:
             self.derived.update(same.get(array, array) for array in read & known)
             pay: Expr = TRUE
             if any(each.sizes for each in definitions):
-                pay = costs.threads_pay(definitions, partial(lanes_for, target=target))
+                pay = costs.threads_pay([state.plans[x] for x in state.inside(stage)], target)
             nests.append(Nest(plan.name, body, arguments, pay))
         return tuple(nests)
 

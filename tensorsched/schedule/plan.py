@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorsched.caching import cached_property
-from tensorsched.ir.expr import Expr
+from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.extents import ceil_div, is_fixed, larger, most
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array, Definition
@@ -101,6 +101,16 @@ class Plan:
     @cached_property
     def vector_loop(self) -> Loop | None:
         return next((loop for loop, kind in self.kinds.items() if kind == "vectorized"), None)
+
+    @cached_property
+    def vector_axis(self) -> Var | None:
+        """The declared axis that the vector loop was split from, unless it is a fusion of two."""
+        loop = self.vector_loop
+        for step in reversed(self.relations):
+            if isinstance(step, Split) and loop in (step.outer, step.inner):
+                loop = step.whole
+        declared = (*self.definition.axes, *self.definition.reduce_axes)
+        return dict(zip((*self.axes, *self.reduce_axes), declared, strict=True)).get(loop)  # type: ignore[arg-type]
 
     @cached_property
     def order(self) -> tuple[Loop, ...]:

@@ -36,7 +36,9 @@ ROWS_TO_PACK = 20
 _MAX_ROWS, _MAX_VECTORS = 16, 8
 # When two row loops are fused, each row needs a scalar register for its address.
 _MAX_FUSED_ROWS = 8
-# Fusing them must beat the plain tile by this factor, so that a tie goes to the simpler code.
+# Where a size decides the number of rows, an edge tile costs at least as much as a full one.
+_MAX_SYMBOLIC_ROWS = 8
+# Fused rows must beat the plain tile by this factor, so that a tie goes to the simpler code.
 _FUSED_ROWS_GAIN = 1.005
 # A window is unrolled, so it must be short and leave room to unroll this many rows too.
 _MAX_WINDOW, _MIN_WINDOW_ROWS = 7, 4
@@ -271,7 +273,9 @@ class Tile:
 
 def choose_tile(tiling: Tiling) -> Tile:
     loops, dims = tiling.loops, tiling.rows
-    shapes, fuses_rows = tiling.shapes(dims[-1].extent if dims else 1), False
+    is_symbolic = bool(dims) and not loops.context.symbolic.isdisjoint(dims[-1].vars)
+    max_rows = _MAX_SYMBOLIC_ROWS if is_symbolic else _MAX_ROWS
+    shapes, fuses_rows = tiling.shapes(dims[-1].extent if dims else 1, max_rows), False
     if len(dims) > 1 and not tiling.window:
         fused = tiling.shapes(size_of(dims[-2:]), max_rows=_MAX_FUSED_ROWS)
         gain = min(shapes.values()) * dims[-2].extent / min(fused.values())

@@ -167,7 +167,9 @@ def _attach_producers(loops: StageLoops, task: Axis, repeats: int, parts: int) -
             continue
         cycles = costs.cycles(producer, lanes_for(producer, loops.target))
         overhead = cycles * (repeats - 1) / costs.cycles(loops.definition, loops.lanes)
-        fits = producer.outputs[0].bytes / parts <= loops.target.l2_bytes
+        # A part that spills from L2 to L3 still costs less than a trip of the whole to memory.
+        room = max(loops.target.l2_bytes, loops.target.l3_bytes // (2 * loops.target.threads))
+        fits = producer.outputs[0].bytes / parts <= room
         pays = fits and overhead < _ATTACH_BY_DEFAULT
         if overhead < _ATTACH_AT_MOST and context.knob(number, "attach", [False, True], pays):
             context.stage(number).compute_at(loops.stage, task)
