@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import tensorsched as ts
 from tensorsched import limits, ops
+from tests.fuzz.check import check
 
 N, M = ts.size("n"), ts.size("m")
 X = ts.placeholder((N, M), name="x")
@@ -89,17 +90,16 @@ def test_versions_share_a_stage_that_reads_only_constants():
 
 
 def test_a_version_that_divides_by_its_size_does_no_harm_where_that_is_zero():
-    q, k = ts.placeholder((11, M), name="q"), ts.placeholder((1, M), name="k")
+    width = ts.size("m", typical=8)
+    q, k = ts.placeholder((11, width), name="q"), ts.placeholder((1, width), name="k")
     mixed = ops.attention(q, k, k, scale=1.0, name="mixed")
     s = ts.Schedule(mixed)
-    wide = s.specialize(M > 16)
+    wide = s.specialize(width > 16)
     stage = wide["mixed"]
     rows, columns, *_ = stage.tile(*stage.axes, 6, 8)
     outer, inner = stage.split(stage.fuse(rows, columns), 8)
     stage.reorder(inner, outer)
     wide["mixed.reciprocal"].inline()
     wide["mixed.sum"].compute_at(stage, inner)
-    kernel = ts.build([q, k], mixed, schedule=s)
-    for width in 0, 20:
-        values = np.ones((1, width), "float32")
-        assert_allclose(kernel(np.ones((11, width), "float32"), values), np.ones((11, width)))
+    # LLVM's optimiser would move the division to where it is needed, and hide the fault.
+    check([(q, 1), (k, 1)], [mixed], s, optimized=False, exact=False, calls=[{"m": 0}, {"m": 20}])
