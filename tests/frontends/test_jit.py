@@ -269,8 +269,8 @@ def stale_reshape(x):
     [
         (lambda x: x if x.sum() > 0 else -x, "cannot branch on it. Use np.where"),
         (lambda x: np.sort(x), "numpy.sort cannot be traced"),
-        (lambda x: np.cbrt(x), "the ufunc cbrt cannot be traced"),
-        (lambda x: np.sum(x, where=True), "unexpected keyword argument 'where'"),
+        (lambda x: np.spacing(x), "the ufunc spacing cannot be traced"),
+        (lambda x: np.stack([x], casting="no"), "unexpected keyword argument 'casting'"),
         (lambda x: x[x > 0], "depends on data"),
         (lambda x: np.asarray(x), "Leave out np.asarray"),
         (lambda x: X[x.astype(int)], r"ts.constant\(table\)"),

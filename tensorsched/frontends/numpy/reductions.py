@@ -1,22 +1,37 @@
-"""Reductions, running totals and products of arrays."""
+"""Reductions and running totals."""
 
-import string
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.formulas import applied
+from tensorsched.frontends.numpy.operands import Table, array, mask_for
 from tensorsched.frontends.numpy.variables import dtype_of, variable
-from tensorsched.frontends.numpy.views import along_axis, reshape, viewed
+from tensorsched.frontends.numpy.views import along_axis
 from tensorsched.language import Tensor, Value, compute, reductions, scan
-from tensorsched.ops.elements import Index, running_over
+from tensorsched.language.promotion import element_type
+from tensorsched.ops.elements import Index, running_over, widened, working_type
 
 _Reduce = Callable[[Value, list[Value]], Value]
+# Schedules recognise these reductions, so they are not made from their ufuncs' formulas.
+_BUILT_IN: dict[np.ufunc, tuple[str, _Reduce]] = {
+    **{np.add: ("sum", reductions.sum), np.multiply: ("prod", reductions.prod)},
+    **{np.maximum: ("max", reductions.max), np.minimum: ("min", reductions.min)},
+    **{np.logical_or: ("any", reductions.max), np.logical_and: ("all", reductions.min)},
+}
+_UFUNCS = {name: ufunc for ufunc, (name, _) in _BUILT_IN.items()}
+# The ufuncs whose `reduce` and `accumulate` are traced. Their terms may be taken in any order.
+FOLDS = (
+    *_BUILT_IN,
+    *(np.fmax, np.fmin, np.logaddexp, np.logaddexp2),
+    *(np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+)
 
 
 def axes_of(x: Tensor, axis: Any) -> list[int]:
@@ -37,97 +52,156 @@ def reduced(name: str, x: Tensor, axis: Any, keepdims: bool, reduce: _Reduce) ->
     return compute([1 if n in along else x.shape[n] for n in kept], element, name=name)
 
 
-def _total_type(x: Tensor, dtype: Any) -> Any:
-    """Small integers are added up in 64 bits."""
-    return dtype or np.add.reduce(np.zeros(1, dtype_of(x))).dtype
+def _folded_type(ufunc: np.ufunc, x: Tensor, dtype: Any) -> np.dtype[Any]:
+    """Small integers are added up in 64 bits, for example."""
+    return element_type(dtype or ufunc.reduce(np.zeros(1, dtype_of(x))).dtype).numpy
 
 
-def total(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    """A "sum" or a "prod"."""
-    x = variable(a)
-    reduce = partial(getattr(reductions, name), dtype=_total_type(x, dtype))
-    return reduced(name, x, axis, keepdims, reduce)
+def _neutral(ufunc: np.ufunc, dtype: Any) -> Any:
+    """The scalar that leaves the ufunc's other operand as it is."""
+    kind = element_type(dtype)
+    if ufunc.identity is not None:
+        value = ufunc.identity
+    elif kind.is_float and ufunc in (np.fmax, np.fmin):
+        value = math.nan
+    else:
+        value = kind.lowest if ufunc in (np.maximum, np.fmax) else kind.highest
+    return np.array(value).astype(kind.numpy)[()]
 
 
-def extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    """A "max", "min", "argmax" or "argmin"."""
-    x = variable(a)
+def _require_elements(name: str, x: Tensor, axis: Any) -> None:
     if not all(x.shape[n] for n in axes_of(x, axis)):
         raise ComputeError(f"the shape {x.shape} has no element to take the {name} of.")
+
+
+def fold(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    """`ufunc.reduce`."""
+    x = variable(a)
+    dtype = _folded_type(ufunc, x, dtype)
+    name, reduce = _BUILT_IN.get(ufunc) or (ufunc.__name__, partial(_by_formula, ufunc))
+    if ufunc.identity is None and initial is None:
+        _require_elements(name, x, axis)
+        if where is not True:
+            raise ComputeError(f"where= may leave {name} with no element. Give initial= too.")
+    if where is not True:
+        x = ufuncs.where(mask_for(x, where), ufuncs.astype(x, dtype), _neutral(ufunc, dtype))
+    result = reduced(name, x, axis, keepdims, lambda v, k: reduce(v.astype(dtype), k))
+    if initial is None:
+        return result
+    return ufuncs.call(ufunc, ufuncs.full((), initial, dtype), result)
+
+
+def _by_formula(ufunc: np.ufunc, value: Value, along: list[Value]) -> Value:
+    neutral = _neutral(ufunc, working_type(value.dtype))
+    reduce = reductions.reducer(partial(applied, ufunc.__name__), neutral)
+    result: Value = reduce(widened(value), along)
+    return result.astype(value.dtype)
+
+
+def total(
+    name: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    """A "sum" or a "prod"."""
+    return fold(_UFUNCS[name], a, axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+
+def extreme(
+    name: str,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    """A "max" or a "min"."""
+    return fold(_UFUNCS[name], a, axis, keepdims=keepdims, initial=initial, where=where)
+
+
+def position(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """An "argmax" or an "argmin"."""
+    x = variable(a)
+    _require_elements(name, x, axis)
     return reduced(name, x, axis, keepdims, getattr(reductions, name))
 
 
-def logical(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def logical(
+    name: str, a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
     """An "any" or an "all"."""
-    reduce = reductions.max if name == "any" else reductions.min
-    return reduced(name, variable(a), axis, keepdims, lambda v, k: reduce(v.astype("bool"), k))
+    return fold(_UFUNCS[name], a, axis, keepdims=keepdims, where=where)
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return total("sum", ufuncs.astype(a, "bool"), axis, keepdims=keepdims)
 
 
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = variable(x)
-    is_vector = len(axes_of(x, axis)) == 1
-    if ord not in (None, *((1, 2, np.inf) if is_vector else ("fro",))):
-        raise ComputeError(
-            f"the norm of order {ord!r} over {len(axes_of(x, axis))} axes is not traced."
-        )
-    x = x if "float" in x.dtype else ufuncs.astype(x, "float64")
-    if ord in (1, np.inf):
-        reduce = partial(total, "sum") if ord == 1 else partial(extreme, "max")
-        return reduce(ufuncs.call(np.absolute, x), axis, keepdims=keepdims)
-    return ufuncs.call(np.sqrt, total("sum", ufuncs.call(np.square, x), axis, keepdims=keepdims))
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return extreme("max", a, axis, keepdims=keepdims) - extreme("min", a, axis, keepdims=keepdims)
+
+
+def accumulate(ufunc: np.ufunc, a: Any, axis: int | None = 0, dtype: Any = None) -> Any:
+    """`ufunc.accumulate`."""
+    x, along = along_axis(a, axis)
+    dtype = _folded_type(ufunc, x, dtype)
+
+    def step(previous: Value, *i: Value) -> Value:
+        return applied(ufunc.__name__, previous, x[i].astype(dtype)).astype(dtype)
+
+    name = f"cum{_BUILT_IN[ufunc][0] if ufunc in _BUILT_IN else ufunc.__name__}"
+    # Adding to +0.0 would lose the sign of a first element of -0.0.
+    first = np.array(-0.0).astype(dtype) if ufunc is np.add else _neutral(ufunc, dtype)
+    return scan(x.shape, step, axis=along, init=first, name=name)
 
 
 def running(name: str, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
     """A "cumsum" or a "cumprod"."""
-    x, along = along_axis(a, axis)
-    dtype, is_sum = _total_type(x, dtype), name == "cumsum"
-
-    def step(previous: Value, *i: Value) -> Value:
-        return previous + x[i].astype(dtype) if is_sum else previous * x[i].astype(dtype)
-
-    return scan(x.shape, step, axis=along, init=not is_sum, name=name)
+    return accumulate(_UFUNCS[name.removeprefix("cum")], a, axis, dtype)
 
 
-def matmul(a: Any, b: Any, /, *, dtype: Any = None) -> Tensor:
-    x, y = variable(a), variable(b)
-    usual = np.matmul.resolve_dtypes((dtype_of(x), dtype_of(y), None))[-1]
-    return ops.matmul(x, y, out_dtype=dtype or usual)
+def _cumulative(
+    ufunc: np.ufunc,
+    x: Any,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: Any = None,
+    include_initial: bool = False,
+) -> Any:
+    if axis is None and array(x).ndim > 1:
+        raise ComputeError(f"a running total of the shape {x.shape} needs axis=.")
+    result = accumulate(ufunc, x, axis, dtype)
+    if not include_initial:
+        return result
+    (along,) = axes_of(result, axis or 0)
+    widths = [(int(n == along), 0) for n in range(result.ndim)]
+    return np.pad(result, widths, constant_values=ufunc.identity)
 
 
-def einsum(subscripts: str, /, *operands: Any, optimize: object = False, dtype: Any = None) -> Any:
-    """The order of the products is always chosen, whatever `optimize` says."""
-    first, *_ = arrays = [*map(variable, operands)]
-    result = ops.einsum(subscripts, *arrays, out_dtype=dtype)
-    probe, alone = np.zeros((1,) * first.ndim), partial(np.einsum, subscripts)
-    # Of one operand with nothing to sum, NumPy gives a view.
-    is_view = len(arrays) == 1 and dtype is None and np.shares_memory(alone(probe), probe)
-    return viewed("einsum", alone, first) if is_view else result
-
-
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    x, y = variable(a), variable(b)
-    given = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
-    ours, theirs = normalize_axis_tuple(given[0], x.ndim), normalize_axis_tuple(given[1], y.ndim)
-    if [x.shape[n] for n in ours] != [y.shape[n] for n in theirs]:
-        raise ComputeError(f"the shapes {x.shape} and {y.shape} differ along the summed axes.")
-    left, right = string.ascii_lowercase[: x.ndim], list(string.ascii_uppercase[: y.ndim])
-    for n, m in zip(ours, theirs, strict=True):
-        right[m] = left[n]
-    kept = [label for label in (*left, *right) if (label in left) != (label in right)]
-    return ops.einsum(f"{left},{''.join(right)}->{''.join(kept)}", x, y, name="dot")
-
-
-def dot(a: Any, b: Any, *, last: bool = False) -> Any:
-    """With `last`, an inner product."""
-    x, y = variable(a), variable(b)
-    if not x.ndim or not y.ndim:
-        return tensordot(x, y, 0)
-    return tensordot(x, y, (-1, -1 if last or y.ndim == 1 else -2))
-
-
-def outer(a: Any, b: Any) -> Any:
-    return tensordot(reshape(a, -1), reshape(b, -1), 0)
+FUNCTIONS: Table = {
+    **{name: partial(total, name) for name in ("sum", "prod")},
+    **{name: partial(extreme, name.lstrip("a")) for name in ("max", "min", "amax", "amin")},
+    **{name: partial(position, name) for name in ("argmax", "argmin")},
+    **{name: partial(logical, name) for name in ("any", "all")},
+    **{name: partial(running, name) for name in ("cumsum", "cumprod")},
+    "cumulative_sum": partial(_cumulative, np.add),
+    "cumulative_prod": partial(_cumulative, np.multiply),
+    "count_nonzero": count_nonzero,
+    "ptp": ptp,
+}

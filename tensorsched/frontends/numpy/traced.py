@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import indexing, ufuncs
+from tensorsched.frontends.numpy import indexing, reductions, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
-from tensorsched.frontends.numpy.reductions import matmul
+from tensorsched.frontends.numpy.operands import Function, mask_for
 from tensorsched.frontends.numpy.variables import (
     Variable,
     dtype_of,
@@ -32,13 +32,6 @@ from tensorsched.language.sizes import Size
 from tensorsched.language.tensor import Tensor, traced_as
 from tensorsched.language.value import Value
 
-# What a ufunc's `reduce` and `accumulate` are.
-_FOLDS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
-    **{(np.add, "reduce"): np.sum, (np.multiply, "reduce"): np.prod},
-    **{(np.maximum, "reduce"): np.max, (np.minimum, "reduce"): np.min},
-    **{(np.logical_or, "reduce"): np.any, (np.logical_and, "reduce"): np.all},
-    **{(np.add, "accumulate"): np.cumsum, (np.multiply, "accumulate"): np.cumprod},
-}
 # Methods that are NumPy's function of the same name.
 _METHODS = frozenset(
     [
@@ -68,6 +61,7 @@ _METHODS = frozenset(
         "var",
     ]
 )
+_FOLDING: dict[str, Function] = {"reduce": reductions.fold, "accumulate": reductions.accumulate}
 _signature = cache(inspect.signature)
 _PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
@@ -153,12 +147,34 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return _operator(ufunc), _operator(ufunc, swapped=True), in_place
 
 
-def _called(ufunc: np.ufunc, *operands: Any, **options: Any) -> Variable:
-    function = matmul if ufunc is np.matmul else partial(ufuncs.call, ufunc)
-    return variable(function(*map(size_as_operand, operands), **options))
+@cache
+def _element_wise(ufunc: np.ufunc) -> Function:
+    return partial(ufuncs.call, ufunc)
 
 
-def _stored(result: Variable, out: object) -> Variable:
+def _called(ufunc: np.ufunc, *operands: Any) -> Variable:
+    function = FUNCTIONS.get(ufunc) or _element_wise(ufunc)
+    return variable(function(*map(size_as_operand, operands)))
+
+
+def _checked_call(
+    name: str, function: Function, args: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    try:
+        _signature(function).bind(*args, **options)
+    except TypeError as error:
+        raise ComputeError(f"{name} cannot be traced with these arguments: {error}.") from None
+    return function(*args, **options)
+
+
+def _delivered(result: Variable, out: object, where: Any) -> Variable:
+    """With `where` and no `out`, NumPy leaves the other elements unset. Here they are 0."""
+    if out is not None:
+        return _stored(result, out, where)
+    return result if where is True else fresh(ufuncs.where(where, result, False))
+
+
+def _stored(result: Variable, out: object, where: Any = True) -> Variable:
     if not isinstance(out, Variable):
         raise ComputeError(
             "a traced value cannot be written into one of NumPy's own arrays. Write a = a + x "
@@ -166,7 +182,8 @@ def _stored(result: Variable, out: object) -> Variable:
         )
     if not np.can_cast(dtype_of(result), dtype_of(out), "same_kind"):
         raise ComputeError(f"cannot write {result.dtype} into {out.dtype}. Use .astype() first.")
-    out.write(ufuncs.full(out.shape, result, out.dtype))
+    new = ufuncs.full(out.shape, result, out.dtype)
+    out.write(new if where is True else ufuncs.where(mask_for(out, where), new, out))
     return out
 
 
@@ -177,17 +194,23 @@ class Traced(Variable):
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = None, **options: Any
     ) -> Any:
-        if (ufunc, method) in _FOLDS:
-            result = _FOLDS[ufunc, method](*operands, **{"axis": 0} | options)
-        elif method not in ("__call__", "outer") or options.keys() - {"dtype"}:
-            given = "".join(f" with {name}=" for name in options)
-            raise ComputeError(f"{ufunc.__name__}.{method}{given} cannot be traced.")
-        elif method == "outer":
+        name = f"{ufunc.__name__}.{method}".removesuffix(".__call__")
+        if method in _FOLDING and ufunc in reductions.FOLDS:
+            result = _checked_call(name, _FOLDING[method], (ufunc, *operands), options)
+            return result if out is None else _stored(result, out[0])
+        if method not in ("__call__", "outer"):
+            raise ComputeError(
+                f"{name} cannot be traced. Write it with other functions or with ts.compute."
+            )
+        if method == "outer":
             first = indexing.get_item(variable(operands[0]), (..., *[None] * np.ndim(operands[1])))
-            result = _called(ufunc, first, variable(operands[1]), **options)
-        else:
-            result = _called(ufunc, *operands, **options)
-        return result if out is None else _stored(result, out[0])
+            operands = first, variable(operands[1])
+        where = options.pop("where", True)
+        function = FUNCTIONS.get(ufunc) or _element_wise(ufunc)
+        found = _checked_call(name, function, [*map(size_as_operand, operands)], options)
+        pairs = zip(found if ufunc.nout > 1 else [found], out or [None] * ufunc.nout, strict=True)
+        results = tuple(_delivered(variable(each), target, where) for each, target in pairs)
+        return results if ufunc.nout > 1 else results[0]
 
     def __array_function__(
         self, function: Callable[..., Any], _: object, args: Any, options: dict[str, Any]
@@ -202,11 +225,7 @@ class Traced(Variable):
             key: value for key, value in options.items() if key != "device"
         }  # always the CPU
         out = options.pop("out", None)
-        try:
-            _signature(FUNCTIONS[function]).bind(*args, **options)
-        except TypeError as error:
-            raise ComputeError(f"{name} cannot be traced with these arguments: {error}.") from None
-        result = FUNCTIONS[function](*args, **options)
+        result = _checked_call(name, FUNCTIONS[function], args, options)
         return result if out is None else _stored(result, out)
 
     @property
@@ -224,6 +243,19 @@ class Traced(Variable):
     @property
     def mT(self) -> Any:
         return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Any:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return FUNCTIONS[np.imag](self)
+
+    def conjugate(self) -> Variable:
+        return self
+
+    conj = conjugate
 
     def transpose(self, *axes: Any) -> Any:
         return FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
@@ -292,6 +324,9 @@ class Traced(Variable):
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ComputeError(

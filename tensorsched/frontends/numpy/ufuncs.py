@@ -1,14 +1,14 @@
 """Element-wise functions, in the types that NumPy itself picks."""
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.inverses import FORMULAS, copysign
+from tensorsched.frontends.numpy.formulas import COMPARISONS, SUPPORTED, Formula, applied
+from tensorsched.frontends.numpy.formulas import logaddexp as logaddexp
 from tensorsched.frontends.numpy.variables import (
     Variable,
     dtype_of,
@@ -22,88 +22,9 @@ from tensorsched.frontends.numpy.variables import (
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
 from tensorsched.language.promotion import element_type
-from tensorsched.language.value import apply, as_value, convert
+from tensorsched.language.value import as_value, convert
 from tensorsched.ops import checks
-from tensorsched.ops.elements import broadcast_read, widened
-
-Formula = Callable[..., Value]
-
-
-def _truth(x: Value) -> Value:
-    return x.astype("bool")
-
-
-def _fmod(a: Value, b: Value) -> Value:
-    """With the sign of `a`."""
-    if "float" in a.dtype:
-        return copysign(abs(a) % abs(b), a)
-    rest = a % b
-    return f.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
-
-
-def logaddexp(a: Value, b: Value) -> Value:
-    return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
-
-
-def _sinh(x: Value) -> Value:
-    half = f.expm1(abs(x) / 2)  # so that only the result itself can overflow
-    inverse = 1 / (half + 1)
-    large = (half + 1) / 2 * (half + 1) - inverse * inverse / 2
-    return copysign(f.where(half < 1, half * (1 + inverse) * (half + 1 + inverse) / 2, large), x)
-
-
-def _cosh(x: Value) -> Value:
-    half = f.exp(abs(x) / 2)
-    return half / 2 * half + 0.5 / half / half
-
-
-def _logarithm(x: Value, scale: float) -> Value:
-    """Whole at the powers of its base, where code that floors it would be one off."""
-    quotient = f.log(x) * scale
-    whole = f.rint(quotient)
-    return f.where(abs(quotient - whole) <= abs(whole) * np.finfo(x.dtype).eps, whole, quotient)
-
-
-# By the ufuncs' names. These compare exactly, with no conversion first.
-_COMPARISONS: dict[str, Formula] = {
-    **{"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt},
-    **{"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge},
-}
-_EXACT: dict[str, Formula] = {
-    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
-    **{"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
-    **{"power": f.pow, "negative": operator.neg, "positive": operator.pos, "copysign": copysign},
-    **{"absolute": f.abs, "fabs": f.abs, "maximum": f.maximum, "minimum": f.minimum},
-    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
-    **{"invert": operator.invert, "left_shift": operator.lshift, "right_shift": operator.rshift},
-    **{name: getattr(f, name) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "isnan")},
-    **{name: getattr(f, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    **{"erf": f.erf, "fmod": _fmod},
-    "square": lambda x: x * x,
-    "sign": lambda x: f.where((x > 0) | (x < 0), f.where(x > 0, 1, -1).astype(x.dtype), abs(x)),
-    "reciprocal": lambda x: 1 / x,
-    "fmax": lambda a, b: f.where(f.isnan(b) | (a > b), a, b),
-    "fmin": lambda a, b: f.where(f.isnan(b) | (a < b), a, b),
-    "isinf": lambda x: abs(x) == math.inf,
-    "isfinite": lambda x: abs(x) < math.inf,
-    "logical_and": lambda a, b: _truth(a) & _truth(b),
-    "logical_or": lambda a, b: _truth(a) | _truth(b),
-    "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
-    "logical_not": lambda x: ~_truth(x),
-}
-# These take several steps, so 16-bit floats are widened first.
-_COMPOSED: dict[str, Formula] = {
-    **FORMULAS,
-    "logaddexp": logaddexp,
-    "sinh": _sinh,
-    "cosh": _cosh,
-    "exp2": lambda x: apply("pow", 2, x),
-    "log2": lambda x: _logarithm(x, math.log2(math.e)),
-    "log10": lambda x: _logarithm(x, math.log10(math.e)),
-    "tan": lambda x: f.sin(x) / f.cos(x),
-    "expit": lambda x: 1 / (1 + f.exp(-x)),
-}
-SUPPORTED = frozenset({*_COMPARISONS, *_EXACT, *_COMPOSED})
+from tensorsched.ops.elements import broadcast_read
 
 
 def mapped(name: str, formula: Formula, *operands: Any) -> Variable:
@@ -150,8 +71,8 @@ def result_type(*operands: Any) -> np.dtype[Any]:
 
 def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
     name, operands = ufunc.__name__, tuple(map(size_as_operand, operands))
-    if name in _COMPARISONS:
-        return mapped(name, _COMPARISONS[name], *operands)
+    if name in COMPARISONS:
+        return mapped(name, COMPARISONS[name], *operands)
     if name not in SUPPORTED:
         raise ComputeError(f"the ufunc {name} cannot be traced. Write it with ts.compute.")
     signature = (*[None] * len(operands), dtype and np.dtype(dtype))
@@ -161,8 +82,7 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
 
     def formula(*values: Value) -> Value:
         args = [converted(*pair) for pair in zip(values, types, strict=True)]
-        found = _EXACT[name](*args) if name in _EXACT else _COMPOSED[name](*map(widened, args))
-        return found.astype(result)
+        return applied(name, *args).astype(result)
 
     return mapped(name, formula, *operands)
 
