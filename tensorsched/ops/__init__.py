@@ -6,6 +6,7 @@ from tensorsched.ops.convolutions import conv, conv_transpose
 from tensorsched.ops.movement import pad, reshape, transpose
 from tensorsched.ops.normalization import layer_norm
 from tensorsched.ops.pooling import avg_pool, max_pool
+from tensorsched.ops.random import normal, uniform
 from tensorsched.ops.rows import attention, log_softmax, softmax
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max_pool",
+    "normal",
     "pad",
     "relu",
     "reshape",
@@ -27,4 +29,5 @@ __all__ = [
     "silu",
     "softmax",
     "transpose",
+    "uniform",
 ]
