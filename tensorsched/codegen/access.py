@@ -95,7 +95,8 @@ class Memory:
         mask = self._mask(access, *conditions)
         if access.offsets and access.is_contiguous:
             first = self.address(buffer, access, access.offsets[0])
-            return code.call("llvm.masked.load", zeros, _aligned(first, size), mask, zeros)
+            loaded = code.call("llvm.masked.load", zeros, _aligned(first, size), mask, zeros)
+            return _fenced(code, loaded, size) if self.target.has("avx512f") else loaded
         pointers = self._lane_addresses(buffer, access)
         return code.call("llvm.masked.gather", zeros, _aligned(pointers, size), mask, zeros)
 
@@ -241,6 +242,21 @@ class Memory:
 
 def _aligned(pointer: Val, size: int) -> str:
     return f"{pointer.type} align {size} {pointer.text}"
+
+
+def _fenced(code: Code, loaded: Val, size: int) -> Val:
+    """Keeps a masked load an instruction of its own, at no cost.
+
+    LLVM 22 folds one into an AVX-512 instruction that has the same mask. To save a register copy,
+    it may later take the load out again, without its mask, and so read past the end of the array.
+    """
+    lanes = max(loaded.lanes, shuffles.BLOCK_BYTES // size)
+    padded = code.shuffle(loaded, None, [min(n, loaded.lanes) for n in range(lanes)])
+    floats = lanes * size // 4  # The fence takes no other type.
+    bits = code.let(f"bitcast {padded} to <{floats} x float>", "float", floats)
+    fenced = code.call("llvm.arithmetic.fence", bits, bits)
+    restored = code.let(f"bitcast {fenced} to {padded.type}", loaded.element, lanes)
+    return code.shuffle(restored, None, range(loaded.lanes))
 
 
 def _pieces(active: Sequence[int]) -> list[tuple[int, int]]:

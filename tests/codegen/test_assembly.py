@@ -80,3 +80,15 @@ def test_streaming_stores_and_prefetches_survive_the_optimiser():
     s[y].stream()
     code = assembly([x], y, AVX2, s)
     assert all(word in code for word in ("vmovntps", "sfence", "prefetcht0"))
+
+
+def test_a_masked_load_keeps_its_mask_beside_a_masked_multiply_add():
+    rows = ts.size("rows")
+    a, b = (ts.placeholder((n, ts.minimum(rows, 6))) for n in (rows, 3))
+    k = ts.reduce_axis(a.shape[1])
+    c = ts.compute((rows, 3), lambda i, j: ts.sum(a[i, k] * b[j, k], axis=k))
+    s = ts.Schedule(c)
+    s[c].vectorize(k)
+    assembly = ts.build([a, b], c, schedule=s, target=AVX512).source("asm")
+    loads = re.findall(r"vmovups\s+\S*\(.*\), %ymm.*", assembly)
+    assert loads and all("{%k" in load for load in loads)
