@@ -136,7 +136,9 @@ def quotient(expr: Expr, divisor: Expr) -> Expr:
 @remembered
 def remainder(expr: Expr, divisor: Expr) -> Expr:
     if (exact := _exact_quotient(expr, divisor)) is not None:
-        return index.sub(expr, index.mul(exact, divisor))
+        # Masks rely on a remainder's never being negative, even where the divisor is 0.
+        found = index.sub(expr, index.mul(exact, divisor))
+        return found if divisor.lo > 0 or inequalities.is_nonneg(found) else index.maximum(found, 0)
     _, rest = _take_multiples(expr, divisor)
     if is_op(rest, "size_mod") and _take_multiples(rest.args[1], divisor)[1] is ZERO:
         return remainder(rest.args[0], divisor)

@@ -104,3 +104,12 @@ def test_repeated_64_bit_lanes_convert_to_floats(target):
     z = ts.compute((7, 7), lambda i, j: x[j // 3, i].astype("float32"))
     wanted = "cpu:x86-64-v3" if target == "cpu" and "cpu:x86-64-v3" in RUNNING else target
     check([(x, 7)], [y, z], vectorized([y, z]), target=wanted, optimized=False)
+
+
+def test_a_remainder_by_an_empty_size_reads_nothing(target):
+    n = ts.size("n")
+    x = ts.placeholder((3, n))
+    y = ts.compute(2, lambda i: ts.where(n > 0, x[0, (i - 1) % n], 0))
+    s = ts.Schedule(y)
+    s[y].unroll(*s[y].axes)
+    check([(x, 3)], [y], s, target=target, optimized=False, calls=[{"n": 0}, {"n": 4}])
