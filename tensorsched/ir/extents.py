@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import cast
 
+import numpy as np
+
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Expr, SizeVar
-from tensorsched.ir.walk import postorder, replace_nodes
+from tensorsched.ir.expr import Const, Expr, Op, SizeVar
+from tensorsched.ir.meaning import meaning
+from tensorsched.ir.walk import postorder, replace_nodes, rewrite
 
 # What the rules aim at for a size that has no `typical`: several tiles and several tasks.
 _USUAL_SIZE = 256
@@ -13,7 +16,19 @@ _USUAL_SIZE = 256
 
 def as_extent(expr: Expr) -> int:
     """An int if the expression is constant. `ir.expr` says why both are annotated so."""
+    if expr.lo != expr.hi and not (expr.sizes or expr.vars or expr.reads):
+        # The index algebra leaves alone the test of a `where` on bools, floats or int64.
+        (expr,) = rewrite([expr], _folded)
     return expr.lo if expr.lo == expr.hi else cast(int, expr)
+
+
+def _folded(node: Expr) -> Expr:
+    args = [arg for arg in node.args if isinstance(arg, Const)]
+    if not isinstance(node, Op) or len(args) < len(node.args):
+        return node
+    with np.errstate(all="ignore"):
+        value = meaning(node)(*[np.asarray(arg.value, arg.dtype.numpy) for arg in args])
+    return Const(np.asarray(value).item(), node.dtype)
 
 
 def arithmetic(name: str, a: int | Expr, b: int | Expr) -> int:

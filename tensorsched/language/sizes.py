@@ -12,9 +12,11 @@ import numpy as np
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index
-from tensorsched.ir.expr import Const, Expr, SizeVar
+from tensorsched.ir.expr import Const, Expr, Op, SizeVar
 from tensorsched.ir.extents import as_extent, typical
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import BOOL, INDEX, Number
+from tensorsched.ir.walk import postorder
 from tensorsched.language import guards
 from tensorsched.language.value import Value, apply, as_value
 
@@ -193,9 +195,25 @@ def _option(name: str, option: str, value: object, highest: int) -> int | None:
 
 def extent_of(given: Any) -> int:
     """A user's extent as the compiler holds it. One of sizes is empty where it is negative."""
+    if isinstance(given, Size):
+        _refuse_as_extent(given._expr)
     if isinstance(given, Value) and given._expr.dtype is INDEX:
         given = given._expr if given._expr.is_of_sizes else settled(given)
     return as_extent(index.maximum(given, 0)) if isinstance(given, Expr) else operator.index(given)
+
+
+def _refuse_as_extent(expr: Expr) -> None:
+    """Extents are worked out before the kernel's own code, with only what every chip has."""
+    if expr.dtype.is_float:
+        raise ComputeError(f"the extent {expr} is a float. Divide with //, which gives an integer.")
+    for node in postorder([expr]) if expr.dtype is INDEX and expr.args else ():
+        if isinstance(node, Op) and node.dtype is not INDEX:
+            is_narrow = node.dtype.is_float and node.dtype.bits < 32
+            if is_narrow or node.name in (*MATH_FUNCTIONS, "floordiv", "mod"):
+                raise ComputeError(
+                    f"an extent cannot depend on {node}. Write its test with +, -, *, /, and "
+                    "with // and % of whole numbers by ones that are not negative."
+                )
 
 
 def for_users(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -129,3 +129,13 @@ def test_a_gpu_kernel_takes_each_size():
     kernel = ts.build([X], ops.softmax(X), target="cuda-sim")
     for shape in SHAPES[:3]:
         assert_allclose(kernel(x := values(*shape)), softmax(x), atol=1e-6)
+
+
+def test_an_extent_that_tests_bools_or_floats_becomes_a_number():
+    x = ts.placeholder(N)
+    extent = ts.where(((N < 3) != (N < 6)) | (N / 3 > 3), N, N // 2)
+    y = ts.compute(extent, lambda i: x[i])
+    for run in ts.build([x], y), ts.evaluate([x], y):
+        assert [len(run(values(n))) for n in (2, 4, 8, 10)] == [1, 4, 4, 10]
+    with pytest.raises(ts.ComputeError, match=r"extent cannot depend on pow"):
+        ts.placeholder(ts.where(2**N > 9, N, 1))
