@@ -97,7 +97,7 @@ def inside(indices: Sequence[Index], shape: Sequence[int]) -> Any:
 
 def _source(mode: str, index: Value, size: int, widths: Sequence[int]) -> Index:
     last = size - 1
-    if not any(widths):
+    if is_number(*widths) and not any(widths):
         return index
     if mode == "wrap":
         return index % size

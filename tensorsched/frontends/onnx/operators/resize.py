@@ -1,8 +1,12 @@
-"""Resizing, one axis at a time, by tables of positions and weights that NumPy works out."""
+"""Resizing, one axis at a time, by tables of positions and weights.
+
+NumPy works out the tables of a fixed axis. Along one with sizes, the same formulas are traced.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +20,7 @@ from tensorsched.frontends.onnx.values import (
     along,
     cast,
     dtype_of,
+    extents,
     is_float,
     known,
     replaced,
@@ -23,7 +28,15 @@ from tensorsched.frontends.onnx.values import (
     widened,
 )
 from tensorsched.language import Value, compute, reduce_axis, reductions
+from tensorsched.language import functions as f
+from tensorsched.language.sizes import at_least, at_most, extent_of, is_number, typical_of
+from tensorsched.language.value import as_value
 from tensorsched.ops import checks
+
+# A scale that is a multiple of one over this multiplies an extent of any usual length exactly.
+_EXACT_DENOMINATOR = 16
+# An axis of this length has elements that are away from both of its ends.
+_PROBED_LENGTH = 4
 
 
 class _Axis(NamedTuple):
@@ -35,6 +48,17 @@ class _Axis(NamedTuple):
     start: float
     end: float
 
+    def indices(self, dtype: str) -> Data:
+        """Those of the result."""
+        if is_number(self.old, self.new):
+            return np.arange(self.new, dtype=dtype)
+        return compute(self.new, lambda i: i.astype(dtype), name="resize.index")
+
+    def is_unchanged(self) -> bool:
+        if not is_number(self.old, self.new, self.scale):
+            return is_number(self.scale) and self[2:] == (1, 0, 1)
+        return self == (self.old, self.old, 1, 0, 1) or self.old == self.new == 0
+
 
 def _cropped(i: Known, a: _Axis) -> Known:
     part = i / (a.new - 1) if a.new > 1 else i + 0.5
@@ -45,8 +69,8 @@ def _cropped(i: Known, a: _Axis) -> Known:
 _COORDINATES: dict[str, Callable[[Known, _Axis], Known]] = {
     "half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5,
     "half_pixel_symmetric": lambda i, a: (i + 0.5) / a.scale - 0.5 + (a.old - a.new / a.scale) / 2,
-    "pytorch_half_pixel": lambda i, a: (i + 0.5) / a.scale - 0.5 if a.new > 1 else i,
-    "align_corners": lambda i, a: i * (a.old - 1) / max(a.new - 1, 1),
+    "pytorch_half_pixel": lambda i, a: ((i + 0.5) / a.scale - 0.5) * at_most(a.new - 1, 1),
+    "align_corners": lambda i, a: i * (a.old - 1) / at_least(a.new - 1, 1),
     "asymmetric": lambda i, a: i / a.scale,
     "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
     "tf_crop_and_resize": _cropped,
@@ -67,42 +91,89 @@ def tap_weights(distance: Data, is_cubic: bool, a: float = -0.75) -> Data:
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
-def _picked(x: Data, axis: int, positions: Known) -> Data:
-    indices = np.clip(positions, 0, x.shape[axis] - 1).astype(np.int32)
-    times = len(indices) // x.shape[axis]
-    if np.array_equal(indices, np.arange(x.shape[axis]).repeat(times)):
+def _held_inside(positions: Data, old: int) -> Callable[..., Value]:
+    """Reads a table of whole positions as indices along an axis of `old` elements."""
+    if isinstance(positions, np.ndarray):
+        table = tensor(np.clip(positions, 0, old - 1).astype(np.int32))
+        return lambda *i: table[i]
+    table = positions.astype(np.int32)
+    return lambda *i: f.minimum(f.maximum(table[i], 0), old - 1)
+
+
+def _picked(x: Data, axis: int, a: _Axis, nearest: Callable[[_Axis], Data], is_even: bool) -> Data:
+    if (is_even or is_number(a.old, a.new)) and (times := _repeats(a, nearest)):
         return x if times == 1 else np.repeat(x, times, axis)
-    return np.take(x, indices, axis)
+    if is_number(a.old, a.new):
+        return np.take(x, np.clip(nearest(a), 0, a.old - 1).astype(np.int32), axis)
+    index, shape = _held_inside(nearest(a), a.old), replaced(x.shape, axis, a.new)
+    return compute(shape, lambda *i: x[replaced(i, axis, index(i[axis]))], name="resize")
 
 
-def _blended(x: Data, axis: int, taps: Known, weights: Known) -> Data:
-    indices = tensor(np.clip(taps, 0, x.shape[axis] - 1).astype(np.int32))
+def _repeats(a: _Axis, nearest: Callable[[_Axis], Data]) -> int:
+    """How many times each element is picked, if that is the same for all, and else 0."""
+    if not is_number(a.old, a.new):
+        if not is_number(a.scale) or a.scale % 1:
+            return 0
+        # With a whole scale, the positions have the same pattern at every length.
+        a = a._replace(old=_PROBED_LENGTH, new=_PROBED_LENGTH * int(a.scale))
+    indices, times = np.clip(nearest(a), 0, a.old - 1), a.new // a.old
+    return times if np.array_equal(indices, np.arange(a.old).repeat(times)) else 0
+
+
+def _blended(x: Data, axis: int, taps: Data, weights: Data) -> Data:
+    index = _held_inside(taps, x.shape[axis])
     factors = tensor((weights / weights.sum(1, keepdims=True)).astype(dtype_of(x)))
     k = reduce_axis(taps.shape[1])
 
     def element(*i: Value) -> Value:
-        return reductions.sum(x[replaced(i, axis, indices[i[axis], k])] * factors[i[axis], k], k)
+        return reductions.sum(x[replaced(i, axis, index(i[axis], k))] * factors[i[axis], k], k)
 
-    return compute(replaced(x.shape, axis, len(taps)), element, name="resize")
+    return compute(replaced(x.shape, axis, taps.shape[0]), element, name="resize")
+
+
+def _scaled(old: int, scale: np.float32) -> Any:
+    """The product is taken in float32, which may round it up to the next whole number."""
+    if is_number(old):
+        return int(scale * np.float32(old))
+    ratio = Fraction(float(scale))
+    new = old * ratio.numerator // ratio.denominator
+    if ratio.denominator <= _EXACT_DENOMINATOR:
+        return new
+    return new + f.where(as_value(old).astype("float32") * scale >= new + 1, 1, 0)
+
+
+def _ratio(old: int, new: int) -> float:
+    """A number, if it is the same whole one at every size."""
+    if is_number(old, new):
+        return float(np.divide(new, old))
+    times = typical_of(new) // max(typical_of(old), 1)
+    if times and extent_of(old * times) == extent_of(new):
+        return float(times)
+    return at_least(new, 1) / at_least(old, 1)
 
 
 def _planned(old: Sequence[int], roi: Data, scales: Data, sizes: Data, policy: str) -> list[_Axis]:
     checks.choice(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy")
-    if sizes is not None and sizes.size:
-        new = known(sizes, "the sizes")
-        factors = new / old
-        if policy != "stretch":
-            factors[:] = factors.min() if policy == "not_larger" else factors.max()
-            new = factors * old + 0.5
-    else:
-        factors = known(() if scales is None else scales, "the scales").astype(np.float32)
-        new = factors * np.array(old, np.float32) if factors.size else factors
-    if factors.shape != (len(old),) or not (new >= 0).all():
+    has_sizes = sizes is not None and sizes.size
+    given: Any = (
+        extents(sizes, "the sizes")
+        if has_sizes
+        else known(() if scales is None else scales, "the scales").astype(np.float32).reshape(-1)
+    )
+    if len(given) != len(old) or not all(0 <= each < math.inf for each in given if is_number(each)):
         raise ComputeError(f"it needs a positive scale or a size for each of {len(old)} axes")
+    if not has_sizes:
+        new, factors = [*map(_scaled, old, given)], given.tolist()
+    elif policy == "stretch":
+        new, factors = given, [*map(_ratio, old, given)]
+    else:
+        old, ratios = [*map(int, old)], np.array([*map(int, given)]) / [*map(int, old)]
+        factors = [float(ratios.min() if policy == "not_larger" else ratios.max())] * len(old)
+        new = [int(factors[0] * each + 0.5) for each in old]
     starts, ends = [0] * len(old), [1] * len(old)
     if roi is not None and roi.size:
         starts, ends = known(roi, "the region").reshape(2, len(old)).tolist()
-    return list(map(_Axis, old, map(int, new), factors.tolist(), starts, ends))
+    return list(map(_Axis, old, new, factors, starts, ends))
 
 
 @operator("Resize", since=11)
@@ -130,18 +201,23 @@ def resize(
     old = [x.shape[axis] for axis in chosen]
     plan = _planned(old, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     y = tensor(x if mode == "nearest" else widened(x) if is_float(x) else cast(x, np.float64))
-    outside = []
+    outside, coordinates = [], _COORDINATES[coordinate_transformation_mode]
+
+    def rough(a: _Axis) -> Data:
+        """Ties and edges are decided in float32, the scales' type, as ONNX Runtime decides them."""
+        return coordinates(a.indices("float32"), a)
+
     for axis, a in zip(chosen, plan, strict=True):
-        if a == (a.old, a.old, 1, 0, 1) or a.old == a.new == 0:
+        if a.is_unchanged():
             continue
-        coordinates = _COORDINATES[coordinate_transformation_mode]
-        # Ties and edges are decided in float32, the scales' type, as ONNX Runtime decides them.
-        rough = coordinates(np.arange(a.new, dtype=np.float32), a)
-        outside += [along((rough < 0) | (rough > a.old - 1), axis, x.ndim)] * crops
+        if crops:
+            outside.append(along((rough(a) < 0) | (rough(a) > a.old - 1), axis, x.ndim))
         if mode == "nearest":
-            y = _picked(y, axis, _ROUNDINGS[nearest_mode](rough))
+            # Where the corners meet, the pattern follows the length even if the scale is whole.
+            is_even = not crops and coordinate_transformation_mode != "align_corners"
+            y = _picked(y, axis, a, lambda a: _ROUNDINGS[nearest_mode](rough(a)), is_even)
             continue
-        positions = coordinates(np.arange(a.new), a)
+        positions = coordinates(a.indices("int64"), a)
         shrink = min(a.scale, 1) if antialias else 1
         reach = math.ceil((1 + is_cubic) / shrink)
         taps = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)

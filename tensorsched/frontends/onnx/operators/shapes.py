@@ -15,6 +15,7 @@ from tensorsched.frontends.onnx.shape_arithmetic import table_of
 from tensorsched.frontends.onnx.values import (
     Data,
     Known,
+    cast,
     dtype_of,
     extents,
     integers,
@@ -32,6 +33,7 @@ from tensorsched.language import functions as f
 from tensorsched.language.sizes import at_least, extent_of, is_number
 from tensorsched.language.value import as_value
 from tensorsched.ops import checks
+from tensorsched.ops.movement import inside
 
 
 def reshaped(x: Data, shape: Sequence[int]) -> Data:
@@ -159,7 +161,7 @@ def concat(*parts: Data, axis: int) -> Data:
 
 @operator("Tile")
 def tile(x: Data, repeats: Data) -> Data:
-    return np.tile(tensor(x), integers(repeats, "the repeats"))
+    return np.tile(tensor(x), extents(repeats, "the repeats"))
 
 
 @operator("Slice")
@@ -203,23 +205,38 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, *pair in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[axis] = pair[0], pair[1]
+    value = 0 if value is None or not np.size(value) else value
+    if mode == "constant" and not is_number(*amounts):
+        return _shifted(tensor(x), widths, tensor(cast(tensor(value), dtype_of(x))))
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
 
     def cropped(y: Data) -> Data:
+        if all(width >= 0 for pair in widths for width in pair):
+            return y
         ends = [
             max(size + min(after, 0), 0) for size, (_, after) in zip(y.shape, widths, strict=True)
         ]
-        return y if added == widths else sliced(y, [max(-each, 0) for each, _ in widths], ends)
+        return sliced(y, [max(-each, 0) for each, _ in widths], ends)
 
     if mode != "constant":
         return ops.pad(tensor(cropped(x)), added, mode=mode)
-    value = 0 if value is None or not np.size(value) else value
     if not isinstance(value, Tensor):
         return cropped(
             ops.pad(tensor(x), added, constant_values=np.asarray(value, dtype_of(x)).item())
         )
     is_inside, padded = (tensor(ops.pad(y, added)) for y in (full(x.shape, True), tensor(x)))
     return cropped(np.where(is_inside, padded, scalar(value)))
+
+
+def _shifted(x: Tensor, widths: Sequence[tuple[int, int]], fill: Tensor) -> Tensor:
+    """Pads and cuts in one, so that no width is asked for its sign."""
+    shape = [at_least(size + sum(pair), 0) for size, pair in zip(x.shape, widths, strict=True)]
+
+    def element(*i: Value) -> Value:
+        moved = [index - before for index, (before, _) in zip(i, widths, strict=True)]
+        return f.where(inside(moved, x.shape), x[moved], fill[[0] * fill.ndim])
+
+    return compute(shape, element, name="pad")
 
 
 @operator("DepthToSpace")

@@ -19,8 +19,10 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Value, compute, reduce_axis, reductions
 from tensorsched.language import functions as f
+from tensorsched.language.sizes import at_least, at_most
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
 from tensorsched.ops.windows import Layout, Slide, slides_of, with_padding
@@ -96,8 +98,9 @@ def conv_transpose(
 
 def _rounded_up(slide: Slide) -> Slide:
     """With room for a last window that hangs over the end, unless it starts in the padding."""
-    places = -((slide.reach - slide.before - slide.size - slide.after) // slide.stride) + 1
-    return slide.with_places(places - ((places - 1) * slide.stride >= slide.before + slide.size))
+    places = ceil_div(slide.before + slide.size + slide.after - slide.reach, slide.stride) + 1
+    starting_before = ceil_div(slide.before + slide.size, slide.stride)
+    return slide.with_places(at_least(at_most(places, starting_before), places - 1))
 
 
 def _pooled(found: Sequence[Slide], lead: Sizes, element: Callable[..., Any], name: str) -> Data:
