@@ -1,6 +1,7 @@
 """The operators that are written out in simpler ones, nearly all by PyTorch itself."""
 
 import math
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +22,8 @@ _MORE = """
 """
 # These decompositions mask by multiplying with 0, which an infinity turns into NaN.
 _FAULTY = "multi_margin_loss multilabel_margin_loss_forward"
+# These have lowerings too, for what their decompositions leave whole.
+_ADAPTIVE_POOLS = "_adaptive_avg_pool2d adaptive_max_pool2d"
 _KEYS_OF_EACH_SEQUENCE = 1  # a type of mask
 
 
@@ -28,7 +31,11 @@ _KEYS_OF_EACH_SEQUENCE = 1  # a type of mask
 def decompositions() -> dict[Any, Any]:
     """Random operators stay whole, so that a seed gives the numbers that it gives without us."""
     table = _core_aten_decompositions_post_autograd() | _named(_MORE)
-    mends = {"upsample_bicubic2d linspace logspace": _of_floats, "grid_sampler_2d": _grid_sample}
+    mends: dict[str, Any] = {
+        "upsample_bicubic2d linspace logspace": _of_floats,
+        "grid_sampler_2d": _grid_sample,
+        _ADAPTIVE_POOLS: _of_fixed_images,
+    }
     for names, mend in mends.items():
         table |= {key: partial(mend, function) for key, function in _named(names).items()}
     for operator in _named(_FAULTY):
@@ -37,10 +44,12 @@ def decompositions() -> dict[Any, Any]:
         torch.ops.aten._native_multi_head_attention.default: _attention,
         torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
+    pools = _named(_ADAPTIVE_POOLS)
     return fused | {
         operator: partial(_if_numbers_fit, operator, function)
         for operator, function in table.items()
-        if lowering_of(operator) is None and torch.Tag.nondeterministic_seeded not in operator.tags
+        if (lowering_of(operator) is None or operator in pools)
+        and torch.Tag.nondeterministic_seeded not in operator.tags
     }
 
 
@@ -52,6 +61,12 @@ def _of_floats(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
     """For integers, PyTorch's kernels round at other steps than these decompositions do."""
     dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
     return decomposition(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _of_fixed_images(decomposition: Any, x: Any, size: Sequence[Any], **kwargs: Any) -> Any:
+    """These ask whether the windows are even, and Dynamo would capture again for each answer."""
+    is_fixed = all(isinstance(each, int) for each in (*x.shape[-2:], *size))
+    return decomposition(x, size, **kwargs) if is_fixed else NotImplemented
 
 
 def _grid_sample(decomposition: Any, x: Any, grid: Any, *args: Any, **kwargs: Any) -> Any:

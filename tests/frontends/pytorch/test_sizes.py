@@ -180,3 +180,10 @@ def test_a_language_model_compiles_nothing_after_its_second_prompt(traces):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same([ours(reply, each) for each in prompts], wanted)
     assert not traces
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
+def test_adaptive_pools_serve_even_and_uneven_windows_alike(pool, traces):
+    shapes = (2, 9, 11), (2, 14, 7), (3, 21, 40), (2, 3, 15), (2, 5, 2)
+    check_calls(lambda x: pool(x, (7, 5)), images(*shapes), dynamic=True)
+    assert traces == [True]

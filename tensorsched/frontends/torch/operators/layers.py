@@ -1,6 +1,6 @@
 """The layers of networks, which stay whole so that the graph's passes know them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.torch.operators.table import LOWERINGS, cast, lowers
-from tensorsched.language import Tensor
-from tensorsched.ops.elements import working_type
+from tensorsched.language import Tensor, Value, compute, minimum, reduce_axis, reductions
+from tensorsched.ops.elements import widened, working_type
 
 
 def affine(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -141,3 +141,31 @@ def _avg_pool(
 for _rank in 2, 3:
     lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     lowers(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))
+
+
+def _adaptive_pool(reduce: Callable[..., Value], x: Any, size: Sequence[int]) -> Any:
+    """`reduce` gets an element of a window, the window's axes and its count of elements."""
+
+    def element(*i: Value) -> Value:
+        taps, count = [], 1
+        for place, old, new in zip(i[-2:], x.shape[-2:], size, strict=True):
+            start, stop = place * old // new, ((place + 1) * old + new - 1) // new
+            taps.append(reduce_axis(stop - start, start))
+            count *= stop - start
+        # The taps are in range already. Clamping lets the compiler see that, and check none.
+        at = [minimum(tap, old - 1) for tap, old in zip(taps, x.shape[-2:], strict=True)]
+        return reduce(x[(*i[:-2], *at)], taps, count).astype(x.dtype)
+
+    return compute((*x.shape[:-2], *size), element, name="adaptive_pool")
+
+
+@lowers("_adaptive_avg_pool2d.default")
+def _adaptive_avg_pool(dtype: str, x: Any, size: Sequence[int]) -> Any:
+    if "float" not in dtype:
+        raise ComputeError("averaging integers is not supported")
+    return _adaptive_pool(lambda v, taps, count: reductions.sum(widened(v), taps) / count, x, size)
+
+
+@lowers("adaptive_max_pool2d.default")
+def _adaptive_max_pool(_: str, x: Any, size: Sequence[int]) -> Any:
+    return [_adaptive_pool(lambda v, taps, _: reductions.max(v, taps), x, size)]
