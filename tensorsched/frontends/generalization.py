@@ -63,10 +63,17 @@ class Family:
     guards: set[str] = field(default_factory=set)  # those of all the traces so far
     traces: int = 0  # how many of those had a new guard
     gave_up: bool = False
+    # How many calls changed an axis for the first time, or told apart two that shared a size.
+    surprises: int = 0
 
     def see(self, shapes: Shapes) -> None:
+        before = self._count_of_sizes()
         for place, extent in _extents(shapes):
             self.history[place] = (*self.history.get(place, ())[-_REMEMBERED:], extent)
+        self.surprises += self._count_of_sizes() > before
+
+    def _count_of_sizes(self) -> int:
+        return len({seen for place, seen in self.history.items() if self.has_changed(place)})
 
     def has_changed(self, place: Place) -> bool:
         return len(set(self.history[place])) > 1
@@ -75,11 +82,14 @@ class Family:
         """The size of each axis that is to be symbolic in the next trace."""
         shared: dict[Hashable, SizeVar] = {}
         found = {}
+        # Where one axis after another starts to change, the rest are likely to follow.
+        all_apart = self.surprises > _MOST_SURPRISES
+        all_vary = all_vary or all_apart
         for place, seen in self.history.items():
             name, has_changed = names.get(place, ""), self.has_changed(place)
             if self.gave_up or name is None or place in self.fixed or not (all_vary or has_changed):
                 continue
-            key = (name, seen) if name or has_changed else place
+            key = (name, seen) if name or (has_changed and not all_apart) else place
             if key not in shared:
                 is_free = name and all(size.name != name for size in shared.values())
                 label = name if is_free else f"{name or 'n'}{len(shared)}"
@@ -92,6 +102,8 @@ class Family:
 
 # Of an axis's extents, the latest so many are kept.
 _REMEMBERED = 16
+# A batch, a length, a height and a width may each start to change in a call of its own.
+_MOST_SURPRISES = 4
 
 
 def _extents(shapes: Shapes) -> Iterator[tuple[Place, int]]:

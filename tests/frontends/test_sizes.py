@@ -90,3 +90,11 @@ def test_a_graph_has_the_shapes_that_it_is_given():
     assert "3x20" in f.graph(values(3, 8)).source("stablehlo")
     with pytest.raises(ts.Error, match="fixed shapes"):
         f.graph(ts.placeholder((ts.size("n"), 8))).source("stablehlo")
+
+
+def test_when_one_axis_after_another_changes_all_become_sizes(traces):
+    f = ts.jit(lambda xs: sum(x.shape[0] for x in xs))
+    for step in range(8):
+        lengths = [2 + n * (n <= step) for n in range(8)]
+        assert f([*map(np.ones, lengths)]) == sum(lengths)
+    assert len(traces) == 6
