@@ -98,7 +98,7 @@ class LoopBuilder(ABC):
         ]
         # What an attached stage holds is not there yet when a loop around it is tested.
         in_range = [x for x in range_tests(reduction) if not self._reads_attached(x)]
-        return make.all_of([*tests, *self.lowered(in_range, TRUE)[1]])
+        return make.all_of([*tests, *self._lowered_range(in_range)])
 
     def _reads_attached(self, expr: Expr) -> bool:
         return any(read.buffer in self.nest.storage for read in reads_in([expr]))
@@ -113,7 +113,7 @@ class LoopBuilder(ABC):
         terms = [axis.extent for axis in reduction.axes]
         for n, axis in enumerate(reduction.axes):
             if is_unbounded(axis) and (stop := stop_of(reduction, axis)):
-                terms[n] = as_extent(self.lowered([stop], TRUE)[1][0])
+                terms[n] = as_extent(self._lowered_range([stop])[0])
         pairs = zip(self.plan.reduce_axes, reduction.axes, strict=True)
         endless = {loop for loop, axis in pairs if is_unbounded(axis)}
         for step in self.plan.relations:
@@ -136,8 +136,15 @@ class LoopBuilder(ABC):
 
         Their values are used where `active` holds. The statement reports any bad index in them.
         """
-        masks_unused = self.masks_unused_accesses
+        return self._lowered(exprs, active, self.masks_unused_accesses)
 
+    def _lowered_range(self, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+        """A range is worked out wherever the loops stand, past the last element too."""
+        return self._lowered(exprs, TRUE, masks_unused=False)[1]
+
+    def _lowered(
+        self, exprs: Sequence[Expr], active: Expr, masks_unused: bool
+    ) -> tuple[Stmt, tuple[Expr, ...]]:
         def bounded(node: Expr) -> Expr:
             if not isinstance(node, Read) or not isinstance(node.buffer, Array):
                 return node

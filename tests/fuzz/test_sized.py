@@ -1,7 +1,9 @@
 """The seeded run with symbolic sizes, where each kernel is called with several."""
 
+import tensorsched as ts
 from tests.fuzz.campaign import run_case, worker
 from tests.fuzz.cases import SIZED_KINDS
+from tests.fuzz.check import check
 
 SEEDED_CASES = 60
 PERCENT_OPTIMIZED = 15
@@ -14,3 +16,15 @@ def test_seeded_cases_agree_with_the_reference():
             assert not failure, failure
     finally:
         worker().close()
+
+
+def test_a_range_from_data_is_not_read_past_the_last_element():
+    counts = ts.placeholder(ts.size("n"), "int32")
+
+    def element(i):
+        return ts.sum(counts[i], axis=ts.reduce_axis(counts[i] % 4))
+
+    y = ts.compute(counts.shape, element)
+    s = ts.Schedule(y)
+    s[y].unroll(s[y].split(s[y].axes[0], 3)[1])
+    check([(counts, 7)], [y], s, checked=True, optimized=False, calls=[{"n": 1}, {"n": 5}])
