@@ -18,11 +18,16 @@ def as_extent(expr: Expr) -> int:
     """An int if the expression is constant. `ir.expr` says why both are annotated so."""
     if expr.lo != expr.hi and not (expr.sizes or expr.vars or expr.reads):
         # The index algebra leaves alone the test of a `where` on bools, floats or int64.
-        (expr,) = rewrite([expr], _folded)
+        expr = folded(expr)
     return expr.lo if expr.lo == expr.hi else cast(int, expr)
 
 
-def _folded(node: Expr) -> Expr:
+def folded(expr: Expr) -> Expr:
+    """With every operator on constants evaluated, whatever its type."""
+    return rewrite([expr], _evaluated_node)[0]
+
+
+def _evaluated_node(node: Expr) -> Expr:
     args = [arg for arg in node.args if isinstance(arg, Const)]
     if not isinstance(node, Op) or len(args) < len(node.args):
         return node

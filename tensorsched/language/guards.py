@@ -35,6 +35,7 @@ class Guards:
         self.example, self._place = example, place
         self.conditions: dict[Expr, str] = {}  # each with the place that first asked
         self.pinned: dict[SizeVar, str] = {}  # the sizes whose very numbers were asked for
+        self.shapes: list[tuple[int, ...]] = []  # the arguments', which bound products of sizes
 
     def holds(self, condition: Expr) -> bool:
         """Whether it holds for the example. This makes no guard."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +19,7 @@ from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import BOOL, INDEX, Number
 from tensorsched.ir.walk import postorder
 from tensorsched.language import guards
+from tensorsched.language.exactness import is_as_in_python, never_wraps
 from tensorsched.language.value import Value, apply, as_value
 
 # While a function is traced, this makes a size an operand of NumPy's functions.
@@ -35,7 +37,10 @@ def _operator(name: str, ufunc: np.ufunc, swapped: bool = False) -> Callable[[Si
 
 
 def _applied(name: str, *operands: Any) -> Any:
-    given = [int(x) if isinstance(x, np.integer) else x for x in operands]
+    # In a traced function's own code, as against a body, a size stands for a Python number.
+    tracing = guards.current.get() if as_operand.get() else None
+    whole = np.integer | bool if tracing else np.integer
+    given = [int(x) if isinstance(x, whole) else x for x in operands]
     if not all(isinstance(x, Value | int | float | np.generic) for x in given):
         return NotImplemented
     if any(isinstance(x, Value) and not isinstance(x, Size) for x in given):
@@ -45,6 +50,8 @@ def _applied(name: str, *operands: Any) -> Any:
     if name in ("div", "floordiv", "mod") and surely(given[1] == 0):
         raise ZeroDivisionError("division by zero")
     result = settled(apply(name, *given))
+    if tracing and isinstance(result, Size) and result._expr.dtype is not INDEX:
+        return _as_in_python(name, given, result, tracing)
     if name in ("eq", "ne") and isinstance(result, Size):
         # Sizes of one name are one size, even if they were declared with other options.
         texts = [repr(as_value(each)._expr) for each in given]
@@ -52,10 +59,67 @@ def _applied(name: str, *operands: Any) -> Any:
     return result
 
 
+def _as_in_python(name: str, given: Sequence[Any], result: Size, tracing: guards.Guards) -> Any:
+    """Where compiled code would give another result, Python works on the sizes' numbers."""
+    if result._expr.dtype is BOOL:
+        return bool(result)
+    operands = [Value(x._expr, x._weak) for x in map(as_value, given)]
+    if name == "pow" and result._expr.dtype.is_integer and given[1] < 0:
+        return _applied(name, given[0] * 1.0, given[1])
+    conditions = [never_wraps(each._expr, tracing.shapes) for each in operands]
+    if all(map(tracing.decide, [*conditions, is_as_in_python(name, operands, result)])):
+        return result
+    numbers = [x._number() if isinstance(x, Size) else x for x in given]
+    return _IN_PYTHON[name](*numbers)
+
+
+def if_it_fits(size: Size) -> Size | Number:
+    """In a trace, a size that compiled code can hold, and else its number."""
+    tracing = guards.current.get()
+    fits = tracing is None or tracing.decide(never_wraps(size._expr, tracing.shapes))
+    return size if fits else size._number()
+
+
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
+    "floordiv": operator.floordiv, "mod": operator.mod, "pow": operator.pow, "neg": operator.neg,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
+    "shl": operator.lshift, "shr": operator.rshift, "abs": abs, "min": min, "max": max,
+}  # fmt: skip
+
+
+def _is_asked_by_the_compiler() -> bool:
+    frame = sys._getframe(2)
+    return str(frame.f_globals.get("__name__")).startswith("tensorsched.")
+
+
 class Size(Value):
     """A number that depends on sizes alone. It serves as an extent, and as a value in a body."""
 
     __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To a traced function a size is an int, as it is when the shapes are fixed.
+
+        `isinstance` and `match` ask this. The compiler's own tests must still tell the two apart.
+        """
+        if guards.current.get() is None or _is_asked_by_the_compiler():
+            return type(self)
+        return self._python_type()
+
+    def _python_type(self) -> type:
+        return float if self._expr.dtype.is_float else bool if self._expr.dtype is BOOL else int
+
+    def __getattr__(self, name: str) -> Any:
+        """In a trace, the methods of a Python number, such as `bit_length`."""
+        if (
+            name.startswith("_")
+            or not guards.current.get()
+            or not hasattr(self._python_type(), name)
+        ):
+            raise AttributeError(f"a size has no attribute {name!r}")
+        return getattr(self._number(), name)
 
     def __hash__(self) -> int:
         """In a trace it must be the number's, or a lookup in a dict of ints would miss."""
@@ -107,7 +171,15 @@ class Size(Value):
         if convert := as_operand.get():
             operands = [convert(x) if isinstance(x, Size) else x for x in given]
             return getattr(ufunc, method)(*operands, **options)
-        return _applied(name, *given) if name else NotImplemented
+        if name is None:
+            raise ComputeError(
+                f"np.{ufunc.__name__} does not take {self}, which has no value until the kernel "
+                "is called. Use Python's operators and the functions of ts, as ts.sqrt for np.sqrt."
+            )
+        return _applied(name, *given)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __neg__(self) -> Any:
         return _applied("neg", self)
@@ -128,7 +200,10 @@ class Size(Value):
     __pow__, __rpow__ = _operator("pow", np.power), _operator("pow", np.power, True)
     __and__ = __rand__ = _operator("and", np.bitwise_and)
     __or__ = __ror__ = _operator("or", np.bitwise_or)
+    __xor__ = __rxor__ = _operator("xor", np.bitwise_xor)
     __lshift__, __rshift__ = _operator("shl", np.left_shift), _operator("shr", np.right_shift)
+    __rlshift__ = _operator("shl", np.left_shift, True)
+    __rrshift__ = _operator("shr", np.right_shift, True)
     __lt__, __gt__ = _operator("lt", np.less), _operator("lt", np.less, True)
     __le__, __ge__ = _operator("le", np.less_equal), _operator("le", np.less_equal, True)
     __eq__, __ne__ = _operator("eq", np.equal), _operator("ne", np.not_equal)
@@ -237,6 +312,14 @@ def at_least(extent: Any, least: int) -> int:
 
 def at_most(extent: int, most: int) -> int:
     return min(extent, most) if is_number(extent, most) else _applied("min", extent, most)
+
+
+def in_order(a: int, b: int) -> tuple[int, int]:
+    """The lower and the higher. The guard of either answer includes the sizes where they tie."""
+    tracing = guards.current.get()
+    if tracing and not is_number(a, b) and not tracing.holds(apply("le", a, b)._expr):
+        a, b = b, a
+    return (a, b) if a <= b else (b, a)
 
 
 def is_number(*extents: object) -> bool:

@@ -107,7 +107,8 @@ def checked_shape(shape: Any, name: str) -> tuple[int, ...]:
     fixed = [size for size in sizes if is_fixed(size)]
     if any(size < 0 for size in fixed):
         raise ComputeError(
-            f"{quote(name)} cannot have the size {shape!r}. Sizes are whole numbers from 0."
+            f"{quote(name)} cannot have the size {shape!r}. Give whole numbers from 0, and "
+            "ts.size(name) for one that each call sets."
         )
     if len(sizes) > limits.RANK or math.prod(filter(None, fixed)) > limits.TENSOR_ELEMENTS:
         raise ComputeError(

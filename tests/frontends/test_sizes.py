@@ -1,7 +1,10 @@
 """A jitted function that meets several shapes compiles for all of them at once, or says why not."""
 
+import warnings
+
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
 import tensorsched as ts
@@ -41,6 +44,10 @@ FUNCTIONS = {
     "last sum": lambda x: np.cumsum(x, 0)[-1],
     "positions": lambda x: x[np.arange(x.shape[0] - 1, -1, -2, like=x)] * np.arange(8, like=x),
     "triangle": lambda x: np.tril(x @ x.T),
+    "windows": lambda x: sliding_window_view(np.pad(x, 1), (3, 2), (0, 1)).sum((2, 3)),
+    "halves": lambda x: np.concatenate(np.array_split(x, 2)[::-1]),
+    "roll": lambda x: np.roll(x, x.shape[0] // 2, 0),
+    "type": lambda x: x * (2 if isinstance(x.shape[0], int) else 3) * x.shape[0] ** -1,
 }
 
 
@@ -98,3 +105,27 @@ def test_when_one_axis_after_another_changes_all_become_sizes(traces):
         lengths = [2 + n * (n <= step) for n in range(8)]
         assert f([*map(np.ones, lengths)]) == sum(lengths)
     assert len(traces) == 6
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda n: n**5, lambda n: 2 ** min(n, 70), lambda n: (n > 2) + (n > 3)]
+)
+def test_arithmetic_on_sizes_is_pythons(scale):
+    function = ts.jit(lambda x: x[:1] * scale(x.shape[0]), dynamic=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*needs the number")
+        for n in 5, 63, 60_000:
+            assert_allclose(function(np.ones(n)), [float(scale(n))])
+
+
+def test_a_negative_extent_is_refused_as_in_numpy():
+    function = ts.jit(lambda x: np.zeros_like(x, shape=x.shape[0] - 2), dynamic=True)
+    assert function(np.ones(5)).shape == (3,)
+    with pytest.raises(ts.ComputeError, match="at least 0"):
+        function(np.ones(1))
+
+
+def test_a_slice_serves_the_size_that_it_just_fits(traces):
+    function = ts.jit(lambda x: x[:512] * 2, dynamic=True)
+    assert [function(np.ones(n)).sum() for n in (9, 512)] == [18, 1024]
+    assert len(traces) == 1

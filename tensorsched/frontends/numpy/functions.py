@@ -23,6 +23,7 @@ from tensorsched.frontends.numpy import (
     stacking,
     statistics,
     ufuncs,
+    views,
 )
 from tensorsched.frontends.numpy.operands import Function, Table, by_name
 from tensorsched.frontends.numpy.variables import fresh, variable
@@ -33,8 +34,7 @@ from tensorsched.ops import checks
 _VIEWS = (
     *("transpose", "matrix_transpose", "linalg.matrix_transpose", "swapaxes", "moveaxis"),
     *("rollaxis", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "atleast_3d"),
-    *("flip", "fliplr", "flipud", "rot90", "lib.stride_tricks.sliding_window_view"),
-    *("split", "array_split", "hsplit", "vsplit", "dsplit"),
+    *("flip", "fliplr", "flipud", "rot90"),
 )
 
 
@@ -50,6 +50,12 @@ def _view(function: Function, a: Any, /, *args: Any, **options: Any) -> Any:
     if function is np.squeeze and (*args, options.get("axis"))[0] is None:
         args, options = (tuple(n for n, size in enumerate(a.shape) if size == 1),), {}
     return viewed(function.__name__, lambda array: function(array, *args, **options), a)
+
+
+def _split_along(axis: int, least_rank: int, ary: Any, indices_or_sections: Any) -> list[Any]:
+    if ary.ndim < least_rank:
+        raise ValueError(f"this split needs an array of {least_rank} or more dimensions")
+    return views.split(ary, indices_or_sections, min(axis, ary.ndim - 1))
 
 
 def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
@@ -70,7 +76,11 @@ KINDS: dict[str, Table] = {
     "Sampled values": calculus.FUNCTIONS,
     "Views": {
         **{name: partial(_view, _of_numpy(name)) for name in _VIEWS},
-        **by_name(broadcast_to, reshape),
+        **by_name(broadcast_to, reshape, views.split, views.array_split),
+        "hsplit": partial(_split_along, 1, 1),
+        "vsplit": partial(_split_along, 0, 2),
+        "dsplit": partial(_split_along, 2, 3),
+        "lib.stride_tricks.sliding_window_view": views.sliding_window_view,
         "broadcast_arrays": _broadcast_arrays,
         "ravel": lambda a, order="C": reshape(a, -1, order),
         "unstack": lambda x, /, *, axis=0: tuple(np.moveaxis(x, axis, 0)),

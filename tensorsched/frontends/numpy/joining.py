@@ -14,6 +14,7 @@ from tensorsched.frontends.numpy.indexing import get_item
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.numpy.views import reshape, viewed
 from tensorsched.language import Tensor, Value, compute, where
+from tensorsched.language.sizes import is_number
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
 from tensorsched.ops.movement import as_divisor
@@ -70,8 +71,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return ops.reshape(roll(reshape(x, -1), shift, 0), x.shape)
     shifts = [0] * x.ndim
-    for steps, along in np.broadcast(shift, axis):
-        shifts[normalize_axis_index(along, x.ndim)] += int(steps)
+    steps, axes = checks.listed(shift), checks.listed(axis)
+    for n, along in np.broadcast(range(len(steps)), axes):
+        step = int(steps[n]) if is_number(steps[n]) else steps[n]
+        shifts[normalize_axis_index(along, x.ndim)] += step
 
     def element(*i: Value) -> Value:
         return x[[(k - s) % as_divisor(n) for k, s, n in zip(i, shifts, x.shape, strict=True)]]

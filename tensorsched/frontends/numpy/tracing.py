@@ -85,6 +85,8 @@ def trace(
 
     values = [built(form, argument, name) for form, name in zip(forms, names, strict=True)]
     inputs, watch = [each._array for each in arguments], Watch(forms, values)
+    if assumed:
+        assumed.shapes = [each.shape for each in inputs]
     guards.current.set(assumed)
     returned = function(*values)
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]

@@ -69,6 +69,12 @@ def result_type(*operands: Any) -> np.dtype[Any]:
     return np.result_type(*((0 if t is int else 0.0) if is_weak(x) else t for x, t in pairs))
 
 
+def _rounded_if_wide(operand: Any, needed: np.dtype[Any]) -> Any:
+    """Python's integers may be wider than any literal, and NumPy rounds them for a float loop."""
+    is_wide = type(operand) is int and operand.bit_length() > 63
+    return float(operand) if is_wide and needed.kind == "f" else operand
+
+
 def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
     name, operands = ufunc.__name__, tuple(map(size_as_operand, operands))
     if name in COMPARISONS:
@@ -79,6 +85,7 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
     *types, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), signature=signature)
     for operand, needed in zip(operands, types, strict=True):
         require_fit(operand, needed)
+    operands = tuple(map(_rounded_if_wide, operands, types))
 
     def formula(*values: Value) -> Value:
         args = [converted(*pair) for pair in zip(values, types, strict=True)]
@@ -145,7 +152,8 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Variable:
     """`order` makes no difference to a value."""
     fill = fill_value if _is_literal(fill_value) else variable(fill_value)
-    sizes, dtype = tuple(checks.listed(shape)), dtype or result_type(fill)
+    sizes = tuple(checks.extent(each, "an extent", 0) for each in checks.listed(shape))
+    dtype = dtype or result_type(fill)
     if checks.broadcast([sizes, getattr(fill, "shape", ())], "the shapes") != sizes:
         raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
     require_fit(fill, element_type(dtype).numpy)

@@ -23,7 +23,7 @@ from tensorsched.ir.expr import SizeVar
 from tensorsched.language import compute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.guards import value_at
-from tensorsched.language.sizes import Size
+from tensorsched.language.sizes import Size, if_it_fits
 from tensorsched.language.snapshots import are_equal, sample_of
 from tensorsched.language.tensor import Tensor, constant
 
@@ -198,7 +198,7 @@ def variable(operand: Any) -> Variable:
 
 def size_as_operand(operand: Any) -> Any:
     """A size as the Python number that it stands for. Anything else stays as it is."""
-    if not isinstance(operand, Size):
+    if not isinstance(operand, Size) or not isinstance(operand := if_it_fits(operand), Size):
         return operand
     if operand.dtype == "bool":
         return bool(operand)

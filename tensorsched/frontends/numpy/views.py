@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided
 
 from tensorsched import limits, ops
@@ -16,7 +17,7 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import Variable, View, variable
 from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor, Value, compute, where
-from tensorsched.language.sizes import Size, is_number, is_one
+from tensorsched.language.sizes import Size, at_most, in_order, is_number, is_one
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index
 
@@ -171,12 +172,11 @@ def _range_of(item: slice, size: int) -> tuple[int, int, int]:
         given = given if isinstance(given, Size) else operator.index(given)
         if is_number(given):  # ONNX writes the ends of int64 for "no end".
             given = min(max(given, -2 * limits.TENSOR_ELEMENTS), 2 * limits.TENSOR_ELEMENTS)
-        position: int = max(given + size, lowest) if given < 0 else min(given, highest)
-        return position
+        return in_order(given + size, lowest)[1] if given < 0 else in_order(given, highest)[0]
 
     first, last = (lowest, highest)[:: 1 if step > 0 else -1]
     start, stop = end(item.start, first), end(item.stop, last)
-    span = max(stop - start if step > 0 else start - stop, 0)
+    span = in_order(stop - start if step > 0 else start - stop, 0)[1]
     return start, ceil_div(span, abs(step)), step
 
 
@@ -185,12 +185,54 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Variable:
     if is_number(*x.shape, *sizes):
         view: Variable = viewed("broadcast_to", lambda each: np.broadcast_to(each, shape), x)
         return view
-    if checks.broadcast([sizes, x.shape], "the shapes") != sizes:
+    is_negative = any(size < 0 for size in sizes)
+    if is_negative or checks.broadcast([sizes, x.shape], "the shapes") != sizes:
         raise ValueError(f"cannot broadcast the shape {x.shape} to {sizes}")
     pairs = enumerate(x.shape, len(sizes) - x.ndim)
     moves = [n if not is_one(size) and size == sizes[n] else None for n, size in pairs]
     steps = [tuple(int(m == n) for m in range(len(sizes))) for n in moves]
     return _view(x, _Window("broadcast_to", sizes, [0] * x.ndim, steps))
+
+
+def sliding_window_view(
+    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Variable:
+    x, windows = variable(x), checks.listed(window_shape)
+    axes = [*range(x.ndim)] if axis is None else normalize_axis_tuple(axis, x.ndim, "axis", True)
+    if len(windows) != len(axes):
+        raise ValueError(f"{len(axes)} axes cannot have the window shape {window_shape}")
+    shape = [*x.shape, *(checks.extent(each, "a window's extent", 0) for each in windows)]
+    for along, window in zip(axes, shape[x.ndim :], strict=True):
+        if shape[along] < window:
+            raise ValueError(f"the window shape {window_shape} does not fit the shape {x.shape}")
+        shape[along] -= window - 1
+    sources = [*zip([*range(x.ndim), *axes], shape, strict=True)]
+    steps = [tuple(int(m == n and not is_one(size)) for m, size in sources) for n in range(x.ndim)]
+    return _view(x, _Window("sliding_window_view", tuple(shape), [0] * x.ndim, steps))
+
+
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
+    x = variable(ary)
+    axis = normalize_axis_index(axis, x.ndim)
+    if _is_count(indices_or_sections):
+        count = checks.integer(indices_or_sections, "the number of sections", 1)
+        each, extra = x.shape[axis] // count, x.shape[axis] % count
+        cuts = [n * each + at_most(extra, n) for n in range(1, count)]
+    else:
+        cuts = checks.listed(indices_or_sections)
+    parts = itertools.starmap(slice, itertools.pairwise([0, *cuts, None]))
+    return [sliced(x, [*[slice(None)] * axis, part, ...]) for part in parts]
+
+
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if _is_count(indices_or_sections) and variable(ary).shape[axis] % len(parts):
+        raise ValueError(f"axis {axis} does not divide into {len(parts)} equal sections")
+    return parts
+
+
+def _is_count(given: Any) -> bool:
+    return not isinstance(given, Sequence) and not getattr(given, "ndim", 0)
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Variable:
