@@ -232,9 +232,8 @@ def _compare(name, got, wanted, exact):
         got, wanted = got.view(np.uint8), wanted.view(np.uint8)
     with np.errstate(all="ignore"):
         same = (got == wanted) | ((got != got) & (wanted != wanted))
-        if (
-            not exact and got.dtype.kind != "i"
-        ):  # float32 work on numbers below 100, then one rounding to the result's type
+        if not exact and got.dtype.kind not in "iu":
+            # The work is float32 on numbers below 100, with one rounding to the result's type.
             tolerance = 1e-4 + 2 * float(ml_dtypes.finfo(got.dtype).eps)
             same = np.isclose(got.astype(float), wanted.astype(float), tolerance, 2e-4, True)
     if not same.all():
