@@ -162,7 +162,8 @@ def _transpose(loops: StageLoops, read: Read, across: Dim, threads: int) -> None
     loops.place_inner([column_tiles, row_tiles, row, vector])
     loops.stage.unroll(row.axis)
     loops.stage.vectorize(vector.axis)
-    _maybe_stream(loops, default=False)
+    # A tile's rows lie far apart, so streaming pays only if one store fills a cache line.
+    _maybe_stream(loops, default=loops.lanes >= line)
 
 
 def _scan(loops: StageLoops, along: object, threads: int) -> None:
