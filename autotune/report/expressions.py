@@ -152,6 +152,10 @@ class PythonWriter:
             return f"ts.where(True, {self._show(first)}, {zero})", Precedence.ATOM
         if name == "cast":
             return f'{self._show(first, Precedence.ATOM)}.astype("{node.dtype}")', Precedence.ATOM
+        if name == "copysign":  # There is no public function for it. 1 / b tells the sign of a 0.
+            a, b = (self._show(arg, Precedence.ATOM) for arg in node.args)
+            is_negative = f"({b} < 0) | (1 / {b} < 0)"
+            return f"ts.where({is_negative}, -ts.abs({a}), ts.abs({a}))", Precedence.ATOM
         operands = self._operands(node)
         symbol, rank = OPERATORS[name].symbol, OPERATORS[name].precedence
         if rank is Precedence.UNARY:

@@ -157,6 +157,8 @@ _ROWS = (
     Operator("bitcast", Signature((_ANY,), _ANY), numerics.bitcast, "{dtype}_from_bits",
              is_internal=True),
 
+    Operator("copysign", _BINARY_FLOAT, np.copysign),
+
     # clamp(x, n) makes an index from data: it adds n if x is negative, and clips to [0, n).
     Operator("clamp", Signature((INT64, _EXTENT), INDEX), numerics.clamp),
     # checked(element, x, n, axis) is `element`, but raises an IndexError unless -n <= x < n.
@@ -169,7 +171,6 @@ _ROWS = (
     # The minimum and maximum of floats that are known not to be NaN.
     Operator("least", _BINARY_FLOAT, np.minimum, is_internal=True),
     Operator("greatest", _BINARY_FLOAT, np.maximum, is_internal=True),
-    Operator("copysign", _BINARY_FLOAT, np.copysign, is_internal=True),
     # The product may or may not be rounded before the addition.
     Operator("muladd", _uniform(3, *_FLOAT), lambda a, b, c: a * b + c, is_internal=True),
     # @name(total, lane, *operands) is the instruction `name`. Its operands are wider vectors than
