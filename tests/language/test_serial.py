@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
+from tensorsched.frontends.numpy.inverses import copysign
 from tensorsched.language.serial import family_of, from_json, key_of, to_json
 from tensorsched.language.tensor import Tensor, computation_of
 from tests.programs import (
@@ -43,6 +44,12 @@ def test_round_trip_computes_the_same(program):
         evaluate = ts.evaluate(list(map(Tensor, each.inputs)), list(map(Tensor, each.outputs)))
         results.append(evaluate(*arrays))
     np.testing.assert_equal(*results)
+
+
+def test_round_trip_keeps_an_operator_that_only_a_front_end_declares():
+    x = ts.placeholder(4)
+    computation = computation_of([x], ts.compute(4, lambda i: copysign(x[i], x[0])))
+    assert key_of(from_json(through_text(computation))) == key_of(computation)
 
 
 def test_key_ignores_names_and_nothing_else():
