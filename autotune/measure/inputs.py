@@ -89,6 +89,10 @@ def _indexed_extents(computation: Computation) -> dict[Buffer, int]:
         for node in postorder(definition.expressions, lambda node: node.reads):
             if is_op(node, "clamp"):
                 data, extent = node.args
-                for read in reads_in([data]):
-                    extents[read.buffer] = min(extents.get(read.buffer, extent.lo), extent.lo)
+            elif is_op(node, "checked") and node.args[2].lo == 1:
+                data, extent = node.args[1:3]  # A clamp to one element has folded to 0.
+            else:
+                continue
+            for read in reads_in([data]):
+                extents[read.buffer] = min(extents.get(read.buffer, extent.lo), extent.lo)
     return extents

@@ -159,3 +159,9 @@ def test_ranges_from_data_need_an_example(log, rows):
     assert np.isfinite(
         Space(computation, CPU, None, probes).features(json.dumps(result.schedule.trace))
     ).all()
+
+
+def test_made_up_indices_suit_a_table_of_one_row(log):
+    table, at = ts.placeholder(ts.size("n")), ts.placeholder(3, "int32")
+    result = autotune.tune([table, at], ts.compute(3, lambda i: table[at[i]]), trials=1, log=log)
+    assert result.kernel(np.float32([5, 6]), np.int32([1, 0, 1])).tolist() == [6, 5, 6]
