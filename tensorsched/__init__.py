@@ -41,6 +41,7 @@ from tensorsched.language import (
     sum,
     tanh,
     trunc,
+    update,
     where,
 )
 from tensorsched.schedule import Schedule, instruction
@@ -119,5 +120,6 @@ __all__ = [
     "sum",
     "tanh",
     "trunc",
+    "update",
     "where",
 ]

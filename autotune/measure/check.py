@@ -13,6 +13,7 @@ from tensorsched.ir.printer import quote
 from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Computation
+from tensorsched.language.overlaps import colliding_axes
 from tensorsched.language.reference import sample, values_at
 
 SAMPLED_ELEMENTS = 96
@@ -143,6 +144,7 @@ def relative_tolerance(computation: Computation) -> float:
             if isinstance(node, Op) and node.dtype.is_float:
                 coarsest = max(coarsest, _epsilon(node.dtype))
         chain = [each.scan_var] if each.scan_var else each.reduce_axes
+        chain = colliding_axes(each) if each.update and each.update.monoid else chain
         longest = max(longest, math.prod(usual_extent(each, axis) for axis in chain))
     accumulator = min(coarsest, _epsilon(FLOAT32))
     return 4 * coarsest + accumulator * (32 + 4 * math.sqrt(longest))

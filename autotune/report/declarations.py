@@ -96,13 +96,26 @@ def _stage(
     shape = extent_text(stage.shape, sizes)
 
     def function(name: str, parameters: Iterable[str], roots: Sequence[Expr]) -> str:
-        steps, result = writer.write(roots)
+        steps, result = writer.write(roots, is_write=bool(stage.update) and name == "element")
         listed = ", ".join(parameters)
         if not steps:
             return f"lambda{' ' * bool(listed)}{listed}: {result}"
         body = [f"    {line}" for line in (*steps, f"return {result}")]
         lines.extend(["", "", f"def {name}({listed}):", *body, "", ""])
         return name
+
+    def reducer(monoid: Monoid) -> str:
+        if monoid not in reducers:
+            reducers[monoid] = _library_name(monoid) or namer("reduce")
+            if not reducers[monoid].startswith("ts."):
+                sides = namer("a"), namer("b")
+                variables.update(_components(sides[0], monoid.left))
+                variables.update(_components(sides[1], monoid.right))
+                combine = function("merge", sides, monoid.combined)
+                identity = function("start", [], monoid.identity)
+                identity = "start()" if identity == "start" else identity.removeprefix("lambda: ")
+                lines.append(f"{reducers[monoid]} = ts.reducer({combine}, {identity})")
+        return reducers[monoid]
 
     for node in postorder([*lengths.values(), *exprs]):
         if not isinstance(node, Reduce):
@@ -113,27 +126,34 @@ def _stage(
                 if axis not in lengths:
                     given = f"{extent_text(axis.extent, sizes)}, name={string(axis.name)}"
                     lines.append(f"{variables[axis]} = ts.reduce_axis({given})")
-        if (monoid := node.monoid) not in reducers:
-            reducers[monoid] = _library_name(monoid) or namer("reduce")
-            if not reducers[monoid].startswith("ts."):
-                sides = namer("a"), namer("b")
-                variables |= _components(sides[0], monoid.left) | _components(
-                    sides[1], monoid.right
-                )
-                combine = function("merge", sides, monoid.combined)
-                identity = function("start", [], monoid.identity)
-                identity = "start()" if identity == "start" else identity.removeprefix("lambda: ")
-                lines.append(f"{reducers[monoid]} = ts.reducer({combine}, {identity})")
+        reducer(node.monoid)
     axes, count = [variables[axis] for axis in stage.axes], len(stage.results)
     if isinstance(scan := stage.kind, Scan):
         variables |= _components("previous", scan.state)
         init = function("start", axes[: scan.scan_axis] + axes[scan.scan_axis + 1 :], exprs[:count])
         step = function("element", ["previous", *axes], exprs[count:])
         call = f"ts.scan({shape}, {step}, axis={scan.scan_axis}, init={init}"
+    elif update := stage.update:
+        zero = function("start", ["*i"], [Const(0, update.base.dtype)])
+        blank = f"ts.compute({extent_text(update.base.shape, sizes)}, {zero})"
+        base = tensors[update.base] if isinstance(update.base, Array) else blank
+        combine = f", combine={reducer(update.monoid)}" if update.monoid else ""
+        point = function("element", axes, _as_given(exprs))
+        call = f"ts.update({base}, {shape}, {point}{combine}"
     else:
         call = f"ts.compute({shape}, {function('element', axes, exprs)}"
     assigned = ", ".join(tensors[array] for array in stage.outputs)
     return [*lines, f"{assigned} = {call}, name={string(stage.name)})"]
+
+
+def _as_given(exprs: Sequence[Expr]) -> list[Expr]:
+    """An update's indices and its value. The checks in its mask have the indices from data."""
+    mask, *given = exprs
+    while is_op(mask, "checked"):
+        mask, data, _, axis = mask.args
+        if is_op(given[axis.lo], "clamp") or data.reads:
+            given[axis.lo] = data
+    return given
 
 
 def _without_range_tests(exprs: Sequence[Expr]) -> tuple[Sequence[Expr], dict[Var, Expr]]:

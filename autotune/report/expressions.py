@@ -50,8 +50,11 @@ class PythonWriter:
         self._totals: dict[object, str] = {}
         self._steps: list[str] = []
 
-    def write(self, roots: Sequence[Expr]) -> tuple[list[str], str]:
-        """Assignments to temporaries, and one expression: a tuple if there are several roots."""
+    def write(self, roots: Sequence[Expr], is_write: bool = False) -> tuple[list[str], str]:
+        """Assignments to temporaries, and one expression: a tuple if there are several roots.
+
+        The roots of a write are its indices and then its value, and become a pair.
+        """
         self._texts, self._totals, self._steps = {}, {}, []
         axes = [x for node in postorder(roots) if isinstance(node, Reduce) for x in node.axes]
         ranged = [axis for axis in self._lengths if axis in axes]
@@ -63,6 +66,8 @@ class PythonWriter:
             if node.args and uses[node] and len(text) > width:
                 text, rank = self._name(text), Precedence.ATOM
             self._texts[node] = text, rank
+        if is_write:
+            return self._steps, f"({self._tuple(roots[:-1])}, {self._show(roots[-1])})"
         return self._steps, self._tuple(roots)
 
     def on_one_line(self, root: Expr) -> str:

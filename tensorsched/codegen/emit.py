@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensorsched.codegen import arena
 from tensorsched.codegen.module import Launches, Module, parameters_of
@@ -16,10 +17,15 @@ from tensorsched.ir.stmt import NOTHING, Nest, Program
 from tensorsched.language.arguments import size_sources
 from tensorsched.target import Target, resolve_target
 
-_Call = tuple[str, Sequence[Buffer]]
 _BUFFERS, _ARENA = Val("%buffers", "ptr"), Val("%arena", "ptr")
 # LLVM's time grows faster than a function's length, so long runs of calls are divided.
 _CALLS_A_FUNCTION = 32
+
+
+class _Call(NamedTuple):
+    function: str
+    buffers: Sequence[Buffer]
+    unless_same: tuple[Buffer, Buffer] | None
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ def emit(program: Program, target: Target, overlapping: Collection[int] = ()) ->
 
 
 def _unread(program: Program, runs: Sequence["_Run"]) -> tuple[int, ...]:
-    read = {buffer for run in runs for _, used in run.calls for buffer in used}
+    read = {buffer for run in runs for call in run.calls for buffer in call.buffers}
     return tuple(n for n, each in enumerate(program.constants) if each not in read)
 
 
@@ -138,10 +144,12 @@ class _Run:
         self.calls: list[_Call] = []
         for nest in (each for each in nests if each.body is not NOTHING):
             own = free_buffers(nest.body)
+            used = [nest.arguments.get(b, b) for b in own]
+            may_be_same = nest.copies and unit.overlapping.issuperset(nest.copies)
             self.calls.append(
-                (define_nest(unit, nest, own), [nest.arguments.get(b, b) for b in own])
+                _Call(define_nest(unit, nest, own), used, nest.copies if may_be_same else None)
             )
-        temporaries = [[b for b in used if b not in slots] for _, used in self.calls]
+        temporaries = [[b for b in call.buffers if b not in slots] for call in self.calls]
         self._offsets, self.temporary_bytes = arena.place(temporaries, {})
 
     def fixed_entry(self, name: str, temporary_bytes: int, arena_bytes: int) -> str:
@@ -171,9 +179,10 @@ class _Run:
             offset = self._offsets[buffer]
             return code.offset(_ARENA, "i8", values.extent(offset) if sized else offset)
 
-        for function, buffers in calls:
+        for function, buffers, unless_same in calls:
             args = "".join(f"{pointer(buffer)}, " for buffer in buffers)
-            code.do(f"call void @{function}({args}ptr %frame)")
+            with code.only_if(unless_same and code.compare("icmp ne", *map(pointer, unless_same))):
+                code.do(f"call void @{function}({args}ptr %frame)")
         code.do("ret void")
         rest = f"({_BUFFERS}, {_ARENA}, ptr %frame) #0 {{\n{code}\n}}"
         return self._unit.define("calls", "void", rest)

@@ -5,8 +5,8 @@ buffers it also defines `@ts_setup`, with the same signature, which runs once at
 them from the constants; its input and output slots are null.
 
 - `%buffers` is an array of data pointers: inputs, outputs, constants, derived. Each is
-  C-contiguous and aligned to its element, and outputs overlap nothing. Constants, derived buffers
-  and outputs that the runtime allocates are aligned to 64 bytes.
+  C-contiguous and aligned to its element, and outputs overlap nothing but their `donors`.
+  Constants, derived buffers and outputs that the runtime allocates are aligned to 64 bytes.
 - `%arena` is `arena_bytes + threads * thread_bytes` of scratch with arbitrary contents, aligned to
   64 bytes and exclusive to the call.
 - `%pool` starts with `{ptr parallel_for, i64 threads}`.
@@ -132,6 +132,8 @@ class Module:
     # Where a call's sizes come from. A graph's part is told them, so it has -1 for each argument.
     sizes: tuple[SizeSource, ...] = ()
     condition: str = ""  # What `ts_sizes` asks of the sizes, as text for people to read.
+    # For each output, the position of the input whose own memory a call passes for it, or -1.
+    donors: tuple[int, ...] = ()
 
     @property
     def entries(self) -> tuple[str, ...]:

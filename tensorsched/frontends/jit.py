@@ -176,7 +176,7 @@ class Jitted:
         glance = {x: digest for x, digest in glance.items() if x in frozen}
         graph, guard = simplified(traced.graph, assumed)
         with tracing():  # A user's pass may use NumPy's functions on tensors too.
-            compiled = Compiled(graph, self._options, guard)
+            compiled = Compiled(graph, self._options, guard, traced.changed)
         traced = traced._replace(graph=graph)
         return Specialization(forms, traced, compiled, frozen, glance, next(_clock), assumed)
 

@@ -55,7 +55,7 @@ class Specialization:
                 return run if result[2] else lambda *arrays: ()
 
         def call(*arrays: Any, given: Sequence[Any] = ()) -> Any:
-            """All that can fail comes before the first change to an argument."""
+            """These checks come before the first change to an argument."""
             if check_numbers:
                 check_numbers(arrays)
             for n in changed:
@@ -64,7 +64,8 @@ class Specialization:
                 containers.refuse_shared(objects := list(objects_in(forms, given)))
             take = iter(outputs := run(*arrays)).__next__
             for n in changed:
-                arrays[n][...] = take()
+                if (new := take()) is not arrays[n]:  # Otherwise it was written in place.
+                    arrays[n][...] = new
             return containers.apply(objects, outputs) if containers else assembled(result, take)
 
         return call

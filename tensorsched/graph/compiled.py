@@ -29,6 +29,7 @@ from tensorsched.graph.stablehlo import stablehlo
 from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.language.definition import Array
 from tensorsched.language.elementwise import Values
+from tensorsched.language.gathers import as_gather
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
@@ -54,9 +55,12 @@ class Options(NamedTuple):
 class Part:
     """What one device runs at a stretch. On a processor, that is one module and one call."""
 
-    def __init__(self, segment: Segment, options: Options) -> None:
+    def __init__(self, segment: Segment, options: Options, changed: Sequence[int] = ()) -> None:
         self.segment, self.graph, self._options = segment, segment.graph, options
         self.target, self.log = resolve_target(segment.device.target), options.log
+        self._changed = list(changed)
+        if self.target.gpu:
+            self.graph = without_updates(self.graph)
 
     @cached_property
     def kernels(self) -> list[FusedKernel]:
@@ -80,7 +84,7 @@ class Part:
         return self.linked().emitted(guard)
 
     def linked(self) -> Linked:
-        return Linked(self.graph, self.kernels, self.target, self.log)
+        return Linked(self.graph, self.kernels, self.target, self.log, self._changed)
 
     def _compiled(self) -> Module:
         if self.target.gpu:
@@ -91,7 +95,7 @@ class Part:
     def module(self) -> Module:
         # The logs' stamps stand for the records, so a hit needs neither fusion nor a search.
         stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self.log)]
-        how = json.dumps(["graph", FUSION in self._options.passes, stamps])
+        how = json.dumps(["graph", FUSION in self._options.passes, stamps, self._changed])
         key = how + module_key(self.graph, None, self.target, False)
         return cached_module(key, self._compiled)
 
@@ -111,10 +115,13 @@ class Part:
 class Compiled:
     """A function's graph for one signature. Its code is made when it is first needed.
 
-    With sizes, the graph is right only where they pass `guard`.
+    With sizes, the graph is right only where they pass `guard`. Its first outputs are the new
+    values of the inputs at the positions `changed`, and a call may write those in place.
     """
 
-    def __init__(self, traced: Graph, options: Options, guard: Expr = TRUE) -> None:
+    def __init__(
+        self, traced: Graph, options: Options, guard: Expr = TRUE, changed: Sequence[int] = ()
+    ) -> None:
         self._guard = guard
         dump = dumper(traced)
         dump("traced.txt", traced.__str__)
@@ -124,7 +131,8 @@ class Compiled:
             traced, options.passes, lambda name, graph: dump(f"{_word(name)}.txt", graph.__str__)
         )
         placed = segments(self._graph, options.target, options.soft_placement)
-        self._parts = [Part(segment, options) for segment in placed]
+        changed = () if placed[1:] or options.debug else changed  # Both read the arguments again.
+        self._parts = [Part(segment, options, changed) for segment in placed]
         if traced.sizes and (self._parts[1:] or self._parts[0].target.gpu):
             raise FixedShapesOnly("code for a GPU, or for several devices, has fixed shapes.")
 
@@ -156,7 +164,7 @@ class Compiled:
         if kind == "stablehlo":
             if self._graph.sizes:
                 raise FixedShapesOnly("StableHLO is written for fixed shapes. Give example arrays.")
-            return stablehlo(self._graph)
+            return stablehlo(without_updates(self._graph))
         return str(self._traced if kind == "traced" else self._graph)
 
     def export(self, folder: str | os.PathLike[str], *, name: str = "model") -> None:
@@ -183,6 +191,10 @@ class Compiled:
         first, *others = runs = [part.loaded() for part in self._parts]
         run = _in_turn(self._graph, [p.segment for p in self._parts], runs) if others else first
         return _watched(run, self._traced) if self._options.debug else run
+
+
+def without_updates(graph: Graph) -> Graph:
+    return graph.rewritten(lambda stage: [as_gather(stage)] if stage.update else None)
 
 
 def _word(name: object) -> str:

@@ -19,12 +19,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
+from tensorsched.graph.in_place import readers_first
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
-from tensorsched.graph.structure import is_elementwise, is_in_step, reshaped_from
+from tensorsched.graph.structure import is_elementwise
 from tensorsched.ir.expr import Var, is_op
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.language.overlaps import is_in_step, reshaped_from
 from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
@@ -45,14 +47,15 @@ _LEAST_AIM = 64
 
 
 def unfused(graph: Graph) -> list[FusedKernel]:
-    return [FusedKernel(graph, [stage], stage.outputs) for stage in graph.definitions]
+    return readers_first([FusedKernel(graph, [x], x.outputs) for x in graph.definitions])
 
 
 def fused(graph: Graph, target: Target) -> list[FusedKernel]:
     """The graph's kernels, in an order in which they can run."""
     if graph.sizes:
-        return _fused_like_a_stand_in(graph, target)
-    return _kernels(graph, (_gpu_groups if target.gpu else _cpu_groups)(graph, target))
+        return readers_first(_fused_like_a_stand_in(graph, target))
+    groups = (_gpu_groups if target.gpu else _cpu_groups)(graph, target)
+    return readers_first(_kernels(graph, groups))
 
 
 def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
@@ -101,15 +104,18 @@ def _cpu_groups(
     }
     inline_stages(context, {context.state.producers[array] for array in reshaped_products})
     rank = {number: n for n, number in enumerate(context.state.stages())}
-    groups = []
+    groups: dict[int, list[Definition]] = {}
     for anchor in reversed(rank):
         if anchor not in context.scheduled:
             stage = context.definition(anchor)
             is_alone = costs.points(stage) < TINY or reshaped_from(stage) in reshaped_products
             members = [anchor] if is_alone else list(find_group(context, anchor, rank).axes)
             context.scheduled.update(members)
-            groups.append([context.definition(number) for number in reversed(members)])
-    return groups[::-1]
+            # An update's start is no operator of the graph, so it stays in the update's kernel.
+            update = context.state.update_started_by(anchor)
+            group = groups.setdefault(anchor if update is None else update, [])
+            group[:0] = map(context.definition, reversed(members))
+    return list(groups.values())[::-1]
 
 
 def _reshaped_product(graph: Graph, stage: Definition) -> Array | None:
@@ -247,6 +253,13 @@ def _is_small(stages: Sequence[Definition]) -> bool:
     return len(results) <= _MAX_SIBLINGS and len(postorder(results)) <= MAX_NODES
 
 
+def _started_from(cluster: _Cluster) -> Sequence[Array]:
+    """The arrays that the start of a cluster's update reads."""
+    update = cluster.stages[-1].update
+    assert update is not None
+    return [x for stage in cluster.stages if update.base in stage.outputs for x in stage.inputs]
+
+
 def _join_consumer(clusters: _Clusters, cluster: _Cluster) -> None:
     """Merge a cluster into its only consumer, if it is tiny or is the operand of a reduction.
 
@@ -259,9 +272,13 @@ def _join_consumer(clusters: _Clusters, cluster: _Cluster) -> None:
         return
     (consumer,), written = consumers, set(cluster.writes)
     reading = [stage for stage in consumer.stages if not written.isdisjoint(stage.inputs)]
-    is_operand = (
-        len(cluster.stages) == 1 and _is_map(cluster.stages) and all(s.reduction for s in reading)
-    )
+    is_operand = len(cluster.stages) == 1 and _is_map(cluster.stages)
+    is_operand = is_operand and all(stage.reduction or stage.update for stage in reading)
+    if cluster.stages[-1].update:
+        return
+    # An update could not overwrite its base if its own kernel still had to read that.
+    if consumer.stages[-1].update and not set(cluster.reads).isdisjoint(_started_from(consumer)):
+        return
     is_tiny = all(costs.points(stage) < TINY for stage in cluster.stages)
     if (is_operand or is_tiny) and clusters.runs_at_load(cluster) == clusters.runs_at_load(
         consumer

@@ -106,6 +106,11 @@ def _formulas(stage: Definition, names: Mapping[Array, Buffer]) -> list[str]:
         return node
 
     lines, texts = format_exprs(rewrite(stage.expressions, renamed, lambda node: node.reads))
+    if update := stage.update:
+        over = ", ".join(f"{quote(axis.name)} < {axis.extent}" for axis in stage.axes)
+        base = quote(names[update.base].name) if isinstance(update.base, Array) else "anything"
+        how = f"by {update.monoid.combined[0]!r}" if update.monoid else "with"
+        return [*lines, f"{base}, updated at [{', '.join(texts[1:-1])}] {how} {texts[-1]}; {over}"]
     count = len(stage.results)
     first, results = ", ".join(texts[:-count]), ", ".join(texts[-count:])
     if stage.reduction:
@@ -163,7 +168,8 @@ def verify(graph: Graph) -> None:
         checks = {
             "uses another's index": all(expr.vars <= own for expr in stage.expressions),
             "does not give its own outputs": all(
-                (array.producer, array.shape, array.dtype) == (stage, stage.shape, result.dtype)
+                (array.producer, array.shape, array.dtype)
+                == (stage, stage.output_shape, result.dtype)
                 for array, result in pairs
             ),
             "reads with a wrong number of indices": all(

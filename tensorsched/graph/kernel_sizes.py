@@ -119,7 +119,8 @@ def _joined_stage(stage: Definition, pair: Pair, arrays: dict[Buffer, Array]) ->
         ]
         return Read(arrays[node.buffer], _merged(at, places, flat))
 
-    if stage.scan_var or can_fault(stage):  # An error's message names an axis by its number.
+    # An error's message names an axis by its number.
+    if stage.scan_var or stage.update or can_fault(stage):
         return None
     axes, over = joined_axes(stage.axes), joined_axes(stage.reduce_axes)
     new = stage.map_expressions(lambda exprs: rewrite(exprs, joined_read, lambda x: x.reads))

@@ -7,19 +7,12 @@ import numpy as np
 
 from tensorsched.caching import cached_property
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import (
-    array_of,
-    can_fault,
-    is_elementwise,
-    is_in_step,
-    redirected,
-    reshaped_from,
-)
-from tensorsched.ir.expr import Buffer, Read, Var
-from tensorsched.ir.walk import reads_in
+from tensorsched.graph.structure import can_fault, redirected
+from tensorsched.ir.expr import Read, Var
 from tensorsched.language import serial
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.elementwise import Values
+from tensorsched.language.overlaps import reshaped_from
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +34,11 @@ class FusedKernel:
     def runs_at_load(self) -> bool:
         """Whether it runs once, when the graph is loaded."""
         return self.graph.known.issuperset(self.outputs)
+
+    @property
+    def is_update(self) -> bool:
+        """A kernel has at most one update, which is its last operator."""
+        return self.operators[-1].update is not None
 
     @cached_property
     def reshapes(self) -> Array | None:
@@ -86,32 +84,6 @@ class FusedKernel:
         gathers = [stage for stage in self.operators if can_fault(stage)]
         ranges = [(size.lo, size.hi, size.typical) for size in computation.sizes]
         return serial.key_of(computation), *ranges, *(a.name for x in gathers for a in x.inputs)
-
-    def overwrites(self, dead_after: Sequence[Array]) -> dict[Buffer, Buffer]:
-        """For each output that can be written in place, the input whose memory it takes.
-
-        `dead_after` has the inputs that no later kernel reads.
-        """
-        if not all(is_elementwise(each) and not can_fault(each) for each in self.operators):
-            return {}
-        free = [array for array in dead_after if self._is_read_in_place(array)]
-        found: dict[Buffer, Buffer] = {}
-        for output in self.outputs:
-            if fitting := [array for array in free if array.bytes == output.bytes]:
-                found[output] = fitting[0]
-                free.remove(fitting[0])
-        return found
-
-    def _is_read_in_place(self, source: Array) -> bool:
-        """Whether each element of the outputs depends only on the same element of `source`."""
-        reached = {source}
-        for stage in self.operators:
-            for read in reads_in(stage.results):
-                if array_of(read) in reached:
-                    if not is_in_step(read, stage):
-                        return False
-                    reached.update(stage.outputs)
-        return source.size == self.outputs[0].size
 
 
 def _as_one_stage(arrays: Sequence[Array]) -> Sequence[Array]:

@@ -10,7 +10,7 @@ from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
-from tensorsched.graph.kernel_calls import kernel_calls
+from tensorsched.graph.kernel_calls import donors, kernel_calls
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.ir.types import ELEMENT_TYPES
@@ -21,10 +21,16 @@ class Linked:
     """A graph's kernels and the calls of them, from which a module or its text can be made."""
 
     def __init__(
-        self, graph: Graph, kernels: Sequence[FusedKernel], target: Target, log: records.Log
+        self,
+        graph: Graph,
+        kernels: Sequence[FusedKernel],
+        target: Target,
+        log: records.Log,
+        changed: Sequence[int] = (),
     ) -> None:
         self._graph, self._target, self._log = graph, target, log
-        self._calls = kernel_calls(graph, kernels)
+        self._calls = kernel_calls(graph, kernels, changed)
+        self._donors = tuple(donors(graph, kernels, changed)) if changed else ()
         self._jobs: dict[Hashable, Job] = {}
         for call in self._calls:
             job = self._jobs.get(call.key) or Job(call.computation, ())
@@ -39,7 +45,7 @@ class Linked:
         """Compile and link. The kernels whose keys are in `traces` use those, and no records."""
         jobs = [replace(job, trace=(traces or {}).get(key)) for key, job in self._jobs.items()]
         parts = compile_all(jobs, self._target, self._log)
-        return glue.module_of(self.sequence(parts), self._target)
+        return replace(glue.module_of(self.sequence(parts), self._target), donors=self._donors)
 
     def emitted(self, guard: Expr = TRUE) -> Emitted:
         """The whole graph as one LLVM module. It refuses sizes that do not pass `guard`."""

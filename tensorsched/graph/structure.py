@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.language.definition import Array, Definition
@@ -26,6 +25,8 @@ def redirected(stage: Definition, arrays: Mapping[Array, Array]) -> Definition:
             return Read(moved[node.buffer], node.indices)
         return node
 
+    if stage.update and stage.update.base in moved:
+        stage = stage.with_base(moved[stage.update.base]).with_new_outputs()
     return changed(stage, rule) if moved else stage
 
 
@@ -62,24 +63,6 @@ def as_defined(node: Expr) -> Expr:
             result = source.results[source.outputs.index(node.buffer)]
             return substitute([result], dict(zip(source.axes, node.indices, strict=True)))[0]
     return node
-
-
-def is_in_step(read: Read, stage: Definition) -> bool:
-    """Whether `read` is at the same flat offset in its array as the element `stage` writes."""
-    own = stage.outputs[0]
-    place = index.flatten(read.indices, read.buffer.strides)
-    return read.buffer.size == own.size and place is index.flatten(stage.axes, own.strides)
-
-
-def reshaped_from(stage: Definition) -> Array | None:
-    """If `stage` only copies an array's elements in their order in memory, that array."""
-    first, *others = stage.results
-    is_copy = isinstance(first, Read) and not others and is_elementwise(stage)
-    return (
-        array_of(first)
-        if isinstance(first, Read) and is_copy and is_in_step(first, stage)
-        else None
-    )
 
 
 def is_sum(stage: Definition) -> bool:

@@ -111,6 +111,9 @@ class Nest:
     body: Stmt
     arguments: Mapping[Buffer, Buffer] = field(default_factory=dict)
     threads_pay: Expr = TRUE  # Where this test of the sizes fails, parallel loops run in order.
+    is_update: bool = False  # Whether it writes into what an earlier nest has filled.
+    # If it only copies one whole buffer to another, those two. Where they are one, it is skipped.
+    copies: tuple[Buffer, Buffer] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -236,7 +236,8 @@ def _nests_of(program: Program) -> Iterator[tuple[Nest, Scope]]:
         scope = in_setup if nest in program.setup else in_calls
         sets = scope.visible, scope.read_only
         own = ({a for a, b in nest.arguments.items() if b in each} for each in sets)
-        yield nest, Scope(scope.visible | next(own), scope.read_only | next(own))
+        read_only = scope.read_only.difference(nest.arguments)
+        yield nest, Scope(scope.visible | next(own), read_only | next(own))
 
 
 def _with_scopes(stmt: Stmt, scope: Scope) -> Iterator[tuple[Stmt, Scope]]:

@@ -1,6 +1,6 @@
 """The declarative API: tensors, element functions and reductions."""
 
-from tensorsched.language.declare import compute, scan
+from tensorsched.language.declare import compute, scan, update
 from tensorsched.language.functions import (
     abs,
     ceil,
@@ -72,5 +72,6 @@ __all__ = [
     "sum",
     "tanh",
     "trunc",
+    "update",
     "where",
 ]

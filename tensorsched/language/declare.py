@@ -1,20 +1,29 @@
-"""`compute` and `scan`: from a user's Python function to the definitions of stages."""
+"""`compute`, `scan` and `update`: from a user's Python function to the definitions of stages."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from tensorsched.errors import ComputeError
-from tensorsched.ir.expr import Expr, Read, Reduce, Var
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Read, Reduce, Var
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import INDEX
+from tensorsched.ir.types import INDEX, INT64
 from tensorsched.ir.walk import postorder, replace_nodes, rewrite, substitute
 from tensorsched.language.definition import Definition
-from tensorsched.language.kinds import Reduction, Scan
-from tensorsched.language.reductions import conform
-from tensorsched.language.safety import with_safe_reads
+from tensorsched.language.kinds import Reduction, Scan, Update
+from tensorsched.language.reductions import conform, monoid_of
+from tensorsched.language.safety import refuse_unguarded_reads, with_safe_reads
 from tensorsched.language.sizes import as_operand
-from tensorsched.language.tensor import Shape, Tensor, checked_name, checked_shape, traced_as
+from tensorsched.language.tensor import (
+    Shape,
+    Tensor,
+    arrays_of,
+    checked_name,
+    checked_shape,
+    index_operand,
+    traced_as,
+)
 from tensorsched.language.value import Operand, Value, as_value, stored
 
 
@@ -71,6 +80,76 @@ def scan(
     definition = Definition(name, axes, results, kind=Scan(axis, initial, state))
     definition = definition.map_expressions(lambda exprs: _checked(name, axes, exprs, state))
     return _handles(definition.map_expressions(lambda exprs: _hoisted(name, exprs)), start)
+
+
+def update(
+    base: Tensor,
+    shape: Shape,
+    body: Callable[..., Any],
+    *,
+    combine: str | Callable[..., Any] | None = None,
+    name: str = "update",
+) -> Tensor:
+    """`base`, with one write for each point of `shape`. `body(i, j, ...)` gives `(index, value)`.
+
+    The index is an integer, or a tuple with one for each axis of `base`. The points take effect in
+    order, so the last write to an element wins. With `combine`, which is "add", "mul", "max", "min"
+    or a reducer, each value is combined with the element instead. `base` itself does not change.
+    """
+    (array,) = arrays_of([base], "an update's base")
+    return update_of(array, shape, body, combine, name)
+
+
+def update_of(
+    base: Buffer, shape: Shape, body: Callable[..., Any], combine: object, name: str
+) -> Tensor:
+    """As `update`, but `base` may be a plain buffer, whose contents do not matter."""
+    axes = _axes(checked_shape(shape, checked_name(name)), body, name, skipped=0)
+    monoid = None if combine is None else monoid_of(combine, base.dtype)
+    given = _on_elements(body, *map(Value, axes))
+    if not isinstance(given, tuple | list) or len(given) != 2 or given[1] is None:
+        raise ComputeError(f"the function of {quote(name)} must return a pair: (index, value).")
+    indices = given[0] if isinstance(given[0], tuple | list) else [given[0]]
+    if len(indices) != len(base.shape):
+        raise ComputeError(
+            f"{quote(name)} gives {len(indices)} indices for {quote(base.name)}, which has shape "
+            f"{base.shape}. Give one for each dimension, as in ((row, column), value)."
+        )
+    (value,) = conform([given[1]], [base.dtype], f"the value that {quote(name)} writes")
+    operands = [index_operand(each, axis, base.name) for axis, each in enumerate(indices)]
+    value, *operands = _hoisted(name, _checked(name, axes, [value, *operands], ()))
+    kind = Update(base, *_mask_and_target(name, axes, base, operands), monoid)
+    return Tensor(Definition(name, axes, (value,), kind=kind).with_new_outputs().outputs[0])
+
+
+def _mask_and_target(
+    name: str, axes: Sequence[Var], base: Buffer, operands: Sequence[Expr]
+) -> tuple[Expr, tuple[Expr, ...]]:
+    """Only an index that comes from data, or that some sizes take out of range, needs a check."""
+    pairs = [(each, index.as_index(n)) for each, n in zip(operands, base.shape, strict=True)]
+    target = tuple(x if x.dtype is INDEX else make.op("clamp", x, size) for x, size in pairs)
+    # An index from data is left to its check, even where its axis is empty.
+    extents = (n if x.dtype is INDEX else n or 1 for x, n in zip(operands, base.shape, strict=True))
+    place = Read(Buffer(base.name, tuple(extents), base.dtype), target)
+    doubtful = set(refuse_unguarded_reads(name, axes, [place], "writes").get(place, ()))
+    mask: Expr = TRUE
+    checks = []
+    for axis, (position, size) in enumerate(pairs):
+        end = make.cast(size, INT64)
+        if position.dtype is not INDEX:
+            is_above = make.op("le", make.cast(index.mul(size, -1), INT64), position)
+            data, inside = position, make.op("and", is_above, make.op("lt", position, end))
+        else:
+            data, inside = make.cast(position, INT64), make.within([position], [base.shape[axis]])
+            if doubtful.isdisjoint(make.conjuncts(inside)):
+                continue
+            # A check lets an index count from the end, so a negative one is moved beyond that.
+            data = make.select(index.nonneg(position), data, make.op("sub", data, end))
+        mask = make.op("and", mask, inside)
+        checks.append((data, size, index.as_index(axis)))
+    for check in checks:
+        mask = make.op("checked", mask, *check)
+    return mask, target
 
 
 def _on_elements(function: Callable[..., Any], *args: object) -> Any:

@@ -14,12 +14,12 @@ from tensorsched import limits
 from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
 from tensorsched.forks import ProcessLock
-from tensorsched.ir.expr import Buffer, Expr, Monoid, SizeVar, Var
+from tensorsched.ir.expr import Buffer, Expr, Monoid, Read, SizeVar, Var
 from tensorsched.ir.extents import sizes_in
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import DType
 from tensorsched.ir.walk import postorder, reads_in, substitute
-from tensorsched.language.kinds import MAP, Map, Reduction, StageKind
+from tensorsched.language.kinds import MAP, Map, Reduction, StageKind, Update
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +50,7 @@ class _OwnOutputs:
         for n, reference in enumerate(held):
             if (array := reference()) is None:
                 name = f"{definition.name}.{n}" if len(held) > 1 else definition.name
-                new = Array(name, definition.shape, definition.results[n].dtype, definition)
+                new = Array(name, definition.output_shape, definition.results[n].dtype, definition)
                 with _making_outputs.held():  # Another thread may have made it meanwhile.
                     held[n] = weakref.ref(array := held[n]() or new)
             outputs.append(array)
@@ -60,6 +60,8 @@ class _OwnOutputs:
 @dataclass(frozen=True, eq=False, repr=False)
 class Definition:
     """`outputs[n][axes] = results[n]`, where `kind` defines any state that the results use.
+
+    An update alone writes elsewhere than at its axes, so its output has another `shape`.
 
     A read leaves its tensor only where a select discards its value.
     """
@@ -75,6 +77,10 @@ class Definition:
         return tuple(axis.extent for axis in self.axes)
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.update.base.shape if self.update else self.shape
+
+    @property
     def is_map(self) -> bool:
         return isinstance(self.kind, Map)
 
@@ -82,6 +88,11 @@ class Definition:
     def reduction(self) -> Reduction | None:
         """The stage's kind, if that is a reduction."""
         return self.kind if isinstance(self.kind, Reduction) else None
+
+    @property
+    def update(self) -> Update | None:
+        """The stage's kind, if that is an update."""
+        return self.kind if isinstance(self.kind, Update) else None
 
     @property
     def reduce_axes(self) -> tuple[Var, ...]:
@@ -104,13 +115,15 @@ class Definition:
 
     @cached_property
     def inputs(self) -> tuple[Array, ...]:
-        buffers = dict.fromkeys(read.buffer for read in reads_in(self.expressions))
+        base = [self.update.base] if self.update else []
+        buffers = dict.fromkeys([*base, *(read.buffer for read in reads_in(self.expressions))])
         return tuple(buffer for buffer in buffers if isinstance(buffer, Array))
 
     @cached_property
     def sizes(self) -> tuple[SizeVar, ...]:
         """All that the stage's shape, its expressions or its inputs' shapes depend on."""
         shapes = [extent for array in self.inputs for extent in array.shape]
+        shapes += self.output_shape if self.update else ()
         return tuple(sizes_in([*shapes, *self.axes, *self.reduce_axes, *self.expressions]))
 
     @cached_property
@@ -122,12 +135,21 @@ class Definition:
         own, results = changed[: -len(self.results)], changed[-len(self.results) :]
         return replace(self, results=results, kind=self.kind.with_expressions(own))
 
+    def with_base(self, base: Buffer) -> Definition:
+        assert self.update is not None
+        return replace(self, kind=replace(self.update, base=base))
+
     def with_new_outputs(self) -> Definition:
         """This definition as the producer of fresh tensors."""
         definition = replace(self, outputs=())
         del vars(definition)["outputs"]
         vars(definition)["_outputs"] = [lambda: None] * len(self.results)
         return definition
+
+
+def copy_of(array: Array, name: str) -> Definition:
+    axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(array.shape))
+    return Definition(name, axes, (Read(array, axes),)).with_new_outputs()
 
 
 def combine(monoid: Monoid, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -150,7 +172,8 @@ def meaning_of(stage: Definition) -> Hashable:
     """A key that is equal for stages that compute the same thing from the same arrays."""
     over = tuple(axis.extent for axis in stage.reduce_axes)
     how = stage.reduction.monoid if stage.reduction else stage.kind.scan_axis
-    return stage.shape, over, how, in_standard_variables(stage, stage.expressions)
+    written = stage.update and (stage.update.base, stage.update.monoid)
+    return stage.shape, over, how, written, in_standard_variables(stage, stage.expressions)
 
 
 def definitions_of(outputs: Iterable[Array], given: Container[Array] = ()) -> list[Definition]:

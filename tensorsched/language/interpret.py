@@ -29,7 +29,11 @@ def interpret(
 class Interpreter:
     """Evaluates `exprs`, given values for `parameters`, which may be any subexpressions."""
 
-    def __init__(self, exprs: Sequence[Expr], parameters: Iterable[Expr], memory: Memory) -> None:
+    def __init__(
+        self, exprs: Sequence[Expr], parameters: Iterable[Expr], memory: Memory, written: str = ""
+    ) -> None:
+        """`written` names the tensor that a check with no read of its own is about."""
+        self._written = written
         self._exprs, self._parameters = exprs, tuple(parameters)
         known = set(self._parameters)
         nodes = postorder(exprs, lambda node: node not in known)
@@ -52,7 +56,7 @@ class Interpreter:
                 for arg in dead:
                     del values[arg]
         if faults:
-            faults.raise_for(self._exprs)
+            faults.raise_for(self._exprs, self._written)
         return tuple([np.asarray(values[expr]) for expr in self._exprs])
 
 
@@ -124,16 +128,23 @@ class _Faults:
         self._next_code += index.size
         return np.where(outside, np.arange(first, self._next_code).reshape(index.shape), 0)
 
-    def raise_for(self, exprs: Sequence[Expr]) -> None:
+    def raise_for(self, exprs: Sequence[Expr], written: str) -> None:
         for expr in exprs:
             codes = np.ravel(self._codes.get(expr, 0))
             if not codes.any():
                 continue
             code = codes[np.argmax(codes != 0)]
             first, check, index = next(each for each in reversed(self._failed) if each[0] <= code)
-            read, axis = checked_read(check), check.args[3]
-            assert read is not None
-            raise IndexError(
-                f"index {index.flat[code - first]} is out of range for axis {axis.lo} of "
-                f"{quote(read.buffer.name)}, which has size {read.buffer.shape[axis.lo]}"
-            )
+            raise IndexError(f"index {index.flat[code - first]} {fault_of(check, written)}")
+
+
+def out_of_range(tensor: str, axis: int, size: object) -> str:
+    return f"is out of range for axis {axis} of {quote(tensor)}, which has size {size}"
+
+
+def fault_of(check: Expr, written: str) -> str:
+    """The message of a "checked" node. One that has no read is about the tensor `written`."""
+    read, axis = checked_read(check), check.args[3].lo
+    if read is None:
+        return out_of_range(written, axis, check.args[2])
+    return out_of_range(read.buffer.name, axis, read.buffer.shape[axis])

@@ -13,7 +13,7 @@ kind is added to `StageKind`, the type checker then lists those places.
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from tensorsched.ir.expr import Expr, Monoid, Var
+from tensorsched.ir.expr import Buffer, Expr, Monoid, Var
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,5 +71,30 @@ class Scan:
         return replace(self, initial=expressions)
 
 
-StageKind = Map | Reduction | Scan
+@dataclass(frozen=True, eq=False)
+class Update:
+    """The output is `base`, with the stage's one result written at `target` for each point of the
+    stage's axes, in order. With a `monoid`, the result is combined with what is there.
+
+    A point writes only where `mask` holds. That also has the checks which raise for a bad index.
+    If `base` is a plain buffer and no tensor, the elements that are not written have any value.
+    """
+
+    base: Buffer
+    mask: Expr
+    target: tuple[Expr, ...]
+    monoid: Monoid | None
+    reduce_axes: ClassVar[tuple[Var, ...]] = ()
+    state: ClassVar[tuple[Var, ...]] = ()
+    scan_axis: ClassVar[None] = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.mask, *self.target
+
+    def with_expressions(self, expressions: tuple[Expr, ...]) -> Self:
+        return replace(self, mask=expressions[0], target=expressions[1:])
+
+
+StageKind = Map | Reduction | Scan | Update
 MAP = Map()

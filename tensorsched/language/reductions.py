@@ -87,7 +87,22 @@ def reducer(combine: Callable[[Any, Any], Any], identity: Any) -> Callable[..., 
         results = _reduce(monoid_for(tuple(term.dtype for term in terms)), terms, axis)
         return results if several else results[0]
 
+    vars(reduce)["monoid_for"] = None if several else monoid_for
     return reduce
+
+
+def monoid_of(combine: object, dtype: DType) -> Monoid:
+    """What an update's `combine` stands for, on elements of this type."""
+    for word, function in (("add", sum), ("mul", prod), ("max", max), ("min", min)):
+        if combine is function or (isinstance(combine, str) and combine == word):
+            return _builtin(function.__name__, dtype)
+    if monoid_for := getattr(combine, "monoid_for", None):
+        found: Monoid = monoid_for((dtype,))
+        return found
+    raise ComputeError(
+        f'cannot combine with {combine!r}. Give "add", "mul", "max", "min", a ts.reducer of single '
+        "values, or None to overwrite."
+    )
 
 
 @cache

@@ -107,7 +107,7 @@ def _demands(
     computation: Computation, picks: Mapping[Array, Values]
 ) -> dict[Definition, Values | None]:
     """Which elements of each stage the picked ones need, found from consumers to producers."""
-    needed = {each: np.zeros(each.shape, bool) for each in computation.definitions}
+    needed = {each: np.zeros(each.output_shape, bool) for each in computation.definitions}
     for output, flat in picks.items():
         if output.producer and flat.size:
             needed[output.producer].put(flat, True)
@@ -115,7 +115,10 @@ def _demands(
     for definition in reversed(computation.definitions):
         marks = needed.pop(definition)
         few = np.count_nonzero(marks) * _SCATTERED_COST < marks.size
-        scattered = few and definition.axes and definition.scan_var is None
+        scattered = few and definition.axes and not (definition.scan_var or definition.update)
+        base = definition.update and definition.update.base
+        if isinstance(base, Array) and base.producer:
+            needed[base.producer][...] = True
         demands[definition] = np.flatnonzero(marks) if scattered else None
         grid = _grid(definition, demands[definition]) + Grid.over(definition.reduce_axes)
         for read in reads_in(definition.expressions):

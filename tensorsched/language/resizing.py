@@ -55,10 +55,17 @@ class Resizer:
         own = dict[Expr, Expr](zip((*old.axes, *old.reduce_axes), (*axes, *over), strict=True))
         new = old.map_expressions(lambda exprs: self.expressions(exprs, own))
         kind = replace(new.reduction, axes=tuple(over)) if new.reduction else new.kind
+        if new.update:
+            kind = replace(new.update, base=self._base(new.update.base))
         new = replace(new, axes=tuple(axes), kind=kind).with_new_outputs()
         for before, after in zip(old.outputs, new.outputs, strict=True):
             self.arrays[before] = after
         return new
+
+    def _base(self, base: Buffer) -> Buffer:
+        if isinstance(base, Array):
+            return self.array(base)
+        return replace(base, shape=tuple(map(self.extent, base.shape)))
 
     def computation(self, old: Computation) -> Computation:
         for definition in old.definitions:

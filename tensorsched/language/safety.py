@@ -55,7 +55,7 @@ def _with_checks(exprs: Sequence[Expr], doubtful: Mapping[Read, list[Expr]]) -> 
 
 
 def refuse_unguarded_reads(
-    name: str, axes: Sequence[Var], exprs: Sequence[Expr]
+    name: str, axes: Sequence[Var], exprs: Sequence[Expr], verb: str = "reads"
 ) -> dict[Read, list[Expr]]:
     """Gives the reads that depend on sizes, each with the bounds that may fail."""
     nodes = postorder(exprs, lambda node: node.reads)
@@ -67,14 +67,15 @@ def refuse_unguarded_reads(
     if not unproved or not all(axis.extent for axis in axes):
         return {}
     used, doubtful = _conditions_of_use(exprs, nodes, _not_empty(axes)), dict[Read, list[Expr]]()
+    subject = f"{quote(name)} {verb}"
     for read, bounds in unproved.items():
         for bound in bounds:
             if _implies(used[read], bound):
                 continue
             escapes = make.op("and", used[read], make.op("not", bound))
             if not escapes.sizes:
-                _search(name, read, escapes)
-            elif not _is_guarded_by_sizes(name, read, bound, escapes):
+                _search(subject, read, escapes)
+            elif not _is_guarded_by_sizes(subject, read, bound, escapes):
                 doubtful.setdefault(read, []).append(bound)
     return doubtful
 
@@ -83,7 +84,7 @@ def _not_empty(axes: Sequence[Var]) -> Expr:
     return make.all_of(index.less(0, axis.extent) for axis in axes)
 
 
-def _is_guarded_by_sizes(name: str, read: Read, bound: Expr, escapes: Expr) -> bool:
+def _is_guarded_by_sizes(subject: str, read: Read, bound: Expr, escapes: Expr) -> bool:
     """Refuses a read that is outside at every size, such as `A[i + 1]` for each `i` of `A`."""
     tracing = guards.current.get()
     enough: Expr = FALSE
@@ -94,7 +95,7 @@ def _is_guarded_by_sizes(name: str, read: Read, bound: Expr, escapes: Expr) -> b
     if enough is FALSE:
         values = {x: min(max(_SMALL_SIZE, x.lo), x.hi) for x in escapes.sizes}
         sizes = "".join(sorted(f"{x} = {value}, " for x, value in values.items()))
-        _search(name, read, Resizer(values).expressions([escapes])[0], sizes)
+        _search(subject, read, Resizer(values).expressions([escapes])[0], sizes)
     return False
 
 
@@ -167,7 +168,7 @@ def _implies(premise: Expr, bound: Expr) -> bool:
     return False
 
 
-def _search(name: str, read: Read, escapes: Expr, sizes: str = "") -> None:
+def _search(subject: str, read: Read, escapes: Expr, sizes: str = "") -> None:
     """Refuse, unless trying every index shows that `escapes` never holds."""
     parts = make.conjuncts(escapes)
     involved = set(parts[-1].vars if parts else ())
@@ -186,10 +187,10 @@ def _search(name: str, read: Read, escapes: Expr, sizes: str = "") -> None:
         example = ", ".join(f"{quote(a.name)} = {n}" for a, n in zip(axes, point, strict=True))
     counted_back = any(position is index.as_index(-1) for position in read.indices)
     raise ComputeError(
-        f"{quote(name)} reads {read}, which may lie outside the shape {read.buffer.shape}"
+        f"{subject} {read}, which may lie outside the shape {read.buffer.shape}"
         f"{example and f', as at {sizes}{example}'}. "
         + "Only an index that comes from data counts from the end. "
         * counted_back
-        + "Mend the sizes, clamp the index with ts.minimum and ts.maximum, or guard the read "
+        + "Mend the sizes, clamp the index with ts.minimum and ts.maximum, or guard a read "
         "with ts.where on its indices."
     )

@@ -7,12 +7,13 @@ from typing import Any, assert_never
 
 import numpy as np
 
+from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.language.definition import Definition
 from tensorsched.language.elementwise import Values
 from tensorsched.language.interpret import Interpreter, Memory, interpret
-from tensorsched.language.kinds import Map, Reduction, Scan
+from tensorsched.language.kinds import Map, Reduction, Scan, Update
 from tensorsched.language.ranges import is_unbounded, stop_of
 
 # Small enough that a block's intermediates stay in cache, large enough to hide Python's cost.
@@ -72,9 +73,14 @@ def blocks(shape: Sequence[int], sizes: Sequence[int]) -> Iterator[Block]:
 
 
 def compute_stage(definition: Definition, grid: Grid, memory: Memory) -> list[Values]:
-    """The stage's outputs in the shape of `grid`, which for a scan must be over all its axes."""
+    """The stage's outputs in the shape of `grid`, which for a scan must be over all its axes.
+
+    An update's output is always computed whole.
+    """
+    if isinstance(kind := definition.kind, Update):
+        return [_updated(definition, kind, memory)]
     outputs = [np.empty(grid.shape, result.dtype.numpy) for result in definition.results]
-    match kind := definition.kind:
+    match kind:
         case Map():
             found = _mapped(definition.results, grid, memory)
         case Reduction():
@@ -90,10 +96,37 @@ def compute_stage(definition: Definition, grid: Grid, memory: Memory) -> list[Va
     return outputs
 
 
-def _mapped(exprs: Sequence[Expr], grid: Grid, memory: Memory) -> Iterator[tuple[Block, State]]:
-    results = Interpreter(exprs, grid.vars, memory)
+def _mapped(
+    exprs: Sequence[Expr], grid: Grid, memory: Memory, written: str = ""
+) -> Iterator[tuple[Block, State]]:
+    results = Interpreter(exprs, grid.vars, memory, written)
     for block in blocks(grid.shape, block_shape(grid.shape)):
         yield block, results(*grid.coordinates(block))
+
+
+def _updated(definition: Definition, update: Update, memory: Memory) -> Values:
+    base, grid = update.base, Grid.over(definition.axes)
+    exprs = update.mask, index.flatten(update.target, base.strides), *definition.results
+    mask, places, values = columns = [np.empty(grid.shape, x.dtype.numpy) for x in exprs]
+    for block, found in _mapped(exprs, grid, memory, base.name):
+        view: Any = (*block, ...)
+        for column, each in zip(columns, found, strict=True):
+            column[view].squeeze()[...] = each
+    # A stable sort brings the writes to each element together, and keeps them in order.
+    order = np.argsort(places[mask], kind="stable")
+    places, values = places[mask][order], values[mask][order]
+    result = np.zeros(base.shape, values.dtype)
+    result[...] = memory.get(base, result)
+    flat, is_last = result.reshape(-1), np.diff(places, append=-1) != 0
+    if monoid := update.monoid:
+        combine, step = Interpreter(monoid.combined, (*monoid.left, *monoid.right), memory), 1
+        # Each pass doubles the number of writes that a value stands for.
+        while (same := np.flatnonzero(places[step:] == places[:-step])).size:
+            (values[same + step],) = combine(values[same], values[same + step])
+            step *= 2
+        (values[is_last],) = combine(flat[places[is_last]], values[is_last])
+    flat[places[is_last]] = values[is_last]
+    return result
 
 
 def terms_grid(reduction: Reduction, grid: Grid, memory: Memory) -> Grid:

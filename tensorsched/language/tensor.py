@@ -12,12 +12,12 @@ import numpy as np
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Const, Expr, Read, Var
+from tensorsched.ir.expr import Const, Expr, Read
 from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.printer import format_buffer, quote
 from tensorsched.ir.types import INDEX, INT64, UINT64
 from tensorsched.language.arguments import refuse_hidden_sizes
-from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.definition import Array, Computation, copy_of
 from tensorsched.language.promotion import element_type
 from tensorsched.language.sizes import extent_of, for_users
 from tensorsched.language.snapshots import snapshot
@@ -74,23 +74,28 @@ class Tensor:
         positions: list[Expr] = []
         checks: list[tuple[Expr, ...]] = []
         for axis, (each, extent) in enumerate(zip(given, self._array.shape, strict=True)):
-            expr = as_value(int(each) if isinstance(each, np.integer) else each)._expr
-            if not expr.dtype.is_integer:
-                raise ComputeError(
-                    f"index {axis} of {name} is {expr.dtype}, not an integer. "
-                    'Divide with //, or convert with .astype("int64").'
-                )
+            expr = index_operand(each, axis, self.name)
             if expr.dtype is not INDEX:
-                if expr.dtype is UINT64:  # so that a huge index cannot pass for a negative one
-                    expr = make.op("min", expr, Const(INT64.highest, UINT64))
-                data, size = make.cast(expr, INT64), index.as_index(extent)
-                checks.append((data, size, index.as_index(axis)))
-                expr = make.op("clamp", data, size)
+                checks.append((expr, size := index.as_index(extent), index.as_index(axis)))
+                expr = make.op("clamp", expr, size)
             positions.append(expr)
         element: Expr = Read(self._array, tuple(positions))
         for check in checks:
             element = make.op("checked", element, *check)
         return Value(element)
+
+
+def index_operand(given: Operand, axis: int, tensor: str) -> Expr:
+    """An expression of the index algebra, or else an int64 that comes from data."""
+    expr = as_value(int(given) if isinstance(given, np.integer) else given)._expr
+    if not expr.dtype.is_integer:
+        raise ComputeError(
+            f"index {axis} of {quote(tensor)} is {expr.dtype}, not an integer. "
+            'Divide with //, or convert with .astype("int64").'
+        )
+    if expr.dtype is UINT64:  # so that a huge index cannot pass for a negative one
+        expr = make.op("min", expr, Const(INT64.highest, UINT64))
+    return expr if expr.dtype is INDEX else make.cast(expr, INT64)
 
 
 def checked_name(name: object) -> str:
@@ -161,9 +166,7 @@ def output_arrays(outputs: object) -> list[Array]:
     arrays: dict[Array, None] = {}
     for array in arrays_of(outputs, "outputs"):
         if array.producer is None or array in arrays:
-            axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(array.shape))
-            copy = Definition(f"{array.name}.copy", axes, (Read(array, axes),))
-            (array,) = copy.with_new_outputs().outputs
+            (array,) = copy_of(array, f"{array.name}.copy").outputs
         arrays[array] = None
     if not arrays:
         raise ComputeError("there are no outputs. Give at least one tensor to compute.")

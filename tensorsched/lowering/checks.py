@@ -22,8 +22,8 @@ from tensorsched.ir.stmt import (
 )
 from tensorsched.ir.types import INT64
 from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.language.interpret import out_of_range
 from tensorsched.lowering.faults import either, fault_word, report
-from tensorsched.schedule.state import out_of_range
 
 
 def add_checks(program: Program) -> Program:
@@ -42,7 +42,9 @@ def add_checks(program: Program) -> Program:
         stores = [part for part in statements_in(nest.body) if isinstance(part, Store)]
         written = dict.fromkeys(place.buffer for store in stores for place in store.places)
         fresh = [
-            _poison(buffer) for buffer in written if nest.arguments.get(buffer, buffer) in shared
+            _poison(buffer)
+            for buffer in written
+            if nest.arguments.get(buffer, buffer) in shared and not nest.is_update
         ]
         return replace(nest, body=block([*fresh, check(nest.body)]))
 

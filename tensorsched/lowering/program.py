@@ -1,6 +1,6 @@
 """Lowers a whole schedule to nests, and decides which of them run once, before any call."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from tensorsched.ir.stmt import Nest, Program, Stmt, Version
 from tensorsched.ir.walk import postorder, rewrite
 from tensorsched.language.definition import Array, Computation, Definition, meaning_of
 from tensorsched.lowering import costs
+from tensorsched.lowering.in_place import copied_by, shared_buffers
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.screening import screened
 from tensorsched.lowering.stages import nest_statement
@@ -26,6 +27,7 @@ def nest_for(
 ) -> tuple[Mapping[int, Geometry], Stmt]:
     """A root stage and all that is attached to it: their geometries, and their loops."""
     if target.gpu:
+        refuse_updates([state.plans[root].definition])
         # A build for a CPU does not pay for importing this.
         from tensorsched.lowering.gpu.kernel import fit_to_gpu, kernel_for
 
@@ -43,6 +45,15 @@ def nest_for(
         geometries, target, lambda g: nest_statement(NestLayout(g, checked)), geometries_of
     )
     return geometries, body
+
+
+def refuse_updates(stages: Iterable[Definition]) -> None:
+    for stage in stages:
+        if stage.update:
+            raise ScheduleError(
+                f"{quote(stage.name)} is an update, which ts.build cannot put on a GPU. Build it "
+                "for a CPU, or call it under ts.jit, which turns it into a gather."
+            )
 
 
 def program_for(computation: Computation, state: State, target: Target, checked: bool) -> Program:
@@ -82,6 +93,8 @@ class _Versions:
         # For the version's own arrays, the program's buffers that they stand for.
         same: dict[Buffer, Buffer] = {state.resized_arrays.get(each, each): each for each in passed}
         known: set[Array] = set(computation.constants)  # These are known before any call.
+        owners = shared_buffers(state)
+        same |= {array: same.get(owner, owner) for array, owner in owners.items()}
         nests = []
         for stage in state.stages():
             plan, outputs = state.plans[stage], state.plans[stage].definition.outputs
@@ -90,12 +103,17 @@ class _Versions:
             definitions = [state.plans[each].definition for each in state.inside(stage)]
             read = {array for each in definitions for array in each.inputs}
             read -= {array for each in definitions for array in each.outputs}
-            runs_once = bool(read) and read <= known and not state.is_output(stage)
+            is_start = state.update_started_by(stage) is not None
+            source = copied_by(state, stage) if is_start else None
+            if source and same.get(source) is same[outputs[0]]:
+                continue
+            is_kept = state.is_output(stage) or state.is_written_in_place(stage)
+            runs_once = bool(read) and read <= known and not is_kept
             if runs_once := runs_once and all(map(_may_run_before_a_call, definitions)):
                 known.update(outputs)
             if any(x in self._set_up or (runs_once and x in self.made) for x in outputs):
                 # Versions share an array that has no sizes, but only one may set up its buffer.
-                same.update({array: replace(array) for array in outputs})
+                same.update({array: replace(array) for array in outputs if array not in owners})
             own = tuple(same.get(array, array) for array in outputs)
             if runs_once and self._state.versions:
                 earlier = self._by_meaning.setdefault(_meaning(plan.definition, same), own)
@@ -114,7 +132,10 @@ class _Versions:
             pay: Expr = TRUE
             if any(each.sizes for each in definitions):
                 pay = costs.threads_pay([state.plans[x] for x in state.inside(stage)], target)
-            nests.append(Nest(plan.name, body, arguments, pay))
+            copies = (same.get(source, source), own[0]) if source else None
+            nests.append(
+                Nest(plan.name, body, arguments, pay, bool(plan.definition.update), copies)
+            )
         return tuple(nests)
 
 

@@ -162,6 +162,7 @@ def _module(fields: dict[str, Any], codes: io.BytesIO) -> Module:
     for key in _PARAMETER_LISTS:
         fields[key] = _parameters(fields[key])
     fields["faults"], fields["setup_only"] = tuple(fields["faults"]), tuple(fields["setup_only"])
+    fields["donors"] = tuple(fields["donors"])
     fields["sizes"] = tuple(SizeSource(*each) for each in fields["sizes"])
     if plan := fields["launches"]:
         setup, run = (tuple(map(_launch, plan[key])) for key in ("setup", "run"))

@@ -4,8 +4,8 @@
 ; `Plan` in entry.py: function, arena bytes, input count, output count, whether the one output
 ; stands outside a tuple, buffer count, buffers, layouts, and the kernel's view of the pool. Then
 ; the module's `ts_sizes` or null, and for that the count of sizes, their sources, and the count of
-; its answers.
-%Plan = type { ptr, i64, i64, i64, i64, i64, ptr, ptr, { ptr, i64 }, ptr, i64, ptr, i64 }
+; its answers. Last, for each output, the position of the argument that serves as it, or -1.
+%Plan = type { ptr, i64, i64, i64, i64, i64, ptr, ptr, { ptr, i64 }, ptr, i64, ptr, i64, ptr }
 
 @method_name = private constant [7 x i8] c"kernel\00"
 ; A PyMethodDef with METH_VARARGS | METH_KEYWORDS.
@@ -83,7 +83,10 @@ choose:
   %fresh = icmp eq ptr %out, @_Py_NoneStruct
   br i1 %fresh, label %allocate, label %borrow
 allocate:
-  %allocated = call ptr @new_outputs(ptr %output.layouts, i64 %outputs, i1 %single)
+  %donors.at = getelementptr %Plan, ptr %plan, i64 0, i32 13
+  %donors = load ptr, ptr %donors.at
+  %allocated = call ptr @new_outputs(
+    ptr %output.layouts, i64 %outputs, i1 %single, ptr %donors, ptr %args)
   %unallocated = icmp eq ptr %allocated, null
   br i1 %unallocated, label %fail, label %have.result
 borrow:
@@ -191,8 +194,10 @@ other:
   ret ptr null
 }
 
-; A new reference to the call's result, made of fresh arrays; or null with an exception set.
-define internal ptr @new_outputs(ptr %layouts, i64 %count, i1 %single) nounwind {
+; A new reference to the call's result, made of fresh arrays and donated arguments; or null with an
+; exception set.
+define internal ptr @new_outputs(
+    ptr %layouts, i64 %count, i1 %single, ptr %donors, ptr %args) nounwind {
 start:
   br i1 %single, label %one, label %several
 one:
@@ -205,13 +210,23 @@ several:
 each:
   %i = phi i64 [0, %several], [%i.next, %keep]
   %more = icmp ult i64 %i, %count
-  br i1 %more, label %make, label %done
+  br i1 %more, label %choose, label %done
+choose:
+  %donor.at = getelementptr i64, ptr %donors, i64 %i
+  %donor = load i64, ptr %donor.at
+  %is.donated = icmp sge i64 %donor, 0
+  br i1 %is.donated, label %take, label %make
+take:
+  %argument = call ptr @PyTuple_GetItem(ptr %args, i64 %donor)
+  call void @Py_IncRef(ptr %argument)
+  br label %keep
 make:
   %layout = getelementptr %Layout, ptr %layouts, i64 %i
-  %array = call ptr @ts_new_array(ptr %layout)
-  %no.array = icmp eq ptr %array, null
+  %fresh = call ptr @ts_new_array(ptr %layout)
+  %no.array = icmp eq ptr %fresh, null
   br i1 %no.array, label %fail, label %keep
 keep:
+  %array = phi ptr [%argument, %take], [%fresh, %make]
   call i32 @PyTuple_SetItem(ptr %tuple, i64 %i, ptr %array)
   %i.next = add i64 %i, 1
   br label %each

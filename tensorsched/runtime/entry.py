@@ -56,6 +56,7 @@ class Plan(ctypes.Structure):
         ("size_count", c_int64),
         ("sources", POINTER(_Source)),
         ("answer_count", c_int64),
+        ("donors", POINTER(c_int64)),
     )
 
 
@@ -85,6 +86,7 @@ def make_plan(
         layouts=(_Layout * len(layouts))(*layouts),
         parallel_for=_native().parallel_for,
         threads=threads,
+        donors=(c_int64 * len(outputs))(*(module.donors or [-1] * len(outputs))),
     )
 
 

@@ -74,7 +74,7 @@ def bound(
     module: Module, function: int, buffers: Sequence[int | None], threads: int, keep: object = None
 ) -> Callable[[], object]:
     """One of `module`'s entries, with all its buffers at these addresses."""
-    closed = dataclasses.replace(module, inputs=(), outputs=())
+    closed = dataclasses.replace(module, inputs=(), outputs=(), donors=())
     plan = make_plan(closed, function, buffers, threads, single=False)
     fault = functools.partial(raise_fault, module.faults)
     return bind(plan, fallback=refuse, raise_fault=fault, keep=keep)

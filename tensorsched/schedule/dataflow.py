@@ -1,23 +1,20 @@
 """The primitives that move, remove or add stages. `Stage` and `Schedule` document them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError, ScheduleError
-from tensorsched.ir import index, make
-from tensorsched.ir.bounds import Span
-from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read, Var
+from tensorsched.ir import make
+from tensorsched.ir.expr import TRUE, Const, Expr, Read, Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in, replace_nodes, rewrite, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.kinds import Reduction
-from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.tensor import checked_shape
 from tensorsched.schedule.layout import Digit, check_digits, source_indices
 from tensorsched.schedule.legality import refusal
-from tensorsched.schedule.plan import Loop, Plan, Split
-from tensorsched.schedule.regions import Geometry
+from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.state import State
 
 
@@ -27,6 +24,11 @@ def movable(state: State, stage: int, action: str) -> Plan:
         raise ScheduleError(
             f"cannot {action} {quote(plan.name)}: it is an output, so all of it must be stored. "
             f"Do that to a stage that feeds it, such as s.cache_write({quote(plan.name)})."
+        )
+    if state.is_written_in_place(stage):
+        raise ScheduleError(
+            f"cannot {action} {quote(plan.name)}: an update may write anywhere, so it and its "
+            "start are stored whole. Do that to a stage that feeds it."
         )
     return plan
 
@@ -109,7 +111,7 @@ def _merge_reduction(
     ):
         raise ScheduleError(
             f"cannot inline {quote(plan.name)}: a reduction can only merge into a sole consumer "
-            "that has no reduction or scan, and reads one element of it with no guard. "
+            "that is element-wise, and reads one element of it with no guard. "
             "Use compute_at to keep it small."
         )
     terms = substitute(reduction.terms, dict(zip(definition.axes, indices, strict=True)))
@@ -120,7 +122,7 @@ def _merge_reduction(
 
 def new_stage(state: State, definition: Definition, scope: str, like: Plan | None = None) -> Plan:
     try:
-        checked_shape(definition.shape, definition.name)
+        checked_shape(definition.output_shape, definition.name)
     except ComputeError as error:
         raise ScheduleError(str(error)) from None
     plan = state.add(definition.with_new_outputs())
@@ -139,6 +141,8 @@ def cache_read(
         other = quote(state.stage_names[reader])
         raise ScheduleError(f"{other} does not read {name}. List only stages that do as readers.")
     readers = sorted(set(readers) or state.readers[array])
+    if array in state.producers and state.update_started_by(state.producers[array]) is not None:
+        raise ScheduleError(f"{name} is written in place, so a copy has no use. Try cache_write.")
     if not readers:
         raise ScheduleError(f"no stage reads {name}, so a copy has no use. Try cache_write.")
     axes = tuple(Var(f"d{n}", digit.extent(array.shape)) for n, digit in enumerate(digits))
@@ -173,6 +177,11 @@ def without_reduction(state: State, plan: Plan, step: str) -> Plan:
 
 def cache_write(state: State, stage: int, scope: str) -> int:
     plan = state.plans[stage]
+    if plan.definition.update:
+        raise ScheduleError(
+            f"cannot cache the writes of {quote(plan.name)}: an update may write anywhere. "
+            "If it has a combiner, s.rfactor gives it private results."
+        )
     for loop in plan.loops:
         if loop.is_reduction and (loop not in plan.reduce_axes or loop in plan.kinds):
             problem = f"cannot cache the writes of {quote(plan.name)}: its reduction is scheduled."
@@ -183,50 +192,3 @@ def cache_write(state: State, stage: int, scope: str) -> int:
     copy = Definition(plan.name, definition.axes, copies, definition.outputs)
     state.put(replace(without_reduction(state, plan, "cache_write"), definition=copy))
     return cache.stage
-
-
-def rfactor(state: State, loop: Loop) -> int:
-    plan = state.plans[loop.stage]
-    definition, reduction = plan.definition, plan.definition.reduction
-    if reduction is None or not loop.is_reduction:
-        problem = f"cannot factor out {state.describe(loop)}: it is not a reduction loop."
-        raise refusal(state, loop, problem, "Name one of reduce_axes, or a part of one.")
-    if any(map(is_unbounded, reduction.axes)):
-        problem = f"cannot factor out {state.describe(loop)}: a range of its stage comes from data."
-        raise refusal(state, loop, problem, "Share the loops over its results among threads.")
-    extents = plan.extents(definition.shape)
-    origins = {x: axis.origin for x, axis in zip(plan.reduce_axes, reduction.axes, strict=True)}
-    variables = {x: Var(x.name, extents[x], origin=origins.get(x)) for x in plan.loops}
-    terms = _terms_by_loop(plan, reduction, extents, variables)
-    kept = variables[loop]
-    rest = tuple(var for each, var in variables.items() if each.is_reduction and each is not loop)
-    name, axes = f"{plan.name}.partial", (*definition.axes, kept)
-    if rest:
-        inner = replace(reduction, axes=rest, terms=terms)
-        partial = Definition(name, axes, reduction.state, kind=inner)
-    else:
-        partial = Definition(name, axes, terms)
-    made = new_stage(state, partial, "global", like=plan)
-    partials = tuple(Read(array, axes) for array in made.definition.outputs)
-    outer = replace(definition, kind=replace(reduction, axes=(kept,), terms=partials))
-    loops = tuple(each for each in plan.loops if each is loop or not each.is_reduction)
-    bare = without_reduction(state, plan, "rfactor")
-    state.put(replace(bare, definition=outer, reduce_axes=(loop,), loops=loops))
-    return made.stage
-
-
-def _terms_by_loop(
-    plan: Plan, reduction: Reduction, extents: Mapping[Loop, int], variables: Mapping[Loop, Var]
-) -> tuple[Expr, ...]:
-    """The terms as functions of the current loops. Past a split's end they are the identity."""
-    region = tuple(Span(ZERO, size) for size in plan.definition.shape)
-    values = Geometry(plan, region, extents, variables, frozenset()).values
-    valid = make.all_of(
-        index.less(values[step.whole], extents[step.whole])
-        for step in plan.relations
-        if isinstance(step, Split) and step.whole.is_reduction
-    )
-    position = {axis: values[x] for axis, x in zip(reduction.axes, plan.reduce_axes, strict=True)}
-    valid = make.all_of([valid, *(index.less(0, axis.extent) for axis in reduction.axes)])
-    pairs = zip(substitute(reduction.terms, position), reduction.monoid.identity, strict=True)
-    return tuple(make.select(valid, term, neutral) for term, neutral in pairs)

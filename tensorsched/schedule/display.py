@@ -58,6 +58,11 @@ def _statements(plan: Plan) -> tuple[list[str], list[str]]:
     notes = ["streaming"] * plan.streaming + ([plan.instruction.name] if plan.instruction else [])
     notes += ["double_buffer"] * plan.double_buffered + ["pad_rows"] * bool(plan.padding)
     note = f"  # {', '.join(map(quote, notes))}" if notes else ""
+    if update := definition.update:
+        places = [Read(definition.outputs[0], update.target)]
+        values = definition.results
+        values = combine(update.monoid, places, values) if update.monoid else values
+        return _assignment(places, values, note), []
     reduction = definition.reduction
     if reduction is None:
         return _assignment(places, definition.results, note), []

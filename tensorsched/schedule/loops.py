@@ -69,9 +69,11 @@ def reorder(state: State, loops: Sequence[Loop]) -> None:
     plan, given = state.plans[loops[0].stage], iter(loops)
     order = tuple(next(given) if loop in loops else loop for loop in plan.loops)
     before, after = ([x for x in each if x in plan.sequential] for each in (plan.loops, order))
-    if before != after:
+    update = plan.definition.update
+    if before != after and not (update and update.monoid):
         names = ", ".join(quote(loop.name) for loop in before)
-        problem = f"cannot reorder {quote(plan.name)} so: a scan takes its steps in order."
+        why = "the last write to an element wins" if update else "a scan takes its steps in order"
+        problem = f"cannot reorder {quote(plan.name)} so: {why}."
         raise refusal(state, after[0], problem, f"Keep {names} in this order; the rest may move.")
     state.put(replace(plan, loops=order))
 
@@ -83,8 +85,11 @@ def mark(state: State, loop: Loop, kind: LoopKind) -> None:
         problem = f"{what}: it is {plan.kind(loop)} already."
         raise refusal(state, loop, problem, "Split it first, and mark each part.")
     if kind != "unrolled" and loop in plan.sequential:
-        problem = f"{what}: each step of a scan needs the one before."
-        raise refusal(state, loop, problem, "Use a loop over another axis.")
+        why, mend = "each step of a scan needs the one before", "Use a loop over another axis."
+        if update := plan.definition.update:
+            why = "two of its iterations may write the same element"
+            mend += " Or give each its own partial result, with s.rfactor." * bool(update.monoid)
+        raise refusal(state, loop, f"{what}: {why}.", mend)
     state.put(replace(plan, kinds={**plan.kinds, loop: kind}))
 
 
@@ -153,4 +158,9 @@ def prefetch(state: State, array: Array, loop: Loop, distance: int) -> None:
 
 
 def stream(state: State, stage: int) -> None:
+    if state.plans[stage].definition.update:
+        raise ScheduleError(
+            f"cannot stream {quote(state.stage_names[stage])}: an update writes into cache lines "
+            "that hold other elements. Stream its start."
+        )
     state.put(replace(state.plans[stage], streaming=True))

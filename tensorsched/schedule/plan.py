@@ -10,6 +10,7 @@ from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.extents import ceil_div, is_fixed, larger, most
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.overlaps import colliding_axes
 from tensorsched.schedule.custom_instruction import Instruction
 
 
@@ -119,10 +120,11 @@ class Plan:
 
     @cached_property
     def sequential(self) -> frozenset[Loop]:
-        """The loops that step along a scan's axis."""
-        if (position := self.definition.kind.scan_axis) is None:
-            return frozenset()
-        return frozenset(self.parts_of(self.axes[position]))
+        """The loops that step along a scan's axis, or in which an update's writes may collide."""
+        definition = self.definition
+        ordered = colliding_axes(definition) if definition.update else [definition.scan_var]
+        roots = (x for x, axis in zip(self.axes, definition.axes, strict=True) if axis in ordered)
+        return frozenset(part for root in roots for part in self.parts_of(root))
 
     def extents(self, shape: Sequence[int], terms: Sequence[int] = ()) -> dict[Loop, int]:
         """Every loop's extent when a region of `shape` is computed. An empty axis counts as 1.

@@ -102,7 +102,8 @@ class Schedule:
 
         C[i] = sum over ko, ki     ->     F[i, ki] = sum over ko;  C[i] = sum over ki of F[i, ki]
 
-        Gives `F`, whose last axis is not a reduction, and so may run in parallel.
+        Gives `F`, whose last axis is not a reduction, and so may run in parallel. An update
+        with a combiner becomes a reduction too, and `F` an update with the loops that it had.
         """
         return self._tensors(take_step(self._state, "rfactor", self[tensor]._own(axis)))
 

@@ -12,8 +12,9 @@ from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Expr, SizeVar, is_op
 from tensorsched.ir.extents import as_extent, sizes_in
 from tensorsched.ir.printer import quote
-from tensorsched.ir.walk import checked_read, rewrite
-from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.ir.walk import rewrite
+from tensorsched.language.definition import Array, Definition, copy_of, definitions_of
+from tensorsched.language.interpret import fault_of
 from tensorsched.language.resizing import Resizer
 from tensorsched.schedule.plan import Loop, Plan, plain_plan
 
@@ -50,7 +51,7 @@ class State:
         self._journal: list[tuple[int, Plan | None]] = []
         self._depth = 0
         for definition in definitions_of(outputs):
-            self.add(definition.map_expressions(self._number_faults))
+            self.add(self._with_numbered_faults(definition))
         self._journal.clear()
         # In an order that depends on structure alone, since a trace knows them by number.
         self.sizes = sizes_in(x for plan in self.plans.values() for x in plan.definition.sizes)
@@ -79,20 +80,25 @@ class State:
                 new.removal_notes[stage] = "is not read at these sizes"
         return new
 
-    def _number_faults(self, exprs: Sequence[Expr]) -> Sequence[Expr]:
+    def _with_numbered_faults(self, definition: Definition) -> Definition:
+        written = definition.update.base.name if definition.update else definition.name
+
         def number(node: Expr) -> Expr:
             if not is_op(node, "checked"):
                 return node
-            read = checked_read(node)
-            assert read is not None
-            axis = node.args[3].lo
-            message = out_of_range(read.buffer.name, axis, read.buffer.shape[axis])
-            code = self.faults.setdefault(message, len(self.faults) + 1)
+            code = self.faults.setdefault(fault_of(node, written), len(self.faults) + 1)
             return make.op("checked", *node.args[:3], index.as_index(code))
 
-        return rewrite(exprs, number, lambda node: node.reads)
+        return definition.map_expressions(lambda exprs: rewrite(exprs, number))
 
     def add(self, definition: Definition) -> Plan:
+        """An update gets a stage of its own that fills its buffer first, called its *start*.
+
+        That stage copies the base. It can be scheduled, and the base can be inlined into it.
+        """
+        if definition.update and isinstance(base := definition.update.base, Array):
+            start = self.add(copy_of(base, f"{definition.name}.start"))
+            definition = definition.with_base(start.definition.outputs[0])
         if len(self.stage_names) >= 4 * limits.STAGES:
             raise ScheduleError(f"a schedule may have {4 * limits.STAGES:,} stages. Add fewer.")
         plan = plain_plan(len(self.stage_names), definition)
@@ -169,6 +175,19 @@ class State:
     def is_output(self, stage: int) -> bool:
         return any(array in self.outputs for array in self.plans[stage].definition.outputs)
 
+    def update_started_by(self, stage: int) -> int | None:
+        """If the stage is the start of an update, that update."""
+        array = self.plans[stage].definition.outputs[0]
+        reader = next(iter(self.readers[array]), None)  # A start has no other.
+        update = None if reader is None else self.plans[reader].definition.update
+        return reader if update and update.base is array else None
+
+    def is_written_in_place(self, stage: int) -> bool:
+        """Whether it is an update or a start. The two share one buffer, which is always whole."""
+        return (
+            bool(self.plans[stage].definition.update) or self.update_started_by(stage) is not None
+        )
+
     def consumers(self, stage: int) -> list[int]:
         arrays = self.plans[stage].definition.outputs
         return sorted({reader for array in arrays for reader in self.readers[array]})
@@ -226,7 +245,3 @@ class State:
 
     def describe(self, loop: Loop) -> str:
         return f"loop {quote(loop.name)} of {quote(self.stage_names[loop.stage])}"
-
-
-def out_of_range(tensor: str, axis: int, size: int) -> str:
-    return f"is out of range for axis {axis} of {quote(tensor)}, which has size {size}"

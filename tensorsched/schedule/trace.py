@@ -17,7 +17,7 @@ from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from tensorsched.language.definition import Array
-from tensorsched.schedule import dataflow, gpu, loops, online, versions
+from tensorsched.schedule import dataflow, gpu, loops, online, partials, versions
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.schedule.layout import Digit
@@ -50,7 +50,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "store_at": (dataflow.store_at, ("stage", "loop")),
     "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "stages")),
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
-    "rfactor": (dataflow.rfactor, ("loop",)),
+    "rfactor": (partials.rfactor, ("loop",)),
     "online_softmax": (online.online_softmax, ("stage", "count")),
     "bind": (gpu.bind, ("loop", "GPU index")),
     "store_in": (gpu.store_in, ("stage", "scope")),

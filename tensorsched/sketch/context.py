@@ -46,6 +46,8 @@ class Context:
         for number in self.state.stages():
             definition = self.definition(number)
             is_steady = self.symbolic.isdisjoint(definition.variables)
+            if self.state.is_written_in_place(number):
+                continue
             if definition.inputs and self.constant.issuperset(definition.inputs) and is_steady:
                 self.constant.update(definition.outputs)
 
@@ -75,6 +77,7 @@ class Context:
         A stage that reads only constants is excluded: left alone, it runs once at build time.
         """
         is_fixed = number in self.scheduled or self.state.is_output(number)
+        is_fixed = is_fixed or self.state.is_written_in_place(number)
         return not is_fixed and self.definition(number).outputs[0] not in self.constant
 
     def knob(self, number: int, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:

@@ -20,6 +20,7 @@ from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
 from tensorsched.sketch.splitting import split_reduction
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 from tensorsched.sketch.tiled_reductions import EnclosingLoop, schedule_tiles
+from tensorsched.sketch.updates import schedule_update, split_update
 
 # A stage with fewer iterations than this keeps its plain loops, which compile faster.
 TINY = 4
@@ -46,6 +47,13 @@ def cpu_rules(context: Context) -> None:
         definition = context.definition(number)
         if costs.points(definition) < TINY:
             context.scheduled.add(number)
+            continue
+        if definition.update:
+            if number in rank and (partial := split_update(context, number)) is not None:
+                pending += [context.producers(partial)[0], partial]  # its start, and itself
+                _schedule_stage(StageLoops(context, number))
+            else:
+                schedule_update(StageLoops(context, number))
             continue
         if any(map(is_unbounded, definition.reduce_axes)):
             schedule_ragged(StageLoops(context, number))

@@ -84,6 +84,8 @@ def is_contraction(definition: Definition) -> bool:
 
 def find_group(context: Context, anchor: int, rank: Mapping[int, int]) -> Group:
     """The group for a CPU, with contractions if that pays. `rank` puts producers first."""
+    if context.definition(anchor).update:
+        return Group([], {anchor: {}})
     if _has_contraction_nearby(context, anchor):
         group = grow_group(context, anchor, rank, contractions=True)
         definitions = [context.definition(number) for number in group.axes]

@@ -12,16 +12,22 @@ reduction is merged with a consumer that only finishes each total, which is call
 If a matmul read `e`, it would compute each `exp` once for every column, so there `e` stays stored.
 Outputs and scans are never inlined. Nor is a stage that would make its consumer's expression too
 large, or one that reads only constants and can run once at build time.
+
+Inlining moves a stage's reads to where its consumers run. If an update has overwritten that array
+by then, the update needs a copy of all of it. So a small reader of an update's base stays stored.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Container
 
 from tensorsched.ir.expr import Expr, Read, Var
-from tensorsched.ir.walk import postorder, reads_in
-from tensorsched.language.definition import Definition
+from tensorsched.ir.walk import postorder, reads_in, substitute
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.overlaps import may_write_over, reshaped_from
 from tensorsched.lowering import costs
 from tensorsched.sketch.context import Context
+from tensorsched.sketch.updates import vector_axis
 
 # The size of a merged expression is capped, so that a long chain is scheduled in linear time.
 MAX_NODES = 300
@@ -37,26 +43,78 @@ _STORE_COST_IN_STENCILS = 16.0
 _SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
 # A guard costs something only in the edge tiles, unless it differs between the lanes of a vector.
 _GUARD_COST, _LANE_GUARD_COST = 0.06, 2.0
+# An update that is not vectorized would do more operations than this faster in a stage that is, if
+# it has enough points.
+_SCALAR_OPERATIONS, _LEAST_VECTORIZED_POINTS = 3, 64
 
 
 def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     """Inline every stage for which that pays, except those in `kept`."""
     stages = [number for number in context.state.stages() if number not in kept]
+    writes = _Writes(context)
+
+    def is_free(number: int) -> bool:
+        return _is_intermediate(context, number) and not writes.need_stored(number)
+
     for number in stages:
-        if _is_intermediate(context, number) and _inlining_pays(context, number):
+        if is_free(number) and _inlining_pays(context, number):
             context.stage(number).inline()
     # In `x * tanh(x)`, the first sweep saw two consumers of `x`. Now that they are one stage,
     # inlining `x` repeats nothing.
     for number in reversed(stages):
-        if _is_intermediate(context, number) and _recomputations(context, number) == 0:
+        if is_free(number) and _recomputations(context, number) == 0:
             context.stage(number).inline()
     for number in stages:
-        if _is_intermediate(context, number) and _has_epilogue(context, number):
+        if is_free(number) and _has_epilogue(context, number):
             context.stage(number).inline()
 
 
 def _is_intermediate(context: Context, number: int) -> bool:
-    return number in context.state.plans and not context.state.is_output(number)
+    state = context.state
+    return number in state.plans and not (
+        state.is_output(number) or state.is_written_in_place(number)
+    )
+
+
+class _Writes:
+    """The updates of a computation, by the arrays that they could overwrite."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, state = context, context.state
+        self._order = {number: n for n, number in enumerate(state.stages())}
+        self._updates: defaultdict[Array, list[int]] = defaultdict(list)
+        for start in self._order:
+            update, copy = state.update_started_by(start), start
+            while update is not None and (source := reshaped_from(context.definition(copy))):
+                self._updates[source].append(update)
+                if (copy := state.producers.get(source, -1)) < 0:
+                    break
+
+    def need_stored(self, number: int) -> bool:
+        context = self._context
+        producer, consumers = context.definition(number), context.state.consumers(number)
+        for consumer in map(context.definition, consumers):
+            is_scalar = consumer.update and vector_axis(consumer) is None
+            is_costly = is_scalar and costs.arithmetic(producer.results) > _SCALAR_OPERATIONS
+            if is_costly and costs.points(consumer) >= _LEAST_VECTORIZED_POINTS:
+                return True
+        for array in producer.inputs:
+            for update in self._updates.get(array, ()):
+                is_late = any(self._order[x] > self._order[update] for x in consumers)
+                if is_late and 2 * producer.outputs[0].size <= array.size:
+                    return True
+                if update in consumers and self._has_hazard(producer, update, array):
+                    return True
+        return False
+
+    def _has_hazard(self, producer: Definition, update: int, array: Array) -> bool:
+        stage = self._context.definition(update)
+        places = (
+            dict(zip(producer.axes, read.indices, strict=True))
+            for read in _reads_of(producer, stage.expressions)
+        )
+        inlined = [x for place in places for x in substitute(producer.expressions, place)]
+        return not may_write_over(stage, array, inlined)
 
 
 def _reads_of(producer: Definition, exprs: tuple[Expr, ...]) -> list[Read]:
@@ -92,7 +150,7 @@ def _recomputations(context: Context, number: int) -> float | None:
         places = {read.indices for read in reads}
         in_terms = consumer.reduction and _reads_of(producer, consumer.reduction.terms)
         evaluations += len(places) * (
-            costs.points(consumer) if in_terms else consumer.outputs[0].size
+            costs.points(consumer) if in_terms else math.prod(consumer.shape)
         )
     return evaluations / max(math.prod(producer.shape), 1) - 1
 

@@ -101,6 +101,10 @@ class StageLoops:
             return self.target.threads
         return 1
 
+    @property
+    def all_reads(self) -> list[Read]:
+        return reads_in(self.definition.expressions)
+
     @cached_property
     def max_unroll(self) -> int:
         """How many copies of the stage's statement unrolling may make."""

@@ -8,6 +8,7 @@ import sys
 
 CAMPAIGNS = [
     "tests.frontends.programs",
+    "tests.frontends.write_programs",
     "tests.frontends.hard_programs",
     "tests.frontends.onnx_models.random_graphs",
     "tests.frontends.pytorch.opinfo",

@@ -256,10 +256,6 @@ def into_numpy(x):
     return np.add(x, 1, out=np.zeros((2, 3)))
 
 
-def scatter(x):
-    x[x.argmax(0)] = 0
-
-
 def stale_reshape(x):
     return x.reshape(-1).__iadd__(1) + x.sum()
 
@@ -278,7 +274,7 @@ def stale_reshape(x):
         (lambda x: x.tolist(), "tolist cannot be traced"),
         (lambda x: x + x.T, r"shapes \(2, 3\), \(3, 2\) do not broadcast"),
         (into_numpy, "np.zeros_like"),
-        (scatter, "Use np.where"),
+        (lambda x: x[x > 0].sum(), "depends on data"),
         (stale_reshape, "may share memory"),
     ],
 )

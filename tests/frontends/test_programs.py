@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frontends import hard_programs, programs
+from tests.frontends import hard_programs, programs, write_programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -14,6 +14,11 @@ def test_random_programs_agree_with_numpy(first):
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_programs_with_hard_values_and_state_agree_with_numpy(first):
     assert sum(hard_programs.check(seed) for seed in range(first, first + 20)) > 100
+
+
+def test_programs_that_write_agree_with_numpy():
+    for seed in range(20):
+        write_programs.check(seed)
 
 
 def test_every_template_is_drawn():

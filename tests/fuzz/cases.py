@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorsched.target import resolve_target
 from tests.export.toolchain import CHIPS, HOST
-from tests.fuzz import sized
+from tests.fuzz import sized, updates
 from tests.fuzz.avx512 import AVX512_TARGETS
 from tests.fuzz.bound import BoundSteps
 from tests.fuzz.families import FAMILIES, narrow_product
@@ -24,8 +24,10 @@ KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
 
 GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
 SIZED_KINDS = {"sized": 3, "sized-sketch": 1}
+UPDATE_KINDS = {"updates": 3, "updates-sketch": 1}
 ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10, "avx512": 10} | SIZED_KINDS
-SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch")
+ALL_KINDS |= UPDATE_KINDS
+SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch", "updates-sketch")
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
 # An export is called from C: mostly for the other architecture, and then under qemu.
@@ -49,7 +51,8 @@ def make_case(dice, kind, percent_optimized=100):
     would take too long to check, and is only lowered. A "small" one is a cheap "random" one. The
     `GPU_KINDS` are the same for a GPU, and an "exported" case is any that is checked on a CPU.
     So is an "avx512" case, with fixed shapes, whose vectors LLVM splits for this machine. The
-    `SIZED_KINDS` have symbolic sizes, and each kernel is called with several.
+    `SIZED_KINDS` have symbolic sizes, and each kernel is called with several. The
+    `UPDATE_KINDS` have updates, and a third of them sizes too.
     """
     script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
     if way := kind if kind in _OWN_TARGETS else None:
@@ -67,8 +70,11 @@ def make_case(dice, kind, percent_optimized=100):
 def _write(script, kind, target, optimized, way, tried):
     dice, exact = script.dice, True
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
-    sizes = sized.declare_sizes(script) if kind in SIZED_KINDS else []
-    if sizes:
+    has_sizes = kind in SIZED_KINDS or (kind in UPDATE_KINDS and dice.chance(33))
+    sizes = sized.declare_sizes(script) if has_sizes else []
+    if kind in UPDATE_KINDS:
+        exact = updates.random_program(script, sizes)
+    elif sizes:
         exact = dice.weighted(sized.PROGRAMS)(script, sizes)
     elif kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
         random_program(script, small=kind == "small")

@@ -20,6 +20,7 @@ import tensorsched as ts
 from benchmarks.ptxas import PTXAS, assemble
 from tensorsched.codegen import emit, native
 from tensorsched.ir.extents import evaluated, sizes_in
+from tensorsched.language.definition import definitions_of
 from tensorsched.lowering import pipeline
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
@@ -211,13 +212,26 @@ def _run_twice(kernel, inputs, outputs, seed, exact, sizes=None):
         assert all(x.is_intact() for x in given + results), "memory beside an array was written"
         for place, array in zip(given, arrays, strict=True):
             assert place.array.tobytes() == array.tobytes(), "an input was written"
+        # An element that no output needs may or may not raise.
         if isinstance(wanted, IndexError):
-            assert isinstance(got, IndexError), f"the kernel does not report that {wanted}"
+            is_needed = any(x.array.size for x in results)
+            assert isinstance(got, IndexError) or not is_needed, f"nothing reports that {wanted}"
         elif isinstance(got, IndexError):
-            raise got
+            if not _has_a_bad_write(inputs, outputs, arrays, sizes):
+                raise got
         else:
             for tensor, result, right in zip(outputs, results, wanted, strict=True):
                 _compare(tensor.name, result.array, right, exact)
+
+
+def _has_a_bad_write(inputs, outputs, arrays, sizes):
+    """The reference skips an update that is empty, or that no output needs at these sizes."""
+    stages = definitions_of(x._array for x in outputs)
+    updates = [ts.Tensor(x.outputs[0]) for x in stages if x.update]
+    if not updates or any(0 in _shape_at(x, sizes) for x in updates):
+        return bool(updates)
+    every = ts.evaluate([tensor for tensor, _ in inputs], updates)
+    return isinstance(_outcome(every, arrays, None), IndexError)
 
 
 def _outcome(function, arrays, out):

@@ -152,7 +152,8 @@ class Steps:
         return name not in self.s._state.stage_names
 
     def _may_move(self, stage):
-        return self.wild or not self.s._state.is_output(stage._number)
+        state, number = self.s._state, stage._number
+        return self.wild or not (state.is_output(number) or state.is_written_in_place(number))
 
     def split(self, stage):
         size = f"{'parts=' * self.dice.chance(20)}{self.dice.pick(FACTORS)}"
@@ -280,7 +281,9 @@ class Steps:
     def rfactor(self, stage):
         if not self._is_new(f"{stage.name}.partial"):
             return None
-        return self._on_loop(stage, "s.rfactor(t, {})", lambda loop: loop.is_reduction)
+        update = stage._plan.definition.update
+        combines = bool(update and update.monoid)
+        return self._on_loop(stage, "s.rfactor(t, {})", lambda loop: combines or loop.is_reduction)
 
 
 def _is_free(axis):

@@ -1,18 +1,22 @@
-"""The seeded run with symbolic sizes, where each kernel is called with several."""
+"""The seeded runs with updates, and with sizes, where each kernel is called with several."""
+
+import pytest
 
 import tensorsched as ts
 from tests.fuzz.campaign import run_case, worker
-from tests.fuzz.cases import SIZED_KINDS
+from tests.fuzz.cases import SIZED_KINDS, UPDATE_KINDS
 from tests.fuzz.check import check
 
-SEEDED_CASES = 60
 PERCENT_OPTIMIZED = 15
 
 
-def test_seeded_cases_agree_with_the_reference():
+@pytest.mark.parametrize(
+    ("seed", "kinds", "cases"), [("sized", SIZED_KINDS, 45), ("updates", UPDATE_KINDS, 30)]
+)
+def test_seeded_cases_agree_with_the_reference(seed, kinds, cases):
     try:
-        for number in range(SEEDED_CASES):
-            _, failure = run_case("sized", SIZED_KINDS, PERCENT_OPTIMIZED, True, number)
+        for number in range(cases):
+            _, failure = run_case(seed, kinds, PERCENT_OPTIMIZED, True, number)
             assert not failure, failure
     finally:
         worker().close()

@@ -108,7 +108,7 @@ def test_sharing_and_depth_cost_one_node_each():
 @pytest.mark.parametrize(
     ("program", "old", "new", "message"),
     [
-        (matmul, '"version": 1', '"version": 3', "Upgrade"),
+        (matmul, '"version": 1', '"version": 4', "Upgrade"),
         (matmul, '["Ca", "float32[6,6]"]', '["Ca", "float32[6,5]"]', "outside the shape"),
         (matmul, '["Ca", "float32[6,6]"]', '["Ca", "int32[6,6]"]', "no operator 'mul'"),
         (matmul, '"mul"', '"system"', "no operator 'system'"),

@@ -11,6 +11,7 @@ import numpy as np
 from tensorsched.frontends.numpy import (
     calculus,
     comparisons,
+    counting,
     elementwise,
     indexing,
     joining,
@@ -74,6 +75,7 @@ KINDS: dict[str, Table] = {
     "Products": products.FUNCTIONS,
     "Matrices": matrices.FUNCTIONS,
     "Sampled values": calculus.FUNCTIONS,
+    "Searching and counting": counting.FUNCTIONS,
     "Views": {
         **{name: partial(_view, _of_numpy(name)) for name in _VIEWS},
         **by_name(broadcast_to, reshape, views.split, views.array_split),

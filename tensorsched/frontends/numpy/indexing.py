@@ -1,20 +1,26 @@
 """Reading and writing with `[]`, and the other ways to pick elements by their indices."""
 
-import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
-from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, variable
-from tensorsched.frontends.numpy.views import along_axis, reshape, sliced
-from tensorsched.language import Tensor, Value, compute
+from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
+from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, variable
+from tensorsched.frontends.numpy.views import along_axis, sliced, write_points
+from tensorsched.language import Tensor, Value, compute, reducer
 from tensorsched.language.sizes import is_number
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read, stretches
+
+COMBINERS: dict[np.ufunc, Any] = {
+    **{np.add: "add", np.subtract: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"},
+    np.bitwise_or: reducer(operator.or_, False),
+    np.bitwise_xor: reducer(operator.xor, False),
+}
 
 
 def _is_array(item: object) -> bool:
@@ -26,57 +32,98 @@ def _given(key: Any) -> tuple[Any, ...]:
 
 
 def _items(key: Any) -> list[Any]:
-    """With each mask as the indices that it picks, and with an ellipsis."""
+    """With each known mask as the indices that it picks, and with an ellipsis."""
     items: list[Any] = []
     for item in _given(key):
-        if isinstance(item, Tensor) and item.dtype == "bool":
-            raise ComputeError("the size of x[mask] depends on data. Use np.where(mask, x, 0).")
         if _is_array(item) and not isinstance(item, Tensor):
             item = np.asarray(item, None if np.size(item) else np.int64)
-        items += np.nonzero(item) if getattr(item, "dtype", None) == bool else [item]  # noqa: E721
+        is_known_mask = isinstance(item, np.ndarray) and item.dtype.kind == "b"
+        items += np.nonzero(item) if is_known_mask else [item]
     return items if any(item is ... for item in items) else [*items, ...]
 
 
-def get_item(x: Variable, key: Any) -> Variable:
+def get_item(x: Variable, key: Any) -> Any:
     items = _items(key)
+    if any(map(is_traced_mask, items)):
+        return Selection.of(x, items).read()
     if not any(map(_is_array, items)):
-        view = sliced(x, items)
+        result = sliced(x, items)
         # One element is a copy, unless the key has an ellipsis.
-        has_ellipsis = any(item is ... for item in _given(key))
-        return view if view.ndim or has_ellipsis else fresh(view)
-    has_mask = any(
-        np.asarray(x).dtype == bool
-        for x in _given(key)
-        if _is_array(x) and not isinstance(x, Tensor)
-    )
-    if not any(isinstance(item, Tensor) for item in items) and (has_mask or is_number(*x.shape)):
-        np.empty(x.shape, np.dtype([]))[key]  # NumPy checks the key, on elements of no bytes.
-    picking = [n for n, item in enumerate(items) if _is_array(item) or hasattr(item, "__index__")]
-    rest = tuple(slice(None) if n in picking else item for n, item in enumerate(items))
-    cut = sliced(x, rest)
-    gap = next(n for n, item in enumerate(items) if item is ...)
-    axes = [n if n < gap else n + cut.ndim - len(items) for n in picking]
-    # The picked axes stay in their place only if nothing stands between them.
-    front = axes[0] if picking[-1] - picking[0] == len(picking) - 1 else 0
-    result = _gathered(cut, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
-    is_row = result.ndim and not any(np.ndim(items[n]) for n in picking)
-    return result.viewing(x, None) if is_row else result
+        if not result.ndim and not any(item is ... for item in _given(key)):
+            return fresh(result)
+        assert result._view is not None
+        return result.viewing(x, result._view._replace(key=key))
+    picks = _Picks.of(x, key)
+    if not picks.shape or any(table.ndim for table in picks.tables.values()):
+        return picks.read()
+    # Integers give a view, even where they are not known until the call.
+    is_steady = all(item.kind is not np.ndarray for item in items if isinstance(item, Variable))
+    rows = _Rows(tuple(fresh(item) if isinstance(item, Tensor) else item for item in _given(key)))
+    return picks.read().viewing(x, View(x, rows, key if is_steady else None))
 
 
-def _gathered(x: Tensor, picks: dict[int, Any], front: int) -> Variable:
-    """The indices' own axes, broadcast, come after `front` of the others."""
-    tables = {axis: _table(x, axis, indices) for axis, indices in picks.items()}
-    picked = checks.broadcast([each.shape for each in tables.values()], "the indices' shapes")
-    others = [n for n in range(x.ndim) if n not in picks]
-    sizes = [x.shape[n] for n in others]
-    end = front + len(picked)
+class _Rows(NamedTuple):
+    """The view that traced integers pick."""
 
-    def element(*i: Value) -> Value:
-        at = dict(zip(others, i[:front] + i[end:], strict=True))
-        at |= {axis: broadcast_read(table, i[front:end]) for axis, table in tables.items()}
-        return x[[at[n] for n in range(x.ndim)]]
+    key: tuple[Any, ...]
 
-    return variable(compute([*sizes[:front], *picked, *sizes[front:]], element, name="gather"))
+    def read(self, source: Variable) -> Tensor:
+        return _Picks.of(source, self.key).read()
+
+    def write(self, source: Variable, value: Tensor) -> None:
+        _Picks.of(source, self.key).write(value)
+
+
+class _Picks:
+    """The elements of `x` that arrays of indices pick along some of its axes.
+
+    The indices' own axes, broadcast, come after `front` of the others.
+    """
+
+    def __init__(self, x: Variable, picks: dict[int, Any], front: int) -> None:
+        self.tables = {axis: _table(x, axis, indices) for axis, indices in picks.items()}
+        shapes = [each.shape for each in self.tables.values()]
+        picked = checks.broadcast(shapes, "the indices' shapes")
+        self._x, self._others = x, [n for n in range(x.ndim) if n not in picks]
+        self._front, self._end = front, front + len(picked)
+        sizes = [x.shape[n] for n in self._others]
+        self.shape = (*sizes[:front], *picked, *sizes[front:])
+
+    @classmethod
+    def of(cls, x: Variable, key: Any) -> "_Picks":
+        items = _items(key)
+        has_mask = any(
+            np.asarray(each).dtype == bool
+            for each in _given(key)
+            if _is_array(each) and not isinstance(each, Tensor)
+        )
+        if not any(isinstance(each, Tensor) for each in items) and (
+            has_mask or is_number(*x.shape)
+        ):
+            np.empty(x.shape, np.dtype([]))[key]  # NumPy checks the key, on elements of no bytes.
+        picking = [
+            n for n, each in enumerate(items) if _is_array(each) or hasattr(each, "__index__")
+        ]
+        cut = sliced(x, [slice(None) if n in picking else each for n, each in enumerate(items)])
+        gap = next(n for n, item in enumerate(items) if item is ...)
+        axes = [n if n < gap else n + cut.ndim - len(items) for n in picking]
+        # The picked axes stay in their place only if nothing stands between them.
+        front = axes[0] if picking[-1] - picking[0] == len(picking) - 1 else 0
+        return cls(cut, dict(zip(axes, (items[n] for n in picking), strict=True)), front)
+
+    def _place(self, i: Sequence[Value]) -> list[Value]:
+        front, end = self._front, self._end
+        at = dict(zip(self._others, (*i[:front], *i[end:]), strict=True))
+        at |= {axis: broadcast_read(table, i[front:end]) for axis, table in self.tables.items()}
+        return [at[n] for n in range(self._x.ndim)]
+
+    def read(self) -> Variable:
+        return variable(compute(self.shape, lambda *i: self._x[self._place(i)], name="gather"))
+
+    def write(self, value: Any, combine: Any = None) -> None:
+        values = _fitted(value, self.shape, self._x.dtype)
+        picked = [*self.tables]
+        write_points(self._x, self.shape, lambda *i: (self._place(i), values[i]), picked, combine)
 
 
 def _table(x: Tensor, axis: int, indices: Any) -> Tensor:
@@ -93,47 +140,57 @@ def _table(x: Tensor, axis: int, indices: Any) -> Tensor:
     return table
 
 
-def set_item(x: Variable, key: Any, value: Any) -> None:
-    is_mask = _is_array(key) and not isinstance(key, tuple) and variable(key).dtype == "bool"
-    if is_mask and np.ndim(value) == 0:
-        mask = variable(key)
-        if mask.shape != x.shape[: mask.ndim]:
-            raise IndexError(f"a mask of shape {mask.shape} does not fit the shape {x.shape}")
-        wide = get_item(mask, (..., *[None] * (x.ndim - mask.ndim)))
-        x.write(ufuncs.where(wide, ufuncs.full((), value, x.dtype), x))
-        return
-    items = _items(key)
-    if any(map(_is_array, items)):
-        x.write(_scattered(x, key, ufuncs.full(get_item(x, key).shape, value, x.dtype)))
-        return
-    view = sliced(x, items)
-    while np.ndim(value) > view.ndim and np.shape(value)[0] == 1:
+def _fitted(value: Any, shape: Sequence[int], dtype: str) -> Variable:
+    while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
         value = value[0]
-    view.write(ufuncs.full(view.shape, value, x.dtype))
+    return ufuncs.full(shape, value, dtype)
 
 
-def _scattered(x: Variable, key: Any, values: Variable) -> Variable:
-    """`x` with `values` in the places that arrays pick. Each element must know its own writer."""
-    items = _given(key)
-    if not any(isinstance(item, Tensor) for item in items):
-        writers = np.full(x.shape, -1)
-        writers[key] = np.arange(math.prod(values.shape)).reshape(values.shape)
-        return ufuncs.where(writers < 0, x, take(values, writers)) if all(values.shape) else x
-    rows = None if isinstance(items[0], Tensor) else items[0]
-    is_one_a_row = len(items) == x.ndim == 2 and values.shape == x.shape[:1]
-    if not is_one_a_row or not np.array_equal(rows, np.arange(x.shape[0])):  # type: ignore[arg-type]
+def set_item(x: Variable, key: Any, value: Any) -> None:
+    own = value._view if isinstance(value, Variable) else None
+    if own and own.base is x and own.key is key and key is not None:
+        return  # This ends `x[key] += y`, which has written through the view already.
+    is_known_mask = isinstance(key, np.ndarray | np.bool_ | bool) and np.result_type(key) == "bool"
+    if is_known_mask and not isinstance(value, Selection) and not np.ndim(value):
+        key = variable(key)
+    items = _items(key)
+    if any(map(is_traced_mask, items)):
+        Selection.of(x, items).write(value)
+    elif any(map(_is_array, items)):
+        _Picks.of(x, key).write(value)
+    else:
+        view = sliced(x, items)
+        view.write(_fitted(value, view.shape, x.dtype))
+
+
+def combine_at(ufunc: np.ufunc, x: Any, key: Any, value: Any = None) -> None:
+    """`ufunc.at`: an element that the key picks several times is changed each time."""
+    if not isinstance(x, Variable):
         raise ComputeError(
-            "of writes at traced indices, only x[np.arange(len(x)), columns] can be traced. "
-            "Use np.where on a comparison with np.arange."
+            f"{ufunc.__name__}.at cannot write traced values into one of NumPy's own arrays. Make "
+            "the array with np.zeros_like(x) or np.zeros(shape, like=x)."
         )
-    columns = np.arange(x.shape[1])
-    is_picked = ufuncs.call(np.equal, columns, reshape(take(columns, items[1]), (-1, 1)))
-    return ufuncs.where(is_picked, reshape(values, (-1, 1)), x)
+    own, needed = dtype_of(x), ufuncs.result_type(x, 0 if value is None else value)
+    # Where the value is narrowed first, only arithmetic that wraps or rounds gives the same.
+    commutes = own == needed or own.kind == "f" or ufunc not in (np.maximum, np.minimum)
+    if ufunc not in COMBINERS or not commutes or not np.can_cast(needed, own, "same_kind"):
+        names = ", ".join(each.__name__ for each in COMBINERS)
+        raise ComputeError(
+            f"{ufunc.__name__}.at cannot be traced for {own} and {needed}. Use one of {names}, and "
+            "convert the values to the array's type first."
+        )
+    if ufunc is np.subtract:
+        value = ufuncs.call(np.negative, ufuncs.full(np.shape(value), value, own))
+    items = _items(key)
+    if any(map(is_traced_mask, items)) or not any(map(_is_array, items)):
+        set_item(x, key, (np.add if ufunc is np.subtract else ufunc)(get_item(x, key), value))
+    else:
+        _Picks.of(x, key).write(value, COMBINERS[ufunc])
 
 
 def take(a: Any, indices: Any, axis: int | None = None) -> Variable:
     x, along = along_axis(a, axis)
-    return _gathered(x, {along: indices}, along)
+    return _Picks(x, {along: indices}, along).read()
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:

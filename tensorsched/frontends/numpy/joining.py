@@ -1,7 +1,8 @@
 """Arrays that are put together from others, or from parts of themselves."""
 
 import itertools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,21 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.indexing import get_item
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.numpy.views import reshape, viewed
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import ZERO, Buffer, Read
+from tensorsched.ir.extents import typical
 from tensorsched.language import Tensor, Value, compute, where
-from tensorsched.language.sizes import is_number
+from tensorsched.language.declare import update_of
+from tensorsched.language.promotion import element_type
+from tensorsched.language.sizes import extent_of, is_number
+from tensorsched.language.tensor import checked_shape, constant
 from tensorsched.ops import checks
 from tensorsched.ops.elements import broadcast_read
 from tensorsched.ops.movement import as_divisor
+
+# These are hand-set. As one map, a concatenation fuses with its neighbours, but each element must
+# choose among all the parts. Past this many parts and choices, updates write the parts instead.
+_FEW_PARTS, _MOST_SELECTS = 8, 1 << 20
 
 
 def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
@@ -34,6 +45,12 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = 
     parts = [each for each in parts if each._array.shape[along]] or parts[:1]
     starts = list(itertools.accumulate((each.shape[along] for each in parts), initial=0))
 
+    shape = (*before, starts[-1], *after)
+    work = len(parts) * math.prod(typical(extent_of(size)) for size in shape)
+    if len(parts) > _FEW_PARTS and work > _MOST_SELECTS:
+        blank = Buffer("concatenate", checked_shape(shape, "concatenate"), element_type(dtype))
+        return _written_in_turn(parts, starts, along, blank)
+
     def among(first: int, last: int, i: tuple[Value, ...]) -> Value:
         """By halves, so that the expression stays shallow."""
         if first == last:
@@ -42,8 +59,30 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = 
         middle = (first + last + 1) // 2
         return where(i[along] < starts[middle], among(first, middle - 1, i), among(middle, last, i))
 
-    shape = (*before, starts[-1], *after)
     return compute(shape, lambda *i: among(0, len(parts) - 1, i), name="concatenate")
+
+
+def _written_in_turn(
+    parts: Sequence[Tensor], starts: Sequence[int], axis: int, blank: Buffer
+) -> Tensor:
+    def written(base: Buffer, part: Tensor, start: Any) -> Tensor:
+        length, total = part.shape[axis], base.shape[axis]
+        if is_number(start, length) and isinstance(total, int):
+            # Read from a table, the start is no part of the code, so equal parts share a kernel.
+            # Folding would turn a table of one element back into a literal.
+            table = constant(np.array([start, start + length]), name="range")
+            last = index.as_index(total - length + 1)
+            start = Value(make.op("clamp", Read(table._array, (ZERO,)), last))
+
+        def point(*i: Value) -> tuple[Sequence[Value], Value]:
+            return (*i[:axis], start + i[axis], *i[axis + 1 :]), part[i].astype(base.dtype.name)
+
+        return variable(update_of(base, part.shape, point, None, "concatenate"))
+
+    result = written(blank, parts[0], starts[0])
+    for part, start in zip(parts[1:], starts[1:], strict=False):
+        result = written(result._array, part, start)
+    return result
 
 
 def _joined(arrays: Iterable[Any], shaped: Callable[[Any], Any], axis: int, dtype: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -11,7 +11,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import joining, reductions, ufuncs
 from tensorsched.frontends.numpy.operands import Table, array, by_name
-from tensorsched.frontends.numpy.variables import View, variable
+from tensorsched.frontends.numpy.variables import Variable, View, variable
+from tensorsched.frontends.numpy.views import reshape, write_points
 from tensorsched.language import Tensor, Value, compute, scan, where
 from tensorsched.language.sizes import at_least, at_most
 from tensorsched.ops import checks
@@ -31,10 +32,29 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
         return compute([*(x.shape[n] for n in others), length], element, name="diagonal")
 
-    def written(*_: Tensor) -> NoReturn:
+    return variable(read(x)).viewing(x, View(x, _Diagonal(read)))
+
+
+class _Diagonal(NamedTuple):
+    elements: Callable[[Tensor], Tensor]
+
+    def read(self, source: Tensor) -> Tensor:
+        return self.elements(source)
+
+    def write(self, source: Tensor, value: Tensor) -> NoReturn:
         raise ComputeError("the view that diagonal gives is read-only. Change a .copy().")
 
-    return variable(read(x)).viewing(x, View(x, read, written))
+
+def fill_diagonal(a: Any, val: Any) -> None:
+    """A short `val` is repeated."""
+    if not isinstance(a, Variable) or a.ndim < 2:
+        raise ComputeError("fill_diagonal changes a traced array of two or more dimensions.")
+    if a.ndim > 2 and any(size != a.shape[0] for size in a.shape):
+        raise ValueError("all dimensions of the array must be of equal length")
+    values = reshape(ufuncs.full(np.shape(val), val, a.dtype), -1)
+    if values.shape[0]:
+        length = at_most(*a.shape[:2])
+        write_points(a, [length], lambda i: ([i] * a.ndim, values[i % values.shape[0]]))
 
 
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
@@ -95,7 +115,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
 _eye = partial(_ones_where, "eye", operator.eq)
 
 FUNCTIONS: Table = {
-    **by_name(diagonal, trace, diag, diagflat, vander),
+    **by_name(fill_diagonal, diagonal, trace, diag, diagflat, vander),
     **{name: partial(joining.triangle, name) for name in ("tril", "triu")},
     **{"eye": _eye, "tri": partial(_ones_where, "tri", operator.le)},
     "identity": lambda n, dtype=None: _eye(n, dtype=dtype),

@@ -14,6 +14,7 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import indexing, reductions, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
+from tensorsched.frontends.numpy.masks import Selection
 from tensorsched.frontends.numpy.operands import Function, mask_for
 from tensorsched.frontends.numpy.variables import (
     Variable,
@@ -106,7 +107,7 @@ def _exponent_of_int(exponent: Any) -> float:
 def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
     def method(self: Traced, *other: Any) -> Any:
         other = tuple(map(size_as_operand, other)) if traced_as.get() else other
-        if any(isinstance(each, Value) or each is None for each in other):
+        if any(isinstance(each, Value | Selection) or each is None for each in other):
             return NotImplemented
         operands = (*other, self) if swapped else (self, *other)
         if all(map(is_python_number, operands)):
@@ -195,6 +196,10 @@ class Traced(Variable):
         self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = None, **options: Any
     ) -> Any:
         name = f"{ufunc.__name__}.{method}".removesuffix(".__call__")
+        if any(isinstance(each, Selection) for each in operands):
+            return NotImplemented
+        if method == "at":
+            return indexing.combine_at(ufunc, *operands)
         if method in _FOLDING and ufunc in reductions.FOLDS:
             result = _checked_call(name, _FOLDING[method], (ufunc, *operands), options)
             return result if out is None else _stored(result, out[0])
@@ -213,8 +218,10 @@ class Traced(Variable):
         return results if ufunc.nout > 1 else results[0]
 
     def __array_function__(
-        self, function: Callable[..., Any], _: object, args: Any, options: dict[str, Any]
+        self, function: Callable[..., Any], kinds: Any, args: Any, options: dict[str, Any]
     ) -> Any:
+        if Selection in kinds:
+            return NotImplemented
         name = f"{function.__module__}.{function.__name__}"
         if function not in FUNCTIONS:
             raise ComputeError(

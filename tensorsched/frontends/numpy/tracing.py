@@ -92,8 +92,11 @@ def trace(
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]
     outputs: list[Any] = [arguments[n] for n in changed]
     result = form_of(returned, outputs)
-    # In plain Python, `w -= g; return w` gives the caller's own array.
+    # In plain Python, `w -= g; return w` gives the caller's own array, so that needs no output.
     returns_own = changed and watch.includes_any(objects_in([result], [returned]))
+    if returns_own:
+        own = {id(each) for each in arguments}
+        outputs[len(changed) :] = [x for x in outputs[len(changed) :] if id(x) not in own]
     containers = Changes(watch, returned, outputs) if returns_own or watch.changed() else None
     # A graph needs an output, even where the function has none.
     arrays = [variable(each)._array for each in outputs or [np.zeros(0)]]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -73,23 +73,30 @@ def current_place() -> str:
     return notes.get().label or users_line(_callers())
 
 
+class Window(Protocol):
+    """The part of an array that a view shows."""
+
+    def read(self, source: Variable) -> Tensor: ...
+
+    def write(self, source: Variable, value: Tensor) -> None: ...
+
+
 class View(NamedTuple):
-    """How to get a view from its base, and the base as it is after a write to the view."""
+    """`key` is the very object that `[]` was given, if that made the view."""
 
     base: Variable
-    read: Callable[[Tensor], Tensor]
-    written: Callable[[Tensor, Tensor], Tensor]
+    window: Window
+    key: object = None
 
 
 class Variable(Tensor):
     """Operators never change an array, so a write gives the variable a new one.
 
     A reshape is a view or a copy by how its source lies in memory, which tracing cannot know. So
-    once either of the two has been written to, the other is refused. The same goes for a row at
-    a traced index.
+    once either of the two has been written to, the other is refused.
     """
 
-    __slots__ = ("_held", "_is_lost", "_other_owner", "_seen", "_view", "kind", "slot")
+    __slots__ = ("_held", "_is_lost", "_other_owner", "_seen", "_view", "kind", "slot", "writes")
 
     def __init__(self, array: Array) -> None:
         # What NumPy code would hold here: one of `trees.LEAVES`.
@@ -99,6 +106,7 @@ class Variable(Tensor):
         self._is_lost = False
         self.slot: int | None = None  # on the tape, if this is a Python number
         self._view: View | None = None
+        self.writes = 0  # how often a part of it has been written
         if array.producer and array.producer not in (origins := notes.get().origins):
             origins[array.producer] = Origin(current_place(), requested.get())
             if len(origins) > limits.STAGES:
@@ -118,11 +126,14 @@ class Variable(Tensor):
         is_stale = self._owner is not self and self._owner._held is not self._seen
         if self._owner._is_lost or (is_stale and self._view is None):
             raise ComputeError(
-                "an array and a reshape or a picked row of it may share memory, and one of them "
+                "an array and a reshape of it may share memory, and one of them "
                 "was changed in place. Take a .copy(), or write x = x + y for x += y."
             )
         if is_stale and self._view:
-            self._held, self._seen = self._view.read(self._view.base)._array, self._owner._held
+            self._held, self._seen = (
+                self._view.window.read(self._view.base)._array,
+                self._owner._held,
+            )
         return self._held
 
     def as_array(self) -> Variable:
@@ -137,7 +148,7 @@ class Variable(Tensor):
 
     def write(self, value: Tensor) -> None:
         if self._view:
-            self._view.base.write(self._view.written(self._view.base, value))
+            self._view.window.write(self._view.base, value)
             return
         array = value._array
         if self._owner is not self:

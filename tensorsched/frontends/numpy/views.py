@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,14 +16,22 @@ from numpy.lib.stride_tricks import as_strided
 from tensorsched import limits, ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import Variable, View, variable
-from tensorsched.ir.extents import ceil_div
-from tensorsched.language import Tensor, Value, compute, where
-from tensorsched.language.sizes import Size, at_most, in_order, is_number, is_one
+from tensorsched.ir.extents import ceil_div, typical
+from tensorsched.language import Tensor, Value, compute
+from tensorsched.language.declare import update_of
+from tensorsched.language.gathers import as_gather, is_solvable
+from tensorsched.language.overlaps import reshaped_from
+from tensorsched.language.sizes import Size, at_most, extent_of, in_order, is_number, is_one
 from tensorsched.ops import checks
-from tensorsched.ops.elements import Index
 
 # NumPy refuses an array of more than 2**63 elements, so this leaves room for several such axes.
 _PROBED_EXTENT = 1 << 8
+# These are hand-set. An array of so few elements is computed again faster than a kernel is called,
+# and so many writes, as to the borders of a grid, are fused into the map that computes an array.
+_SMALL_ARRAY, _FUSED_WRITES = 256, 4
+
+# For each point of an update, the indices that it writes at and the value.
+Body = Callable[..., tuple[Sequence[Any], Any]]
 
 
 @dataclass(frozen=True)
@@ -41,33 +50,80 @@ class _Window:
 
         return compute(self.shape, element, name=self.name)
 
-    def written(self, source: Tensor, value: Tensor) -> Tensor:
-        """`source` with `value` in the view's place."""
-        if any(is_number(size) and not size for size in self.shape):
-            return source
+    def write(self, source: Variable, value: Tensor) -> None:
+        write_points(source, self.shape, self.seen_from_base(lambda *i: (i, value[i])))
+
+    def seen_from_base(self, body: Body) -> Body:
+        """The same writes, with the source's indices in place of the view's."""
         moving = [[m for m, step in enumerate(steps) if step] for steps in self.steps]
         long = [m for m, size in enumerate(self.shape) if not is_one(size)]
-        if sorted(m for axes in moving for m in axes) != long or any(len(x) > 1 for x in moving):
+        is_empty = any(is_number(size) and not size for size in self.shape)
+        is_plain = sorted(m for axes in moving for m in axes) == long
+        if not is_empty and (not is_plain or any(len(axes) > 1 for axes in moving)):
             raise ComputeError(f"the view that {self.name} gives is read-only. Change a .copy().")
 
-        def element(*i: Value) -> Value:
-            at: list[Index] = [0] * len(self.shape)
-            tests: list[Any] = []
-            for position, start, steps, axes in zip(
-                i, self.starts, self.steps, moving, strict=True
-            ):
-                step, size = (steps[axes[0]], self.shape[axes[0]]) if axes else (1, 1)
-                place = (position - start) // step
-                tests += [(position - start) % step == 0, place >= 0, place < size]
-                if axes:
-                    at[axes[0]] = place
-            return where(functools.reduce(operator.and_, tests, True), value[at], source[i])
+        def moved(*i: Value) -> tuple[Sequence[Any], Any]:
+            at, value = body(*i)
+            pairs = zip(self.starts, self.steps, strict=True)
+            return [_position(start, steps, at) for start, steps in pairs], value
 
-        return compute(source.shape, element, name="assign")
+        return moved
+
+    def whole_axis(self, source: Tensor, axis: int) -> int | None:
+        """If the view's axis is one of the source's, unchanged, that one."""
+        for n, steps in enumerate(self.steps):
+            is_whole = source._array.shape[n] == extent_of(self.shape[axis])
+            if steps[axis] == 1 and is_whole and sum(map(abs, steps)) == 1:
+                return n
+        return None
+
+
+def _position(start: int, steps: Sequence[int], at: Sequence[Any]) -> Any:
+    terms = [x if step == 1 else x * step for x, step in zip(at, steps, strict=True) if step]
+    return functools.reduce(operator.add, terms if terms and _is_zero(start) else [*terms, start])
+
+
+def _is_zero(start: int) -> bool:
+    return is_number(start) and not start
+
+
+def write_points(
+    x: Variable, shape: Sequence[int], body: Body, picked: Sequence[int] = (), combine: Any = None
+) -> None:
+    """Change `x` as `ts.update` would. The indices along its axes `picked` come from data.
+
+    The writes go straight to the array that `x` is a view of, so they cost nothing for the rest of
+    the view. An index from data must be checked against the view's extent, though.
+    """
+    x._array  # noqa: B018  This refuses a variable whose contents are no longer known.
+    while x._view and isinstance(window := x._view.window, _Window):
+        axes = [window.whole_axis(x._view.base, axis) for axis in picked]
+        if None in axes:
+            break
+        x, body = x._view.base, window.seen_from_base(body)
+        picked = [axis for axis in axes if axis is not None]
+    if any(is_number(size) and not size for size in shape):
+        return
+    result = update_of(x._array, shape, body, combine, "assign")
+    stage = result._array.producer
+    assert stage is not None
+    if not picked and is_solvable(stage) and _suits_a_map(x, math.prod(stage.shape)):
+        result = Tensor(as_gather(stage))
+    x.writes += 1
+    x.write(variable(result))
+
+
+def _suits_a_map(x: Variable, points: int) -> bool:
+    """Whether to compute all of the array again. That fuses with its neighbours, but takes time
+    for the elements that stay."""
+    source, size = x._array.producer, typical(x._array.size)
+    is_computed = source and source.is_map and reshaped_from(source) is None
+    is_cheap = size <= _SMALL_ARRAY or 2 * typical(points) > size
+    return is_cheap or bool(is_computed and x.writes < _FUSED_WRITES)
 
 
 def _view(x: Variable, window: _Window) -> Variable:
-    return variable(window.read(x)).viewing(x, View(x, window.read, window.written))
+    return variable(window.read(x)).viewing(x, View(x, window))
 
 
 def viewed(name: str, function: Callable[[Any], Any], a: Any) -> Any:

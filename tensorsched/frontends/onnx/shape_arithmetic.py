@@ -24,6 +24,7 @@ from tensorsched.ir.types import INDEX, INT32, INT64
 from tensorsched.ir.walk import rewrite, substitute
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language.definition import Array, combine
+from tensorsched.language.gathers import as_gather, is_solvable
 from tensorsched.language.interpret import interpret
 from tensorsched.language.sizes import as_size_if_so
 from tensorsched.language.value import apply
@@ -51,7 +52,9 @@ def _element(array: Array, at: Sequence[int], stages: int) -> Expr:
     if array.data is not None:
         return Const(array.data[tuple(at)].item(), array.dtype)
     stage = array.producer
-    if stage is None or stage.scan_var or not stages:
+    if stage and stage.update and is_solvable(stage):
+        return _element(as_gather(stage), at, stages)
+    if stage is None or stage.scan_var or stage.update or not stages:
         raise _NotOfSizes
     place: dict[Var, Expr] = dict(zip(stage.axes, map(index.as_index, at), strict=True))
 

@@ -7,12 +7,13 @@ import math
 from collections.abc import Sequence
 
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import as_defined, can_fault, changed, reshaped_from
+from tensorsched.graph.structure import as_defined, can_fault, changed
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Op, is_op
 from tensorsched.ir.operators import COMPARISONS
 from tensorsched.ir.types import INDEX
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.overlaps import reshaped_from
 
 
 def simplify(graph: Graph) -> Graph:

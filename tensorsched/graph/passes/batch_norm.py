@@ -21,7 +21,6 @@ from tensorsched.graph.structure import (
     declared,
     factors_of,
     is_elementwise,
-    is_in_step,
     redirected,
 )
 from tensorsched.ir import make
@@ -30,6 +29,7 @@ from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.elementwise import Values
 from tensorsched.language.interpret import interpret
+from tensorsched.language.overlaps import is_in_step
 
 
 @dataclass(frozen=True)

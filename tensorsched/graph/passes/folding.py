@@ -39,7 +39,7 @@ def _is_small(stage: Definition) -> bool:
         return False
     # A broadcast costs less as an expression than as an array.
     grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
-    return costs.points(stage) <= _MAX_POINTS and not grows
+    return max(costs.points(stage), stage.outputs[0].size) <= _MAX_POINTS and not grows
 
 
 def _literal(node: Expr) -> Expr:

@@ -10,8 +10,8 @@ it is an output. For two convolutions in NCHW:
     y[1, 16, 28, 28] = conv(b, w2)         t[1, 28, 28, 16] = conv(b, w2)
                                            y[n, c, h, w] = t[n, h, w, c]
 
-The graph's inputs and outputs keep their layouts. A scan is never changed, nor is an operator in
-which several axes index the channels. There is no cost model and no blocked layout.
+The graph's inputs and outputs keep their layouts. A scan or an update is never changed, nor is an
+operator in which several axes index the channels. There is no cost model and no blocked layout.
 """
 
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def choose_layouts(graph: Graph) -> Graph:
         if wanted is not None and is_elementwise(stage):
             own = [stage.axes[wanted]]
         stage = changed(stage, bypass_view) if reads else stage
-        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var:
+        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var or stage.update:
             return stage.outputs if reads else None
         channel = stage.axes.index(own[0])
         kind = stage.kind

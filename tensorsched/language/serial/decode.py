@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError
-from tensorsched.ir.expr import Expr, Monoid, SizeVar, Var, is_op
+from tensorsched.ir.expr import Buffer, Expr, Monoid, SizeVar, Var, is_op
 from tensorsched.ir.extents import as_extent
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import INDEX, DType
+from tensorsched.ir.types import BOOL, INDEX, DType
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Computation, Definition
-from tensorsched.language.kinds import MAP, Reduction, Scan, StageKind
+from tensorsched.language.kinds import MAP, Reduction, Scan, StageKind, Update
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.serial.encode import VERSION, Json, variables
 from tensorsched.language.serial.guards import refuse_unguarded_stages
-from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, require
+from tensorsched.language.serial.nodes import NodeTable, dtype_named, expect, pick, read_of, require
 from tensorsched.language.snapshots import snapshot
 from tensorsched.language.tensor import checked_name, checked_shape
 
@@ -124,7 +124,14 @@ def _stage(
 ) -> Definition:
     types = [_type(text, name, extents) for text in _listed(data, "types")]
     require(len({shape for shape, _ in types}) == 1, "it needs outputs, all of one shape.")
-    names, shape = _listed(data, "axes"), types[0][0]
+    names, (shape, dtype) = _listed(data, "axes"), types[0]
+    if update := expect(data.get("update", {}), dict, '"update"'):
+        require(len(types) == 1 and "state" not in data, "an update has one output and no state.")
+        base = Buffer(name, shape, dtype)
+        if update.get("base") is not None:
+            base = pick(arrays, update["base"], "the base")
+        require((base.shape, base.dtype) == types[0], "an update has the type of its base.")
+        shape = checked_shape([_extent(x, extents) for x in _listed(update, "extents")], name)
     require(len(names) == len(shape), "it needs one axis for each dimension.")
     axes = tuple(map(Var, map(checked_name, names), shape))
     carried = [dtype_named(each) for each in expect(data.get("state", []), list, '"state"')]
@@ -136,8 +143,11 @@ def _stage(
     if "reduce" in kinds:
         reduce = expect(data["reduce"], dict, '"reduce"')
         over = _reduce_axes(reduce, extents)
-        left, right = (tuple(Var(side, dtype=dtype) for dtype in carried) for side in "ab")
+        left, right = (tuple(Var(side, dtype=each) for each in carried) for side in "ab")
         named |= variables(k=over, a=left, b=right)
+    elif update:
+        left, right = ((Var(side, dtype=dtype),) for side in "ab")
+        named |= variables(a=left, b=right)
     table = NodeTable(data.get("nodes"), named, arrays)
 
     def roots(part: Json, role: str, dtypes: list[DType], scope: Iterable[Var]) -> tuple[Expr, ...]:
@@ -146,12 +156,21 @@ def _stage(
         require(all(e.vars <= allowed for e in exprs), f'"{role}" uses a variable not its own.')
         return exprs
 
-    if "reduce" in kinds:
-        combined = roots(reduce, "combine", carried, (*left, *right))
-        identity = roots(reduce, "identity", carried, ())
+    def monoid(part: Json) -> Monoid:
+        dtypes = [var.dtype for var in left]
+        combined = roots(part, "combine", dtypes, (*left, *right))
+        identity = roots(part, "identity", dtypes, ())
         require(not any(e.reads for e in (*combined, *identity)), "its reducer reads a tensor.")
-        terms = roots(reduce, "terms", carried, (*axes, *over))
-        kind = Reduction(Monoid(left, right, combined, identity), over, terms, state)
+        return Monoid(left, right, combined, identity)
+
+    if "reduce" in kinds:
+        kind = Reduction(
+            monoid(reduce), over, roots(reduce, "terms", carried, (*axes, *over)), state
+        )
+    elif update:
+        (mask,) = roots(update, "mask", [BOOL], axes)
+        read_of(base, target := roots(update, "target", [INDEX] * len(base.shape), axes))
+        kind = Update(base, mask, target, monoid(update) if _listed(update, "combine") else None)
     elif "scan" in kinds:
         along = pick(axes, expect(data["scan"], dict, '"scan"').get("axis"), "the scan's axis")
         require([dtype for _, dtype in types] == carried, "a scan's state is its outputs.")

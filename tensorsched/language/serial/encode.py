@@ -7,12 +7,12 @@ from typing import Any, assert_never
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, SizeVar, Var
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Computation, Definition
-from tensorsched.language.kinds import Map, Reduction, Scan
+from tensorsched.language.kinds import Map, Reduction, Scan, Update
 from tensorsched.language.ranges import is_unbounded
 
 # A computation is written in the oldest version that can hold it. Version 2 adds sizes, and ranges
-# of reductions that come from data.
-VERSION = 2
+# of reductions that come from data. Version 3 adds updates.
+VERSION = 3
 
 Json = dict[str, Any]
 # A node of the stage's table by its position, or a variable by its role and position.
@@ -39,8 +39,9 @@ def to_json(computation: Computation) -> Json:
         return value if isinstance(value, int) else extents.setdefault(value, f"e{len(extents)}")
 
     over = [axis for stage in computation.definitions for axis in stage.reduce_axes]
+    version = 2 if sizes or any(map(is_unbounded, over)) else 1
     data: Json = {
-        "version": VERSION if sizes or any(map(is_unbounded, over)) else 1,
+        "version": 3 if any(stage.update for stage in computation.definitions) else version,
         "inputs": [[array.name, type_text(array, extent)] for array in computation.inputs],
         "constants": [[array.name, type_text(array)] for array in computation.constants],
         "stages": [_stage(stage, numbers, sizes, extent) for stage in computation.definitions],
@@ -75,10 +76,9 @@ def _stage(
 ) -> Json:
     kind, state = stage.kind, stage.kind.state
     roots, named = stage.expressions, variables(i=stage.axes, s=state)
-    if isinstance(kind, Reduction):
-        monoid = kind.monoid
+    if isinstance(kind, Reduction | Update) and (monoid := kind.monoid):
         roots += (*monoid.combined, *monoid.identity)
-        named |= variables(k=kind.axes, a=monoid.left, b=monoid.right)
+        named |= variables(k=kind.reduce_axes, a=monoid.left, b=monoid.right)
     nodes, references = _table(roots, {**named, **sizes}, numbers)
 
     def refer(exprs: Sequence[Expr]) -> list[Reference]:
@@ -103,6 +103,15 @@ def _stage(
             }
         case Scan():
             data["scan"] = {"axis": kind.scan_axis, "initial": refer(kind.initial)}
+        case Update():
+            data["update"] = {
+                "base": numbers.get(kind.base),
+                "extents": [*map(extent, stage.shape)],
+                "mask": refer([kind.mask]),
+                "target": refer(kind.target),
+                "combine": refer(kind.monoid.combined if kind.monoid else ()),
+                "identity": refer(kind.monoid.identity if kind.monoid else ()),
+            }
         case _:
             assert_never(kind)
     return data | {"nodes": nodes, "results": refer(stage.results)}

@@ -30,6 +30,10 @@ def refuse_unguarded_stages(computation: Computation) -> Unguarded:
         exprs = as_declared(stage, unguarded)
         if unguarded and len(postorder(exprs)) > most:
             raise ComputeError(f"{quote(stage.name)} relies on reads that nothing guards.")
+        if (update := stage.update) and update.base.size:  # Otherwise nothing is ever written.
+            refuse_unguarded_reads(
+                stage.name, stage.axes, [Read(update.base, update.target)], "writes"
+            )
         try:
             refuse_unguarded_reads(stage.name, stage.axes, exprs)
         except ComputeError:
@@ -42,7 +46,7 @@ def refuse_unguarded_stages(computation: Computation) -> Unguarded:
 
 
 def as_declared(stage: Definition, unguarded: Unguarded) -> Sequence[Expr]:
-    """A scan's initial values and the results, with reductions standing inside them."""
+    """The stage's expressions, with reductions standing inside them."""
 
     def put_back(node: Expr) -> Expr:
         if not isinstance(node, Read) or node.buffer not in unguarded:

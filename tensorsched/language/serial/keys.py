@@ -61,4 +61,7 @@ def _hash_stage(stage: Json, sized: bool) -> str:
         parts += [resolve(reduce[role]) for role in ("terms", "combine", "identity")]
     if scan := stage.get("scan"):
         parts += [scan["axis"], resolve(scan["initial"])]
+    if update := stage.get("update"):
+        parts += [update["base"], update["extents"] if sized else len(update["extents"])]
+        parts += [resolve(update[role]) for role in ("mask", "target", "combine", "identity")]
     return _hash(parts, resolve(stage["results"]))

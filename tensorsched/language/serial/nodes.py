@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read
+from tensorsched.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Read
 from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.ir.types import BOOL, ELEMENT_TYPES, INDEX, INT64, UINT64, DType
@@ -72,7 +72,7 @@ class NodeTable:
             require(rest, f"{kind} lacks its attribute.")
             args = self.resolve(list(rest[1:]))
             if kind == "read":
-                return _read(pick(self._arrays, rest[0], "the tensor"), args)
+                return read_of(pick(self._arrays, rest[0], "the tensor"), args)
             if kind == "linear":
                 return _linear(expect(rest[0], list, "the list of factors"), args)
             require(len(args) == 1, "a cast has one operand.")
@@ -116,7 +116,7 @@ def _linear(factors: list[Any], args: Sequence[Expr]) -> Expr:
     return _in_range(index.weighted_sum(zip(map(_in_range, args), weights, strict=True), offset))
 
 
-def _read(array: Array, indices: tuple[Expr, ...]) -> Expr:
+def read_of(array: Buffer, indices: tuple[Expr, ...]) -> Expr:
     require(len(indices) == len(array.shape), "a read needs one index for each dimension.")
     for position, extent in zip(indices, array.shape, strict=True):
         require(position.dtype is INDEX, "a read's index is not an index.")
@@ -140,6 +140,8 @@ def _accepts(name: str, args: Sequence[Expr]) -> bool:
 
 
 def _checks_its_own_read(element: Expr, data: Expr, size: Expr, axis: Expr) -> bool:
-    read = checked_read(element)
-    extents = read.buffer.shape[axis.lo : axis.lo + 1] if read else ()
+    """A check of an update's mask has no read. It only raises, so any size is safe."""
+    if (read := checked_read(element)) is None:
+        return element.dtype is BOOL
+    extents = read.buffer.shape[axis.lo : axis.lo + 1]
     return any(size in (ZERO, index.as_index(extent)) for extent in extents)

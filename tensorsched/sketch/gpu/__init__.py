@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorsched.errors import ScheduleError
-from tensorsched.lowering.program import nest_for
+from tensorsched.lowering.program import nest_for, refuse_updates
 from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.gpu.contractions import is_staged_operand, schedule_contraction
@@ -26,6 +26,7 @@ from tensorsched.sketch.stage_loops import StageLoops
 
 def gpu_rules(context: Context) -> None:
     stages = context.state.stages()
+    refuse_updates(map(context.definition, stages))
     inline_stages(context, {number for number in stages if is_staged_operand(context, number)})
     pending = context.state.stages()
     rank = {number: n for n, number in enumerate(pending)}

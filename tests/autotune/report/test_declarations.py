@@ -82,6 +82,18 @@ WITH_SIZES = [
 ]
 
 
+def scatter(x, **options):
+    return ts.update(x, x.shape[0], lambda i: ((x[i, 0], 1), x[i, 1] * 2), **options)
+
+
+UPDATES = [
+    operator(scatter, (4, 2), dtype="int32"),
+    operator(scatter, (N, 2), dtype="int8", combine="max"),
+    operator(scatter, (4, 2), dtype="int64", combine=ts.reducer(lambda a, b: a ^ b, 0)),
+    operator(lambda x: ts.update(x, 3, lambda i: (2 * i + 1, 0.5)), 8),
+]
+
+
 def redeclared(computation):
     lines, names, _ = declarations(computation)
     namespace = {"ts": ts, "np": np, "ml_dtypes": ml_dtypes}
@@ -90,7 +102,7 @@ def redeclared(computation):
     return computation_of(*([namespace[names[array]] for array in side] for side in sides))
 
 
-@pytest.mark.parametrize("program", [*PROGRAMS, *OTHERS, *WITH_SIZES])
+@pytest.mark.parametrize("program", [*PROGRAMS, *OTHERS, *WITH_SIZES, *UPDATES])
 def test_declarations_give_the_same_computation(program):
     computation = from_json(to_json(program()))
     assert key_of(redeclared(computation)) == key_of(computation)

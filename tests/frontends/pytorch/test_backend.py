@@ -178,7 +178,7 @@ LEFT = {
     "torch.complex64": lambda x: torch.fft.fft(x + 1).abs() * 2,
     "depends on data": lambda x: (x[x > 0] * 2).sum() + x,
     "result 1": lambda x: F.max_pool2d(x[None] * 2, 2, return_indices=True)[1] + 1,
-    "writes at indices": lambda x: (x * 2).index_put((x.argmax(0),), x[0], True) + 1,
+    "a mean": lambda x: (x * 2).scatter_reduce(0, x.argmax(0, True), x, "mean") + 1,
     "aten.native_dropout": lambda x: F.dropout(x + 1) + torch.randn_like(x) * F.dropout(x),
     "where a tensor lies": lambda x: x[1:].as_strided((2,), (1,), 1) * 2,
     "bounds that are floats": lambda x: x + torch.arange(-0.9, 3, dtype=torch.int32),

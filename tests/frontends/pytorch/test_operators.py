@@ -217,6 +217,19 @@ def attention(q, k, mask):
 
 
 @case(CUBE)
+def writing_at_indices(x):
+    at = x.argmax(1, keepdim=True)
+    rows = at[0, 0] % x.shape[0]
+    return (
+        x.scatter(1, at, 7.0),
+        x.scatter_add(1, at, x * 2),
+        x.scatter_reduce(1, at, -x, "amin"),
+        x.index_put((rows,), x[0], accumulate=True),
+        x.index_copy(0, rows[:1], x[:1] + 1),
+    )
+
+
+@case(CUBE)
 def primitives(x):
     steps = prims.iota(3, start=1, step=2, dtype=torch.int32, device=x.device, requires_grad=False)
     blank = torch.empty_strided((2, 3), (1, 2)), torch.empty_permuted((2, 3), (1, 0))

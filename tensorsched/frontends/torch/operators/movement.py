@@ -9,11 +9,14 @@ import numpy as np
 
 from tensorsched import ops
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.indexing import combine_at
 from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.operators.table import along, cast, lowers, number
-from tensorsched.language import Value, compute, where
+from tensorsched.language import Value, compute, update, where
 from tensorsched.language.sizes import at_least, at_most
 from tensorsched.ops.movement import as_divisor, inside
+
+_COMBINERS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 @lowers("view.default _unsafe_view")
@@ -195,12 +198,59 @@ def _diagonal_scatter(
     return compute(x.shape, element, name="diagonal_scatter")
 
 
-@lowers("index_put")
-def _index_put(_: str, x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False) -> Any:
-    mask = indices[0]
-    if len(indices) > 1 or mask.dtype != "bool" or value.size != 1 or accumulate:
-        raise ComputeError("of writes at indices, only x[mask] = number is supported")
-    return _written(x, mask, value.reshape(()))
+@lowers("index_put _unsafe_index_put")
+def _index_put(
+    dtype: str, x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False
+) -> Any:
+    key = tuple(slice(None) if each is None else each for each in indices)
+    if any(each is not None and each.dtype == "uint8" for each in indices):
+        raise ComputeError("a mask of bytes is not supported")
+    if not accumulate:
+        return _written(x, key, value)
+    combine_at(np.add, result := np.copy(x), key, cast(value, dtype))
+    return result
+
+
+@lowers("scatter.src scatter.value")
+def _scatter(dtype: str, x: Any, dim: int, indices: Any, source: Any) -> Any:
+    return _scattered(dtype, x, dim, indices, source, None)
+
+
+@lowers("scatter_add")
+def _scatter_add(dtype: str, x: Any, dim: int, indices: Any, source: Any) -> Any:
+    return _scattered(dtype, x, dim, indices, source, "add")
+
+
+@lowers("scatter_reduce.two")
+def _scatter_reduce(
+    dtype: str,
+    x: Any,
+    dim: int,
+    indices: Any,
+    source: Any,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Any:
+    if reduce not in _COMBINERS or not include_self:
+        raise ComputeError("a mean, and leaving out the old value, are not supported")
+    return _scattered(dtype, x, dim, indices, source, _COMBINERS[reduce])
+
+
+def _scattered(dtype: str, x: Any, dim: int, indices: Any, source: Any, combine: str | None) -> Any:
+    """The indices may cover only the start of the source's axes, and of the other axes of `x`."""
+    if not indices.size:
+        return x
+    base, indices = (each if each.ndim else each[None] for each in (x, indices))
+    dim, values = dim % base.ndim, np.atleast_1d(np.full_like(x, source, shape=np.shape(source)))
+    indices, is_number = _from_zero(indices, base.shape[dim]), not np.ndim(source)
+    if combine and dtype in ("float16", "bfloat16"):
+        raise ComputeError("PyTorch's rounding of 16-bit totals depends on the shapes")
+
+    def point(*i: Value) -> Any:
+        return (*i[:dim], indices[i], *i[dim + 1 :]), values[0 if is_number else i]
+
+    return ops.reshape(update(base, indices.shape, point, combine=combine, name="scatter"), x.shape)
 
 
 @lowers("index.Tensor _unsafe_index")

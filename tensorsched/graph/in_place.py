@@ -1,0 +1,118 @@
+"""Which kernels may write over an input, and the order that lets updates do so.
+
+An element-wise kernel may, if each element of its outputs depends only on the same element of that
+input. An update may write over its base, unless a point reads what another point writes. Either
+does so only if no later kernel reads the input. So an update waits for the other readers of its
+base, where they do not depend on it:
+
+    b = update(a, row 3)                  c = sum(a)
+    c = sum(a)                            b = update(a, row 3), in the memory of a
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tensorsched.graph.kernels import FusedKernel
+from tensorsched.graph.structure import array_of, can_fault
+from tensorsched.ir.expr import Expr, Read
+from tensorsched.ir.walk import reads_in, rewrite, substitute
+from tensorsched.language.definition import Array, Definition
+from tensorsched.language.overlaps import is_in_step, may_write_over, reshaped_from
+
+
+def may_overwrite(kernel: FusedKernel, source: Array, output: Array) -> bool:
+    """Whether `output` can take the memory of `source`, whatever the kernel's schedule is."""
+    if source.bytes != output.bytes or source.size != output.size:
+        return False
+    if any(each.shape != output.shape for each in kernel.outputs):  # They are written in turn.
+        return False
+    *others, last = kernel.operators
+    if not kernel.is_update:
+        return all(x.is_map and not can_fault(x) for x in kernel.operators) and (
+            _in_step_with(source, kernel.operators) is not None
+        )
+    assert last.update is not None
+    if len(kernel.outputs) > 1:
+        return False
+    base, producers = last.update.base, {x: each for each in others for x in each.outputs}
+    while base in producers and (copied := reshaped_from(producers[base])):
+        base = copied
+    exprs = _in_terms_of(source, last.expressions, others)
+    if exprs is None:
+        return False
+    if base is source:
+        return may_write_over(last, source, exprs)
+    # The base is computed, and takes the source's memory before any point is written.
+    is_read_late = any(read.buffer is source for read in reads_in(exprs))
+    return not is_read_late and base in (_in_step_with(source, others) or ())
+
+
+def _in_step_with(source: Array, stages: Sequence[Definition]) -> set[Array] | None:
+    """The arrays that depend on `source`, if each element does only on the same one of that."""
+    reached = {source}
+    for stage in stages:
+        if reached.isdisjoint(stage.inputs):
+            continue
+        reads = [read for read in reads_in(stage.results) if array_of(read) in reached]
+        if not stage.is_map or not all(is_in_step(read, stage) for read in reads):
+            return None
+        reached.update(stage.outputs)
+    return reached
+
+
+def _in_terms_of(
+    source: Array, exprs: Sequence[Expr], stages: Sequence[Definition]
+) -> Sequence[Expr] | None:
+    """`exprs` with the stages that depend on `source` written out, or None if one is no map."""
+    reached = {source}
+    for stage in stages:
+        reached.update(() if reached.isdisjoint(stage.inputs) else stage.outputs)
+    for stage in reversed(stages):
+        reads = [read for read in reads_in(exprs) if read.buffer in stage.outputs]
+        if not reads or stage.outputs[0] not in reached:
+            continue
+        if not stage.is_map:
+            return None
+
+        def written_out(node: Expr, stage: Definition = stage) -> Expr:
+            if not isinstance(node, Read) or node.buffer not in stage.outputs:
+                return node
+            result = stage.results[stage.outputs.index(array_of(node))]
+            return substitute([result], dict(zip(stage.axes, node.indices, strict=True)))[0]
+
+        exprs = rewrite(exprs, written_out, lambda node: node.reads)
+    return exprs
+
+
+def readers_first(kernels: Sequence[FusedKernel]) -> list[FusedKernel]:
+    """The kernels in their order, but with each update held back while its base has readers that
+    could run."""
+    if not any(kernel.is_update for kernel in kernels):
+        return list(kernels)
+    made = {array for kernel in kernels for array in kernel.outputs}
+    readers: defaultdict[Array, list[int]] = defaultdict(list)
+    for n, kernel in enumerate(kernels):
+        for array in kernel.reads:
+            readers[array].append(n)
+    unread = Counter({array: len(numbers) for array, numbers in readers.items()})
+    missing = [len(made.intersection(kernel.reads)) for kernel in kernels]
+    ready, held, order = [n for n, count in enumerate(missing) if not count], list[int](), []
+
+    def must_wait(kernel: FusedKernel) -> bool:
+        shared = (array for array in kernel.reads if unread[array] > 1)
+        return kernel.is_update and any(may_overwrite(kernel, x, kernel.outputs[0]) for x in shared)
+
+    while ready or held:
+        if ready and must_wait(kernels[ready[0]]):
+            heapq.heappush(held, heapq.heappop(ready))
+            continue
+        order.append(kernel := kernels[heapq.heappop(ready or held)])
+        unread.subtract(kernel.reads)
+        for n in (n for array in kernel.outputs for n in readers[array]):
+            missing[n] -= 1
+            if not missing[n]:
+                heapq.heappush(ready, n)
+        if held and not must_wait(kernels[held[0]]):
+            heapq.heappush(ready, heapq.heappop(held))
+    return order
