@@ -1,0 +1,103 @@
+"""Scatters, histograms and other writes beside their peers, at two sizes.
+
+python -m benchmarks.writes [CASE ...]
+
+The calls take turns in one process. NumPy's functions here use one thread, and so does ONNX
+Runtime's scatter, which is given no pool that could spin beside ours.
+"""
+
+import argparse
+import math
+
+import numpy as np
+
+import tensorsched as ts
+from benchmarks.worker import median_seconds
+
+ROUNDS = 5
+RNG = np.random.default_rng(0)
+
+
+def _beside_numpy(function, *args):
+    """Each side has its own copy of the arguments, since the function may change them."""
+    ours, jitted = [np.copy(x) if isinstance(x, np.ndarray) else x for x in args], ts.jit(function)
+    np.testing.assert_allclose(jitted(*ours), function(*args), rtol=1e-4, atol=1e-4)
+    return lambda: jitted(*ours), "NumPy", lambda: function(*args)
+
+
+def cache_row(scale):
+    def write(cache, position, row):
+        cache[:, position] = row
+        return cache[0, position, 0]
+
+    cache = np.ones((8, 6554 * scale, 128), "f4")
+    return _beside_numpy(write, cache, 77, RNG.random((8, 128), "f4"))
+
+
+def add_at(scale):
+    def added(x, at, values):
+        np.add.at(total := np.zeros_like(x), at, values)
+        return total
+
+    count = 100_000 * scale
+    return _beside_numpy(added, np.ones(1000, "f4"), RNG.integers(1000, size=count), _floats(count))
+
+
+def histogram(scale):
+    return _beside_numpy(lambda x: np.histogram(x, 100, (0, 1))[0], _floats(100_000 * scale))
+
+
+def equalise(scale):
+    def equalised(image):
+        below = np.cumsum(np.bincount(image.ravel(), minlength=256))
+        return (below * 255 // below[-1]).astype("u1")[image]
+
+    return _beside_numpy(equalised, RNG.integers(256, size=(1536, 256 * scale), dtype="u1"))
+
+
+def concatenate(scale):
+    return _beside_numpy(np.concatenate, [_floats((64, 64)) for _ in range(100 * scale)])
+
+
+def onnx_scatter(scale):
+    import onnx.parser
+    import onnxruntime
+
+    count = 100_000 * scale
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 18]>
+        scatter (float[{count}] x, int64[{count}] at, float[{count}] values) => (float[{count}] y)
+        {{ y = ScatterElements(x, at, values) }}"""
+    )
+    given = {"x": _floats(count), "at": RNG.permutation(count), "values": _floats(count)}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    ours = ts.from_onnx(model)
+    theirs = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    np.testing.assert_array_equal(ours(**given), theirs.run(None, given)[0])
+    return lambda: ours(**given), "ONNX Runtime", lambda: theirs.run(None, given)
+
+
+def _floats(shape):
+    return RNG.random(shape, "f4")
+
+
+CASES = {x.__name__: x for x in (cache_row, add_at, histogram, equalise, concatenate, onnx_scatter)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    print("| Case | Size | Peer | Its µs | Ours | Speed-up |\n|---|--:|---|--:|--:|--:|")
+    for name in parser.parse_args().cases or CASES:
+        for scale in 1, 10:
+            ours, peer, theirs = CASES[name](scale)
+            best = [math.inf] * 2
+            for _ in range(ROUNDS):
+                best = [*map(min, best, map(median_seconds, (theirs, ours)))]
+            times = " | ".join(f"{each * 1e6:,.1f}" for each in best)
+            print(f"| {name} | {scale} | {peer} | {times} | {best[0] / best[1]:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
