@@ -154,8 +154,7 @@ _ROWS = (
 
     # Conversions to the node's own type. A bitcast keeps the bits, and a cast the value.
     Operator("cast", Signature((_ANY,), _ANY), numerics.cast, "{dtype}"),
-    Operator("bitcast", Signature((_ANY,), _ANY), numerics.bitcast, "{dtype}_from_bits",
-             is_internal=True),
+    Operator("bitcast", Signature((_ANY,), _ANY), numerics.bitcast, "{dtype}_from_bits"),
 
     Operator("copysign", _BINARY_FLOAT, np.copysign),
 

@@ -130,4 +130,5 @@ def _node(node: Expr, operands: list[Reference], numbers: Mapping[Buffer, int]) 
     if isinstance(node, Read):
         return ["read", numbers[node.buffer], *operands]
     assert isinstance(node, Op)
-    return ["cast", node.dtype.name, *operands] if node.name == "cast" else [node.name, *operands]
+    is_conversion = node.name in ("cast", "bitcast")
+    return [node.name, node.dtype.name, *operands] if is_conversion else [node.name, *operands]

@@ -7,7 +7,7 @@ from tensorsched.language.definition import Computation
 from tensorsched.language.serial.encode import Json, Reference, to_json
 
 # Nodes of these kinds have one attribute between their kind and their operands.
-_WITH_ATTRIBUTE = ("const", "linear", "read", "cast")
+_WITH_ATTRIBUTE = ("const", "linear", "read", "cast", "bitcast")
 
 
 def key_of(computation: Computation) -> str:

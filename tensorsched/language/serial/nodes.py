@@ -68,7 +68,7 @@ class NodeTable:
         if kind == "const":
             require(len(rest) == 2, "a literal has a type and a value.")
             return _literal(*rest)
-        if kind in ("read", "linear", "cast"):
+        if kind in ("read", "linear", "cast", "bitcast"):
             require(rest, f"{kind} lacks its attribute.")
             args = self.resolve(list(rest[1:]))
             if kind == "read":
@@ -76,7 +76,7 @@ class NodeTable:
             if kind == "linear":
                 return _linear(expect(rest[0], list, "the list of factors"), args)
             require(len(args) == 1, "a cast has one operand.")
-            return make.cast(args[0], dtype_named(rest[0]))
+            return (make.cast if kind == "cast" else _bitcast)(args[0], dtype_named(rest[0]))
         name = expect(kind, str, "the operator")
         is_declarable = name in OPERATORS and not OPERATORS[name].is_internal
         require(is_declarable, f"there is no operator {name!r:.40}.")
@@ -102,6 +102,12 @@ def _literal(type_name: object, value: Any) -> Expr:
     if value in ("nan", "inf", "-inf") or (type(value) is int and value.bit_length() < 1024):
         value = float(value)
     return Const(expect(value, float, "the literal"), dtype)
+
+
+def _bitcast(expr: Expr, dtype: DType) -> Expr:
+    is_number = {expr.dtype, dtype}.isdisjoint({BOOL, INDEX})
+    require(is_number and expr.dtype.bits == dtype.bits, "a bitcast keeps a number's bits.")
+    return make.bitcast(expr, dtype)
 
 
 def _in_range(expr: Expr) -> Expr:
