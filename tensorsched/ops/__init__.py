@@ -8,8 +8,10 @@ from tensorsched.ops.normalization import layer_norm
 from tensorsched.ops.pooling import avg_pool, max_pool
 from tensorsched.ops.random import normal, uniform
 from tensorsched.ops.rows import attention, log_softmax, softmax
+from tensorsched.ops.sorting.operators import argsort, median, sort, top_k
 
 __all__ = [
+    "argsort",
     "attention",
     "avg_pool",
     "conv",
@@ -21,6 +23,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max_pool",
+    "median",
     "normal",
     "pad",
     "relu",
@@ -28,6 +31,8 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "sort",
+    "top_k",
     "transpose",
     "uniform",
 ]

@@ -6,8 +6,10 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorsched.errors import ComputeError
+from tensorsched.ir import index as index_algebra
+from tensorsched.ir import make
 from tensorsched.language import Tensor, Value, compute, maximum, reduce_axis, reductions
-from tensorsched.language.sizes import is_number, is_one, settled
+from tensorsched.language.sizes import extent_of, is_number, is_one, settled
 from tensorsched.language.value import apply
 
 Index = Value | int
@@ -53,6 +55,12 @@ def stretches(size: int, index: Index) -> bool:
 
 def _is_inside(index: Index, size: int) -> bool:
     return settled(apply("lt", index, size)) is True
+
+
+def within(position: Value, extent: int) -> Value:
+    """An index from data that is known to be in range, and so needs no check that could raise."""
+    bound = index_algebra.as_index(extent_of(extent))
+    return Value(make.op("clamp", position.astype("int64")._expr, bound))
 
 
 def working_type(dtype: str) -> str:

@@ -1,0 +1,1 @@
+"""Sorting, top-k and medians, declared with maps, reductions, scans and updates."""

@@ -1,0 +1,129 @@
+"""The operators that sort: they check their arguments, and turn any axis into rows of keys."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorsched.errors import ComputeError
+from tensorsched.language import Tensor, Value, compute, isnan, where
+from tensorsched.language.sizes import is_number, surely
+from tensorsched.language.value import as_value
+from tensorsched.ops import checks
+from tensorsched.ops.elements import widened, within
+from tensorsched.ops.movement import reshape, transpose
+from tensorsched.ops.sorting import methods
+from tensorsched.ops.sorting.keys import element_of, exact_key, tying_key
+
+
+def sort(x: Tensor, /, axis: int = -1, *, descending: bool = False, name: str = "sort") -> Tensor:
+    """The elements in order along `axis`. NaN is the greatest, and -0.0 is less than 0.0."""
+    along = _checked_axis("sort", x, axis)
+    keys = methods.sorted_keys(_keys(x, along, exact_key, descending, name), name)
+    return _from_rows(keys, along, lambda k: element_of(~k if descending else k, x.dtype), name)
+
+
+def argsort(
+    x: Tensor, /, axis: int = -1, *, descending: bool = False, name: str = "argsort"
+) -> Tensor:
+    """The int64 positions that sort `x` along `axis`. Equal elements keep their order."""
+    along = _checked_axis("argsort", x, axis)
+    order = methods.stable_order(_keys(x, along, tying_key, descending, name), name)
+    return _from_rows(order, along, lambda position: position, name)
+
+
+def top_k(
+    x: Tensor, /, k: int, axis: int = -1, *, largest: bool = True, name: str = "top_k"
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest elements along `axis`, in order, and their int64 positions."""
+    along, count = _checked_axis("top_k", x, axis), checks.extent(k, "top_k's k", 0)
+    length = x.shape[along]
+    if surely(count > length):
+        raise ComputeError(f"top_k's k is {count}, and the axis has {length} elements.")
+    order = methods.lowest(_keys(x, along, tying_key, largest, name), count, name)
+    if not is_number(count, length):
+        order = _unless_longer_than(order, length, name)
+    positions = _from_rows(order, along, lambda position: position, f"{name}.indices")
+    return taken(x, positions, along, name), positions
+
+
+def _unless_longer_than(rows: Tensor, length: int, name: str) -> Tensor:
+    """`rows`, but a call in which they are longer reads out of range, and so raises."""
+    zeros = compute(length, lambda _: 0, name=f"the axis of {name}")
+    return compute(rows.shape, lambda *i: rows[i] + zeros[i[-1]], name=f"{name}.checked")
+
+
+def taken(x: Tensor, positions: Tensor, axis: int, name: str) -> Tensor:
+    """The elements at `positions` along `axis`, which an operator here has found."""
+
+    def element(*i: Value) -> Value:
+        return x[(*i[:axis], within(positions[i], x.shape[axis]), *i[axis + 1 :])]
+
+    return compute(positions.shape, element, name=name)
+
+
+def median(
+    x: Tensor,
+    /,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    name: str = "median",
+) -> Tensor:
+    """The middle element, or the mean of the middle two. It is NaN if any element is."""
+    checks.tensors("median", input=x)
+    rows, shape = sorted_rows(x, axis, keepdims, name)
+    length, dtype = rows.shape[-1], x.dtype if "float" in x.dtype else "float64"
+
+    def middle(*i: Value) -> Value:
+        def element(at: int) -> Value:
+            is_inside = (at >= 0) & (at < length)
+            if is_inside is False:
+                return as_value(math.nan).astype(dtype)
+            return where(is_inside, rows[(*i, at)].astype(dtype), math.nan)
+
+        low, high, last = map(element, ((length - 1) // 2, length // 2, length - 1))
+        return where(isnan(last), last, mean_of_middle(low, high, length))
+
+    return reshape(compute(rows.shape[:-1], middle, name=f"{name}.middle"), shape, name=name)
+
+
+def mean_of_middle(low: Value, high: Value, count: Value | int) -> Value:
+    """With an odd count the two are one element, whose double might overflow."""
+    return where(count % 2 > 0, low, ((widened(low) + widened(high)) / 2).astype(low.dtype))
+
+
+def sorted_rows(
+    x: Tensor, axis: int | Sequence[int] | None, keepdims: bool, name: str
+) -> tuple[Tensor, list[int]]:
+    """`x` with the axes joined into a last one and sorted, and the shape of a statistic of that."""
+    given = range(x.ndim) if axis is None else checks.listed(axis)
+    axes = sorted(checks.axis(each, x, f"{name}'s axis") for each in given)
+    if len(set(axes)) < len(axes):
+        raise ComputeError(f"{name}'s axis names one axis twice: {axis!r}.")
+    kept = [n for n in range(x.ndim) if n not in axes]
+    rows = transpose(x, [*kept, *axes], name=f"{name}.moved")
+    if len(axes) != 1:
+        joined = [*(x.shape[n] for n in kept), math.prod(x.shape[n] for n in axes)]
+        rows = reshape(rows, joined, name=f"{name}.rows")
+    shape = [1 if n in axes else x.shape[n] for n in range(x.ndim) if keepdims or n in kept]
+    return sort(rows, name=f"{name}.sort"), shape
+
+
+def _checked_axis(function: str, x: Tensor, axis: int) -> int:
+    checks.tensors(function, input=x)
+    return checks.axis(axis, x, f"{function}'s axis")
+
+
+def _keys(
+    x: Tensor, axis: int, key_of: Callable[[Value], Value], descending: bool, name: str
+) -> Tensor:
+    def key(*i: Value) -> Value:
+        rising = key_of(x[(*i[:axis], i[-1], *i[axis:-1])])
+        return ~rising if descending else rising
+
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
+    return compute(shape, key, name=f"{name}.keys")
+
+
+def _from_rows(rows: Tensor, axis: int, convert: Callable[[Value], Value], name: str) -> Tensor:
+    shape = (*rows.shape[:axis], rows.shape[-1], *rows.shape[axis:-1])
+    return compute(shape, lambda *i: convert(rows[(*i[:axis], *i[axis + 1 :], i[axis])]), name=name)
