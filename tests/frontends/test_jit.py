@@ -264,7 +264,7 @@ def stale_reshape(x):
     ("function", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, "cannot branch on it. Use np.where"),
-        (lambda x: np.sort(x), "numpy.sort cannot be traced"),
+        (lambda x: np.fft.fft(x), "numpy.fft.fft cannot be traced"),
         (lambda x: np.spacing(x), "the ufunc spacing cannot be traced"),
         (lambda x: np.stack([x], casting="no"), "unexpected keyword argument 'casting'"),
         (lambda x: x[x > 0], "depends on data"),

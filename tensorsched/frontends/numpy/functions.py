@@ -20,7 +20,10 @@ from tensorsched.frontends.numpy import (
     nans,
     norms,
     products,
+    putting,
+    quantiles,
     reductions,
+    sorting,
     stacking,
     statistics,
     ufuncs,
@@ -76,6 +79,8 @@ KINDS: dict[str, Table] = {
     "Matrices": matrices.FUNCTIONS,
     "Sampled values": calculus.FUNCTIONS,
     "Searching and counting": counting.FUNCTIONS,
+    "Sorting": sorting.FUNCTIONS,
+    "Quantiles": quantiles.FUNCTIONS,
     "Views": {
         **{name: partial(_view, _of_numpy(name)) for name in _VIEWS},
         **by_name(broadcast_to, reshape, views.split, views.array_split),
@@ -88,6 +93,7 @@ KINDS: dict[str, Table] = {
         "unstack": lambda x, /, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
     },
     "Gathers": by_name(indexing.repeat, indexing.take, indexing.take_along_axis),
+    "Writing": putting.FUNCTIONS,
     "Joining": {
         **by_name(joining.concatenate, joining.stack, joining.hstack, joining.vstack),
         **by_name(joining.pad, joining.roll, joining.tile),

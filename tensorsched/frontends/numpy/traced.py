@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import indexing, reductions, ufuncs
+from tensorsched.frontends.numpy import indexing, reductions, sorting, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
 from tensorsched.frontends.numpy.masks import Selection
 from tensorsched.frontends.numpy.operands import Function, mask_for
@@ -40,6 +40,8 @@ _METHODS = frozenset(
         "any",
         "argmax",
         "argmin",
+        "argpartition",
+        "argsort",
         "astype",
         "clip",
         "cumprod",
@@ -50,6 +52,7 @@ _METHODS = frozenset(
         "mean",
         "min",
         "prod",
+        "put",
         "ravel",
         "repeat",
         "round",
@@ -287,6 +290,8 @@ class Traced(Variable):
         self[...] = value
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("sort", "partition"):
+            return partial(sorting.in_place, getattr(np, name), self)
         if name in _METHODS:
             function = getattr(np, name)
             return lambda *args, **options: self.__array_function__(

@@ -9,7 +9,5 @@ NESTING = 32
 # Nodes, with every call of a function and every trip of a loop written out.
 NODES = 200_000
 TRIPS = 1_024
-# Pairs of elements that a top-k compares. It has no faster form here.
-PAIRS = 2**36
 # Elements of an input that the code is specialised on.
 SPECIALISED_ELEMENTS = 64

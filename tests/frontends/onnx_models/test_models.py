@@ -54,12 +54,10 @@ def test_a_scatter_out_of_range(index):
 @pytest.mark.parametrize(
     ("dtype", "size", "k", "largest"),
     [
-        ("float32", 9001, 100, 1),
-        ("float32", 1001, 120, 0),
-        ("float16", 300, 1, 0),
-        ("int8", 1001, 70, 1),
-        ("uint64", 1001, 3, 0),
-        ("float32", 300, 0, 1),
+        ("float32", 1001, 3, 1),
+        ("uint64", 70, 2, 0),
+        ("int8", 4097, 4097, 1),
+        ("int8", 300, 0, 1),
     ],
 )
 def test_the_top_of_a_long_axis(dtype, size, k, largest):

@@ -51,8 +51,9 @@ NO_WORK = "agreed, but it is only views and never reached us"
 UNCLAIMED = "skipped: it needs an operator or a type that we do not claim"
 INVALID = "skipped: eager PyTorch refuses it"
 UNCAPTURED = "skipped: PyTorch cannot capture it"
+TIED = "skipped: PyTorch leaves the order of its ties open"
 WRONG = "WRONG"
-VERDICTS = AGREED, FIXED, PARTLY, LEFT, NO_WORK, UNCLAIMED, INVALID, UNCAPTURED, WRONG
+VERDICTS = AGREED, FIXED, PARTLY, LEFT, NO_WORK, UNCLAIMED, INVALID, UNCAPTURED, TIED, WRONG
 
 
 class Claims(TorchDispatchMode):
@@ -103,6 +104,12 @@ class Sample:
             self.wanted = result
             has_places = self.arguments[2].get("return_indices") or "unpool" in self.info.name
             self.verdict = None if claims.is_claimed and not has_places else UNCLAIMED
+            if self.info.name in ("sort", "argsort", "topk") and self.has_open_ties():
+                self.verdict = TIED
+
+    def has_open_ties(self):
+        x, _, options = self.arguments
+        return not options.get("stable") and x.unique().numel() < x.numel()
 
     def on_tensors(self):
         """The operator as a function of its tensors alone, which gives a list of tensors."""

@@ -161,13 +161,13 @@ def test_what_is_left_is_named_once_and_the_rest_is_ours(traces):
     layer = nn.Linear(4, 4)
 
     def function(x):
-        values, places = layer(x).sort()
-        return layer(values.T.T).lgamma() + places, x.exp().sort().values, torch.rand(2) + 1
+        values, places = layer(x).cummax(1)
+        return layer(values.T.T).lgamma() + places, x.exp().cummax(1).values, torch.rand(2) + 1
 
     x = torch.randn(3, 4)
     message, model = left_to_pytorch(function, x)
     assert [line.split()[0] for line in message.splitlines()[1:]] == [
-        *("aten.lgamma", "aten.rand", "aten.sort")
+        *("aten.cummax", "aten.lgamma", "aten.rand")
     ]
     assert "(test_backend.py:" in message
     assert [*map(len, traces)] == [2, 2, 0]

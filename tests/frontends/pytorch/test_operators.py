@@ -42,6 +42,12 @@ def unary(x):
     return {name: getattr(torch, name)(x) for name in UNARY.split()}
 
 
+@case(torch.tensor([[2, math.nan, -1, math.nan], [3, 0, 3, 1]]))
+def sorting(x):
+    ordered = x.sort(descending=True, stable=True), x.argsort(0), x.topk(1, 0, largest=False)
+    return *ordered, x[1].median(), x[:, :3].median(1), x[0, 0].sort()
+
+
 @case(EDGES, EDGES[:, None])
 def binary(x, y):
     return {name: getattr(torch, name)(x, y) for name in BINARY.split()}

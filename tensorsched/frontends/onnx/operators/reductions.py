@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tensorsched.errors import ComputeError
+from tensorsched import ops
 from tensorsched.frontends.numpy.reductions import reduced
 from tensorsched.frontends.numpy.ufuncs import logaddexp
-from tensorsched.frontends.onnx.operators.registry import operator, refuse_too_many_pairs
+from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
     Data,
     cast,
@@ -23,12 +23,9 @@ from tensorsched.frontends.onnx.values import (
     tensor,
     widened,
 )
-from tensorsched.language import Value, compute, reduce_axis, reducer, reductions, scan
-from tensorsched.language import functions as f
+from tensorsched.language import Value, reductions, scan
 
 Reduce = Callable[[Data, tuple[int, ...], bool], Data]
-# A top-k narrows a row down to this many candidates, or to four for each result.
-_FEW = 128
 
 
 def _by(name: str) -> Reduce:
@@ -136,63 +133,7 @@ def log_cum_sum_exp(x: Data, *, axis: int = 0) -> Data:
     return cast(scan(x.shape, step, axis=axis, init=-math.inf, name="logcumsumexp"), dtype_of(x))
 
 
-def _is_ahead(largest: bool, a: Sequence[Any], b: Sequence[Any]) -> Value:
-    """Of two elements with their positions. A NaN is the greatest, and the first wins a tie."""
-    high, low = (a[0], b[0]) if largest else (b[0], a[0])
-    is_tied = (high == low) | (f.isnan(high) & f.isnan(low))
-    is_above: Value = (high > low) | (f.isnan(high) & ~f.isnan(low))
-    is_first: Value = is_tied & (a[1] < b[1])
-    return is_above | is_first
-
-
-@operator("TopK", note="in time that grows with the square of k")
+@operator("TopK")
 def top_k(x: Data, k: Data, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Data:
     """The results are always sorted."""
-    count, axis = number(k, "k"), normalize_axis_index(axis, x.ndim)
-    if not 0 <= count <= x.shape[axis]:
-        raise ComputeError(f"k is {count}, and the axis has {x.shape[axis]} elements")
-    rows = np.moveaxis(tensor(widened(x)), axis, -1)
-    indices = np.moveaxis(_top(rows, count, bool(largest)), -1, axis)
-    return np.take_along_axis(tensor(x), indices, axis), indices
-
-
-def _top(x: Data, count: int, largest: bool) -> Data:
-    """Positions in each row. The `count` best lie in the `count` groups with the best leaders."""
-    *lead, size = x.shape
-    width, dtype = max(_FEW // max(count, 1), 4), x._array.dtype
-    if size <= 2 * width * count or not count:
-        return _top_by_rank(x, lambda *i: i[-1], count, largest)
-    worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
-    padded = np.pad(x, [*[(0, 0)] * len(lead), (0, -size % width)], constant_values=worst)
-    best = reducer(
-        lambda a, b: f.where(_is_ahead(largest, (a, 0), (b, 0)), a, b), dtype.numpy.type(worst)
-    )
-    j, groups = reduce_axis(width, name="j"), padded.shape[-1] // width
-    leaders = compute(
-        (*lead, groups), lambda *i: best(padded[(*i[:-1], i[-1] * width + j)], j), name="top_k.best"
-    )
-    chosen = _top(leaders, count, largest)
-    places = compute(
-        (*lead, count * width),
-        lambda *i: chosen[(*i[:-1], i[-1] // width)] * width + i[-1] % width,
-        name="top_k.places",
-    )
-    candidates = np.take_along_axis(padded, tensor(places), -1)
-    return _top_by_rank(candidates, lambda *i: places[i], count, largest)
-
-
-def _top_by_rank(x: Data, place: Callable[..., Value], count: int, largest: bool) -> Data:
-    """`place` gives the position that an element of `x` stands for."""
-    refuse_too_many_pairs(x.size * x.shape[-1])
-    j = reduce_axis(x.shape[-1], name="j")
-
-    def rank(*i: Value) -> Value:
-        other = *i[:-1], j
-        is_ahead = _is_ahead(largest, (x[other], place(*other)), (x[i], place(*i)))
-        return reductions.sum(is_ahead, j, dtype="int32")
-
-    def ranked(*i: Value) -> Value:
-        return reductions.sum(f.where(ranks[(*i[:-1], j)] == i[-1], place(*i[:-1], j), 0), j)
-
-    ranks = compute(x.shape, rank, name="top_k.rank")
-    return tensor(compute((*x.shape[:-1], count), ranked, name="top_k"))
+    return ops.top_k(tensor(x), number(k, "k"), axis, largest=bool(largest))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensorsched.caching import cached_property
-from tensorsched.frontends.onnx.limits import NEWEST_OPSET, PAIRS
+from tensorsched.frontends.onnx.limits import NEWEST_OPSET
 from tensorsched.frontends.onnx.values import Unsupported
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -78,8 +78,3 @@ def operator(
 def translation(name: str, opset: int) -> Translation | None:
     fitting = [each for each in TRANSLATIONS.get(name, ()) if each.since <= opset <= NEWEST_OPSET]
     return max(fitting, key=lambda each: each.since, default=None)
-
-
-def refuse_too_many_pairs(count: int) -> None:
-    if count > PAIRS:
-        raise Unsupported(f"it would compare {count:,} pairs of elements; the limit is {PAIRS:,}")

@@ -7,6 +7,7 @@ from tensorsched.frontends.torch.operators import (
     movement,
     normalization,
     reductions,
+    sorting,
 )
 from tensorsched.frontends.torch.operators.table import lowering_of
 
@@ -18,4 +19,5 @@ __all__ = [
     "movement",
     "normalization",
     "reductions",
+    "sorting",
 ]
