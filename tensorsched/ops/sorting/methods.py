@@ -68,7 +68,7 @@ def lowest(keys: Tensor, count: int, name: str) -> Tensor:
     """The start of `stable_order`: the positions of each row's `count` lowest keys."""
     *rows, length = keys.shape
     if is_number(count) and not count:
-        return compute((*rows, 0), lambda *i: i[-1], name=f"{name}.none")
+        return compute((*rows, 0), lambda *_: 0, name=f"{name}.none")
     if is_one(count):
         j = reduce_axis(length, name="j")
         return compute(
