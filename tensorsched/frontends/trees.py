@@ -1,16 +1,18 @@
 """Nested tuples, lists and dicts, as a hashable form and a flat list of their arrays."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from tensorsched.caching import cached_property
 from tensorsched.frontends.statics import Static
 from tensorsched.language.arguments import foreign_array
 from tensorsched.language.sizes import Size, as_operand
 from tensorsched.language.tensor import Tensor, traced_as
+from tensorsched.runtime.entry import fingerprint
 
 # (a container's type, a dict's keys, the forms inside), (a kind of leaf, shape, dtype), or
 # (None, a value that is part of the program, its type). Plain tuples, since each call builds them.
@@ -20,6 +22,9 @@ Form = tuple[Any, Any, Any]
 LEAVES = {ndarray, np.generic, float, int}
 _DICTS = {dict, collections.OrderedDict}
 _NUMBERS: dict[type, np.dtype[Any]] = {float: np.dtype("float64"), int: np.dtype("int64")}
+# From about this many arrays on, one native call was measured to be faster than a loop over them.
+_MANY_ARRAYS = 8
+_MOST_REMEMBERED = 64
 
 
 class Leaf(NamedTuple):
@@ -33,8 +38,35 @@ class Examples(list[Any]):
     """The arguments of a call that will not be run, among which placeholders may stand."""
 
 
-def forms_of(values: Iterable[Any], arrays: list[Any]) -> tuple[Form, ...]:
+class _SharedForms(tuple[Form, ...]):
+    """The forms of many arrays. Calls share them, so a lookup need not hash or compare each."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+# The forms keep their dtypes alive, so no other dtype can get an address that a key has.
+_forms_by_fingerprint: dict[bytes, _SharedForms] = {}
+
+
+def _shared_forms(key: bytes, values: Iterable[Any]) -> _SharedForms:
+    if (forms := _forms_by_fingerprint.get(key)) is None:
+        if len(_forms_by_fingerprint) >= _MOST_REMEMBERED:
+            _forms_by_fingerprint.clear()
+        forms = _SharedForms((ndarray, each.shape, each.dtype) for each in values)
+        _forms_by_fingerprint[key] = forms
+    return forms
+
+
+def forms_of(values: Collection[Any], arrays: list[Any]) -> tuple[Form, ...]:
     """Adds the arrays and numbers in `values` to `arrays`."""
+    if len(values) >= _MANY_ARRAYS and (key := fingerprint(items := tuple(values))):
+        arrays += items
+        return _shared_forms(key, items)
     forms: list[Form] = []
     for value in values:
         if type(value) is ndarray:

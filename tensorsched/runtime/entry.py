@@ -64,6 +64,7 @@ class Plan(ctypes.Structure):
 class _Native:
     bind: Callable[[tuple[object, ...]], Callable[..., Any]]
     new_array: Callable[[_Layout], HostArray]
+    fingerprint: Callable[[tuple[object, ...]], bytes | None]
     parallel_for: int
 
 
@@ -135,6 +136,11 @@ def new_array(parameter: Parameter) -> HostArray:
     return _native().new_array(_layout(parameter))
 
 
+def fingerprint(items: tuple[object, ...]) -> bytes | None:
+    """The extents of plain arrays and the identities of their dtypes. None for any other items."""
+    return _native().fingerprint(items)
+
+
 def _layout(parameter: Parameter) -> _Layout:
     dtype, shape = ELEMENT_TYPES[parameter.dtype].numpy, parameter.shape
     extents = (c_int64 * len(shape))(*shape)
@@ -156,7 +162,8 @@ def _load_native() -> _Native:
         f"{host!r}\n{source}",
         lambda: Module(compile_as_written(source, host), (), (), (), (), 0, 0, ()),
     )
-    library = Library(module.code, ("ts_initialize", "ts_bind", "ts_new_array", "ts_parallel_for"))
+    names = "ts_initialize", "ts_bind", "ts_new_array", "ts_fingerprint", "ts_parallel_for"
+    library = Library(module.code, names)
     library.keep_for_ever()  # Workers sleep in this code, and every output is freed through it.
 
     def function(name: str, result: Any, argument: Any) -> Any:
@@ -166,5 +173,6 @@ def _load_native() -> _Native:
     return _Native(
         bind=function("ts_bind", py_object, py_object),
         new_array=function("ts_new_array", py_object, POINTER(_Layout)),
+        fingerprint=function("ts_fingerprint", py_object, py_object),
         parallel_for=library.address("ts_parallel_for"),
     )

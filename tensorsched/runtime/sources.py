@@ -40,6 +40,7 @@ def entry_source() -> str:
         "arrays.ll",
         "entry.ll",
         "sized_entry.ll",
+        "fingerprint.ll",
         large_arena=LARGE_ARENA,
         huge_page=HUGE_PAGE,
         huge_page_less_one=HUGE_PAGE - 1,

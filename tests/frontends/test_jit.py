@@ -316,3 +316,13 @@ def test_fmod_takes_the_sign_of_the_dividend(dtype):
     with np.errstate(all="ignore"):
         wanted = np.fmod(a[:, None], a)
     np.testing.assert_array_equal(ts.jit(lambda a: np.fmod(a[:, None], a))(a), wanted, strict=True)
+
+
+def test_a_long_list_is_told_apart_by_any_one_item():
+    last = ts.jit(lambda items: items[-1] + items[0], dynamic=False)
+    others = [np.ones((), "int8")] * 20
+    items = np.ones((1, 2), "int8"), np.ones((2, 1), "int8"), np.ones((2, 1), "uint8"), 2.0
+    for item in items * 2:
+        np.testing.assert_array_equal(last([*others, item]), item + others[0], strict=True)
+    with pytest.raises(TypeError, match="MaskedArray"):
+        last([*others, np.ma.ones((1, 2), "int8")])
