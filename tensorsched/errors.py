@@ -15,3 +15,23 @@ class ScheduleError(Error):
 
 class DeviceError(Error):
     """A GPU is missing or has failed, or its simulator has found a fault."""
+
+
+# What compiled code may raise. A fault's message that starts with none of these is about an index.
+RAISABLE: dict[str, type[Exception]] = {
+    each.__name__: each
+    for each in (
+        *(ArithmeticError, AssertionError, Exception, FloatingPointError, IndexError, KeyError),
+        *(MemoryError, NotImplementedError, OverflowError, RuntimeError, TypeError, ValueError),
+        ZeroDivisionError,
+    )
+}
+
+
+def names_its_error(fault: str) -> bool:
+    return fault.partition(": ")[0] in RAISABLE
+
+
+def error_for(fault: str, index: int) -> Exception:
+    name, _, text = fault.partition(": ")
+    return RAISABLE[name](text) if names_its_error(fault) else IndexError(f"index {index} {fault}")

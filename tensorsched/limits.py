@@ -7,6 +7,8 @@ RANK = 32
 TENSOR_ELEMENTS = 2**40
 # Loops around one statement, those of the stages it is attached to included.
 LOOP_DEPTH = 100
+# Loops and branches on traced values around one line of a function.
+REGION_DEPTH = 40
 # Copies of one statement that unrolled loops may make.
 UNROLLED_COPIES = 1_024
 # Expression nodes that unrolling may produce for one statement.

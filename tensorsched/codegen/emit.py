@@ -37,6 +37,8 @@ class Emitted:
     launches: Launches | None = None
     setup_only: tuple[int, ...] = ()
     condition: str = ""
+    has_sized_scratch: bool = False
+    is_inlined: bool = False
 
     def compiled(self, target: Target) -> Module:
         return replace(self.described(), code=self._code(target))
@@ -57,6 +59,8 @@ class Emitted:
             setup_only=self.setup_only,
             sizes=size_sources(program.inputs, program.sizes),
             condition=self.condition,
+            has_sized_scratch=self.has_sized_scratch,
+            is_inlined=self.is_inlined,
         )
 
     def _code(self, target: Target) -> bytes:
@@ -129,7 +133,8 @@ def _with_sizes(unit: Unit, program: Program, slots: dict[Buffer, int]) -> Emitt
     if program.derived:
         texts.append(setup.fixed_entry("ts_setup", setup.temporary_bytes, arena_bytes))
     llvm_ir, setup_only = "\n\n".join([*texts, str(unit)]), _unread(program, runs)
-    return Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
+    emitted = Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
+    return replace(emitted, has_sized_scratch=any(each.hi for each in chosen))
 
 
 def _entry(name: str, code: Code) -> str:

@@ -24,6 +24,8 @@ input and output, as i64. It returns 0, `TOO_LARGE`, or `UNFIT` for sizes that b
 
 A graph's module only calls its kernels' modules, as `calls` lists, and imports the entry of part
 `n` as `part{n}.ts_run`. Its setup is left to the runtime, which can free each weight as it goes.
+In place of an output whose shape comes from data, it gives a descriptor of i64: memory from
+`malloc` that the caller must free, the address of the elements within that, and then the extents.
 
 For a GPU the code is PTX, or for its simulator an object, and `launches` tells what to start. Each
 kernel takes a pointer for each of its `slots`, aligned to 16 bytes, and then one to the fault word.
@@ -134,6 +136,8 @@ class Module:
     condition: str = ""  # What `ts_sizes` asks of the sizes, as text for people to read.
     # For each output, the position of the input whose own memory a call passes for it, or -1.
     donors: tuple[int, ...] = ()
+    has_sized_scratch: bool = False  # Whether `ts_sizes` can ask for any scratch.
+    is_inlined: bool = False  # Such a part has no code, since that is in its graph's module.
 
     @property
     def entries(self) -> tuple[str, ...]:

@@ -20,6 +20,9 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 from tensorsched.forks import NO_FORK
 from tensorsched.target import Target
 
+# A module with this line has a user's own loops, which no schedule has seen. LLVM vectorizes them.
+SCALAR_LOOPS = "; It has loops of scalar steps."
+
 
 class _Settings(NamedTuple):
     """All that decides a target machine. At `level` 0 nothing is optimised."""
@@ -81,7 +84,7 @@ def _translated(llvm_ir: str, output: str, settings: _Settings) -> bytes:
         _parsed(llvm_ir, machine, context) as module,
     ):
         if settings.level:
-            _optimize(module, machine)
+            _optimize(module, machine, vectorizes=SCALAR_LOOPS in llvm_ir)
         if output == "object":
             return bytes(machine.emit_object(module))
         return str(module if output == "llvm" else machine.emit_assembly(module)).encode()
@@ -150,11 +153,11 @@ def _parsed(llvm_ir: str, machine: llvm.TargetMachine, context: llvm.ContextRef)
     return module
 
 
-def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, vectorizes: bool) -> None:
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
         # Vectorising and unrolling are the schedule's decisions.
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_interleaving = options.loop_unrolling = False
+        options.loop_vectorization = options.loop_interleaving = vectorizes
+        options.slp_vectorization = options.loop_unrolling = False
         with llvm.create_pass_builder(machine, options) as builder:
             passes = builder.getModulePassManager()
             _unlocked("RunNewModulePassManager", passes, module, builder)

@@ -1,6 +1,7 @@
 """Emits what a module works out from a call's sizes before it runs: shapes and scratch memory."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 from tensorsched import limits
@@ -10,7 +11,7 @@ from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Linear, SizeVar, is_op
-from tensorsched.ir.extents import is_fixed
+from tensorsched.ir.extents import is_fixed, most
 from tensorsched.ir.stmt import Program
 from tensorsched.ir.types import FLOAT64, INDEX
 from tensorsched.ir.walk import postorder
@@ -37,7 +38,7 @@ def define_sizes(
     extents = [extent for each in (*program.inputs, *program.outputs) for extent in each.shape]
     for n, value in enumerate([*scratch, *(values(index.as_index(each)) for each in extents)]):
         code.do(f"store {value}, {code.offset(ANSWERS, 'i64', n)}")
-    too_large = values(_any_is_too_large([*program.inputs, *program.outputs, *program.temporaries]))
+    too_large = values(any_is_too_large([*program.inputs, *program.outputs, *program.temporaries]))
     status = code.select(too_large, literal(TOO_LARGE), status)
     # A guard comes straight from a trace, and may use operators that no chip has, as `n**0.5` does.
     target = values.unit.target
@@ -46,13 +47,14 @@ def define_sizes(
     return f"define i64 @ts_sizes({SIZES}, {ANSWERS}) nounwind {{\n{code}\n}}"
 
 
-def _any_is_too_large(buffers: Iterable[Buffer]) -> Expr:
+def any_is_too_large(buffers: Iterable[Buffer]) -> Expr:
     """Products are taken in floats, since one of int64 could wrap around to a small number.
 
     That goes for the products within an extent too, such as `m * n`.
     """
     shapes = dict.fromkeys(each.shape for each in buffers if not is_fixed(*each.shape))
-    tests = [_exceeds(shape, limits.TENSOR_ELEMENTS) for shape in shapes]
+    large = [shape for shape in shapes if math.prod(map(most, shape)) > limits.TENSOR_ELEMENTS]
+    tests = [_exceeds(shape, limits.TENSOR_ELEMENTS) for shape in large]
     for node in postorder([index.as_index(extent) for shape in shapes for extent in shape]):
         if node.dtype is INDEX and max(-node.lo, node.hi) > _SAFE_IN_INT64:
             if is_op(node, "mul"):

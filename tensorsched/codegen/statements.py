@@ -179,7 +179,16 @@ class _Writer(Writer):
                 elif isinstance(stmt, Report):
                     word = code.across("umax", code.freeze(values(stmt.fault)))
                     with code.only_if(code.compare("icmp ne", word, 0), unlikely=True):
-                        code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
+                        self._report(word)
+
+    def _report(self, word: Val) -> None:
+        """Only tasks run at once. Elsewhere a plain store lets the word stay in a register."""
+        if self._in_task:
+            self.code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
+        else:
+            earlier = self.code.let(f"load i64, {_FRAME_POINTER}", "i64")
+            worst = self.code.call("llvm.umax", word, word, earlier)
+            self.code.do(f"store {worst}, {_FRAME_POINTER}")
 
 
 def _values_of(statements: Sequence[Stmt]) -> list[Expr]:

@@ -112,6 +112,11 @@ class Code:
         self.do(f"br label %{after}")
         self.start(after)
 
+    def return_if(self, condition: Val, result: Val) -> None:
+        with self.only_if(condition, unlikely=True):
+            self.do(f"ret {result}")
+            self.start(self.name("unreached"))
+
     def binary(self, operator: str, a: Val, b: Val | int) -> Val:
         other = a.like(b) if isinstance(b, int) else b
         return self.let(f"{operator} {a}, {other.text}", a.element, a.lanes)

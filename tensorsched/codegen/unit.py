@@ -13,6 +13,8 @@ from tensorsched.target import Target
 # A load whose mask is false in all lanes reads these zeros, which saves a branch.
 ZEROS = Val("@zeros", "ptr")
 ZERO_BYTES = 4096
+# Without "no-builtins", LLVM would turn our loops into calls of memcpy.
+ATTRIBUTES = 'attributes #0 = { noinline nounwind "no-builtins" }'
 
 
 class Unit:
@@ -52,7 +54,6 @@ class Unit:
         data = [
             f"{ZEROS.text} = private constant [{ZERO_BYTES} x i8] zeroinitializer, align 64",
             f"@private_bytes = private constant i64 {self.private_bytes}",
-            # Without "no-builtins", LLVM would turn our loops into calls of memcpy.
-            'attributes #0 = { noinline nounwind "no-builtins" }',
+            ATTRIBUTES,
         ]
         return "\n\n".join([*self.functions(), "\n".join(data)])

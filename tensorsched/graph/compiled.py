@@ -16,10 +16,11 @@ from tensorsched.codegen.emit import Emitted, emit
 from tensorsched.codegen.module import Module
 from tensorsched.errors import Error
 from tensorsched.graph import debug
+from tensorsched.graph.flow import Flow, as_flow, straight, text_of, with_graphs
 from tensorsched.graph.fusion import fused, unfused
 from tensorsched.graph.gpu_program import gpu_program
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernel_calls import without_free_reshapes
+from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.link import Linked
 from tensorsched.graph.passes import FUSION, Pass, optimized
@@ -30,9 +31,11 @@ from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.language.definition import Array
 from tensorsched.language.elementwise import Values
 from tensorsched.language.gathers import as_gather
+from tensorsched.language.local_sizes import has_locals
 from tensorsched.records.choose import stamp_of
 from tensorsched.runtime import load
 from tensorsched.runtime.cache import cached_module
+from tensorsched.runtime.described import with_described_outputs
 from tensorsched.target import Target, resolve_target
 
 Run = Callable[..., tuple[Any, ...]]
@@ -60,27 +63,25 @@ class Part:
         self.target, self.log = resolve_target(segment.device.target), options.log
         self._changed = list(changed)
         if self.target.gpu:
-            self.graph = without_updates(self.graph)
+            self.graph = without_updates(straight(self.graph, "a GPU"))
 
     @cached_property
     def kernels(self) -> list[FusedKernel]:
         """With those that run when the graph is loaded, and reshapes that need no work."""
+        graphs = as_flow(self.graph).graphs
         if FUSION not in self._options.passes:
-            return unfused(self.graph)
-        return fused(self.graph, self.target)
+            return [kernel for graph in graphs for kernel in unfused(graph)]
+        return [kernel for graph in graphs for kernel in fused(graph, self.target)]
 
     @property
     def kernels_of_a_call(self) -> list[FusedKernel]:
-        return [
-            each
-            for each in without_free_reshapes(self.graph, self.kernels)
-            if not each.runs_at_load
-        ]
+        return [x for x in MemoryPlan(self.graph, self.kernels).kernels if not x.runs_at_load]
 
     def emitted(self, target: Target, guard: Expr = TRUE) -> Emitted:
         """All of it as one text."""
         if target.gpu:
-            return emit(gpu_program(self.graph, self.kernels, target, self.log), target)
+            graph = straight(self.graph, "a GPU")
+            return emit(gpu_program(graph, self.kernels, target, self.log), target)
         return self.linked().emitted(guard)
 
     def linked(self) -> Linked:
@@ -96,7 +97,7 @@ class Part:
         # The logs' stamps stand for the records, so a hit needs neither fusion nor a search.
         stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self.log)]
         how = json.dumps(["graph", FUSION in self._options.passes, stamps, self._changed])
-        key = how + module_key(self.graph, None, self.target, False)
+        key = how + text_of(self.graph, lambda graph: module_key(graph, None, self.target, False))
         return cached_module(key, self._compiled)
 
     @property
@@ -105,7 +106,8 @@ class Part:
 
     def loaded(self) -> Run:
         kernel = load(self.module, self.constants, self.target, single=False, source=self.source)
-        return kernel.__call__
+        types = {n: x.dtype for n, x in enumerate(self.graph.outputs) if _is_sized_by_data(x)}
+        return with_described_outputs(kernel.__call__, types) if types else kernel.__call__
 
     def source(self, kind: str) -> str:
         show = native.optimized_llvm if kind == "llvm" else native.assembly
@@ -117,19 +119,27 @@ class Compiled:
 
     With sizes, the graph is right only where they pass `guard`. Its first outputs are the new
     values of the inputs at the positions `changed`, and a call may write those in place.
+    `unrolled` compiles the same function with its loops written out, for the use that it is told.
     """
 
     def __init__(
-        self, traced: Graph, options: Options, guard: Expr = TRUE, changed: Sequence[int] = ()
+        self,
+        traced: Graph | Flow,
+        options: Options,
+        guard: Expr = TRUE,
+        changed: Sequence[int] = (),
+        unrolled: Callable[[str], Compiled] | None = None,
     ) -> None:
-        self._guard = guard
-        dump = dumper(traced)
+        self._guard, self._unrolled = guard, unrolled
+        dump = dumper(as_flow(traced).graphs[-1])
         dump("traced.txt", traced.__str__)
         self._traced, self._options = traced, options
         self._output_names: Sequence[str] = ()  # for an export, where a model has its own
-        self._graph = optimized(
-            traced, options.passes, lambda name, graph: dump(f"{_word(name)}.txt", graph.__str__)
-        )
+
+        def observe(name: str, graph: Graph) -> None:
+            dump(f"{_word(name)}.txt", graph.__str__)
+
+        self._graph = with_graphs(traced, lambda graph: optimized(graph, options.passes, observe))
         placed = segments(self._graph, options.target, options.soft_placement)
         changed = () if placed[1:] or options.debug else changed  # Both read the arguments again.
         self._parts = [Part(segment, options, changed) for segment in placed]
@@ -161,10 +171,12 @@ class Compiled:
         if kind == "svg":
             steps = [(part.segment, part.kernels) for part in self._parts]
             return picture(self._traced, self._graph, steps)
+        if kind == "stablehlo" and isinstance(self._graph, Flow) and self._unrolled:
+            return self._unrolled("StableHLO").source(kind)
         if kind == "stablehlo":
             if self._graph.sizes:
                 raise FixedShapesOnly("StableHLO is written for fixed shapes. Give example arrays.")
-            return stablehlo(without_updates(self._graph))
+            return stablehlo(without_updates(straight(self._graph, "StableHLO")))
         return str(self._traced if kind == "traced" else self._graph)
 
     def export(self, folder: str | os.PathLike[str], *, name: str = "model") -> None:
@@ -174,6 +186,11 @@ class Compiled:
         part, *others = self._parts
         if others:
             raise Error("this graph runs on several devices. Export each device's part alone.")
+        if any(map(_is_sized_by_data, part.graph.outputs)):
+            raise Error(
+                "a C program allocates an export's results, and data decides the shape of one. "
+                "Give it in an array that is large enough, together with its length."
+            )
         single = len(part.graph.outputs) == 1
         emitted = part.emitted(part.target, self._guard)
         if self._output_names:
@@ -190,7 +207,11 @@ class Compiled:
         """Takes an array for each input, and gives a tuple of the outputs."""
         first, *others = runs = [part.loaded() for part in self._parts]
         run = _in_turn(self._graph, [p.segment for p in self._parts], runs) if others else first
-        return _watched(run, self._traced) if self._options.debug else run
+        return _watched(run, self._traced, self._unrolled) if self._options.debug else run
+
+
+def _is_sized_by_data(array: Array) -> bool:
+    return any(map(has_locals, array.shape))
 
 
 def without_updates(graph: Graph) -> Graph:
@@ -201,7 +222,7 @@ def _word(name: object) -> str:
     return "".join(letter if letter.isalnum() else "_" for letter in str(name))[:40]
 
 
-def _in_turn(graph: Graph, placed: Sequence[Segment], runs: Sequence[Run]) -> Run:
+def _in_turn(graph: Graph | Flow, placed: Sequence[Segment], runs: Sequence[Run]) -> Run:
     """Between devices, arrays pass through this machine's memory."""
     last_reader = {array: segment for segment in placed for array in segment.reads}
 
@@ -218,13 +239,15 @@ def _in_turn(graph: Graph, placed: Sequence[Segment], runs: Sequence[Run]) -> Ru
     return run
 
 
-def _watched(run: Run, traced: Graph) -> Run:
+def _watched(run: Run, traced: Graph | Flow, unrolled: Callable[[str], Compiled] | None) -> Run:
     def watched(*arguments: Any) -> tuple[Any, ...]:
         results = run(*arguments)
-        if any(map(debug.has_nan, results)):
-            raise FloatingPointError(
-                f"a result has a NaN: {debug.source_of_nan(traced, arguments)}"
-            )
-        return results
+        if not any(map(debug.has_nan, results)):
+            return results
+        try:
+            graph = straight(unrolled("the search")._traced if unrolled else traced, "the search")
+        except Error as error:
+            raise FloatingPointError(f"a result has a NaN of unknown origin: {error}") from None
+        raise FloatingPointError(f"a result has a NaN: {debug.source_of_nan(graph, arguments)}")
 
     return watched

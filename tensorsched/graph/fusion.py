@@ -19,13 +19,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
-from tensorsched.graph.in_place import readers_first
+from tensorsched.graph.in_place import readers_first, with_hazards_stored
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.structure import is_elementwise
-from tensorsched.ir.expr import Var, is_op
+from tensorsched.ir.expr import SizeVar, Var, is_op
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Definition, definitions_of
+from tensorsched.language.local_sizes import LocalSize
 from tensorsched.language.overlaps import is_in_step, reshaped_from
 from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor
@@ -60,7 +61,7 @@ def fused(graph: Graph, target: Target) -> list[FusedKernel]:
 
 def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
     """The rules need numbers. Any way to cut a graph is right at every size."""
-    resizer = Resizer({x: min(max(usual_aim(x), _LEAST_AIM), x.hi) for x in graph.sizes})
+    resizer = Resizer({x: _stand_in_for(x) for x in graph.sizes})
     stand_in = graph.resized(resizer)
     vars(stand_in)["known"] = {resizer.array(array) for array in graph.known}
     original = {new: old for old, new in resizer.arrays.items() if isinstance(old, Array)}
@@ -74,9 +75,17 @@ def _fused_like_a_stand_in(graph: Graph, target: Target) -> list[FusedKernel]:
     for each in _kernels(stand_in, _cpu_groups(stand_in, target, symbolic)):
         own = {original.get(x, x) for stage in each.operators for x in stage.outputs}
         outputs = [original.get(array, array) for array in each.outputs]
-        kernels.append(FusedKernel(graph, definitions_of(outputs, given=stored - own), outputs))
+        kernel = FusedKernel(graph, definitions_of(outputs, given=stored - own), outputs)
+        kernels += with_hazards_stored(kernel)
         stored.update(outputs)
     return kernels
+
+
+def _stand_in_for(size: SizeVar) -> int:
+    """A loop's index keeps its typical value, since one near its end may empty a slice."""
+    if isinstance(size, LocalSize):
+        return size.typical or size.lo
+    return min(max(usual_aim(size), _LEAST_AIM), size.hi)
 
 
 def _kernels(graph: Graph, groups: Sequence[list[Definition]]) -> list[FusedKernel]:
@@ -279,6 +288,12 @@ def _join_consumer(clusters: _Clusters, cluster: _Cluster) -> None:
     # An update could not overwrite its base if its own kernel still had to read that.
     if consumer.stages[-1].update and not set(cluster.reads).isdisjoint(_started_from(consumer)):
         return
+    # Nor could an update before the consumer, if the consumer still had to read its base.
+    others = (each for each in clusters.readers(cluster.reads) if each is not consumer)
+    for update in (each for each in others if each.stages[-1].update):
+        is_between = update.position < consumer.position
+        if is_between and not set(cluster.reads).isdisjoint(_started_from(update)):
+            return
     is_tiny = all(costs.points(stage) < TINY for stage in cluster.stages)
     if (is_operand or is_tiny) and clusters.runs_at_load(cluster) == clusters.runs_at_load(
         consumer

@@ -7,7 +7,7 @@ from tensorsched import records
 from tensorsched.builder import first_that_fits
 from tensorsched.codegen.statements import free_buffers
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.kernel_calls import kernel_calls
+from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Buffer, Expr, is_op
@@ -28,7 +28,7 @@ def gpu_program(
     packed: dict[Hashable, dict[Buffer, Buffer]] = {}
     setup: list[Nest] = []
     run: list[Nest] = []
-    for call in kernel_calls(graph, kernels):
+    for call in MemoryPlan(graph, kernels).steps():
         if call.key not in programs:
             programs[call.key] = _lowered(call.computation, target, log, faults)
         program = programs[call.key]

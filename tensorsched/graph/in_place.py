@@ -17,7 +17,7 @@ from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.structure import array_of, can_fault
 from tensorsched.ir.expr import Expr, Read
 from tensorsched.ir.walk import reads_in, rewrite, substitute
-from tensorsched.language.definition import Array, Definition
+from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.overlaps import is_in_step, may_write_over, reshaped_from
 
 
@@ -83,6 +83,26 @@ def _in_terms_of(
 
         exprs = rewrite(exprs, written_out, lambda node: node.reads)
     return exprs
+
+
+def with_hazards_stored(kernel: FusedKernel) -> list[FusedKernel]:
+    """The kernel, after others for those operands of its update that keep it from being in place.
+
+    Fusion looks for them with numbers in the place of sizes. It misses `a[i] += a[j]` if it happens
+    to take one number for both.
+    """
+    *others, last = kernel.operators
+    base = last.update and last.update.base
+    if not isinstance(base, Array) or base not in kernel.reads or kernel.outputs[1:]:
+        return [kernel]
+    outside, kernels = set(kernel.reads), []
+    for operand in () if may_overwrite(kernel, base, kernel.outputs[0]) else last.inputs:
+        stages = definitions_of([operand], given=outside)
+        if stages and stages[-1] in others and any(base in each.inputs for each in stages):
+            kernels.append(FusedKernel(kernel.graph, stages, stages[-1].outputs))
+            outside.update(stages[-1].outputs)
+    rest = definitions_of(kernel.outputs, given=outside)
+    return [*kernels, FusedKernel(kernel.graph, rest, kernel.outputs)]
 
 
 def readers_first(kernels: Sequence[FusedKernel]) -> list[FusedKernel]:

@@ -20,10 +20,14 @@ from tensorsched.language.tensor import Tensor, output_arrays
 
 @dataclass(frozen=True)
 class Origin:
-    """The user's line that declared an operator, and the device that was asked for there."""
+    """The user's line that declared an operator, and the device that was asked for there.
+
+    A trace with control flow is cut into straight stretches, and `stretch` numbers the operator's.
+    """
 
     line: str = ""
     device: DeviceSpec = ANYWHERE
+    stretch: int = 0
 
 
 # A rewrite rule gives the arrays that replace an operator's outputs, or None to keep them.

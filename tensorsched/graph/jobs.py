@@ -46,6 +46,8 @@ class Job:
 
 
 def emit_job(job: Job, target: Target, log: records.Log) -> Emitted:
+    if job.trace:
+        return job.emitted(schedule_for(job.computation, job.trace, target), target)
     return first_that_fits(job.computation, target, log, lambda _, s: job.emitted(s(), target))
 
 

@@ -1,32 +1,29 @@
-"""Assigns buffers to the arguments of a graph's kernels, sharing memory where that is safe.
+"""Turns the kernels of a graph or a flow into calls, with a buffer for each argument.
 
-A reshape of a stored array is only an alias for it, so its kernel is dropped. An element-wise
-kernel may write in place over an input that nothing reads later. With fusion switched off:
+Where an output is the new value of an argument that the function changes, a call may *donate* that
+argument: it passes the same memory for both. The code is right with or without that.
 
-    a = x @ w                          matmul(x, w) -> buffer 1
-    b = a.reshape(-1)                  no kernel: b is buffer 1
-    c = exp(b)                         exp(buffer 1) -> buffer 2, which may overwrite buffer 1
-
-An update may do the same. If a run of updates ends in an output, all of them work in that buffer.
-Constants are never overwritten, and nor are inputs. But where an output is the new value of an
-argument that the function changes, a call may *donate* that argument: it passes the same memory for
-both. The code is right with or without that.
-
-A reshape that is an output still needs a copy if its source is an input, a constant or another
-output. Buffers get their offsets in the arena later, from their lifetimes.
+In a region, an output, its param and if possible its init and its result are one buffer.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorsched.graph.in_place import may_overwrite
+from tensorsched.graph.flow import Flow, Line, as_flow
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.graph.sharing import Boundary, ControlNode, Node, Sharing
 from tensorsched.graph.structure import can_fault
-from tensorsched.ir.expr import Buffer, Expr
-from tensorsched.language.definition import Array, Computation
+from tensorsched.ir import control
+from tensorsched.ir.control import Body, Loop, Region, Require, Step
+from tensorsched.ir.expr import Buffer, Expr, SizeVar
+from tensorsched.ir.extents import as_extent, evaluated, sizes_in
+from tensorsched.language.definition import Computation
+
+# What a loop that data ends is taken to run, where a profile must weigh its kernels.
+_USUAL_TRIPS = 64
 
 
 class KernelCall(NamedTuple):
@@ -42,135 +39,139 @@ class KernelCall(NamedTuple):
     sizes: list[Expr]  # the value of each of the kernel's sizes, in terms of the graph's
 
 
-def kernel_calls(
-    graph: Graph, kernels: Sequence[FusedKernel], changed: Sequence[int] = ()
-) -> list[KernelCall]:
-    """A call for each kernel that has work to do, in order.
-
-    The graph's first outputs are the new values of the inputs at the positions `changed`.
-    """
-    running, aliases = without_free_reshapes(graph, kernels), _aliases(graph, kernels)
-    memory = _Memory(graph, running, aliases, changed)
-    calls = []
-    for kernel in running:
-        computation, arrays = kernel.declared({})
-        computation, sizes = with_own_sizes(computation)
-        arguments = [*map(memory.buffer_of, arrays)]
-        first, last = len(computation.inputs), len(arrays) - len(computation.outputs)
-        passed = arguments[:first], arguments[last:], arguments[first:last]
-        key, overwrites = kernel.key(computation), memory.overwritten_by(kernel)
-        calls.append(KernelCall(key, computation, *passed, overwrites, kernel.runs_at_load, sizes))
-    return calls
-
-
-def donors(graph: Graph, kernels: Sequence[FusedKernel], changed: Sequence[int]) -> list[int]:
-    """For each output, the position of the input whose own memory a call may pass for it, or -1."""
-    running = without_free_reshapes(graph, kernels)
-    donated = _Memory(graph, running, _aliases(graph, kernels), changed).donated
-    return [changed[n] if output in donated else -1 for n, output in enumerate(graph.outputs)]
-
-
-class _Memory:
-    """Which buffer each array is in, and which buffers take over the memory of others."""
+class MemoryPlan:
+    """The first outputs are the new values of the inputs at the positions `changed`."""
 
     def __init__(
-        self,
-        graph: Graph,
-        running: Sequence[FusedKernel],
-        aliases: Mapping[Buffer, Buffer],
-        changed: Sequence[int],
+        self, program: Graph | Flow, kernels: Sequence[FusedKernel], changed: Sequence[int] = ()
     ) -> None:
-        self._aliases, self._running = aliases, running
-        self._owners: dict[Buffer, Buffer] = {}
-        self._writers = {self.buffer_of(x): n for n, k in enumerate(running) for x in k.outputs}
-        self._last_readers = {self.buffer_of(x): n for n, k in enumerate(running) for x in k.reads}
-        self._overwrites: dict[Buffer, Buffer] = {}
-        preserved = {*graph.inputs, *graph.outputs, *graph.constants, *graph.known}
-        for n, kernel in enumerate(running):
-            free = [x for x in self._dead_after(n) if self.buffer_of(x) not in preserved]
-            for output in kernel.outputs:
-                if source := next((x for x in free if may_overwrite(kernel, x, output)), None):
-                    self._overwrites[self.buffer_of(output)] = self.buffer_of(source)
-                    free.remove(source)
-        self.donated: set[Buffer] = set()
-        may_fault = any(map(can_fault, graph.definitions))
-        for n, output in enumerate(graph.outputs):
-            chain = self._chain_to(output)
-            has_update = any(running[self._writers[x]].is_update for x in chain)
-            # A call that raises leaves its arguments as they were, unless that would take a copy
-            # of a whole array for a write to a part of it.
-            if n < len(changed) and (has_update or not may_fault):
-                self._donate(graph.inputs[changed[n]], chain if has_update else chain[:1])
-            if has_update:
-                self._owners |= dict.fromkeys(chain[1:], output)
-            elif output not in self.donated or self._overwrites.get(output) not in graph.inputs:
-                self._overwrites.pop(output, None)
+        flow = as_flow(program)
+        self._kernels: defaultdict[Graph, list[FusedKernel]] = defaultdict(list)
+        for kernel in kernels:
+            self._kernels[kernel.graph].append(kernel)
+        self._known: set[Buffer] = {array for graph in flow.graphs for array in graph.known}
+        self._sharing: dict[FusedKernel, Sharing] = {}
+        self._same: dict[Buffer, Buffer] = {}
+        self._is_flow = isinstance(program, Flow)
+        checks = any(isinstance(step, Require) for step in control.steps_in(flow.steps))
+        may_fault = bool(changed) and (checks or any(map(can_fault, flow.definitions)))
+        offers = [(n, flow.inputs[position]) for n, position in enumerate(changed)]
+        whole = Body(flow.inputs, flow.steps, flow.outputs)
+        self._steps, donated = self._planned(whole, offers, may_fault)
+        self.outputs = tuple(map(self._buffer_of, flow.outputs))
+        # For each output, the position of the input whose own memory a call may pass for it, or -1.
+        self.donors = tuple(changed[n] if n in donated else -1 for n in range(len(flow.outputs)))
 
-    def buffer_of(self, array: Buffer) -> Buffer:
-        buffer = self._aliases.get(array, array)
-        return self._owners.get(buffer, buffer)
+    @property
+    def kernels(self) -> list[FusedKernel]:
+        """Those that have work to do, in order."""
+        return [step for step in control.steps_in(self._steps) if control.is_work(step)]
 
-    def overwritten_by(self, kernel: FusedKernel) -> dict[Buffer, Buffer]:
-        outputs = (self._aliases.get(x, x) for x in kernel.outputs)
-        pairs = ((x, self._overwrites[x]) for x in outputs if x in self._overwrites)
-        return {self.buffer_of(new): self.buffer_of(old) for new, old in pairs}
+    def repeats(self, sizes: Mapping[SizeVar, int]) -> dict[FusedKernel, int]:
+        """About how often a call with these sizes runs each kernel."""
+        found = {kernel: 1 for kernel in self.kernels if not kernel.runs_at_load}
+        for loop in (step for step in control.steps_in(self._steps) if isinstance(step, Loop)):
+            known = {x: x.typical or x.lo for x in sizes_in(loop.expressions)} | dict(sizes)
+            start, stop = (evaluated(as_extent(each), known) for each in loop.expressions)
+            trips = max(len(range(start, stop, loop.step)), 1)
+            trips = trips if loop.going is None else min(trips, _USUAL_TRIPS)
+            for step in control.steps_in([loop]):
+                if step in found:
+                    found[step] *= trips
+        return found
 
-    def _dead_after(self, position: int) -> list[Array]:
-        """What a kernel is the last to read, and reads under one name only."""
-        reads = self._running[position].reads
-        buffers = Counter(self._aliases.get(x, x) for x in reads)
-        return [
-            x
-            for x in reads
-            if self._last_readers[buffer := self._aliases.get(x, x)] == position
-            and buffers[buffer] == 1
-        ]
+    def steps(self) -> list[Step]:
+        steps = control.renamed(self._steps, self._buffer_of, lambda expr: expr)
+        return [*control.with_work(steps, lambda kernel: [self._call(kernel)])]
 
-    def _chain_to(self, output: Buffer) -> list[Buffer]:
-        """The output, the buffer that it could overwrite, the one before that, and so on."""
-        chain = [output]
-        while chain[-1] in self._overwrites:
-            chain.append(self._overwrites[chain[-1]])
-        return chain
+    def _planned(
+        self, body: Body, offers: Sequence[tuple[int, Buffer]], may_fault: bool = False
+    ) -> tuple[list[Step], dict[int, Buffer]]:
+        nodes = [node for step in body.steps for node in self._nodes(step)]
+        lines = [step for step in body.steps if isinstance(step, Line)]
+        names: dict[Buffer, Buffer] = {
+            name: array
+            for line in lines
+            for name, array in zip(line.writes, line.graph.outputs, strict=True)
+        }
+        made = {*names, *(array for node in nodes for array in node.outputs)}
+        inputs = {*body.params, *(x for node in nodes for x in node.reads if x not in made)}
+        boundary = Boundary(inputs, body.results, self._known, names)
+        sharing = Sharing(boundary, nodes, offers, may_fault)
+        self._sharing |= {node: sharing for node in nodes if isinstance(node, FusedKernel)}
+        for array in made:
+            self._join(array, sharing.buffer_of(array))
+        for node in sharing.running:
+            # The arena may or may not give an output the place of a temporary. In a flow the two
+            # become one buffer, since they may also be on the stack or on the heap.
+            for new, old in sharing.overwritten_by(node).items() if self._is_flow else ():
+                if old not in inputs:
+                    self._join(new, old)
+        steps = [x if isinstance(x, FusedKernel) else self._inside(x.step) for x in sharing.running]
+        return steps, sharing.donated
 
-    def _donate(self, given: Array, chain: Sequence[Buffer]) -> None:
-        """Let an output be made in an input's memory, if that is dead when its chain starts."""
-        first = chain[-1]
-        position = self._writers[first]
-        kernel = self._running[position]
-        if self._last_readers.get(given, -1) >= position:
-            (written,) = (x for x in kernel.outputs if self._aliases.get(x, x) is first)
-            names = (x for x in self._dead_after(position) if self._aliases.get(x, x) is given)
-            if not any(may_overwrite(kernel, x, written) for x in names):
-                return
-            self._overwrites[first] = given
-        self.donated.add(chain[0])
+    def _inside(self, step: Step) -> Step:
+        """A region with its bodies planned."""
+        if not isinstance(step, Region):
+            return step
+        planned = []
+        for body in step.bodies:
+            offers = [*enumerate(body.params)]
+            if isinstance(step, Loop):  # It can pass a buffer on to another of its values.
+                offers += [
+                    (n, other)
+                    for n, own in enumerate(body.params)
+                    for other in body.params
+                    if other is not own and other.shape and other.bytes == own.bytes
+                ]
+            steps, donated = self._planned(body, offers)
+            planned.append(steps)
+            for n, param in donated.items():
+                self._join(body.results[n], param)
+            for param, output in zip(body.params, step.outputs, strict=True):
+                self._join(param, output)
+        return step.with_steps(lambda _: planned.pop(0))
+
+    def _nodes(self, step: Step) -> Sequence[Node]:
+        if isinstance(step, Line):
+            return self._kernels[step.graph]
+        if not isinstance(step, Region):
+            return [ControlNode(step, control.arrays_of(step))]
+        reads = [*filter(None, step.inits), *dict.fromkeys(_read_from_outside(step))]
+        return [ControlNode(step, reads, step.outputs)]
+
+    def _join(self, array: Buffer, owner: Buffer) -> None:
+        if (array := self._buffer_of(array)) is not (owner := self._buffer_of(owner)):
+            self._same[array] = owner
+
+    def _buffer_of(self, array: Buffer) -> Buffer:
+        path = []
+        while array in self._same:
+            path.append(array)
+            array = self._same[array]
+        self._same.update(dict.fromkeys(path, array))
+        return array
+
+    def _call(self, kernel: FusedKernel) -> KernelCall:
+        computation, arrays = kernel.declared({})
+        computation, sizes = with_own_sizes(computation)
+        arguments = [*map(self._buffer_of, arrays)]
+        first, last = len(computation.inputs), len(arrays) - len(computation.outputs)
+        passed = arguments[:first], arguments[last:], arguments[first:last]
+        pairs = self._sharing[kernel].overwritten_by(kernel).items()
+        overwrites = {self._buffer_of(new): self._buffer_of(old) for new, old in pairs}
+        key = kernel.key(computation)
+        return KernelCall(key, computation, *passed, overwrites, kernel.runs_at_load, sizes)
 
 
-def _aliases(graph: Graph, kernels: Sequence[FusedKernel]) -> dict[Buffer, Buffer]:
-    """For each array that shares its memory through a reshape, the array that owns it."""
-    aliases: dict[Buffer, Buffer] = {}
-    outputs = set(graph.outputs)
-    for kernel in kernels:
-        if kernel.reshapes is None:
-            continue
-        source, result = aliases.get(kernel.reshapes, kernel.reshapes), kernel.outputs[0]
-        if result not in outputs:
-            aliases[result] = source
-        elif source not in {*outputs, *graph.inputs} and kernel.reshapes not in graph.known:
-            # The output owns the memory, and the source's kernel writes straight into it.
-            aliases = {
-                array: result if owner is source else owner for array, owner in aliases.items()
-            }
-            aliases[source] = result
-    return aliases
-
-
-def without_free_reshapes(graph: Graph, kernels: Sequence[FusedKernel]) -> list[FusedKernel]:
-    """The kernels, except for the reshapes that are aliases of their sources."""
-    aliases = _aliases(graph, kernels)
-
-    def is_free(source: Buffer | None, result: Buffer) -> bool:
-        return source is not None and aliases.get(source, source) is aliases.get(result, result)
-
-    return [kernel for kernel in kernels if not is_free(kernel.reshapes, kernel.outputs[0])]
+def _read_from_outside(region: Region) -> Iterator[Buffer]:
+    steps = [step for body in region.bodies for step in control.steps_in(body.steps)]
+    own: set[Buffer] = {param for body in region.bodies for param in body.params}
+    for step in steps:
+        if isinstance(step, Line):
+            own.update(step.writes)
+        elif isinstance(step, Region):
+            own.update(step.outputs, *(body.params for body in step.bodies))
+    for step in steps:
+        read = step.graph.inputs if isinstance(step, Line) else control.arrays_of(step)
+        yield from (array for array in read if array not in own)

@@ -22,8 +22,9 @@ from tensorsched.graph.structure import can_fault
 from tensorsched.ir import index
 from tensorsched.ir.expr import ZERO, Buffer, Expr, Read, SizeVar, Var
 from tensorsched.ir.extents import as_extent, is_fixed, typical
-from tensorsched.ir.walk import rewrite
+from tensorsched.ir.walk import replace_nodes, rewrite
 from tensorsched.language.definition import Array, Computation, Definition
+from tensorsched.language.local_sizes import LocalSize
 from tensorsched.language.resizing import Resizer
 
 _T = TypeVar("_T")
@@ -39,12 +40,18 @@ def with_own_sizes(computation: Computation) -> tuple[Computation, list[Expr]]:
     ):
         computation = joined
     meanings: dict[Expr, Expr] = {}
+    # A local size is a plain one to its kernel. Equal kernels in different loops get equal names.
+    for n, local in enumerate(x for x in computation.sizes if isinstance(x, LocalSize)):
+        meanings[SizeVar(f"#{n}", local.lo, local.hi, local.typical)] = local
+    locals_of = dict(meanings)
+    if meanings:
+        computation = Resizer({x: own for own, x in meanings.items()}).computation(computation)
     for atom in _atoms(computation):
         hi = min(atom.hi, limits.TENSOR_ELEMENTS)
         size = SizeVar(str(atom), atom.lo, hi, max(typical(as_extent(atom)), 1))
         renamed = Resizer({atom: size}).computation(computation)
         if atom.sizes.isdisjoint(renamed.sizes) and renamed.constants == computation.constants:
-            computation, meanings[size] = renamed, atom
+            computation, meanings[size] = renamed, replace_nodes([atom], locals_of)[0]
     return computation, [meanings.get(size, size) for size in computation.distinct_sizes]
 
 

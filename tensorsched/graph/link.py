@@ -1,4 +1,7 @@
-"""Links a graph for a CPU: each distinct kernel is a module, and one more module calls them."""
+"""Links a graph for a CPU: each distinct kernel is a module, and one more module calls them.
+
+A kernel that a loop calls for little work is no module of its own. It is inlined into that loop.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -6,15 +9,25 @@ from dataclasses import replace
 from tensorsched import records
 from tensorsched.builder import Trace
 from tensorsched.codegen import calls as glue
+from tensorsched.codegen import sequence as planned
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
+from tensorsched.graph.flow import Flow
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
-from tensorsched.graph.kernel_calls import donors, kernel_calls
+from tensorsched.graph.kernel_calls import KernelCall, MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.ir import control
 from tensorsched.ir.expr import TRUE, Buffer, Expr
+from tensorsched.ir.extents import typical
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.definition import Computation
+from tensorsched.lowering import costs
 from tensorsched.target import Target
+
+# A call costs some tens of cycles, and keeps scalars out of registers. That is a few percent of the
+# work at this many points.
+_INLINED_POINTS = 2048
 
 
 class Linked:
@@ -22,15 +35,17 @@ class Linked:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Graph | Flow,
         kernels: Sequence[FusedKernel],
         target: Target,
         log: records.Log,
         changed: Sequence[int] = (),
     ) -> None:
         self._graph, self._target, self._log = graph, target, log
-        self._calls = kernel_calls(graph, kernels, changed)
-        self._donors = tuple(donors(graph, kernels, changed)) if changed else ()
+        plan = MemoryPlan(graph, kernels, changed)
+        self._steps, self._outputs = plan.steps(), plan.outputs
+        self._calls = _calls_in(self._steps)
+        self._donors = plan.donors if changed else ()
         self._jobs: dict[Hashable, Job] = {}
         for call in self._calls:
             job = self._jobs.get(call.key) or Job(call.computation, ())
@@ -40,26 +55,41 @@ class Linked:
             self._jobs[call.key] = replace(
                 job, overlapping=tuple(sorted({*job.overlapping, *slots}))
             )
+        loops = [step for step in control.steps_in(self._steps) if isinstance(step, control.Loop)]
+        self._small = {call.key for call in _calls_in(loops) if is_small(call.computation)}
+        self._small -= {call.key for call in self._calls if call.runs_at_load}
 
     def module(self, traces: Mapping[Hashable, Trace] | None = None) -> Module:
         """Compile and link. The kernels whose keys are in `traces` use those, and no records."""
-        jobs = [replace(job, trace=(traces or {}).get(key)) for key, job in self._jobs.items()]
-        parts = compile_all(jobs, self._target, self._log)
-        return replace(glue.module_of(self.sequence(parts), self._target), donors=self._donors)
+        jobs = {key: replace(job, trace=(traces or {}).get(key)) for key, job in self._jobs.items()}
+        small = {key: self._emitted(key, jobs[key]) for key in jobs if key in self._small}
+        inlined = {key: each for key, each in small.items() if each.is_inlined}
+        others = {key: job for key, job in jobs.items() if key not in inlined}
+        compiled = compile_all([*others.values()], self._target, self._log)
+        parts = dict(zip(others, compiled, strict=True))
+        parts |= {key: each.described() for key, each in inlined.items()}
+        texts = {n: inlined[key].llvm_ir for n, key in enumerate(jobs) if key in inlined}
+        module = glue.module_of(self.sequence([parts[key] for key in jobs]), texts, self._target)
+        return replace(module, donors=self._donors)
 
     def emitted(self, guard: Expr = TRUE) -> Emitted:
         """The whole graph as one LLVM module. It refuses sizes that do not pass `guard`."""
-        parts = [emit_job(job, self._target, self._log) for job in self._jobs.values()]
+        parts = [self._emitted(key, job) for key, job in self._jobs.items()]
         sequence = self.sequence([each.described() for each in parts])
         return glue.joined(sequence, [each.llvm_ir for each in parts], guard)
 
-    def sequence(self, parts: Sequence[Module]) -> glue.Sequence:
+    def _emitted(self, key: Hashable, job: Job) -> Emitted:
+        """A kernel that packs its weights stays a module, since loading calls its setup."""
+        emitted = emit_job(job, self._target, self._log)
+        return replace(emitted, is_inlined=key in self._small and not emitted.program.derived)
+
+    def sequence(self, parts: Sequence[Module]) -> planned.Sequence:
         """The calls to make at load time and at run time, given each distinct kernel's module."""
         numbers = {key: n for n, key in enumerate(self._jobs)}
         packed: dict[Hashable, list[Buffer]] = {}
-        setup: list[glue.PlannedCall] = []
-        run: list[glue.PlannedCall] = []
-        for call in self._calls:
+        setup: list[planned.PlannedCall] = []
+
+        def at_run_time(call: KernelCall) -> list[planned.PlannedCall]:
             part = parts[number := numbers[call.key]]
             passed = [*call.inputs, *call.outputs]
             # Equal kernels with the same weights, as in an unrolled loop, share one packed copy.
@@ -70,13 +100,24 @@ class Linked:
                 ]
                 if part.derived:
                     buffers = [*[None] * len(passed), *call.constants, *packed[weights]]
-                    setup.append(glue.PlannedCall(number, "ts_setup", buffers))
+                    setup.append(planned.PlannedCall(number, "ts_setup", buffers))
             read = [None if n in part.setup_only else c for n, c in enumerate(call.constants)]
-            step = glue.PlannedCall(
+            step = planned.PlannedCall(
                 number, "ts_run", [*passed, *read, *packed[weights]], call.sizes
             )
-            (setup if call.runs_at_load else run).append(step)
+            setup.extend([step] if call.runs_at_load else [])
+            return [] if call.runs_at_load else [step]
+
+        run = [*control.with_work(self._steps, at_run_time)]
         overwrites = {new: old for call in self._calls for new, old in call.overwrites.items()}
         graph = self._graph
-        given = graph.inputs, graph.outputs, graph.constants
-        return glue.Sequence(*given, tuple(parts), setup, run, overwrites, graph.distinct_sizes)
+        given = graph.inputs, self._outputs, graph.constants
+        return planned.Sequence(*given, tuple(parts), setup, run, overwrites, graph.distinct_sizes)
+
+
+def _calls_in(steps: Sequence[control.Step]) -> list[KernelCall]:
+    return [step for step in control.steps_in(steps) if control.is_work(step)]
+
+
+def is_small(kernel: Computation) -> bool:
+    return max(typical(costs.points(x)) for x in kernel.definitions) <= _INLINED_POINTS

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
+from tensorsched.graph.flow import Flow, as_flow
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.placement import Segment
@@ -32,12 +33,16 @@ class _Box:
 
 
 def picture(
-    traced: Graph, final: Graph, steps: Sequence[tuple[Segment, Sequence[FusedKernel]]]
+    traced: Graph | Flow,
+    final: Graph | Flow,
+    steps: Sequence[tuple[Segment, Sequence[FusedKernel]]],
 ) -> str:
+    """The graphs of a flow stand apart, each with its own inputs."""
     before = _given(traced.inputs)
-    for stage in traced.definitions:
-        lines = [*map(format_buffer, stage.outputs), traced.origins[stage].line]
-        _add(before, stage.inputs, stage.outputs, _Box([*filter(None, lines)], _OPERATOR))
+    for graph in as_flow(traced).graphs:
+        for stage in graph.definitions:
+            lines = [*map(format_buffer, stage.outputs), graph.origins[stage].line]
+            _add(before, stage.inputs, stage.outputs, _Box([*filter(None, lines)], _OPERATOR))
     after = _given(final.inputs)
     for segment, kernels in steps:
         after |= dict(zip(segment.graph.inputs, map(after.__getitem__, segment.reads), strict=True))
@@ -50,9 +55,8 @@ def picture(
             )
             box = _Box([*heading, *kernel.labels, *results], colour)
             _add(after, kernel.reads, kernel.outputs, box)
-        after |= dict(
-            zip(segment.writes, map(after.__getitem__, segment.graph.outputs), strict=True)
-        )
+        pairs = zip(segment.writes, segment.graph.outputs, strict=True)
+        after |= {write: after[output] for write, output in pairs if output in after}
     shapes, left, bottom = list[str](), float(_GAP), 0.0
     for title, producers in (("As traced", before), ("Kernels, after the passes", after)):
         boxes = list(dict.fromkeys(producers.values()))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensorsched import driver
 from tensorsched.errors import DeviceError
 from tensorsched.graph.devices import DeviceSpec
+from tensorsched.graph.flow import Flow, as_flow, straight
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.structure import redirected
 from tensorsched.ir.printer import format_buffer
@@ -27,7 +28,7 @@ class Segment(NamedTuple):
     """Operators that run together. `reads` and `writes` are the whole graph's arrays."""
 
     device: Placement
-    graph: Graph
+    graph: Graph | Flow
     reads: list[Array]
     writes: list[Array]
 
@@ -97,15 +98,17 @@ def _placed(graph: Graph, target: str, soft: bool) -> dict[Definition, Placement
     return places
 
 
-def segments(graph: Graph, target: str, soft: bool) -> list[Segment]:
+def segments(program: Graph | Flow, target: str, soft: bool) -> list[Segment]:
     """Cut the graph into segments, in an order in which they can run.
 
     Each operator runs as late as it can. Operators share a segment if they are on the same device,
     with the same number of device changes between them and the outputs.
     """
-    places = _placed(graph, target, soft)
+    graphs = as_flow(program).graphs
+    places = {x: at for graph in graphs for x, at in _placed(graph, target, soft).items()}
     if len(used := set(places.values())) == 1:
-        return [Segment(used.pop(), graph, list(graph.inputs), list(graph.outputs))]
+        return [Segment(used.pop(), program, list(program.inputs), list(program.outputs))]
+    graph = straight(program, "a function on several devices")
     # How many changes of device lie between an operator and the end.
     changes: defaultdict[Definition, int] = defaultdict(int)
     segment_of: dict[Definition, tuple[int, Placement]] = {}

@@ -189,10 +189,10 @@ class SizeVar(Expr):
     name: str
     typical: int | None
 
-    def __new__(cls, name: str, lo: int, hi: int, typical: int | None = None) -> SizeVar:
-        key = ("size", name, lo, hi, typical)
+    def __new__(cls, name: str, lo: int, hi: int, typical: int | None = None) -> Self:
+        key = (cls.__name__, name, lo, hi, typical)
         node = _interned.get(key)
-        if not isinstance(node, SizeVar):
+        if not isinstance(node, cls):
             node = new_node(cls, INDEX, ())
             node.name, node.lo, node.hi, node.typical = name, lo, hi, typical
             node.sizes = frozenset((node,))

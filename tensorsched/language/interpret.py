@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.errors import error_for
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, Var, is_op
 from tensorsched.ir.operators import Function
 from tensorsched.ir.printer import quote
@@ -13,6 +14,8 @@ from tensorsched.ir.walk import checked_read, postorder
 from tensorsched.language.elementwise import Values, meaning
 
 Memory = Mapping[Buffer, Values]
+# A bad index into a tensor whose name starts so raises the error that the rest of the name gives.
+RAISES = "raises "
 
 
 def interpret(
@@ -135,7 +138,7 @@ class _Faults:
                 continue
             code = codes[np.argmax(codes != 0)]
             first, check, index = next(each for each in reversed(self._failed) if each[0] <= code)
-            raise IndexError(f"index {index.flat[code - first]} {fault_of(check, written)}")
+            raise error_for(fault_of(check, written), index.flat[code - first])
 
 
 def out_of_range(tensor: str, axis: int, size: object) -> str:
@@ -145,6 +148,8 @@ def out_of_range(tensor: str, axis: int, size: object) -> str:
 def fault_of(check: Expr, written: str) -> str:
     """The message of a "checked" node. One that has no read is about the tensor `written`."""
     read, axis = checked_read(check), check.args[3].lo
+    if read and read.buffer.name.startswith(RAISES):
+        return read.buffer.name.removeprefix(RAISES)
     if read is None:
         return out_of_range(written, axis, check.args[2])
     return out_of_range(read.buffer.name, axis, read.buffer.shape[axis])

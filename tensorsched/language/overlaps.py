@@ -51,7 +51,9 @@ def may_write_over(stage: Definition, array: Buffer, exprs: Sequence[Expr]) -> b
     """Whether an update that evaluates `exprs` at each point can run in the memory of `array`.
 
     It can if no point reads an element that another point writes. So `a[0] *= 2` can, while
-    `a[1:] = a[:-1]` would read what it has just written.
+    `a[1:] = a[:-1]` would read what it has just written. A lone point reads before it writes.
     """
+    if not any(axis.hi for axis in stage.axes):
+        return True
     reads = [read for read in reads_in(exprs) if read.buffer is array]
     return not reads or (not colliding_axes(stage) and all(is_in_step(x, stage) for x in reads))

@@ -18,6 +18,7 @@ from tensorsched.ir.types import BOOL, INDEX, INT64
 from tensorsched.ir.walk import postorder
 from tensorsched.language import guards
 from tensorsched.language.interpret import interpret
+from tensorsched.language.local_sizes import has_locals
 from tensorsched.language.resizing import Resizer
 
 # Where the algebra finds no proof, we try every index, up to this many.
@@ -87,6 +88,8 @@ def _not_empty(axes: Sequence[Var]) -> Expr:
 def _is_guarded_by_sizes(subject: str, read: Read, bound: Expr, escapes: Expr) -> bool:
     """Refuses a read that is outside at every size, such as `A[i + 1]` for each `i` of `A`."""
     tracing = guards.current.get()
+    if tracing and has_locals(escapes):
+        return tracing.proves(bound)
     enough: Expr = FALSE
     if bound is not FALSE:
         enough = index.nonneg(inequalities.bound(bound.args[0], upper=False))

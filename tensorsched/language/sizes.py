@@ -20,10 +20,11 @@ from tensorsched.ir.types import BOOL, INDEX, Number
 from tensorsched.ir.walk import postorder
 from tensorsched.language import guards
 from tensorsched.language.exactness import is_as_in_python, never_wraps
+from tensorsched.language.local_sizes import has_locals
 from tensorsched.language.value import Value, apply, as_value
 
 # While a function is traced, this makes a size an operand of NumPy's functions.
-as_operand: ContextVar[Callable[[Size], Any] | None] = ContextVar("as_operand", default=None)
+as_operand: ContextVar[Callable[[Any], Any] | None] = ContextVar("as_operand", default=None)
 
 
 def _operator(name: str, ufunc: np.ufunc, swapped: bool = False) -> Callable[[Size, Any], Any]:
@@ -47,9 +48,14 @@ def _applied(name: str, *operands: Any) -> Any:
         return apply(name, *given)
     if name == "pow" and type(given[1]) is int and 0 <= given[1] <= limits.RANK:
         return given[0] ** (given[1] - 1) * given[0] if given[1] else 1
-    if name in ("div", "floordiv", "mod") and surely(given[1] == 0):
-        raise ZeroDivisionError("division by zero")
+    if name in ("div", "floordiv", "mod"):
+        if tracing and is_local(given[1]):
+            tracing.require(apply("ne", given[1], 0)._expr, "ZeroDivisionError: division by zero")
+        elif surely(given[1] == 0):
+            raise ZeroDivisionError("division by zero")
     result = settled(apply(name, *given))
+    if isinstance(result, Size) and guards.current.get() and is_local(*given):
+        return _on_locals(name, given, result)
     if tracing and isinstance(result, Size) and result._expr.dtype is not INDEX:
         return _as_in_python(name, given, result, tracing)
     if name in ("eq", "ne") and isinstance(result, Size):
@@ -57,6 +63,19 @@ def _applied(name: str, *operands: Any) -> Any:
         texts = [repr(as_value(each)._expr) for each in given]
         return _Equality(result._expr, (texts[0] == texts[1]) == (name == "eq"))
     return result
+
+
+def _on_locals(name: str, given: Sequence[Any], result: Size) -> Any:
+    """Beyond the index algebra, the user's arithmetic goes on with traced numbers."""
+    expr, convert = result._expr, as_operand.get()
+    is_whole = all(as_value(each)._expr.dtype is INDEX for each in given)
+    if name in ("eq", "ne") and is_whole:
+        is_broadcast = any(type(each) is int and each in (0, 1) for each in given)
+        return _Presumed(expr, None if is_broadcast else name == "eq")
+    fits = expr.dtype in (INDEX, BOOL) and max(-expr.lo, expr.hi) < 2**62
+    if convert is None or (is_whole and fits) or _is_asked_by_the_compiler():
+        return result
+    return (_IN_PYTHON.get(name) or getattr(operator, name))(*map(convert, given))
 
 
 def _as_in_python(name: str, given: Sequence[Any], result: Size, tracing: guards.Guards) -> Any:
@@ -76,7 +95,9 @@ def _as_in_python(name: str, given: Sequence[Any], result: Size, tracing: guards
 def if_it_fits(size: Size) -> Size | Number:
     """In a trace, a size that compiled code can hold, and else its number."""
     tracing = guards.current.get()
-    fits = tracing is None or tracing.decide(never_wraps(size._expr, tracing.shapes))
+    fits = (
+        tracing is None or is_local(size) or tracing.decide(never_wraps(size._expr, tracing.shapes))
+    )
     return size if fits else size._number()
 
 
@@ -89,8 +110,14 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
 
 
 def _is_asked_by_the_compiler() -> bool:
-    frame = sys._getframe(2)
-    return str(frame.f_globals.get("__name__")).startswith("tensorsched.")
+    frame = sys._getframe(1)
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    module = str(frame.f_globals.get("__name__"))
+    # The hooks of converted code act for the user.
+    return module.startswith("tensorsched.") and not module.startswith(
+        "tensorsched.frontends.python"
+    )
 
 
 class Size(Value):
@@ -107,6 +134,15 @@ class Size(Value):
         if guards.current.get() is None or _is_asked_by_the_compiler():
             return type(self)
         return self._python_type()
+
+    @property
+    def ndim(self) -> int:
+        """With these two, `np.ndim` and `np.shape` need no number."""
+        return 0
+
+    @property
+    def shape(self) -> tuple[()]:
+        return ()
 
     def _python_type(self) -> type:
         return float if self._expr.dtype.is_float else bool if self._expr.dtype is BOOL else int
@@ -126,7 +162,8 @@ class Size(Value):
         return hash(self._number() if guards.current.get() else self._expr)
 
     def __repr__(self) -> str:
-        return repr(self._number() if guards.current.get() else self._expr)
+        is_formula = not guards.current.get() or (is_local(self) and _is_asked_by_the_compiler())
+        return repr(self._expr if is_formula else self._number())
 
     def _refusal(self, what: str) -> ComputeError:
         return ComputeError(
@@ -135,11 +172,14 @@ class Size(Value):
         )
 
     def __bool__(self) -> bool:  # type: ignore[override]
-        if self._expr.dtype is not BOOL:
-            return bool(self != 0)
-        if (tracing := guards.current.get()) is None:
+        test = self if self._expr.dtype is BOOL else self != 0
+        if not isinstance(test, Size) or (tracing := guards.current.get()) is None:
+            if test is not self:
+                return bool(test)
             raise self._refusal("truth value")
-        return tracing.decide(self._expr)
+        if is_local(test) and _is_asked_by_the_compiler():
+            return tracing.presume(test._expr, test.expected if type(test) is _Presumed else None)
+        return tracing.decide(test._expr)
 
     def _number(self) -> Number:
         if (tracing := guards.current.get()) is None:
@@ -164,6 +204,8 @@ class Size(Value):
         return np.array(self._number(), dtype)
 
     def __format__(self, specification: str) -> str:
+        if is_local(self) and _is_asked_by_the_compiler():
+            return repr(self._expr)
         return format(self._number(), specification) if specification else repr(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, **options: Any) -> Any:  # type: ignore[override]
@@ -233,6 +275,27 @@ class _Equality(Size):
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return super().__bool__() if guards.current.get() else self._at_every_size
+
+
+class _Presumed(Size):
+    """A comparison of local sizes, with the answer that an operator expects if it is the asker."""
+
+    __slots__ = ("expected",)
+
+    def __init__(self, expr: Expr, expected: bool | None) -> None:
+        super().__init__(expr)
+        self.expected = expected
+
+
+def is_local(*extents: object) -> bool:
+    """Whether any of them can change within a call."""
+    return any(isinstance(each, Size) and has_locals(each._expr) for each in extents)
+
+
+def answer_to(condition: Any) -> bool | None:
+    """The truth of a test on numbers and sizes, or None if it can change within a call."""
+    tracing = guards.current.get()
+    return tracing.answer(condition._expr) if tracing and is_local(condition) else bool(condition)
 
 
 def settled(value: Value) -> Any:
@@ -317,6 +380,11 @@ def at_most(extent: int, most: int) -> int:
 def in_order(a: int, b: int) -> tuple[int, int]:
     """The lower and the higher. The guard of either answer includes the sizes where they tie."""
     tracing = guards.current.get()
+    if tracing and is_local(a, b):
+        for lower, higher in (a, b), (b, a):
+            if tracing.proves(apply("le", lower, higher)._expr):
+                return lower, higher
+        return at_most(a, b), at_least(a, b)
     if tracing and not is_number(a, b) and not tracing.holds(apply("le", a, b)._expr):
         a, b = b, a
     return (a, b) if a <= b else (b, a)
@@ -328,6 +396,8 @@ def is_number(*extents: object) -> bool:
 
 def surely(condition: object) -> bool:
     """For a test that refuses arguments. Outside a trace, one that depends on sizes is false."""
+    if (tracing := guards.current.get()) and isinstance(condition, Size) and is_local(condition):
+        return tracing.presume(condition._expr, False)
     is_open = isinstance(condition, Size) and guards.current.get() is None
     return not is_open and bool(condition)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from tensorsched.ir import index
 from tensorsched.ir.expr import TRUE, Expr, Op, is_op
 from tensorsched.ir.extents import ceil_div as ceil_div
-from tensorsched.ir.extents import larger
+from tensorsched.ir.extents import larger, typical
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in
@@ -28,6 +28,8 @@ CACHE_LINE = 64
 # How many simple operations a slow one counts as.
 _OPERATIONS = {**dict.fromkeys(MATH_FUNCTIONS, 16), "div": 6, "sqrt": 8, "floordiv": 16, "mod": 16}
 _STORE_CYCLES = 2
+# A Zen 5 core was measured to read about this much from its second-level cache.
+_BYTES_A_CYCLE, _MOST_BYTES_A_TERM = 24, 8
 # Below this many cycles, waking a second thread costs about as much as it saves.
 PARALLEL_CYCLES = 16_000
 
@@ -81,6 +83,12 @@ def cycles(definition: Definition, lanes: int) -> float:
     """The cycles for the whole stage on one core, if it is fully vectorized."""
     stores = math.prod(definition.shape) * _STORE_CYCLES
     return (points(definition) * operations_per_point(definition) / PER_CYCLE + stores) / lanes
+
+
+def streaming_cycles(definition: Definition) -> float:
+    """The least cycles for a reduction to read its operands, as a matrix times a vector must."""
+    read = sum(typical(array.bytes) for array in definition.inputs)
+    return min(read, points(definition) * _MOST_BYTES_A_TERM) / _BYTES_A_CYCLE
 
 
 def threads_pay(plans: Iterable[Plan], target: Target) -> Expr:

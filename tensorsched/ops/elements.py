@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index as index_algebra
 from tensorsched.ir import make
-from tensorsched.language import Tensor, Value, compute, maximum, reduce_axis, reductions
+from tensorsched.language import Tensor, Value, compute, guards, maximum, reduce_axis, reductions
+from tensorsched.language.local_sizes import has_locals
 from tensorsched.language.sizes import extent_of, is_number, is_one, settled
 from tensorsched.language.value import apply
 
@@ -54,7 +55,10 @@ def stretches(size: int, index: Index) -> bool:
 
 
 def _is_inside(index: Index, size: int) -> bool:
-    return settled(apply("lt", index, size)) is True
+    inside, tracing = apply("lt", index, size), guards.current.get()
+    if tracing and has_locals(inside._expr):
+        return True  # Only an extent that is always 1 stretches, and the read is checked.
+    return settled(inside) is True
 
 
 def within(position: Value, extent: int) -> Value:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensorsched.codegen.module import Module, Parameter, answer_count
 from tensorsched.codegen.native import compile_as_written
+from tensorsched.errors import error_for
 from tensorsched.forks import ProcessLock
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
@@ -128,7 +129,7 @@ def raise_fault(faults: Sequence[str], word: int) -> NoReturn:
     number, index = divmod(word, 1 << FAULT_INDEX_BITS)
     if index >> (FAULT_INDEX_BITS - 1):
         index -= 1 << FAULT_INDEX_BITS
-    raise IndexError(f"index {index} {faults[number - 1]}")
+    raise error_for(faults[number - 1], index)
 
 
 def new_array(parameter: Parameter) -> HostArray:

@@ -40,19 +40,14 @@ def load(
 
 
 def libraries_of(module: Module) -> list[Library]:
-    """The code of each of the module's parts, and last its own."""
-    parts = module.calls.parts if module.calls else (module,)
-    libraries = [Library(each.code, each.entries) for each in parts]
-    if module.calls:
-        imports = {
-            f"part{n}.{entry}": library.address(entry)
-            for n, (part, library) in enumerate(zip(parts, libraries, strict=True))
-            for entry in part.entries
-        }
-        libraries.append(
-            Library(module.code, [x for x in module.entries if x != "ts_setup"], imports)
-        )
-    return libraries
+    """The code of each of the module's parts, and last its own, which has the inlined parts'."""
+    if not module.calls:
+        return [Library(module.code, module.entries)]
+    parts = module.calls.parts
+    apart = {n: Library(x.code, x.entries) for n, x in enumerate(parts) if not x.is_inlined}
+    imports = {f"part{n}.{x}": apart[n].address(x) for n in apart for x in parts[n].entries}
+    own = Library(module.code, [x for x in module.entries if x != "ts_setup"], imports)
+    return [*(apart.get(n, own) for n in range(len(parts))), own]
 
 
 def _entry(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.expr import Buffer, SizeVar, Var
-from tensorsched.ir.extents import evaluated
+from tensorsched.ir.extents import evaluated, sizes_in
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
@@ -69,9 +69,12 @@ def sized_rules(schedule: Schedule, knobs: Knobs, target: Target) -> None:
     if large != aims and any(array.data is not None for array in state.arrays):
         rules.trace_for(large, "packing.")  # The layouts that suit many rows suit a few too.
     main = rules.trace_for(aims, "")
-    versions = [found for size in aims for found in _versions(rules, aims, size, main)]
+    # A size that only moves a place, as a loop's index may, makes no difference to a schedule.
+    in_extents = sizes_in(costs.points(plan.definition) for plan in state.plans.values())
+    extents = [size for size in aims if size in in_extents]
+    versions = [found for size in extents for found in _versions(rules, aims, size, main)]
     kept = sorted(versions, key=lambda version: -version.gain)[:_MAX_VERSIONS]
-    for size in aims:
+    for size in extents:
         if size.lo == 0 and _leaves_no_work(state, aims, size):
             specialize(state, {size.name: (0, 0)})
     for version in sorted(kept, key=lambda version: version.most - version.least):

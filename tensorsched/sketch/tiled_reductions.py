@@ -53,7 +53,10 @@ class EnclosingLoop:
 
 def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> None:
     loops = tiling.loops
-    threads, tile = loops.choose_threads(), choose_tile(tiling)
+    cycles = max(
+        costs.cycles(loops.definition, loops.lanes), costs.streaming_cycles(loops.definition)
+    )
+    threads, tile = loops.choose_threads(cycles), choose_tile(tiling)
     if len(loops.reducing) > 1 and not tiling.window and tiling.sliding_reads(loops.reducing[-1]):
         # If the sliding loop were innermost and unrolled, the elements that neighbouring rows share
         # would be kept in registers that the totals need. So it changes places with the next loop.

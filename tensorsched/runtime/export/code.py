@@ -6,8 +6,10 @@ import zlib
 from collections.abc import Iterable
 
 from tensorsched import limits
+from tensorsched.codegen import heap
 from tensorsched.codegen.module import UNFIT, Module, answer_count
 from tensorsched.codegen.native import compile_object
+from tensorsched.errors import names_its_error
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.runtime import sources
@@ -25,6 +27,8 @@ def object_code(name: str, llvm_ir: str, module: Module, header: bytes, target: 
     kernels = llvm_ir.replace("define i64 @ts_run(", f"define hidden i64 @{name}.entry(")
     kernels = kernels.replace("define i64 @ts_sizes(", f"define hidden i64 @{name}.sizes(")
     kernels = kernels.replace("define i64 @ts_setup(", "define internal i64 @ts_setup(")
+    for declaration in heap.DECLARATIONS:  # The runtime has these too, and LLVM takes each once.
+        kernels = kernels.replace(declaration, "")
     pool = sources.pool_source(target.arch, for_linker=True)
     runtime = [
         pool.replace("define void @ts_", "define internal void @ts_"),
@@ -94,7 +98,7 @@ def _tables(name: str, module: Module, header: bytes, target: Target) -> str:
         return f"{{{''.join(f'i32 {each}, ' for each in probe)}ptr {text(message)}}}"
 
     unknown = "this number is not a status"
-    faults = [f"an index {fault}" for fault in module.faults]
+    faults = [fault if names_its_error(fault) else f"an index {fault}" for fault in module.faults]
     places = (
         f"{{i1 {setup_only:d}, i64 {at}}}" for setup_only, at in weights.layout_of(module).places
     )
