@@ -49,16 +49,20 @@ from tensorsched.schedule import Schedule, instruction
 if TYPE_CHECKING:
     from tensorsched.frontends.jit import jit
     from tensorsched.frontends.onnx import from_onnx
+    from tensorsched.frontends.regions.functions import cond, fori_loop, while_loop
     from tensorsched.graph.devices import DeviceSpec, device
     from tensorsched.runtime.export import load
 else:
     # These are loaded when they are first used.
     _LATER = {
         "DeviceSpec": "graph.devices",
+        "cond": "frontends.regions.functions",
         "device": "graph.devices",
+        "fori_loop": "frontends.regions.functions",
         "from_onnx": "frontends.onnx",
         "jit": "frontends.jit",
         "load": "runtime.export",
+        "while_loop": "frontends.regions.functions",
     }
 
     def __getattr__(name: str) -> object:
@@ -86,6 +90,7 @@ __all__ = [
     "build",
     "ceil",
     "compute",
+    "cond",
     "constant",
     "cos",
     "device",
@@ -94,6 +99,7 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "fori_loop",
     "from_onnx",
     "instruction",
     "isnan",
@@ -122,4 +128,5 @@ __all__ = [
     "trunc",
     "update",
     "where",
+    "while_loop",
 ]

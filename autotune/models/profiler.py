@@ -103,7 +103,8 @@ def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:
             least = max(work.flops / peaks[each.target.name], work.bytes / bandwidth(size, 0))
             share = min(least / seconds, 1)
         labels = each.kernel.labels
-        found.append(KernelTime(labels, each.device, seconds, work.flops, work.bytes, share))
+        seconds, flops = seconds * each.repeats, work.flops * each.repeats
+        found.append(KernelTime(labels, each.device, seconds, flops, work.bytes, share))
     return found
 
 

@@ -95,8 +95,10 @@ def tune_model(
     kernels_of = unrunnable_kernels if is_elsewhere else bound_kernels
     others = (kernel for _, *rest in probed for call in rest for kernel in kernels_of([call]))
     tasks, trials = _tasks(kernels_of(calls), others, is_elsewhere), 0
-    # A rematch times a model at one shape, so its verdict would not hold for a range.
-    has_rematch = cluster is None and not any(call.computation.sizes for call in calls)
+    # A rematch steps through a model at one shape, so it suits no range of sizes and no loop.
+    has_rematch = cluster is None and not any(
+        x.computation.sizes or x.has_control_flow for x in calls
+    )
     untuned = sum(task.seconds for task in tasks)
 
     def run(task: Task, allowed: float) -> float:

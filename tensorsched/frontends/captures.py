@@ -68,7 +68,7 @@ class Captures:
         self.generators: list[Any] = []
         # For each name, how many more times the code reads it than it assigns to it.
         self.surplus_reads: Counter[str] = Counter()
-        self._package = getattr(inspect.getmodule(function), "__name__", "").partition(".")[0]
+        self._package = package_of(function)
         self._attribute_names = set(_IMPLICIT_NAMES)
         self._seen: dict[int, object] = {}
         self._closures: Counter[types.CodeType] = Counter()
@@ -137,14 +137,7 @@ class Captures:
                 self._note_randomness(value)
 
     def _is_library(self, value: object) -> bool:
-        """Whether it belongs to an installed package other than the function's own."""
-        package = _module_of(value).partition(".")[0]
-        path = getattr(sys.modules.get(package), "__file__", None) or ""
-        if "site-packages" in path or "dist-packages" in path:
-            return package != self._package
-        if package in sys.stdlib_module_names:
-            return not path or path.startswith(_STANDARD_LIBRARY)
-        return package == "tensorsched"
+        return is_library(value, self._package)
 
     def _note_randomness(self, value: Any) -> None:
         is_method = type(value) in (types.MethodType, types.BuiltinMethodType)
@@ -203,6 +196,19 @@ class Captures:
             self._add([found])
         else:
             self._unnamed.setdefault(name, []).append(found)
+
+
+def package_of(function: object) -> str:
+    return getattr(inspect.getmodule(function), "__name__", "").partition(".")[0]
+
+
+def is_library(value: object, own_package: str) -> bool:
+    """Whether it belongs to an installed package other than the traced function's own."""
+    package = _module_of(value).partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    if package == "tensorsched" or "site-packages" in path or "dist-packages" in path:
+        return package != own_package or package in ("tensorsched", "numpy")
+    return package in sys.stdlib_module_names and (not path or path.startswith(_STANDARD_LIBRARY))
 
 
 def _items(found: Found) -> Iterator[Found]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorsched import limits
 from tensorsched.frontends.trees import LEAVES, Form
+from tensorsched.graph.flow import Flow
 from tensorsched.graph.ir import Graph
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Expr, SizeVar, is_op
@@ -122,7 +123,7 @@ def symbolic(shapes: Shapes, sizes: Mapping[Place, SizeVar]) -> tuple[Shapes, di
     return general, example
 
 
-def simplified(graph: Graph, assumed: Guards) -> tuple[Graph, Expr]:
+def simplified(graph: Graph | Flow, assumed: Guards) -> tuple[Graph | Flow, Expr]:
     """The graph with all that the guards tell of single sizes built in, and the other guards."""
     guard = make.all_of(assumed.conditions)
     while values := _solved(guard) or within(sizes_in([guard]), split_ranges(guard)[0]):
@@ -151,7 +152,7 @@ def _solved(guard: Expr) -> dict[SizeVar, int]:
 class Reach:
     """The calls that a graph with sizes serves."""
 
-    def __init__(self, graph: Graph, guard: Expr) -> None:
+    def __init__(self, graph: Graph | Flow, guard: Expr) -> None:
         self._inputs, self._guard = graph.inputs, guard
         self._sources = size_sources(graph.inputs, graph.distinct_sizes)
 

@@ -6,27 +6,34 @@ read those objects' private fields. These are functions and not methods, so that
 users hold get no new attributes.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensorsched import records
 from tensorsched.builder import Trace, build
 from tensorsched.codegen.module import Module
+from tensorsched.errors import RAISABLE
 from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.jit import Jitted
 from tensorsched.frontends.trees import Examples
 from tensorsched.graph.compiled import Compiled, Part
+from tensorsched.graph.flow import Flow
+from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.graph.link import is_small
 from tensorsched.ir.expr import SizeVar
-from tensorsched.ir.extents import as_extent, evaluated
+from tensorsched.ir.extents import as_extent, evaluated, sizes_in
 from tensorsched.language.arguments import size_sources
 from tensorsched.language.definition import Array, Computation
 from tensorsched.language.elementwise import Values
-from tensorsched.language.resizing import shapes_at
+from tensorsched.language.resizing import shapes_at, specialized
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime import stepper
 from tensorsched.runtime.entry import HostArray
@@ -52,6 +59,10 @@ class GraphCall:
         """The whole graph."""
         return self.graph._graph
 
+    @property
+    def has_control_flow(self) -> bool:
+        return isinstance(self.computation, Flow)
+
     def allows(self, sizes: Mapping[str, int]) -> bool:
         """Whether the graph is right at these sizes. Its trace may have put limits on them."""
         return self._reach.includes(shapes_at(self.computation.inputs, sizes))
@@ -71,7 +82,8 @@ class BoundKernel:
     """A kernel of a model, bound to its buffers so that `run` calls it alone.
 
     `arguments` are the values that reach it, or that reach the first kernel with the same `key`.
-    `sizes` has the value in this call of each size of `computation`.
+    `sizes` has the value in this call of each size of `computation`. `repeats` is about how often
+    the loops around it run it.
     """
 
     kernel: FusedKernel
@@ -82,6 +94,7 @@ class BoundKernel:
     target: Target
     run: Callable[[], object]
     sizes: Mapping[str, int] = field(default_factory=dict)
+    repeats: int = 1
 
 
 def calls_of(
@@ -116,6 +129,8 @@ def bound_kernels(
             inputs = [values[array] for array in part.segment.reads]
             if part.target.gpu:
                 bound += _built_separately(part, inputs)
+            elif call.has_control_flow:
+                bound += _on_made_up_values(part, inputs)
             else:
                 bound += _from_module(part, inputs, traces)
             if part is not compiled._parts[-1]:
@@ -207,6 +222,30 @@ def _from_module(
     return bound
 
 
+def _on_made_up_values(part: Part, inputs: list[Values]) -> list[BoundKernel]:
+    """A flow cannot be stepped through. So each kernel is built alone, and gets arrays of ones or
+    zeros, with the typical value of each local size."""
+    sizes, bound = _sizes_of(part, inputs), []
+    for kernel, repeats in MemoryPlan(part.graph, part.kernels).repeats(sizes).items():
+        each = _bound(part, kernel, sizes, lambda: None)
+        own = each.computation
+        built = specialized(own, each.sizes) if own.sizes else own
+        given = [*map(Tensor, built.inputs)], [*map(Tensor, built.outputs)]
+        arguments = [np.full(x.shape, x.dtype.is_float, x.dtype.numpy) for x in built.inputs]
+        run = functools.partial(
+            _run_anyway, build(*given, target=part.target.name, log=part.log), arguments
+        )
+        # A small kernel is inlined, so the time of a call says nothing about it.
+        bound.append(replace(each, run=run, repeats=1 if is_small(own) else repeats))
+    return bound
+
+
+def _run_anyway(kernel: Callable[..., object], arguments: Sequence[Values]) -> None:
+    """Made-up values may fail the program's own checks."""
+    with contextlib.suppress(*RAISABLE.values()):
+        kernel(*arguments)
+
+
 def _built_separately(part: Part, inputs: list[Values]) -> list[BoundKernel]:
     """For a GPU, each kernel is built alone and is given the results of those before it."""
     values = dict(zip(part.graph.inputs, inputs, strict=True))
@@ -236,6 +275,7 @@ def _bound(
     """With no arguments yet. `sizes` are the graph's."""
     computation, meanings = with_own_sizes(kernel.declared({})[0])
     pairs = zip(computation.distinct_sizes, meanings, strict=True)
+    sizes = {x: x.typical or x.lo for x in sizes_in(meanings)} | dict(sizes)
     own = {size.name: evaluated(as_extent(meaning), sizes) for size, meaning in pairs}
     device = part.segment.device.spec.to_string()
     key = kernel.key(computation)

@@ -18,21 +18,18 @@ from tensorsched.frontends import outer_state
 from tensorsched.frontends.captures import Captures, Digests
 from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.entries import Signature as Signature
-from tensorsched.frontends.generalization import (
-    Names,
-    simplified,
-)
-from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
-from tensorsched.frontends.numpy.variables import current_place
+from tensorsched.frontends.generalization import Names
+from tensorsched.frontends.numpy.tracing import Trace
+from tensorsched.frontends.python.calls import called
 from tensorsched.frontends.randomness import traced_without_noise
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.statics import RecentStatics, Static
+from tensorsched.frontends.tracer import Tracer
 from tensorsched.frontends.trees import Examples, form_of, forms_of
 from tensorsched.graph.compiled import Compiled, Options
 from tensorsched.graph.devices import ANYWHERE, requested
 from tensorsched.graph.passes import Switches, chosen
 from tensorsched.ir.expr import SizeVar
-from tensorsched.language.guards import Guards
 from tensorsched.language.tensor import traced_as
 
 Function = Callable[..., Any]
@@ -54,7 +51,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if traced_as.get():  # Inside another traced function, this one is part of that graph.
-            return self._function(*args, **kwargs)
+            return called(self._function, *args, **kwargs)
         arrays: list[Any] = []
         entry = self._entry(self._signature(args, kwargs, arrays))
         if entry.changes_containers:
@@ -149,36 +146,27 @@ class Jitted:
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
     ) -> Specialization:
         """`example` has a value for each size in the signature."""
-        assumed = Guards(example or {}, current_place)
         forms, keywords, _ = signature
-        count, names = len(forms) - len(keywords), self._argument_names(signature)
-
-        def function(*values: object) -> object:
-            named = dict(zip(keywords, values[count:], strict=True))
-            return self._function(*values[:count], **named)
-
-        def trace_once() -> Trace:
-            with tracing():
-                return trace(function, forms, names, assumed if example else None)
-
+        names = self._argument_names(signature)
+        tracer = Tracer(self._function, forms, names, keywords, example or {}, self._options)
         before = self._captures(signature)
         frozen, glance = before.digests(), before.digests(at_a_glance=True)
         label = getattr(self, "__name__", "the function")
         earlier = [each.frozen for each in self._entries.loaded()]
         outer_state.warn_of_changes(label, frozen, earlier)
-        try:
-            traced = traced_without_noise(trace_once, before, label)
-        finally:
-            outer_state.refuse_traced_stores(before, after := self._captures(signature))
-        outer_state.warn_of_writes(label, before, after)
+
+        def traced(must_unroll: str) -> Trace:
+            try:
+                return traced_without_noise(lambda: tracer.trace(must_unroll), before, label)
+            finally:
+                outer_state.refuse_traced_stores(before, self._captures(signature))
+
+        trace, compiled = tracer.compiled(traced)
+        outer_state.warn_of_writes(label, before, after := self._captures(signature))
         # What the function changes by itself must not be reported again at its next trace.
         frozen = {x: digest for x, digest in frozen.items() if after.is_as_in(before, x)}
         glance = {x: digest for x, digest in glance.items() if x in frozen}
-        graph, guard = simplified(traced.graph, assumed)
-        with tracing():  # A user's pass may use NumPy's functions on tensors too.
-            compiled = Compiled(graph, self._options, guard, traced.changed)
-        traced = traced._replace(graph=graph)
-        return Specialization(forms, traced, compiled, frozen, glance, next(_clock), assumed)
+        return Specialization(forms, trace, compiled, frozen, glance, next(_clock))
 
 
 def _named_like(function: object) -> object:

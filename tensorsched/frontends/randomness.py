@@ -17,6 +17,7 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.captures import Captures
 from tensorsched.frontends.numpy.tracing import Trace
+from tensorsched.graph.flow import text_of
 from tensorsched.language import serial
 
 _MEND = (
@@ -72,7 +73,7 @@ def _plain(state: Any) -> object:
 
 def _are_equal(first: Trace, second: Trace) -> bool:
     graphs = first.graph, second.graph
-    if first.result != second.result or len(set(map(serial.key_of, graphs))) > 1:
+    if first.result != second.result or len({text_of(x, serial.key_of) for x in graphs}) > 1:
         return False
     pairs = zip(*(graph.constant_values for graph in graphs), strict=True)
     return all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)

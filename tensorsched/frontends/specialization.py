@@ -13,7 +13,6 @@ from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.numpy.tracing import Trace
 from tensorsched.frontends.trees import Form, assembled
 from tensorsched.graph.compiled import Compiled
-from tensorsched.language.guards import Guards
 
 
 class Specialization:
@@ -32,9 +31,8 @@ class Specialization:
         frozen: Digests,
         glance: Digests,
         last_use: int,
-        assumed: Guards,
     ) -> None:
-        self.reach, self.assumed = Reach(traced.graph, compiled._guard), assumed
+        self.reach, self.assumed = Reach(traced.graph, compiled._guard), traced.assumed
         self._forms, self._traced, self.compiled, self.frozen = forms, traced, compiled, frozen
         self._glance, self.changes_containers = glance, traced.containers is not None
         self.last_use, self._compiling = last_use, ProcessLock()
@@ -47,7 +45,7 @@ class Specialization:
     def call(self) -> Callable[..., Any]:
         with self._compiling.held():
             run = self.compiled._run
-        forms, (_, result, changed, containers, check_numbers) = self._forms, self._traced
+        forms, (_, result, changed, containers, check_numbers, _) = self._forms, self._traced
         if not (changed or containers or check_numbers):
             if result[0] is np.ndarray:
                 return lambda *arrays: run(*arrays)[0]

@@ -34,6 +34,13 @@ class Leaf(NamedTuple):
     path: str
 
 
+class Deferred:
+    """In a trace, an array that is computed only if it is needed as one."""
+
+    def array(self) -> Any:
+        raise NotImplementedError
+
+
 class Examples(list[Any]):
     """The arguments of a call that will not be run, among which placeholders may stand."""
 
@@ -91,7 +98,7 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
         return kind, None, forms_of(value, arrays)
     if value is None or kind is bool or isinstance(value, str):
         return None, value, kind
-    if isinstance(value, Size) and (convert := as_operand.get()):
+    if isinstance(value, Size | Deferred) and (convert := as_operand.get()):
         return form_of(convert(value), arrays)
     if isinstance(value, Tensor) and not traced_as.get():  # a placeholder, in place of an example
         if type(arrays) is not Examples:

@@ -253,7 +253,7 @@ def test_bad_indices_name_their_own_gather():
 
 
 def into_numpy(x):
-    return np.add(x, 1, out=np.zeros((2, 3)))
+    return np.add(x, 1, out=X)
 
 
 def stale_reshape(x):
@@ -263,18 +263,16 @@ def stale_reshape(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "cannot branch on it. Use np.where"),
+        (lambda x: sorted([x.sum(), x.max()]), "cannot branch on it here. Use ts.cond"),
+        (lambda x: x if x.sum() > 0 else x[0], r"may be float.*\[2, 3\] or float.*\[3\]"),
         (lambda x: np.fft.fft(x), "numpy.fft.fft cannot be traced"),
         (lambda x: np.spacing(x), "the ufunc spacing cannot be traced"),
         (lambda x: np.stack([x], casting="no"), "unexpected keyword argument 'casting'"),
-        (lambda x: x[x > 0], "depends on data"),
-        (lambda x: np.asarray(x), "Leave out np.asarray"),
-        (lambda x: X[x.astype(int)], r"ts.constant\(table\)"),
-        (lambda x: float(x[0, 0]), "no Python number"),
+        (lambda x: [*map(np.asarray, [x])], "Leave out np.asarray"),
+        (lambda x: complex(x[0, 0]), "no Python number"),
         (lambda x: x.tolist(), "tolist cannot be traced"),
         (lambda x: x + x.T, r"shapes \(2, 3\), \(3, 2\) do not broadcast"),
-        (into_numpy, "np.zeros_like"),
-        (lambda x: x[x > 0].sum(), "depends on data"),
+        (into_numpy, "from outside the function"),
         (stale_reshape, "may share memory"),
     ],
 )

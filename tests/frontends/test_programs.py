@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frontends import hard_programs, programs, write_programs
+from tests.frontends import control_programs, hard_programs, programs, write_programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -19,6 +19,10 @@ def test_programs_with_hard_values_and_state_agree_with_numpy(first):
 def test_programs_that_write_agree_with_numpy():
     for seed in range(20):
         write_programs.check(seed)
+
+
+def test_programs_with_loops_and_branches_agree_with_numpy():
+    assert [*map(control_programs.check, range(10))].count("agreed") >= 8
 
 
 def test_every_template_is_drawn():

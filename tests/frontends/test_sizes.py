@@ -83,7 +83,7 @@ def test_broadcasting_sizes_of_one():
 
 def test_one_warning_names_the_line_that_needs_a_number():
     def total(x):
-        return sum(x[n] for n in range(x.shape[0]))
+        return np.stack([x[n] for n in range(x.shape[0])])
 
     line = total.__code__.co_firstlineno + 1
     with pytest.warns(RuntimeWarning, match=f"test_sizes.py:{line} needs the number") as seen:

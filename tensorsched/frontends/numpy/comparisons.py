@@ -6,6 +6,10 @@ import numpy as np
 
 from tensorsched.frontends.numpy.operands import Table, array, by_name, floats
 from tensorsched.frontends.numpy.variables import is_weak, size_as_operand
+from tensorsched.language.sizes import is_number
+
+# Up to this many test elements, comparing with each in vectors beats a binary search.
+_FEW = 64
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
@@ -35,8 +39,14 @@ def isin(
     *,
     kind: str | None = None,
 ) -> Any:
-    """Each element meets each test element. `assume_unique` and `kind` change no result."""
-    found = (array(element)[..., None] == array(test_elements).ravel()).any(-1)
+    """`assume_unique` and `kind` change no result."""
+    x, others = array(element), array(test_elements).ravel()
+    if is_number(*others.shape) and others.size <= _FEW:
+        found = (x[..., None] == others).any(-1)
+    else:
+        places = np.searchsorted(others := np.sort(others), x)
+        padded = np.concatenate([others, np.zeros_like(others, shape=1)])
+        found = (places < others.size) & (padded[places] == x)
     return (~found if invert else found).as_array()
 
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.measuring import as_length
 from tensorsched.frontends.numpy.operands import Table, by_name
 from tensorsched.frontends.numpy.variables import Variable, dtype_of, variable
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.language import Tensor, Value, compute, update
 from tensorsched.language import functions as f
+from tensorsched.language.sizes import is_number
 from tensorsched.ops import checks
 from tensorsched.ops.searching import count_leading
 
@@ -90,11 +92,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Variable:
         raise TypeError(f"bincount counts integers, got {values.dtype}")
     if (known := values._array.data) is not None:
         minlength = len(np.bincount(known, minlength=minlength))
-    elif not minlength:
-        raise ComputeError(
-            "the length of np.bincount's result depends on data. Give a minlength that is greater "
-            "than every value."
-        )
+    elif is_number(minlength := as_length(minlength)) and not minlength:
+        highest: Any = np.max(ufuncs.astype(values, "int64"), initial=-1)  # type: ignore[call-overload]
+        minlength = as_length(highest + 1)
     bins: Tensor = ufuncs.astype(values, "uint8") if values.dtype == "bool" else values
     if dtype_of(values).kind == "i":  # A negative value must not count from the end.
         bins = ufuncs.mapped("bins", lambda n: f.where(n < 0, minlength, n.astype("int64")), values)

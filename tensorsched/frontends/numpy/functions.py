@@ -23,6 +23,7 @@ from tensorsched.frontends.numpy import (
     putting,
     quantiles,
     reductions,
+    sets,
     sorting,
     stacking,
     statistics,
@@ -80,6 +81,7 @@ KINDS: dict[str, Table] = {
     "Sampled values": calculus.FUNCTIONS,
     "Searching and counting": counting.FUNCTIONS,
     "Sorting": sorting.FUNCTIONS,
+    "Lengths from data": sets.FUNCTIONS,
     "Quantiles": quantiles.FUNCTIONS,
     "Views": {
         **{name: partial(_view, _of_numpy(name)) for name in _VIEWS},

@@ -9,10 +9,12 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
-from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, variable
+from tensorsched.frontends.numpy.measuring import as_length, typical_number
+from tensorsched.frontends.numpy.operands import array, holds_tensors
+from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, notes, variable
 from tensorsched.frontends.numpy.views import along_axis, sliced, write_points
 from tensorsched.language import Tensor, Value, compute, reducer
-from tensorsched.language.sizes import is_number
+from tensorsched.language.sizes import is_local, is_number
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read, stretches
 
@@ -31,14 +33,25 @@ def _given(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def _items(key: Any) -> list[Any]:
-    """With each known mask as the indices that it picks, and with an ellipsis."""
+def _items(key: Any, keeps_mask: bool = True) -> list[Any]:
+    """With masks as the indices that they pick, and with an ellipsis.
+
+    A traced mask may be kept, if it is the only array.
+    """
     items: list[Any] = []
-    for item in _given(key):
+    given = [each.array() if isinstance(each, Selection) else each for each in _given(key)]
+    keeps_mask &= sum(_is_array(x) and getattr(x, "formula", None) is None for x in given) == 1
+    item: Any
+    for item in given:
+        if isinstance(item, Variable) and item.formula is not None and item.kind is int:
+            item = item.formula
+        if isinstance(item, list | tuple) and holds_tensors(item):
+            item = array(item)
         if _is_array(item) and not isinstance(item, Tensor):
             item = np.asarray(item, None if np.size(item) else np.int64)
         is_known_mask = isinstance(item, np.ndarray) and item.dtype.kind == "b"
-        items += np.nonzero(item) if is_known_mask else [item]
+        is_listed = is_known_mask or (is_traced_mask(item) and not keeps_mask)
+        items += np.nonzero(item) if is_listed else [item]
     return items if any(item is ... for item in items) else [*items, ...]
 
 
@@ -91,20 +104,24 @@ class _Picks:
 
     @classmethod
     def of(cls, x: Variable, key: Any) -> "_Picks":
-        items = _items(key)
-        has_mask = any(
+        items = _items(key, keeps_mask=False)
+        is_known = not any(isinstance(each, Tensor) or is_local(each) for each in items)
+        has_mask = is_known and any(
             np.asarray(each).dtype == bool
             for each in _given(key)
             if _is_array(each) and not isinstance(each, Tensor)
         )
-        if not any(isinstance(each, Tensor) for each in items) and (
-            has_mask or is_number(*x.shape)
-        ):
+        if is_known and (has_mask or is_number(*x.shape)):
             np.empty(x.shape, np.dtype([]))[key]  # NumPy checks the key, on elements of no bytes.
         picking = [
             n for n, each in enumerate(items) if _is_array(each) or hasattr(each, "__index__")
         ]
+        if not any(np.ndim(each) for each in items if _is_array(each)):
+            # Among scalars, a known integer means the same as a slice, which needs no check.
+            picking = [n for n in picking if _is_array(items[n])] or picking
         cut = sliced(x, [slice(None) if n in picking else each for n, each in enumerate(items)])
+        kept = [n for n, x in enumerate(items) if n in picking or not hasattr(x, "__index__")]
+        items, picking = [items[n] for n in kept], [*map(kept.index, picking)]
         gap = next(n for n, item in enumerate(items) if item is ...)
         axes = [n if n < gap else n + cut.ndim - len(items) for n in picking]
         # The picked axes stay in their place only if nothing stands between them.
@@ -134,6 +151,7 @@ def _table(x: Tensor, axis: int, indices: Any) -> Tensor:
     if (
         known is not None
         and known.size
+        and not is_local(size)
         and not (-size <= int(known.min()) and int(known.max()) < size)
     ):
         raise IndexError(f"an index is out of range for axis {axis}, which has size {size}")
@@ -141,6 +159,8 @@ def _table(x: Tensor, axis: int, indices: Any) -> Tensor:
 
 
 def _fitted(value: Any, shape: Sequence[int], dtype: str) -> Variable:
+    if isinstance(value, list | tuple):
+        value = array(value) if holds_tensors(value) else value
     while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
         value = value[0]
     return ufuncs.full(shape, value, dtype)
@@ -154,9 +174,9 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
     if is_known_mask and not isinstance(value, Selection) and not np.ndim(value):
         key = variable(key)
     items = _items(key)
-    if any(map(is_traced_mask, items)):
-        Selection.of(x, items).write(value)
-    elif any(map(_is_array, items)):
+    if any(map(is_traced_mask, items)) and Selection.of(x, items).write(value):
+        return
+    if any(map(_is_array, items)):
         _Picks.of(x, key).write(value)
     else:
         view = sliced(x, items)
@@ -166,10 +186,7 @@ def set_item(x: Variable, key: Any, value: Any) -> None:
 def combine_at(ufunc: np.ufunc, x: Any, key: Any, value: Any = None) -> None:
     """`ufunc.at`: an element that the key picks several times is changed each time."""
     if not isinstance(x, Variable):
-        raise ComputeError(
-            f"{ufunc.__name__}.at cannot write traced values into one of NumPy's own arrays. Make "
-            "the array with np.zeros_like(x) or np.zeros(shape, like=x)."
-        )
+        x = notes.get().host_arrays.for_writing(x, is_traced=True)
     own, needed = dtype_of(x), ufuncs.result_type(x, 0 if value is None else value)
     # Where the value is narrowed first, only arithmetic that wraps or rounds gives the same.
     commutes = own == needed or own.kind == "f" or ufunc not in (np.maximum, np.minimum)
@@ -212,6 +229,10 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     x, along = along_axis(a, axis)
+    if isinstance(repeats, Tensor) or is_local(repeats):
+        ends = np.cumsum(np.broadcast_to(array(repeats), x.shape[along]))
+        length = as_length(np.max(ends, initial=0), 2 * typical_number(x.shape[along]))
+        return take(x, np.searchsorted(ends, np.arange(length, like=ends), "right"), along)
     if np.ndim(repeats):
         return take(x, np.arange(x.shape[along]).repeat(repeats), along)
     times = operator.index(repeats)

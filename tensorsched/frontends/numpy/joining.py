@@ -12,6 +12,7 @@ from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.indexing import get_item
+from tensorsched.frontends.numpy.measuring import as_size
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.numpy.views import reshape, viewed
 from tensorsched.ir import index, make
@@ -112,7 +113,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     shifts = [0] * x.ndim
     steps, axes = checks.listed(shift), checks.listed(axis)
     for n, along in np.broadcast(range(len(steps)), axes):
-        step = int(steps[n]) if is_number(steps[n]) else steps[n]
+        step = int(step) if is_number(step := as_size(steps[n])) else step
         shifts[normalize_axis_index(along, x.ndim)] += step
 
     def element(*i: Value) -> Value:

@@ -8,32 +8,53 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.measuring import as_length
 from tensorsched.frontends.numpy.operands import Table, array, by_name
 from tensorsched.frontends.numpy.variables import fresh, is_weak, size_as_operand, variable
 from tensorsched.frontends.numpy.views import broadcast_to, reshape
-from tensorsched.language import compute
+from tensorsched.language import Tensor, compute
 from tensorsched.language.promotion import element_type
-from tensorsched.language.sizes import Size, at_least, is_number
+from tensorsched.language.sizes import Size, at_least, is_local, is_number
 from tensorsched.ops import checks
 
 
 def _filled(value: int, shape: Any, dtype: Any = float, order: str = "C") -> Any:
-    return ufuncs.full(shape, value, dtype or float, order)
+    new = ufuncs.full(shape, value, dtype or float, order)
+    new.is_dense = order == "C"
+    return new
 
 
 def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     return ufuncs.full_like(a, value, dtype, shape=shape)
 
 
+def _is_whole(number: Any) -> bool:
+    return (
+        number.dtype != "float64"
+        if isinstance(number, Size)
+        else isinstance(number, int | np.integer)
+    )
+
+
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
-    """NumPy calls this only if it is given `like=`. Then whole bounds may be sizes."""
     start, stop = (0, start) if stop is None else (start, stop)
-    bounds = start, stop, step
-    if is_number(*bounds) or not all(isinstance(each, int | Size) for each in bounds):
-        return variable(np.arange(*bounds, dtype=dtype)).as_array()
-    count = at_least(-((start - stop) // step), 0)
-    ramp = compute(count, lambda i: (start + i * step).astype(dtype or "int64"), name="arange")
-    return variable(ramp).as_array()
+    given = start, stop, step
+    bounds: Any = [x if getattr(x, "formula", None) is None else x.formula for x in given]
+    start, stop, step = bounds
+    if not is_number(*bounds) and all(map(_is_whole, bounds)):
+        count = at_least(-((start - stop) // step), 0)
+        ramp: Any = compute(
+            count, lambda i: (start + i * step).astype(dtype or "int64"), name="arange"
+        )
+        return variable(ramp).as_array()
+    if not any(isinstance(each, Tensor) or is_local(each) for each in bounds):
+        numbers: Any = [x if is_number(x) else x._number() for x in bounds]
+        return variable(np.arange(*numbers, dtype=dtype)).as_array()
+    wide = np.result_type(ufuncs.result_type(*bounds), "int64")
+    start, stop, step = (array(each).astype(wide) for each in bounds)
+    count = np.ceil((stop - start) / step) if wide.kind == "f" else -((start - stop) // step)
+    ramp = _arange(as_length(np.maximum(count.astype("int64"), 0))) * step + start
+    return ramp.astype(dtype or wide)
 
 
 def linspace(
@@ -45,7 +66,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    num = checks.extent(num, "linspace's num", 0)
+    num = checks.extent(as_length(num), "linspace's num", 0)
     ends = [each if is_weak(each) else array(each) for each in map(size_as_operand, (start, stop))]
     work = ufuncs.result_type(*ends, 1.0)
     first, last = (array(each).astype(work) for each in ends)

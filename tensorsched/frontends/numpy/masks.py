@@ -1,55 +1,69 @@
-"""`x[mask]` for a traced mask, as far as its length is not needed.
+"""`x[mask]` for a traced mask, which is gathered only if its length is needed.
 
 Statements such as `a[a < 0] *= 0.1` and `a[m] = b[m] + 1` only work on the selected elements one by
 one, and then put them back. So a selection keeps all the elements, and the write keeps the old ones
-where the mask is false.
+where the mask is false. Sums and means skip the others in the same way.
 """
 
-from typing import Any, NoReturn
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import ufuncs
-from tensorsched.frontends.numpy.variables import Variable, current_place, dtype_of, fresh, variable
-from tensorsched.frontends.numpy.views import sliced
-from tensorsched.graph.structure import redirected
-from tensorsched.language import Tensor
-from tensorsched.language.definition import Array, meaning_of
-
-# Two masks that are written out apart are compared through this many operators.
-_COMPARED_DEPTH = 8
-_NO_LENGTH = (
-    "the size of x[mask] depends on data, so it can only be changed element by element and "
-    "written back under the same mask. Otherwise use np.where(mask, x, 0)."
+from tensorsched.frontends.numpy import compaction, measuring, ufuncs
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    current_place,
+    dtype_of,
+    fresh,
+    notes,
+    variable,
 )
+from tensorsched.frontends.numpy.views import reshape, sliced
+from tensorsched.frontends.trees import Deferred
+from tensorsched.language import Tensor, compute
+from tensorsched.language.sizes import is_one
+
+_SKIPPING = np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all
 
 
 def is_traced_mask(item: object) -> bool:
     return isinstance(item, Tensor) and item.dtype == "bool"
 
 
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise ComputeError(_NO_LENGTH)
+class _NeedsLength(Exception):
+    """The work cannot be done on all the elements."""
 
 
-class Selection(NDArrayOperatorsMixin):
+def _gathered(operand: Any) -> Any:
+    if type(operand) in (list, tuple):
+        return type(operand)(map(_gathered, operand))
+    return operand.array() if isinstance(operand, Selection) else operand
+
+
+def _forwarded(function: Any) -> Callable[..., Any]:
+    return lambda self, *args: function(self.array(), *args)
+
+
+class Selection(NDArrayOperatorsMixin, Deferred):
     """The elements of `whole` where `mask` holds. The mask's axes are followed by `after` others.
 
     If NumPy would move the selected axis to the front, `is_moved` is set.
     """
 
     def __init__(self, whole: Variable, mask: Variable, after: int, is_moved: bool) -> None:
-        self.whole, self._mask, self._after, self._is_moved = whole, mask, after, is_moved
+        self._whole, self._mask, self._after, self._is_moved = whole, mask, after, is_moved
+        self._scope, self._before = notes.get().scope, whole.ndim - mask.ndim - after
+        self._dense: Variable | None = None
         self._place = current_place()
 
     @classmethod
     def of(cls, x: Variable, items: list[Any]) -> "Selection":
         """`whole` is a view of `x`. `items` have one ellipsis, and no array but one mask."""
-        (at, *others) = (n for n, item in enumerate(items) if isinstance(item, Tensor | np.ndarray))
-        if others or not is_traced_mask(items[at]):
-            _refuse()
+        at = next(n for n, item in enumerate(items) if is_traced_mask(item))
         mask = fresh(items[at])
         whole = sliced(x, [*items[:at], *[slice(None)] * mask.ndim, *items[at + 1 :]])
         kept = [item is None or isinstance(item, slice) for item in items]
@@ -64,12 +78,53 @@ class Selection(NDArrayOperatorsMixin):
 
     def read(self) -> "Selection":
         """As `x[mask]` is, a copy."""
-        return self._with(fresh(self.whole))
+        return self._with(fresh(self._whole))
 
-    def write(self, value: Any) -> None:
-        wide = sliced(self._mask, [..., *[None] * self._after])
-        new = ufuncs.full(self.whole.shape, self._spread(value), self.whole.dtype)
-        self.whole.write(ufuncs.where(wide, new, self.whole))
+    def write(self, value: Any) -> bool:
+        """False if the value has an element for each selected one, and so nothing was written."""
+        try:
+            new = ufuncs.full(self._whole.shape, self._spread(value), self._whole.dtype)
+        except _NeedsLength:
+            return False
+        self._whole.write(ufuncs.where(self._wide_mask, new, self._whole))
+        return True
+
+    @property
+    def _wide_mask(self) -> Variable:
+        return sliced(self._mask, [..., *[None] * self._after])
+
+    @property
+    def _axis(self) -> int:
+        return 0 if self._is_moved else self._before
+
+    def array(self) -> Variable:
+        """It is gathered in the scope that made the selection, and so once, not in every trip."""
+        if self._dense is None:
+            gathered = notes.get()
+            label, gathered.label = gathered.label, self._place
+            try:
+                with measuring.resumed(self._scope):
+                    self._dense = self._gather().as_array()
+            finally:
+                gathered.label = label
+        return self._dense
+
+    def _gather(self) -> Variable:
+        shape, front, axis = self._whole.shape, self._before, self._axis
+        before, after = shape[:front], shape[len(shape) - self._after :]
+        flat = reshape(self._whole, (*before, math.prod(self._mask.shape), *after))
+        if flat.ndim == 1:
+            return compaction.compacted(self._mask, lambda i: flat[i], flat.dtype)
+        picks = compaction.flatnonzero(self._mask)
+
+        def element(*i: Any) -> Any:
+            others = [*i[:axis], *i[axis + 1 :]]
+            return flat[(*others[:front], picks[i[axis]], *others[front:])]
+
+        sizes = [*before, *after]
+        return variable(
+            compute((*sizes[:axis], *picks.shape, *sizes[axis:]), element, name="gather")
+        )
 
     def _with(self, whole: Any) -> "Selection":
         return Selection(variable(whole), self._mask, self._after, self._is_moved)
@@ -78,61 +133,90 @@ class Selection(NDArrayOperatorsMixin):
         """An operand that broadcasts with `whole` as it would with the selected elements."""
         if isinstance(operand, Selection):
             is_alike = (operand._after, operand._is_moved) == (self._after, self._is_moved)
-            is_alike = is_alike and (not self._is_moved or operand.whole.ndim == self.whole.ndim)
-            if not is_alike or not _is_same(operand._mask._array, self._mask._array):
-                _refuse()
-            return operand.whole
-        if np.ndim(operand) > self._after and all(size == 1 for size in np.shape(operand)):
-            return np.reshape(operand, ())
-        return _refuse() if np.ndim(operand) > self._after else operand
+            is_alike = is_alike and (not self._is_moved or operand._whole.ndim == self._whole.ndim)
+            is_usable = is_alike and operand._dense is None
+            if not is_usable or not compaction.is_same(operand._mask._array, self._mask._array):
+                raise _NeedsLength
+            return operand._whole
+        if np.ndim(operand) <= self._after:
+            return operand
+        if np.ndim(operand) > self.ndim or not all(map(is_one, np.shape(operand))):
+            raise _NeedsLength
+        return np.reshape(operand, ())
 
-    def __array_ufunc__(
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        try:
+            return self._element_wise(ufunc, method, *operands, **options)
+        except _NeedsLength:
+            options = {name: _gathered(each) for name, each in options.items()}
+            return getattr(ufunc, method)(*_gathered(operands), **options)
+
+    def _element_wise(
         self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = None, **options: Any
     ) -> "Selection":
-        if method != "__call__" or ufunc.signature or ufunc.nout > 1:
-            _refuse()
-        result = self._with(ufunc(*map(self._spread, operands), **options))
+        if method != "__call__" or ufunc.signature or ufunc.nout > 1 or "where" in options:
+            raise _NeedsLength
+        spread = [*map(self._spread, operands)]
         if out is None:
-            return result
-        if not isinstance(target := out[0], Selection):
-            _refuse()
-        target.whole = fresh(variable(self._spread(target)))
-        ufunc(*map(self._spread, operands), out=target.whole, **options)
+            return self._with(ufunc(*spread, **options))
+        if not isinstance(target := out[0], Selection) or target._scope is not notes.get().scope:
+            raise _NeedsLength
+        target._whole = ufunc(*spread, out=fresh(variable(self._spread(target))), **options)
         return target
 
     def __array_function__(
         self, function: Any, _: object, args: Any, options: dict[str, Any]
-    ) -> "Selection":
-        if function not in (np.where, np.clip, np.round) or options or len(args) == 1:
-            _refuse()
-        return self._with(function(*map(self._spread, args)))
+    ) -> Any:
+        try:
+            if function in (np.where, np.clip, np.round) and not options and len(args) > 1:
+                return self._with(function(*map(self._spread, args)))
+            if function in _SKIPPING and len(args) <= 2 and options.keys() <= {"axis", "ddof"}:
+                return self._reduced(function, *args, **options)
+        except _NeedsLength:
+            pass
+        if function is np.ndim:
+            return self.ndim
+        return function(*_gathered(args), **{name: _gathered(x) for name, x in options.items()})
 
-    def astype(self, dtype: Any) -> "Selection":
-        return self._with(ufuncs.astype(self.whole, dtype))
+    def _reduced(self, function: Any, a: Any, axis: Any = None, **options: Any) -> Any:
+        if axis is not None and not (
+            isinstance(axis, int) and axis in (self._axis, self._axis - self.ndim)
+        ):
+            raise _NeedsLength
+        axes = None if axis is None else tuple(range(self._before, self._before + self._mask.ndim))
+        return function(self._spread(a), axis=axes, where=self._wide_mask, **options)
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        if self._dense is None:
+            return self._with(ufuncs.astype(self._whole, dtype))
+        return ufuncs.astype(self._dense, dtype, **options)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return dtype_of(self.whole)
+        return dtype_of(self._whole)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    @property
+    def ndim(self) -> int:
+        return self._before + 1 + self._after
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        with measuring.resumed(self._scope):
+            count, shape = compaction.count_of(self._mask), self._whole.shape
+        sizes = [*shape[: self._before], *shape[len(shape) - self._after :]]
+        return *sizes[: self._axis], count, *sizes[self._axis :]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
-        _refuse()
+        if (function := getattr(np, name, None)) in _SKIPPING:
+            return lambda *args, **options: function(self, *args, **options)
+        return getattr(self.array(), name)
 
-    def __dlpack__(self, **_: object) -> NoReturn:
-        """This is asked of what a function returns, when none of the user's lines is running."""
-        raise ComputeError(f"{self._place}: {_NO_LENGTH}")
-
-    __array__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = _refuse
-
-
-def _is_same(a: Array, b: Array, depth: int = _COMPARED_DEPTH) -> bool:
-    """Whether two arrays are computed in the same way from the same ones."""
-    if a is b or not (a.producer and b.producer and depth):
-        return a is b
-    ours, theirs = a.producer.inputs, b.producer.inputs
-    if len(ours) != len(theirs) or a.producer.outputs.index(a) != b.producer.outputs.index(b):
-        return False
-    pairs = dict(zip(ours, theirs, strict=True))
-    is_alike = all(_is_same(*pair, depth - 1) for pair in pairs.items())
-    return is_alike and meaning_of(redirected(a.producer, pairs)) == meaning_of(b.producer)
+    __array__, __bool__ = _forwarded(np.asarray), _forwarded(bool)
+    __len__, __iter__ = _forwarded(len), _forwarded(iter)
+    __getitem__, __setitem__ = map(_forwarded, (operator.getitem, operator.setitem))

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from tensorsched.ir.types import INT64
-from tensorsched.language.definition import Array, Computation
+from tensorsched.language.definition import Array, Definition
 
+# The slot of a number that only compiled code knows, and that is therefore not on the tape.
+COMPUTED = -1
 # The low 64 bits of their results depend only on the low 64 bits of their operands.
-_WRAPPING = (
+WRAPPING = (
     *(operator.add, operator.sub, operator.mul, operator.neg, operator.pos),
     *(operator.invert, operator.and_, operator.or_, operator.xor, operator.lshift),
 )
@@ -47,6 +49,8 @@ class Tape:
         return slot
 
     def step(self, function: Callable[..., Any], *operands: int) -> int:
+        if COMPUTED in operands:
+            return COMPUTED
         self._steps.append((slot := self.literal(None), function, operands))
         return slot
 
@@ -59,7 +63,7 @@ class Tape:
             self._integers[array] = slot
         # The remainder by a power of two is right even if its operand has wrapped around.
         takes_low_bits = function is operator.mod and type(last) is int and last.bit_count() == 1
-        if function in _WRAPPING or takes_low_bits:
+        if function in WRAPPING or takes_low_bits:
             self._wrapping.add(array)
         return slot
 
@@ -68,11 +72,13 @@ class Tape:
         self.step(np.array, slot, self.literal(dtype))
         self._integers.pop(array, None)
 
-    def finished(self, graph: Computation) -> Callable[[Sequence[Any]], None] | None:
+    def finished(
+        self, stages: Sequence[Definition], outputs: Sequence[Array]
+    ) -> Callable[[Sequence[Any]], None] | None:
         """The check of a call's arrays, if any can fail."""
         # An int may pass 64 bits where only wrapping operators use it. Others need all of it.
-        exact = [stage for stage in graph.definitions if stage.outputs[0] not in self._wrapping]
-        for array in {*graph.outputs, *(array for stage in exact for array in stage.inputs)}:
+        exact = [stage for stage in stages if stage.outputs[0] not in self._wrapping]
+        for array in {*outputs, *(array for stage in exact for array in stage.inputs)}:
             if array in self._integers:
                 self.step(_refuse_wide, self._integers[array])
         self._integers, self._wrapping = {}, set()

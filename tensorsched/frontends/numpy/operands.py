@@ -8,7 +8,9 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.numpy.views import broadcast_to
+from tensorsched.frontends.trees import Deferred
 from tensorsched.language import Tensor, compute
+from tensorsched.language.sizes import Size
 
 Function = Callable[..., Any]
 # What stands for each of NumPy's functions, by a name such as "sum" or "linalg.norm".
@@ -22,14 +24,15 @@ def by_name(*functions: Function) -> Table:
 
 def array(operand: Any) -> Any:
     """As `np.array`: a traced copy, which is not weak even if the operand is a Python number."""
-    if isinstance(operand, list | tuple) and _holds_tensors(operand):
+    if isinstance(operand, list | tuple) and holds_tensors(operand):
         return np.stack([*map(array, operand)])
     return fresh(variable(operand))
 
 
-def _holds_tensors(operand: object) -> bool:
-    is_list = isinstance(operand, list | tuple)
-    return any(map(_holds_tensors, operand)) if is_list else isinstance(operand, Tensor)  # type: ignore[call-overload]
+def holds_tensors(operand: object) -> bool:
+    if isinstance(operand, list | tuple):
+        return any(map(holds_tensors, operand))
+    return isinstance(operand, Tensor | Size | Deferred)
 
 
 def floats(operand: Any) -> Any:

@@ -11,7 +11,7 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.indexing import set_item
 from tensorsched.frontends.numpy.operands import Table, array, by_name, mask_for
-from tensorsched.frontends.numpy.variables import Variable, dtype_of, is_weak, require_fit
+from tensorsched.frontends.numpy.variables import Variable, checked_to_fit, dtype_of, is_weak
 from tensorsched.frontends.numpy.views import reshape, sliced, write_points
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
@@ -32,7 +32,7 @@ def _target(function: str, a: Any) -> Variable:
 
 
 def _flat_values(values: Any, x: Tensor) -> Variable:
-    require_fit(values, dtype_of(x))
+    values = checked_to_fit(values, dtype_of(x))
     return ufuncs.astype(reshape(array(values), -1), x.dtype)
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy import measuring, ufuncs
 from tensorsched.frontends.numpy.formulas import applied
 from tensorsched.frontends.numpy.operands import Table, array, mask_for
 from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.frontends.numpy.views import along_axis
 from tensorsched.language import Tensor, Value, compute, reductions, scan
 from tensorsched.language.promotion import element_type
+from tensorsched.language.sizes import is_local
 from tensorsched.ops.elements import Index, running_over, widened, working_type
 
 _Reduce = Callable[[Value, list[Value]], Value]
@@ -70,8 +71,11 @@ def _neutral(ufunc: np.ufunc, dtype: Any) -> Any:
 
 
 def _require_elements(name: str, x: Tensor, axis: Any) -> None:
-    if not all(x.shape[n] for n in axes_of(x, axis)):
-        raise ComputeError(f"the shape {x.shape} has no element to take the {name} of.")
+    for size in (x.shape[n] for n in axes_of(x, axis)):
+        if is_local(size):
+            measuring.require(size > 0, f"ValueError: there is no element to take the {name} of")
+        elif not size:
+            raise ComputeError(f"the shape {x.shape} has no element to take the {name} of.")
 
 
 def fold(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import indexing, reductions, sorting, ufuncs
+from tensorsched.frontends.numpy import indexing, python_numbers, reductions, sorting, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
 from tensorsched.frontends.numpy.masks import Selection
 from tensorsched.frontends.numpy.operands import Function, mask_for
@@ -21,14 +20,13 @@ from tensorsched.frontends.numpy.variables import (
     dtype_of,
     fresh,
     is_python_number,
-    is_weak,
     notes,
     size_as_operand,
-    slot_of,
     variable,
 )
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.local_sizes import NotKnown
 from tensorsched.language.sizes import Size
 from tensorsched.language.tensor import Tensor, traced_as
 from tensorsched.language.value import Value
@@ -44,6 +42,7 @@ _METHODS = frozenset(
         "argsort",
         "astype",
         "clip",
+        "compress",
         "cumprod",
         "cumsum",
         "diagonal",
@@ -51,11 +50,13 @@ _METHODS = frozenset(
         "max",
         "mean",
         "min",
+        "nonzero",
         "prod",
         "put",
         "ravel",
         "repeat",
         "round",
+        "searchsorted",
         "squeeze",
         "std",
         "sum",
@@ -67,19 +68,6 @@ _METHODS = frozenset(
 )
 _FOLDING: dict[str, Function] = {"reduce": reductions.fold, "accumulate": reductions.accumulate}
 _signature = cache(inspect.signature)
-_PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
-    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
-    np.divide: operator.truediv, np.floor_divide: operator.floordiv,
-    np.remainder: operator.mod, np.power: operator.pow, np.matmul: operator.matmul,
-    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
-    np.left_shift: operator.lshift, np.right_shift: operator.rshift,
-    np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq,
-    np.greater: operator.gt, np.greater_equal: operator.ge, np.not_equal: operator.ne,
-    np.negative: operator.neg, np.positive: operator.pos,
-    np.absolute: operator.abs, np.invert: operator.invert,
-}  # fmt: skip
-# Of two Python bools these give a bool. Every other operator takes them for 0 and 1.
-_ON_BOOLS = np.bitwise_and, np.bitwise_or, np.bitwise_xor
 
 
 class TypeName(str):
@@ -98,48 +86,18 @@ class TypeName(str):
         return not self == other
 
 
-def _exponent_of_int(exponent: Any) -> float:
-    if isinstance(exponent, Variable):
-        raise ComputeError(
-            "a Python int to a traced int's power is a float or an int by that one's sign. Make "
-            "the base a float, as in 2.0 ** n, write 1 << n, or name the argument in static=."
-        )
-    return float(exponent) if exponent < 0 else int(exponent)
-
-
 def _operator(ufunc: np.ufunc, swapped: bool = False) -> Callable[..., Any]:
     def method(self: Traced, *other: Any) -> Any:
-        other = tuple(map(size_as_operand, other)) if traced_as.get() else other
+        if traced_as.get():
+            other = tuple(size_as_operand(x) if isinstance(x, Size) else x for x in other)
         if any(isinstance(each, Value | Selection) or each is None for each in other):
             return NotImplemented
         operands = (*other, self) if swapped else (self, *other)
         if all(map(is_python_number, operands)):
-            return _on_python_numbers(ufunc, operands)
+            return python_numbers.applied(ufunc, operands)
         return _called(ufunc, *operands)
 
     return method
-
-
-def _on_python_numbers(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
-    """Python's own arithmetic, whose result is again a Python number."""
-    slots = [*map(slot_of, operands)]
-    if ufunc not in _ON_BOOLS or any(map(is_weak, operands)):
-        operands = [each if is_weak(each) else _bool_as_int(each) for each in operands]
-    if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
-        operands = operands[0], _exponent_of_int(operands[1])
-    result = _called(ufunc, *operands)
-    if result.dtype != "bool":
-        result.kind = float if "float" in result.dtype else int
-    result.slot = notes.get().tape.operation(_PYTHON_OPERATORS[ufunc], slots, result._array)
-    return result
-
-
-def _bool_as_int(operand: Any) -> Any:
-    if not isinstance(operand, Variable):
-        return int(operand)
-    result = ufuncs.astype(operand, "int64")
-    result.kind = int
-    return result
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
@@ -179,16 +137,29 @@ def _delivered(result: Variable, out: object, where: Any) -> Variable:
 
 
 def _stored(result: Variable, out: object, where: Any = True) -> Variable:
+    if type(out) is np.ndarray:
+        out = notes.get().host_arrays.for_writing(out, is_traced=True)
     if not isinstance(out, Variable):
-        raise ComputeError(
-            "a traced value cannot be written into one of NumPy's own arrays. Write a = a + x "
-            "for a += x, or make the array with np.zeros_like(x) or np.zeros(shape, like=x)."
-        )
+        raise ComputeError(f"a traced value cannot be written into a {type(out).__name__}.")
     if not np.can_cast(dtype_of(result), dtype_of(out), "same_kind"):
         raise ComputeError(f"cannot write {result.dtype} into {out.dtype}. Use .astype() first.")
     new = ufuncs.full(out.shape, result, out.dtype)
     out.write(new if where is True else ufuncs.where(mask_for(out, where), new, out))
     return out
+
+
+def traced_call(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """What stands for a call of one of NumPy's functions."""
+    name = f"{function.__module__}.{function.__name__}"
+    if function not in FUNCTIONS:
+        raise ComputeError(
+            f"{name} cannot be traced. Call it outside the jitted function, or write it with "
+            "other functions or with ts.compute."
+        )
+    options = {key: value for key, value in options.items() if key not in ("device", "like")}
+    out = options.pop("out", None)
+    result = _checked_call(name, FUNCTIONS[function], args, options)
+    return result if out is None else _stored(result, out)
 
 
 class Traced(Variable):
@@ -225,18 +196,7 @@ class Traced(Variable):
     ) -> Any:
         if Selection in kinds:
             return NotImplemented
-        name = f"{function.__module__}.{function.__name__}"
-        if function not in FUNCTIONS:
-            raise ComputeError(
-                f"{name} cannot be traced. Call it outside the jitted function, or write it with "
-                "other functions or with ts.compute."
-            )
-        options = {
-            key: value for key, value in options.items() if key != "device"
-        }  # always the CPU
-        out = options.pop("out", None)
-        result = _checked_call(name, FUNCTIONS[function], args, options)
-        return result if out is None else _stored(result, out)
+        return traced_call(function, args, options)
 
     @property
     def dtype(self) -> str:
@@ -274,17 +234,21 @@ class Traced(Variable):
         return reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
     def copy(self, order: str = "C") -> Variable:
-        return fresh(self).as_array() if self.kind is np.ndarray else fresh(self)
+        new = fresh(self).as_array() if self.kind is np.ndarray else fresh(self)
+        new.is_dense = order == "C" and self.kind is np.ndarray
+        return new
 
     def __copy__(self, memo: object = None) -> Variable:
-        result = fresh(self)
-        result.kind, result.slot = self.kind, self.slot
-        return result
+        return self.frozen()
 
     __deepcopy__ = __copy__
 
     def flatten(self) -> Variable:
         return fresh(reshape(self, -1))
+
+    def item(self) -> Variable:
+        kind = {"b": bool, "i": int, "u": int}.get(dtype_of(self).kind, float)
+        return python_numbers.as_python_number(reshape(self, ()), kind)
 
     def fill(self, value: object) -> None:
         self[...] = value
@@ -321,13 +285,14 @@ class Traced(Variable):
         return (indexing.get_item(self, n) for n in range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise ComputeError(
-            "a traced value is not known until the call, so Python cannot branch on it. Use "
-            "np.where, or name the argument that it comes from in static=."
+        raise NotKnown(
+            "a traced value is not known until the call, so Python cannot branch on it here. Use "
+            "ts.cond or np.where, or name the argument that it comes from in static=. Python's own "
+            "`if` and `while` take one only in a function whose source is in a file or a notebook."
         )
 
     def __float__(self) -> NoReturn:
-        raise ComputeError(
+        raise NotKnown(
             "a traced value is not known until the call, so it is no Python number. Use NumPy's "
             "functions in place of math's; for a size, name the argument in static=."
         )
@@ -341,7 +306,7 @@ class Traced(Variable):
         return other // self, other % self
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise ComputeError(
+        raise NotKnown(
             "a traced value cannot become one of NumPy's own arrays. Leave out np.asarray, use "
             "np.stack for np.array([...]), and ts.constant(table)[i] for table[i]."
         )

@@ -9,18 +9,23 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.containers import Changes, Watch, objects_in
+from tensorsched.frontends.numpy.cutting import Cutter
+from tensorsched.frontends.numpy.host_arrays import HostArrays
+from tensorsched.frontends.numpy.scopes import Unrolling
 from tensorsched.frontends.numpy.statistics import with_means_from_moments
 from tensorsched.frontends.numpy.traced import Traced
 from tensorsched.frontends.numpy.variables import (
     Notes,
     Variable,
+    current_place,
     is_weak,
     notes,
     size_as_operand,
     users_line,
     variable,
 )
-from tensorsched.frontends.trees import Form, Leaf, built, form_of
+from tensorsched.frontends.trees import Form, Leaf, built, form_of, is_container
+from tensorsched.graph.flow import Flow
 from tensorsched.graph.ir import Graph
 from tensorsched.ir.expr import SizeVar
 from tensorsched.ir.index import as_index
@@ -34,17 +39,19 @@ class Trace(NamedTuple):
     """The graph's outputs are the new values of the `changed` inputs, then the result's, and then
     any others that the function left in the caller's lists and dicts."""
 
-    graph: Graph
+    graph: Graph | Flow
     result: Form
     changed: list[int]
     containers: Changes | None
     check_numbers: Callable[[Sequence[Any]], None] | None
+    assumed: Guards
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
+def tracing(must_unroll: str = "", unrolling: Unrolling | None = None) -> Iterator[None]:
     """Inside, tensors take NumPy's functions and operators."""
-    handles, gathered = traced_as.set(Traced), notes.set(Notes())
+    own = Notes(HostArrays(), must_unroll, unrolling or Unrolling())
+    handles, gathered = traced_as.set(Traced), notes.set(own)
     converting, guarding = as_operand.set(size_as_operand), guards.current.set(None)
     try:
         yield
@@ -53,6 +60,7 @@ def tracing() -> Iterator[None]:
         error.args = (f"{line}: {error}" if line else str(error),)
         raise
     finally:
+        own.host_arrays.mend_the_spoiled()
         traced_as.reset(handles)
         notes.reset(gathered)
         as_operand.reset(converting)
@@ -81,13 +89,15 @@ def trace(
             if isinstance(extent, SizeVar):
                 notes.get().size_places.setdefault(extent, (len(arguments), axis))
         arguments.append(new)
+        notes.get().arguments[id(new)] = new._array
         return new
 
     values = [built(form, argument, name) for form, name in zip(forms, names, strict=True)]
     inputs, watch = [each._array for each in arguments], Watch(forms, values)
-    if assumed:
-        assumed.shapes = [each.shape for each in inputs]
-    guards.current.set(assumed)
+    notes.get().scope.objects |= {id(x): x for x in watch.objects if is_container(x)}
+    assumed = assumed or Guards({}, current_place)
+    assumed.shapes = [each.shape for each in inputs]
+    guards.current.set(assumed if assumed.example else None)
     returned = function(*values)
     changed = [n for n, each in enumerate(arguments) if each._array is not inputs[n]]
     outputs: list[Any] = [arguments[n] for n in changed]
@@ -100,6 +110,12 @@ def trace(
     containers = Changes(watch, returned, outputs) if returns_own or watch.changed() else None
     # A graph needs an output, even where the function has none.
     arrays = [variable(each)._array for each in outputs or [np.zeros(0)]]
-    graph = Graph(inputs, arrays, notes.get().origins)
-    check_numbers = tape.finished(graph)
-    return Trace(with_means_from_moments(graph), result, changed, containers, check_numbers)
+    if notes.get().scope.steps[1:]:
+        cutter = Cutter(notes.get(), with_means_from_moments)
+        program = cutter.flow(inputs, arrays)
+        check_numbers = tape.finished([*cutter.kept], cutter.read)
+    else:
+        graph = Graph(inputs, arrays, notes.get().origins)
+        check_numbers = tape.finished(graph.definitions, graph.outputs)
+        program = with_means_from_moments(graph)
+    return Trace(program, result, changed, containers, check_numbers, assumed)

@@ -9,12 +9,13 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.formulas import COMPARISONS, SUPPORTED, Formula, applied
 from tensorsched.frontends.numpy.formulas import logaddexp as logaddexp
+from tensorsched.frontends.numpy.measuring import as_length
 from tensorsched.frontends.numpy.variables import (
     Variable,
+    checked_to_fit,
     dtype_of,
     is_weak,
     notes,
-    require_fit,
     size_as_operand,
     slot_of,
     variable,
@@ -83,8 +84,7 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
         raise ComputeError(f"the ufunc {name} cannot be traced. Write it with ts.compute.")
     signature = (*[None] * len(operands), dtype and np.dtype(dtype))
     *types, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), signature=signature)
-    for operand, needed in zip(operands, types, strict=True):
-        require_fit(operand, needed)
+    operands = tuple(map(checked_to_fit, operands, types))
     operands = tuple(map(_rounded_if_wide, operands, types))
 
     def formula(*values: Value) -> Value:
@@ -102,8 +102,10 @@ def astype(x: Any, dtype: Any, /, copy: bool = True) -> Variable:
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Variable:
+    if x is None is y:
+        return np.nonzero(condition)  # type: ignore[return-value]
     if x is None or y is None:
-        raise ComputeError("the size of np.where(condition) depends on data. Give it x and y too.")
+        raise ValueError("either both or neither of x and y should be given")
     dtype = result_type(x, y)
 
     def formula(test: Value, a: Value, b: Value) -> Value:
@@ -152,10 +154,10 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Variable:
     """`order` makes no difference to a value."""
     fill = fill_value if _is_literal(fill_value) else variable(fill_value)
-    sizes = tuple(checks.extent(each, "an extent", 0) for each in checks.listed(shape))
+    sizes = tuple(checks.extent(as_length(x), "an extent", 0) for x in checks.listed(shape))
     dtype = dtype or result_type(fill)
     if checks.broadcast([sizes, getattr(fill, "shape", ())], "the shapes") != sizes:
         raise ComputeError(f"cannot fill the shape {sizes} from the shape {fill.shape}.")
-    require_fit(fill, element_type(dtype).numpy)
+    fill = checked_to_fit(fill, element_type(dtype).numpy)
     result = compute(sizes, lambda *i: _element(fill, i).astype(dtype), name="full")
     return variable(result).as_array()

@@ -15,13 +15,26 @@ from numpy.lib.stride_tricks import as_strided
 
 from tensorsched import limits, ops
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import Variable, View, variable
+from tensorsched.frontends.numpy import measuring
+from tensorsched.frontends.numpy.variables import Variable, View, notes, variable
 from tensorsched.ir.extents import ceil_div, typical
-from tensorsched.language import Tensor, Value, compute
+from tensorsched.language import Tensor, Value, compute, where
 from tensorsched.language.declare import update_of
 from tensorsched.language.gathers import as_gather, is_solvable
+from tensorsched.language.local_sizes import LocalSize
 from tensorsched.language.overlaps import reshaped_from
-from tensorsched.language.sizes import Size, at_most, extent_of, in_order, is_number, is_one
+from tensorsched.language.sizes import (
+    Size,
+    answer_to,
+    at_least,
+    at_most,
+    extent_of,
+    in_order,
+    is_local,
+    is_number,
+    is_one,
+    settled,
+)
 from tensorsched.ops import checks
 
 # NumPy refuses an array of more than 2**63 elements, so this leaves room for several such axes.
@@ -55,7 +68,7 @@ class _Window:
 
     def seen_from_base(self, body: Body) -> Body:
         """The same writes, with the source's indices in place of the view's."""
-        moving = [[m for m, step in enumerate(steps) if step] for steps in self.steps]
+        moving = [[m for m, step in enumerate(steps) if not _is_zero(step)] for steps in self.steps]
         long = [m for m, size in enumerate(self.shape) if not is_one(size)]
         is_empty = any(is_number(size) and not size for size in self.shape)
         is_plain = sorted(m for axes in moving for m in axes) == long
@@ -73,13 +86,30 @@ class _Window:
         """If the view's axis is one of the source's, unchanged, that one."""
         for n, steps in enumerate(self.steps):
             is_whole = source._array.shape[n] == extent_of(self.shape[axis])
-            if steps[axis] == 1 and is_whole and sum(map(abs, steps)) == 1:
+            if is_one(steps[axis]) and is_whole and is_one(sum(map(abs, steps))):
                 return n
         return None
 
 
+class _Reshaped:
+    """The window of a reshape of memory that is known to be dense."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def read(self, source: Variable) -> Tensor:
+        return ops.reshape(source, self._shape)
+
+    def write(self, source: Variable, value: Tensor) -> None:
+        source.write(ops.reshape(value, source.shape))
+
+
 def _position(start: int, steps: Sequence[int], at: Sequence[Any]) -> Any:
-    terms = [x if step == 1 else x * step for x, step in zip(at, steps, strict=True) if step]
+    terms = [
+        x if is_one(step) else x * step
+        for x, step in zip(at, steps, strict=True)
+        if not _is_zero(step)
+    ]
     return functools.reduce(operator.add, terms if terms and _is_zero(start) else [*terms, start])
 
 
@@ -107,10 +137,11 @@ def write_points(
     result = update_of(x._array, shape, body, combine, "assign")
     stage = result._array.producer
     assert stage is not None
-    if not picked and is_solvable(stage) and _suits_a_map(x, math.prod(stage.shape)):
+    is_steady = not any(isinstance(size, LocalSize) for size in stage.sizes)
+    if not picked and is_steady and is_solvable(stage) and _suits_a_map(x, math.prod(stage.shape)):
         result = Tensor(as_gather(stage))
-    x.writes += 1
     x.write(variable(result))
+    x.writes += 1
 
 
 def _suits_a_map(x: Variable, points: int) -> bool:
@@ -118,12 +149,19 @@ def _suits_a_map(x: Variable, points: int) -> bool:
     for the elements that stay."""
     source, size = x._array.producer, typical(x._array.size)
     is_computed = source and source.is_map and reshaped_from(source) is None
-    is_cheap = size <= _SMALL_ARRAY or 2 * typical(points) > size
-    return is_cheap or bool(is_computed and x.writes < _FUSED_WRITES)
+    is_once = notes.get().scope.parent is None  # In a loop, a small kernel is inlined.
+    is_cheap = (is_once and size <= _SMALL_ARRAY) or 2 * typical(points) > size
+    return is_cheap or bool(is_once and is_computed and x.writes < _FUSED_WRITES)
 
 
 def _view(x: Variable, window: _Window) -> Variable:
     return variable(window.read(x)).viewing(x, View(x, window))
+
+
+def strided(
+    x: Variable, shape: tuple[int, ...], starts: list[int], steps: list[tuple[int, ...]]
+) -> Variable:
+    return _view(x, _Window("view", shape, starts, steps))
 
 
 def viewed(name: str, function: Callable[[Any], Any], a: Any) -> Any:
@@ -184,9 +222,11 @@ def _at_any_size(window: _Window, probed: Sequence[int], shape: Sequence[int]) -
 def sliced(x: Variable, items: Sequence[Any]) -> Variable:
     """`x[items]`, for integers, slices, None and one ellipsis."""
     parts = [
-        p for item in items for p in ((item.start, item.stop) if type(item) is slice else [item])
+        p
+        for item in items
+        for p in ((item.start, item.stop, item.step) if type(item) is slice else [item])
     ]
-    if is_number(*x.shape, *parts):
+    if is_number(*x.shape, *parts) and not any(isinstance(x, Variable) for x in parts):
         view: Variable = viewed("slice", lambda array: array[tuple(items)], x)
         return view
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
@@ -204,34 +244,61 @@ def sliced(x: Variable, items: Sequence[Any]) -> Variable:
         starts.append(start)
         moves.append((len(shape), 0 if is_one(count) else step))
         shape += [count] if type(item) is slice else []
-    steps = [tuple(step * (m == axis) for m in range(len(shape))) for axis, step in moves]
+    steps = [tuple(step if m == axis else 0 for m in range(len(shape))) for axis, step in moves]
     return _view(x, _Window("slice", tuple(shape), starts, steps))
 
 
 def _index_of(item: Any, size: int) -> int:
     position: int = item if not is_number(item) else operator.index(item)
+    if is_local(position, size):
+        error = "IndexError: an index is out of bounds for its axis"
+        measuring.require(position >= -size, error)
+        measuring.require(position < size, error)
+        is_back = answer_to(position < 0)
+        if is_back is None:  # The clamp changes nothing, but lets the bounds be seen.
+            return at_least(at_most(_from_the_start(position, size), size - 1), 0)
+        return position + size if is_back else position
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for an axis with size {size}")
     return position + size if position < 0 else position
 
 
+def _from_the_start(position: Any, size: int) -> Any:
+    return settled(where(position < 0, position + size, position))
+
+
 def _range_of(item: slice, size: int) -> tuple[int, int, int]:
     """As `slice.indices`, but with a count for the stop. Each test of a size becomes a guard."""
-    step = 1 if item.step is None else operator.index(item.step)
+    step = 1 if item.step is None else measuring.as_size(item.step, 2)
+    if not is_local(step):
+        step = operator.index(step)
+    elif answer_to(step < 0) is not True:
+        measuring.require(step > 0, "ValueError: a slice's step from data must be above 0")
     if not step:
         raise ValueError("slice step cannot be zero")
     lowest, highest = (0, size) if step > 0 else (-1, size - 1)
 
-    def end(given: Any, default: int) -> int:
+    def end(given: Any, default: int, usual: int) -> int:
         if given is None:
             return default
+        if isinstance(given, Variable):
+            if given.formula is None:
+                return measuring.slice_end(given, size, lowest, highest, usual)
+            given = given.formula
         given = given if isinstance(given, Size) else operator.index(given)
         if is_number(given):  # ONNX writes the ends of int64 for "no end".
             given = min(max(given, -2 * limits.TENSOR_ELEMENTS), 2 * limits.TENSOR_ELEMENTS)
-        return in_order(given + size, lowest)[1] if given < 0 else in_order(given, highest)[0]
+        if (is_back := answer_to(given < 0)) is None:
+            return at_least(at_most(_from_the_start(given, size), highest), lowest)
+        return in_order(given + size, lowest)[1] if is_back else in_order(given, highest)[0]
 
     first, last = (lowest, highest)[:: 1 if step > 0 else -1]
-    start, stop = end(item.start, first), end(item.stop, last)
+    # Where data gives the bounds, the rules aim at the middle, or at a short run from there.
+    start = end(item.start, first, middle := measuring.typical_number(size) // 2)
+    beyond = (
+        measuring.typical_number(start) + measuring.typical_number(step) * measuring.USUAL_LENGTH
+    )
+    stop = end(item.stop, last, middle if item.start is None else beyond)
     span = in_order(stop - start if step > 0 else start - stop, 0)[1]
     return start, ceil_div(span, abs(step)), step
 
@@ -293,8 +360,10 @@ def _is_count(given: Any) -> bool:
 
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Variable:
     checks.choice(order, ("C",), "a traced reshape's order")
-    x = variable(a)
-    return variable(ops.reshape(x, shape)).viewing(x, None)
+    x, shape = variable(a), tuple(map(measuring.as_length, checks.listed(shape)))
+    result = variable(ops.reshape(x, shape))
+    result.is_dense = x.is_dense
+    return result.viewing(x, View(x, _Reshaped(result.shape)) if x.is_dense else None)
 
 
 def along_axis(a: Any, axis: int | None) -> tuple[Variable, int]:

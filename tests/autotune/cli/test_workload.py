@@ -66,7 +66,7 @@ def test_a_function_takes_arguments_and_its_names_stay_text(command, tmp_path):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("tune matmull 2x2", 2, "one of: attention"),
+        ("tune matmull 2x2", 2, "attention, avg_pool"),
         ("tune matmul 2x2", 2, "The form is: matmul A_SHAPE B_SHAPE"),
         ("tune matmul 2x2 2by2", 2, "b is '2by2'"),
         ("tune matmul 2x2 2x2 --set stride", 2, "NAME=VALUE"),

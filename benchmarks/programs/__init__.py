@@ -1,0 +1,6 @@
+"""Programs in plain NumPy, with loops, branches and writes."""
+
+from benchmarks.programs import algebra, discrete, grids  # noqa: F401
+from benchmarks.programs.catalog import PROGRAMS
+
+__all__ = ["PROGRAMS"]

@@ -1,0 +1,142 @@
+"""Python's own arithmetic on traced ints, floats and bools, whose results are again such numbers.
+
+Python raises where compiled code would wrap around or divide by zero. For numbers that come from
+the arguments alone, the tape of `numbers.py` finds that out before a call. Any other number is
+*computed*: it depends on a loop, a branch or an array, and its operators carry their own checks.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.numbers import COMPUTED, WRAPPING
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    is_weak,
+    notes,
+    raising_if,
+    slot_of,
+    variable,
+)
+from tensorsched.language import Value
+from tensorsched.language.value import as_value
+
+_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
+    np.divide: operator.truediv, np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod, np.power: operator.pow, np.matmul: operator.matmul,
+    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
+    np.left_shift: operator.lshift, np.right_shift: operator.rshift,
+    np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq,
+    np.greater: operator.gt, np.greater_equal: operator.ge, np.not_equal: operator.ne,
+    np.negative: operator.neg, np.positive: operator.pos,
+    np.absolute: operator.abs, np.invert: operator.invert,
+}  # fmt: skip
+# Of two Python bools these give a bool. Every other operator takes them for 0 and 1.
+_ON_BOOLS = np.bitwise_and, np.bitwise_or, np.bitwise_xor
+_TOO_WIDE = "OverflowError: a Python int does not fit in 64 bits. Use a float, or mask it"
+
+
+def as_python_number(x: Any, kind: type) -> Variable:
+    """A computed int, float or bool with the value of the scalar `x`."""
+    dtype = {int: "int64", float: "float64", bool: "bool"}[kind]
+    number = variable(x if isinstance(x, Variable) else np.array(x, dtype))
+    if kind is int and ("float" in number.dtype or number.dtype == "uint64"):
+        own = number
+        error = "OverflowError: this number is NaN, or too large for an int of 64 bits"
+        number = raising_if(own, lambda: ~(abs(_float(own[()])) < 2.0**63), error)
+    number = ufuncs.astype(number, dtype)
+    number.kind, number.slot = np.generic if kind is bool else kind, COMPUTED
+    return number
+
+
+def applied(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
+    gathered, slots = notes.get(), [*map(slot_of, operands)]
+    if ufunc not in _ON_BOOLS or any(map(is_weak, operands)):
+        operands = [each if is_weak(each) else _bool_as_int(each) for each in operands]
+    if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
+        operands = operands[0], _exponent_of_int(operands[1])
+    if gathered.scope.parent or COMPUTED in slots:
+        return _checked(ufunc, operands)
+    result = _weak(ufuncs.call(ufunc, *operands))
+    result.slot = gathered.tape.operation(_OPERATORS[ufunc], slots, result._array)
+    return result
+
+
+def _weak(result: Variable) -> Variable:
+    if result.dtype != "bool":
+        result.kind = float if "float" in result.dtype else int
+    result.slot = COMPUTED
+    return result
+
+
+def _exponent_of_int(exponent: Any) -> Any:
+    if not isinstance(exponent, Variable):
+        return float(exponent) if exponent < 0 else int(exponent)
+    if exponent.formula is None or as_value(exponent.formula)._expr.lo < 0:
+        raise ComputeError(
+            "a Python int to a traced int's power is a float or an int by that one's sign. Make "
+            "the base a float, as in 2.0 ** n, write 1 << n, or name the argument in static=."
+        )
+    return exponent
+
+
+def _bool_as_int(operand: Any) -> Any:
+    if not isinstance(operand, Variable):
+        return int(operand)
+    result = ufuncs.astype(operand, "int64")
+    result.kind = int
+    return result
+
+
+def _element(operand: Any) -> Value:
+    return operand[()] if isinstance(operand, Variable) else as_value(operand)
+
+
+def _checked(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
+    last = operands[-1]
+    low_bits = [getattr(x, "wrapped", None) for x in operands]
+    low_bits = [x if low is None else low for x, low in zip(operands, low_bits, strict=True)]
+    is_masked = ufunc is np.bitwise_and and any(type(x) is int and x >= 0 for x in operands)
+    if is_masked or (ufunc is np.remainder and type(last) is int and last > 0 == last & (last - 1)):
+        return _weak(ufuncs.call(ufunc, *low_bits))
+    result = plain = _weak(ufuncs.call(ufunc, *operands))
+    if ufunc in (np.divide, np.floor_divide, np.remainder):
+        if isinstance(last, Variable) or not last:
+            error = "ZeroDivisionError: division by zero"
+            result = _weak(raising_if(plain, lambda: _element(last) == 0, error))
+    elif plain.kind is int and ufunc in _OVERFLOWS:
+        test = _OVERFLOWS[ufunc]
+        result = _weak(
+            raising_if(plain, lambda: test(*map(_element, [plain, *operands])), _TOO_WIDE)
+        )
+    if plain.kind is int and _OPERATORS[ufunc] in WRAPPING:
+        is_plain = all(a is b for a, b in zip(low_bits, operands, strict=True))
+        result.wrapped = plain if is_plain else _weak(ufuncs.call(ufunc, *low_bits))
+        result.wrapped = None if result.wrapped is result else result.wrapped
+    if plain.kind is int and ufunc is not np.remainder:
+        growth = sum(getattr(each, "growth", 0) for each in operands)
+        result.growth = growth * (2 if ufunc in (np.multiply, np.left_shift, np.power) else 1)
+    return result
+
+
+def _is_wide(estimate: Value) -> Value:
+    """The margin is for the rounding of floats."""
+    return abs(estimate) >= 2.0**63 * (1 - 2.0**-48)
+
+
+def _float(value: Value) -> Value:
+    return value.astype("float64")
+
+
+_OVERFLOWS: dict[np.ufunc, Callable[..., Value]] = {
+    np.add: lambda result, a, b: ((a ^ result) & (b ^ result)) < 0,
+    np.subtract: lambda result, a, b: ((a ^ b) & (a ^ result)) < 0,
+    np.multiply: lambda result, a, b: _is_wide(_float(a) * _float(b)),
+    np.left_shift: lambda result, a, b: (result >> b) != a,
+    np.power: lambda result, a, b: _is_wide(_float(a) ** _float(b)),
+}
