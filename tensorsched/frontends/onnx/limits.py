@@ -6,8 +6,9 @@ NEWEST_OPSET = 29
 OLDEST_OPSET = 7
 # Subgraphs and function calls inside one another.
 NESTING = 32
-# Nodes, with every call of a function and every trip of a loop written out.
+# Nodes, with every call of a function and every trip of an unrolled loop written out.
 NODES = 200_000
+# Of a loop that is unrolled.
 TRIPS = 1_024
 # Elements of an input that the code is specialised on.
 SPECIALISED_ELEMENTS = 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,16 +21,19 @@ from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
 from tensorsched.frontends.onnx.messages import pb
+from tensorsched.frontends.onnx.operators.random import call_key
 from tensorsched.frontends.onnx.ports import Port, converted, port_of, refuse_misfits
 from tensorsched.frontends.onnx.program import NodeGraph
 from tensorsched.frontends.onnx.reader import Reader
-from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded
+from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, ValueNeeded, counts_read
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.trees import form_of
 from tensorsched.graph.compiled import Options
 from tensorsched.ir.expr import SizeVar
 from tensorsched.ir.extents import most
 from tensorsched.language import Tensor
+
+_KEY = Port("random_key", "uint64", ())
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class _ModelFunction:
 
     def __init__(self, ports: dict[str, Port], program: NodeGraph, target: str) -> None:
         self._ports, self._program, self._target = ports, program, target
+        self.counts: set[str] = set()  # the small inputs that give loops their numbers of trips
 
     def bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By name: the inputs in order, and then any initializers that the call overrides."""
@@ -81,7 +86,17 @@ class _ModelFunction:
         given = self.bound(args, kwargs)
         values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
         refuse_misfits(self._ports, values)
-        results = self._program.run({name: _operand(x) for name, x in values.items()}, self._target)
+        operands = {name: _operand(x) for name, x in values.items()}
+        if self._ports.get(_KEY.name) is _KEY and _KEY.name not in operands:
+            raise Error(
+                f"the model draws random numbers. In a jitted function, give it {_KEY.name}=."
+            )
+        keyed, counted = call_key.set(operands.get(_KEY.name)), counts_read.set(self.counts)
+        try:
+            results = self._program.run(operands, self._target)
+        finally:
+            call_key.reset(keyed)
+            counts_read.reset(counted)
         return _result(results[0]) if len(results) == 1 else tuple(map(_result, results))
 
 
@@ -114,6 +129,7 @@ class Model(Jitted):
         except TypeError as error:  # Protobuf gives such a name as bytes.
             raise Error("the model is damaged, or has a name that is not UTF-8 text.") from error
         self._files.close_unused()
+        self._ports |= {_KEY.name: _KEY} if reader.needs_key else {}
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
         self._model = _ModelFunction(self._ports, self._program, options.target)
@@ -138,9 +154,12 @@ class Model(Jitted):
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any], is_exact: bool = False
     ) -> Signature:
+        if self._ports.get(_KEY.name) is _KEY and _KEY.name not in kwargs:
+            kwargs = kwargs | {_KEY.name: secrets.randbits(64)}
         given = self._model.bound(args, kwargs)
         while True:
-            fixed, found = self._fixed, type(arrays)()
+            counts = frozenset(self._model.counts if is_exact else ())
+            fixed, found = self._fixed | counts, type(arrays)()
             values = {n: _Fixed.of(x) if n in fixed else x for n, x in given.items()}
             held = {n: x for n, x in values.items() if type(x) is _Fixed}
             forms = [(None, x, None) if n in held else form_of(x, found) for n, x in values.items()]
@@ -153,11 +172,12 @@ class Model(Jitted):
                 is_small = all(most(x.size) <= limits.SPECIALISED_ELEMENTS for x in needed.inputs)
                 if not is_small or names <= fixed or not names <= given.keys():
                     raise Unsupported(
-                        f"{needed}. Data cannot decide a shape, and only an input of at most "
+                        f"{needed}. Only an input of at most "
                         f"{limits.SPECIALISED_ELEMENTS} elements is specialised on."
                     ) from None
                 self._fixed |= names
-            else:
+                continue
+            if not is_exact or counts == self._model.counts:
                 arrays += found
                 return signature
 

@@ -15,7 +15,7 @@ from tensorsched.frontends.numpy.variables import notes, variable
 from tensorsched.frontends.onnx import limits, precision
 from tensorsched.frontends.onnx.precision import Handling, Unrounded, rounded
 from tensorsched.frontends.onnx.shape_arithmetic import elements_of, is_table, table_of
-from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, is_small, known
+from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, is_constant, is_small, known
 from tensorsched.graph.devices import requested
 from tensorsched.ir.printer import quote
 from tensorsched.language import Tensor
@@ -126,13 +126,13 @@ def _results(node: Node, scope: Scope) -> list[Data]:
             results = tuple(map(_written_out, results))
         return [_settled(each, is_known and not node.has_body) for each in results]
 
-    is_constant = [name in node.constant_inputs for name in node.inputs]
+    constants = [name in node.constant_inputs for name in node.inputs]
     gathered = notes.get()
     around = gathered.label
     gathered.label = around if node.is_standard else quote(node.name)
     try:
         with np.errstate(all="ignore"):
-            return precision.applied(call, operands, node.operator, node.handling, is_constant)
+            return precision.applied(call, operands, node.operator, node.handling, constants)
     except ComputeError as error:
         error.args = (f"{node}: {error}",)
         raise
@@ -153,7 +153,8 @@ def _written_out(result: Data) -> Data:
 def _settled(result: Data, is_known: bool) -> Data:
     """An array if it is small and known, else a tensor."""
     if isinstance(result, Tensor):
-        return known(result, "a constant") if is_known and is_small(result.shape) else result
+        is_fixed = is_known and is_small(result.shape) and is_constant(result)
+        return known(result, "a constant") if is_fixed else result
     if result is None or isinstance(result, list | Unrounded):
         return result
     array = np.asarray(result)

@@ -15,7 +15,7 @@ from tensorsched.frontends.onnx import limits
 from tensorsched.frontends.onnx.files import Files
 from tensorsched.frontends.onnx.idioms import with_idioms
 from tensorsched.frontends.onnx.messages import pb
-from tensorsched.frontends.onnx.operators import DATA_DEPENDENT, REFUSED, Translation, translation
+from tensorsched.frontends.onnx.operators import REFUSED, Translation, random, translation
 from tensorsched.frontends.onnx.precision import Handling, handling_of, rounded
 from tensorsched.frontends.onnx.program import Node, NodeGraph
 from tensorsched.frontends.onnx.values import SMALL, Data, Known, Unsupported, numpy_type
@@ -59,7 +59,7 @@ def _operator(proto: pb.NodeProto) -> str:
 
 class Reader:
     def __init__(self, files: Files, local: Iterable[pb.FunctionProto] = ()) -> None:
-        self._files, self._count = files, 0
+        self._files, self._count, self.needs_key = files, 0, False
         self._local = {(_domain(each.domain), each.name, each.overload): each for each in local}
         # For each thing that is not supported, where it is used.
         self.refusals: defaultdict[str, list[str]] = defaultdict(list)
@@ -119,11 +119,13 @@ class Reader:
             try:
                 if operator == "Constant" and proto.output:
                     constants[proto.output[0]] = _constant(self._literal(proto, place), name)
-                elif operator in REFUSED or (operator in DATA_DEPENDENT and _decides(proto, place)):
-                    raise Unsupported(REFUSED.get(operator, REFUSED["Unique"]))
+                elif operator in REFUSED:
+                    raise Unsupported(REFUSED[operator])
                 else:
                     nodes.append(self._node(proto, name, place))
-                    varies |= nodes[-1].has_body
+                    varies |= nodes[-1].has_body or operator in random.OPERATORS
+                    is_seeded = any(each.name == "seed" for each in proto.attribute)
+                    self.needs_key |= operator in random.OPERATORS and not is_seeded
             except Unsupported as error:
                 self.refusals[f"{operator} ({error})"].append(f"node {name!r}")
             varying.update(dict.fromkeys(filter(None, proto.output), varies))
@@ -195,11 +197,6 @@ class Reader:
         if len(names) != 1 or names[0] not in kinds:
             raise Unsupported("it must hold one tensor of numbers")
         return np.asarray(self._attribute(proto.attribute[0], place), kinds[names[0]])
-
-
-def _decides(proto: pb.NodeProto, place: _Place) -> bool:
-    """Whether data may decide the shape of the node's result."""
-    return any(place.varying[name] for name in proto.input[DATA_DEPENDENT[proto.op_type] :])
 
 
 def _translation(proto: pb.NodeProto, opsets: Mapping[str, int]) -> Translation | None:

@@ -48,6 +48,13 @@ def elements_of(x: Tensor) -> list[Expr] | None:
     return None
 
 
+def element_of(x: Tensor, at: Sequence[int]) -> Expr | None:
+    """As `elements_of`, for one element. Others may come from data."""
+    with contextlib.suppress(_NotOfSizes):
+        return _element(x._array, at, _MOST_STAGES)
+    return None
+
+
 def _element(array: Array, at: Sequence[int], stages: int) -> Expr:
     if array.data is not None:
         return Const(array.data[tuple(at)].item(), array.dtype)

@@ -5,19 +5,30 @@ NumPy's functions take both. A sequence is a list of them, and an empty optional
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import variable
+from tensorsched.frontends.numpy.measuring import as_size
+from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.onnx.limits import SPECIALISED_ELEMENTS
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.shape_arithmetic import SMALL as SMALL
-from tensorsched.frontends.onnx.shape_arithmetic import as_numbers, elements_of, is_table
+from tensorsched.frontends.onnx.shape_arithmetic import (
+    as_numbers,
+    element_of,
+    elements_of,
+    is_table,
+)
+from tensorsched.ir.expr import SizeVar
+from tensorsched.ir.extents import most
 from tensorsched.ir.types import ELEMENT_TYPES, INDEX
 from tensorsched.language import Tensor, evaluate
 from tensorsched.language.definition import Array, Computation, definitions_of
+from tensorsched.language.local_sizes import has_locals
 from tensorsched.language.resizing import specialized
 from tensorsched.language.sizes import Size, is_number
 from tensorsched.language.tensor import output_arrays
@@ -25,6 +36,10 @@ from tensorsched.language.tensor import output_arrays
 Known = NDArray[Any]
 # A known array or a traced tensor. NumPy's annotations do not allow for the latter.
 Data: TypeAlias = Any
+
+
+# The names of the small inputs that have given a loop its number of trips.
+counts_read: ContextVar[set[str]] = ContextVar("counts_read")
 
 
 class Unsupported(ComputeError):
@@ -85,8 +100,39 @@ def inputs_behind(x: Data) -> list[Array]:
     return [array for array in dict.fromkeys(read) if array.producer is None and array.data is None]
 
 
+def _sizes_behind(x: Data) -> list[SizeVar]:
+    stages = definitions_of([x._array]) if isinstance(x, Tensor) else []
+    return [size for stage in stages for size in stage.sizes]
+
+
+def is_constant(x: Data) -> bool:
+    return not inputs_behind(x) and not _sizes_behind(x)
+
+
+def is_from_data(x: Data) -> bool:
+    """A switch among the model's inputs is specialised on. Data would compile at every call."""
+    given = notes.get().arguments.values()
+    return any(y.size != 1 or y.dtype.name != "bool" or y not in given for y in inputs_behind(x))
+
+
+def is_measured(x: Data) -> bool:
+    """Whether each call takes a shape from it. Arithmetic on small inputs is specialised on."""
+    if not isinstance(x, Tensor) or notes.get().must_unroll:
+        return False
+    inputs, given = inputs_behind(x), notes.get().arguments.values()
+    if not inputs:
+        return any(map(has_locals, _sizes_behind(x)))
+    arrays = [*inputs, *(stage.outputs[0] for stage in definitions_of([x._array]))]
+    is_large = any(most(each.size) > SPECIALISED_ELEMENTS for each in arrays)
+    return (
+        is_large
+        or any(each not in given for each in inputs)
+        or any(map(has_locals, _sizes_behind(x)))
+    )
+
+
 def known(x: Data, what: str) -> Known:
-    """The value of an operand or an attribute that decides a shape."""
+    """The value of an operand or an attribute that must be known when compiling."""
     if not isinstance(x, Tensor):
         return np.asarray(x)
     if inputs := inputs_behind(x):
@@ -104,8 +150,27 @@ def is_small(shape: Sequence[int]) -> bool:
 
 def _numbers(x: Data, what: str) -> list[Any]:
     """The elements, of which some may be sizes."""
-    elements = elements_of(x) if is_table(x) else None
-    return as_numbers(elements) if elements else known(x, what).reshape(-1).tolist()
+    if is_table(x) and (elements := elements_of(x)):
+        return as_numbers(elements)
+    if not is_measured(x) or is_float(x) or not is_small(x.shape):
+        return known(x, what).reshape(-1).tolist()
+    pairs = ((element_of(x, at), at) for at in np.ndindex(x.shape))
+    return [as_numbers([formula])[0] if formula else _measured(x, at) for formula, at in pairs]
+
+
+def _measured(x: Data, at: tuple[int, ...]) -> Any:
+    scope = notes.get().scope
+    if (found := scope.recall(key := (x._array, at))) is None:
+        found = scope.memo[key] = as_size(x[at], saturates=True)
+    return found
+
+
+def count_of_trips(x: Data) -> Any:
+    """A call reads it from its input. `counts_read` lets an export be specialised on it."""
+    if not (inputs := inputs_behind(x)) or is_measured(x):
+        return number(x, "the number of trips")
+    counts_read.get().update(each.name for each in inputs)
+    return as_size(scalar(x), saturates=True)
 
 
 def extents(x: Data, what: str) -> list[Any]:

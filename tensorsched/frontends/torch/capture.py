@@ -83,8 +83,10 @@ def _for_training(module: GraphModule, examples: Sequence[Any]) -> Any:
 
 def _for_inference(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
     _mark_weights(module.graph.find_nodes(op="placeholder"))
-    rewrite(module.graph)
-    write_as_formulas(module.graph)
+    for each in filter(lambda x: isinstance(x, GraphModule), module.modules()):
+        rewrite(each.graph)
+        write_as_formulas(each.graph)
+        each.recompile()
     run: Callable[..., Any] = partitioned(module, options, {})
     return make_boxed_func(run)
 

@@ -2,13 +2,16 @@
 
 import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.regions.functions import cond, while_loop
 from tensorsched.frontends.torch.arithmetic import TRACED
 from tensorsched.frontends.torch.nodes import (
     example_of,
@@ -41,7 +44,9 @@ def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
     reasons: dict[Any, str] = {}  # by operator
     for node in module.graph.nodes:
         if node.op == "get_attr":
-            values[node] = variable(as_array(operator.attrgetter(node.target)(module)))
+            found = operator.attrgetter(node.target)(module)
+            is_body = isinstance(found, GraphModule)
+            values[node] = partial(_run_body, found) if is_body else variable(as_array(found))
         elif refused and not all(each in values for each in node.all_input_nodes):
             if node.target in reasons:
                 refused[node] = reasons[node.target]
@@ -55,10 +60,28 @@ def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
                 refused[maker] = reasons[maker.target] = str(error)
     if refused:
         raise Refusal(refused)
-    return [values[node] for node in module.graph.output_node().args[0]]
+    results = module.graph.output_node().args[0]
+    return [values[node] for node in ([results] if isinstance(results, Node) else results)]
+
+
+def _run_body(module: GraphModule, *operands: Any) -> list[Any]:
+    try:
+        return interpret(
+            module, dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        )
+    except Refusal as refusal:
+        raise ComputeError(str(refusal)) from None
+
+
+def _while_loop(test: Any, body: Any, state: Any, others: Any) -> Any:
+    return while_loop(lambda x: test(*x, *others)[0], lambda x: body(*x, *others), [*state])
 
 
 def _value_of(node: Node, args: Any, kwargs: Any) -> Any:
+    if node.target is torch.ops.higher_order.cond:
+        return cond(*args[:3], *args[3])
+    if node.target is torch.ops.higher_order.while_loop:
+        return _while_loop(*args)
     if node.target is operator.getitem:
         results, n = args
         result = results[n] if n < len(results) else None

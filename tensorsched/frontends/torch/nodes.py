@@ -60,9 +60,23 @@ def is_view(node: Node) -> bool:
     return getattr(target, "is_view", False) or target is torch.ops.aten._unsafe_view.default
 
 
+def bodies_of(node: Node) -> list[Any]:
+    """The graphs of a branch or a loop."""
+    if node.target not in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+        return []
+    names = [x.target for x in node.all_input_nodes if x.op == "get_attr"]
+    found = [operator.attrgetter(name)(node.graph.owning_module) for name in names]
+    return [each for each in found if isinstance(each, torch.fx.GraphModule)]
+
+
 def obstacle(node: Node) -> str | None:
     """Why an operator cannot be ours, whatever the sizes are."""
-    if lowering_of(node.target) is None and not is_arithmetic(node):
+    for inner in (
+        x for body in bodies_of(node) for x in body.graph.nodes if x.op == "call_function"
+    ):
+        if inner.target is not operator.getitem and (reason := obstacle(inner)):
+            return f"of {name_of(inner)} inside it, {reason}"
+    if lowering_of(node.target) is None and not is_arithmetic(node) and not bodies_of(node):
         return "it is not supported"
     if node.target is torch.ops.aten.as_strided.default and not _has_known_memory(*node.args):
         return "it depends on where a tensor lies in memory"

@@ -5,6 +5,7 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import tensorsched as ts
+from tensorsched.graph.flow import Flow
 from tensorsched.language.tensor import Tensor
 
 
@@ -48,7 +49,8 @@ def single(operator, opset, operands, results=1, **attributes):
 
 
 def evaluated(model, **inputs):
-    """The outputs by the reference evaluator, which costs far less than compiling."""
+    """The outputs by the reference evaluator, which costs far less than compiling, if it can."""
     compiled, arrays = model._prepared((), inputs)
-    graph = compiled._graph
+    if isinstance(graph := compiled._graph, Flow):
+        return compiled._run(*arrays)
     return ts.evaluate([*map(Tensor, graph.inputs)], [*map(Tensor, graph.outputs)])(*arrays)

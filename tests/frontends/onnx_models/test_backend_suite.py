@@ -68,6 +68,7 @@ _suite.__test__ = False  # Its tests run through the function below.
 NAMES = [
     x.removesuffix("_cpu") for x in dir(_suite) if x.startswith("test_") and x.endswith("_cpu")
 ]
+NAMES = [x for x in NAMES if "bernoulli" not in x]  # These expect the draws of NumPy's generator.
 REFUSALS = refusals()
 
 

@@ -78,17 +78,17 @@ def test_the_top_of_a_long_axis(dtype, size, k, largest):
 def test_one_error_lists_all_that_is_unsupported():
     with pytest.raises(ts.Error) as caught:
         opened("""g (float[9] x, string[1] words) => (y) {
-            [find] where = NonZero(x)
-            [noise] z = RandomNormalLike(x)
+            [find] where = ImageDecoder(x)
+            [split] z = TfIdfVectorizer(x)
             y = If(z) <
                 then_branch = t () => (u) { [inner] u = own.Mystery(x) },
-                else_branch = e () => (v) { [again] v = RandomNormalLike(x) }
+                else_branch = e () => (v) { [again] v = TfIdfVectorizer(x) }
             >
         }""")
     assert str(caught.value).splitlines()[1:-1] == [
         "  the type string is not supported: input 'words'",
-        "  NonZero (the shape of its result depends on data): node 'find'",
-        "  RandomNormalLike (it draws random numbers): node 'noise', node 'y/again'",
+        "  ImageDecoder (it decodes a file): node 'find'",
+        "  TfIdfVectorizer (it works on text): node 'split', node 'y/again'",
         "  own.Mystery (not an operator of the standard): node 'y/inner'",
     ]
 
@@ -217,9 +217,9 @@ def test_only_an_input_that_decides_a_shape_is_specialised_on():
     assert traces(model) == 2
 
 
-def test_a_shape_from_much_data_is_refused():
-    model = opened("g (int64[100] x) => (y) { n = ReduceMax(x) [fill] y = ConstantOfShape(n) }")
-    with pytest.raises(ts.Error, match=r"ConstantOfShape node 'fill'.*depends on the data in 'x'"):
+def test_an_axis_from_much_data_is_refused():
+    model = opened("g (int64[100] x) => (y) { n = ReduceMin(x) [fill] y = Unsqueeze(x, n) }")
+    with pytest.raises(ts.Error, match=r"Unsqueeze node 'fill'.*depends on the data in 'x'"):
         model(np.arange(100))
 
 
@@ -249,7 +249,7 @@ def test_a_loop_that_never_ends():
     model = opened("""g (float x) => (y) {
         y = Loop("", "", x) <body = b (i, on, a) => (on, a) { }>
     }""")
-    with pytest.raises(ts.Error, match=f"Loop node 'y'.*more than {limits.TRIPS:,} steps"):
+    with pytest.raises(ts.Error, match=r"Loop node 'y'.*never ends"):
         model(1.0)
 
 
@@ -277,10 +277,11 @@ def test_too_many_nodes(monkeypatch):
     with pytest.raises(ts.Error, match="more than 20 nodes"):
         opened(f"g (float x) => (x) {{ {' '.join(f'y{n} = Neg(x)' for n in range(21))} }}")
     model = opened(
-        'g (int64 n) => (y) { y = Loop(n, "", n) <body = b (i, on, a) => (on, z) { z = Neg(a) }> }'
+        'g (int64[1] n) => (y) { y = Loop(n, "", n)'
+        "<body = b (i, on, a) => (on, z) { z = Concat<axis = 0>(a, n) }> }"
     )
     with pytest.raises(ts.Error, match="more than 20 nodes"):
-        model(30)
+        model([30])
 
 
 def test_inside_a_jitted_function():

@@ -220,3 +220,19 @@ def test_a_graph_past_the_limits_is_left(monkeypatch):
     monkeypatch.setattr(limits, "STAGES", 2)
     message, _ = left_to_pytorch(lambda x: x.sin().cos().exp().tanh(), torch.ones(2))
     assert "aten.exp" in message and "limit" in message
+
+
+def test_a_branch_and_a_loop_are_ours():
+    def function(x, w):
+        y = torch.cond(x.sum() > 0, lambda x: (x @ w).relu(), lambda x: x.sin(), (x,))
+        start = y, torch.tensor(0)
+        return torch.while_loop(
+            lambda y, n: y.abs().max() > 0.1, lambda y, n: (y / 2, n + 1), start
+        )
+
+    w, mine = torch.randn(8, 8), compiled(function)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning), torch.no_grad():
+        for x in torch.rand(3, 8), -torch.rand(3, 8):
+            assert_same(mine(x, w), function(x, w))
+    ((jitted, arguments),) = calls_of(mine, (x, w), {})
+    assert all(word in jitted.graph(*arguments).source("traced") for word in (" = if ", " = for "))

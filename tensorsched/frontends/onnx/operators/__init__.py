@@ -8,21 +8,22 @@ from tensorsched.frontends.onnx.operators import (  # noqa: F401
     normalization,
     products,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,
     sampling,
+    selecting,
     sequences,
     shapes,
     signals,
     windows,
 )
 from tensorsched.frontends.onnx.operators.registry import (
-    DATA_DEPENDENT,
     REFUSED,
     TRANSLATIONS,
     Translation,
     translation,
 )
 
-__all__ = ["DATA_DEPENDENT", "REFUSED", "TRANSLATIONS", "Translation", "translation"]
+__all__ = ["REFUSED", "TRANSLATIONS", "Translation", "translation"]

@@ -1,91 +1,105 @@
-"""Branches and loops. Loops are unrolled."""
+"""Branches and loops, as regions."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import notes
 from tensorsched.frontends.onnx.limits import TRIPS
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.program import Body
+from tensorsched.frontends.onnx.stepping import Step, stepped
 from tensorsched.frontends.onnx.values import (
     Data,
     Unsupported,
     ValueNeeded,
-    inputs_behind,
+    count_of_trips,
+    is_from_data,
     number,
     scalar,
+    tensor,
 )
-
-UNROLLED = f"unrolled, up to {TRIPS:,} steps"
-
-
-def refuse_too_many_trips(count: int) -> None:
-    if count > TRIPS:
-        raise Unsupported(
-            f"it is unrolled, and takes more than {TRIPS:,} steps, which is the limit"
-        )
+from tensorsched.frontends.regions.branches import chosen
+from tensorsched.frontends.regions.leaves import Unsteady
+from tensorsched.language import Tensor
+from tensorsched.language.sizes import is_local
 
 
-def _is_from_data(condition: Data) -> bool:
-    """A switch among the model's inputs is specialised on. Data would compile at every call."""
-    return any(x.size != 1 or x.dtype.name != "bool" for x in inputs_behind(condition))
+def _traced(values: Any) -> Any:
+    return [*map(_traced, values)] if isinstance(values, list | tuple) else tensor(values)
 
 
-def _selected(condition: Data, first: Sequence[Data], second: Sequence[Data]) -> list[Data] | None:
-    """None if the two differ in more than their elements."""
-    pairs = list(zip(first, second, strict=True))
-    if not all(hasattr(a, "ndim") and a.shape == getattr(b, "shape", None) for a, b in pairs):
-        return None
-    return [np.where(scalar(condition), a, b) for a, b in pairs]
-
-
-@operator(
-    "If", note="on a condition from data, both branches are computed, and must agree in shape"
-)
+@operator("If", note="on a condition from data, the branches must agree in shape")
 def branch(condition: Data, *, then_branch: Body, else_branch: Body) -> Data:
-    if _is_from_data(condition):
+    def either(test: Data) -> Data:
+        return tuple(chosen(test, lambda: _traced(then_branch()), lambda: _traced(else_branch())))
+
+    if is_from_data(condition):
         try:
-            if results := _selected(condition, then_branch(), else_branch()):
-                return tuple(results)
+            return either(scalar(condition))
         except ValueNeeded:
             raise
         except ComputeError:
-            pass  # One branch may make no sense for these shapes.
-    return then_branch() if number(condition, "the condition") else else_branch()
+            pass  # One branch may make no sense for these shapes, or give others.
+    test = number(condition, "the condition")
+    return either(test) if is_local(test) else then_branch() if test else else_branch()
 
 
-def _stacked(steps: Sequence[Sequence[Data]], n: int, axis: int = 0) -> Data:
-    if not steps:
-        raise Unsupported("it takes no step, so the shape of what it gathers is not known")
-    return np.stack([each[n] for each in steps], axis)
-
-
-@operator("Loop", note=UNROLLED)
+@operator("Loop", note=f"if a carried value changes its shape, unrolled, up to {TRIPS:,} steps")
 def loop(most: Data = None, condition: Data = None, *state: Data, body: Body) -> Data:
-    """Once data decides whether it goes on, every trip is computed, and may be discarded."""
+    def step(trip: Any, *values: Data) -> tuple[Data, Sequence[Data], Sequence[Data]]:
+        again, *results = body(trip, np.array(True), *values)
+        return True if condition is None else again, results[: len(values)], results[len(values) :]
+
+    is_plain = all(hasattr(each, "ndim") for each in state)
+    if is_plain and not notes.get().must_unroll:
+        first = True if condition is None else condition
+        if isinstance(first, Tensor) and not is_from_data(first):
+            first = np.array(bool(number(first, "the condition")))
+        with contextlib.suppress(Unsteady):
+            last, gathered = stepped(
+                step, state, most if most is None else count_of_trips(most), first
+            )
+            return *last, *gathered
+    gathered_count = len(body.program.outputs) - 1 - len(state)
+    return _unrolled(step, most, condition, state, gathered_count)
+
+
+def _unrolled(
+    step: Step, most: Data, condition: Data, state: Sequence[Data], gathered: int
+) -> Data:
+    """Once data decides whether it goes on, each trip stands in a branch."""
     trips = None if most is None else number(most, "the number of trips")
-    gathered = len(body.program.outputs) - 1 - len(state)
-    going, steps = np.array(True) if condition is None else condition, []
+    going: Data = True if condition is None else condition
+    steps: list[Sequence[Data]] = []
     for trip in itertools.count() if trips is None else range(trips):
-        can_discard = not gathered and trips is not None and trips <= TRIPS
-        is_open = can_discard and _is_from_data(going)
-        if not is_open and not number(going, "the condition"):
+        position = np.array(trip, np.int64)
+
+        def next_values(position: Data = position, state: Any = state) -> Any:
+            again, new, _ = step(position, *state)
+            return _traced([scalar(again), *new])
+
+        if not gathered and trips is not None and trips <= TRIPS and is_from_data(going):
+            with contextlib.suppress(Unsteady):
+                kept: Callable[[], Any] = lambda: _traced([scalar(going), *state])  # noqa: B023, E731
+                going, *state = chosen(scalar(going), next_values, kept)
+                continue
+        if not number(going, "the condition"):
             break
-        refuse_too_many_trips(trip + 1)
-        again, *results = body(np.array(trip, np.int64), going, *state)
-        new, step = results[: len(state)], results[len(state) :]
-        if is_open and (kept := _selected(going, new, state)) is not None:
-            new, again = kept, np.logical_and(going, again)
-        elif is_open and not number(going, "the condition"):
-            break
-        state, going = tuple(new), going if condition is None else again
-        steps.append(step)
-    return *state, *(_stacked(steps, n) for n in range(gathered))
+        if trip >= TRIPS:
+            raise Unsupported(f"it is unrolled, and takes more than {TRIPS:,} steps, the limit")
+        going, state, outputs = step(position, *state)
+        steps.append(outputs)
+    if gathered and not steps:
+        raise Unsupported("it takes no step, so the shape of what it gathers is not known")
+    return *state, *map(np.stack, zip(*steps, strict=True))
 
 
-@operator("Scan", since=9, note=UNROLLED)
+@operator("Scan", since=9)
 def scan(
     *operands: Data,
     body: Body,
@@ -98,19 +112,23 @@ def scan(
     def each(given: Sequence[int], n: int) -> int:
         return given[n] if given else 0
 
-    state, steps = operands[:-num_scan_inputs], []
+    def turned(x: Data, directions: Sequence[int], n: int) -> Data:
+        return x[::-1] if each(directions, n) else x
+
     rows = [
-        np.moveaxis(x, each(scan_input_axes, n), 0)[:: -1 if each(scan_input_directions, n) else 1]
+        turned(np.moveaxis(tensor(x), each(scan_input_axes, n), 0), scan_input_directions, n)
         for n, x in enumerate(operands[-num_scan_inputs:])
     ]
-    refuse_too_many_trips(len(rows[0]))
-    for elements in zip(*rows, strict=True):
-        results = body(*state, *(np.asarray(x) if np.isscalar(x) else x for x in elements))
-        state = results[: len(state)]
-        steps.append(results[len(state) :])
-    return *state, *(
-        _stacked(
-            steps[:: -1 if each(scan_output_directions, n) else 1], n, each(scan_output_axes, n)
-        )
-        for n in range(len(body.program.outputs) - len(state))
+    if any(x.shape[0] != rows[0].shape[0] for x in rows):
+        raise ComputeError("the inputs that it scans differ in length")
+
+    def step(trip: Any, *values: Data) -> tuple[Data, Sequence[Data], Sequence[Data]]:
+        results = body(*values[len(rows) :], *values[: len(rows)])
+        count = len(values) - len(rows)
+        return True, results[:count], results[count:]
+
+    last, gathered = stepped(step, operands[:-num_scan_inputs], rows[0].shape[0], rows=rows)
+    return *last, *(
+        np.moveaxis(turned(x, scan_output_directions, n), 0, each(scan_output_axes, n))
+        for n, x in enumerate(gathered)
     )

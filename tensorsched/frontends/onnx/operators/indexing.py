@@ -17,7 +17,6 @@ from tensorsched.frontends.onnx.values import (
     dtype_of,
     integers,
     is_float,
-    known,
     number,
     replaced,
     tensor,
@@ -26,8 +25,6 @@ from tensorsched.frontends.onnx.values import (
 from tensorsched.language import Value, compute, update
 from tensorsched.language import functions as f
 from tensorsched.ops import checks
-
-_CONSTANT = "only where constants and shapes decide the result's shape"
 
 
 @operator("Gather")
@@ -158,13 +155,3 @@ def one_hot(indices: Data, depth: Data, values: Data, *, axis: int = -1) -> Data
 
     shape = *indices.shape[:axis], size, *indices.shape[axis:]
     return compute(shape, element, name="one_hot")
-
-
-@operator("NonZero", note=_CONSTANT)
-def non_zero(x: Data) -> Data:
-    return np.argwhere(known(x, "the operand")).T
-
-
-@operator("Compress", note=_CONSTANT)
-def compress(x: Data, condition: Data, *, axis: int | None = None) -> Data:
-    return take(x, np.flatnonzero(known(condition, "the condition")), axis)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM. The inputs of all steps are multiplied at once, and a loop does the rest."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.onnx.operators import elementwise
-from tensorsched.frontends.onnx.operators.control import UNROLLED, refuse_too_many_trips
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.operators.shapes import broadcast, reverse_sequence
+from tensorsched.frontends.onnx.stepping import stepped
 from tensorsched.frontends.onnx.values import Data, dtype_of, tensor
-from tensorsched.language import compute
+from tensorsched.language.sizes import is_number
 from tensorsched.ops import checks
 
-Activation = Callable[[Data], Data]
+Activation = functools.partial[Data]
 # Each with the defaults of the parameters that it has, of alpha and beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Data], tuple[float, ...]]] = {
     "relu": (elementwise.relu, ()),
@@ -37,26 +37,29 @@ def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
     return functools.partial(function, *map(next, parameters, defaults))
 
 
-class _Direction:
-    """The weights and functions for one way through the sequence."""
+class _Cell:
+    """What a step needs. Its arrays have the directions along their first axis.
+
+    Both directions take their steps together, so that threads share the work half as often.
+    """
 
     def __init__(
-        self, number: int, r: Data, bias: Data, functions: Sequence[Activation], clip: float | None
+        self, r: Data, bias: Data, functions: Sequence[Sequence[Activation]], clip: float | None
     ) -> None:
-        self.number, self.functions, self._clip = number, functions, clip
-        self.weights, self.bias = tensor(r[number]).T, bias
+        self.weights, self.bias = tensor(r).mT, bias[:, None]
+        self._functions, self._clip = functions, clip
+
+    def function(self, n: int, x: Data) -> Data:
+        own = [each[n] for each in self._functions]
+        if all((f.func, f.args) == (own[0].func, own[0].args) for f in own):
+            return own[0](x)
+        return np.stack([f(x[way]) for way, f in enumerate(own)])
 
     def activated(self, n: int, x: Data) -> Data:
-        return self.functions[n](x if self._clip is None else np.clip(x, -self._clip, self._clip))
+        return self.function(n, x if self._clip is None else np.clip(x, -self._clip, self._clip))
 
 
-def _row(x: Data, step: int) -> Data:
-    """With the step as data, so that all steps share one kernel. A lone number would be code."""
-    place = tensor(np.array([step, step]))
-    return tensor(compute(x.shape[1:], lambda *i: x[(place[0], *i)], name="step"))
-
-
-def _unrolled(
+def _layer(
     cell: Callable[..., Sequence[Data]],
     usual_activations: list[str],
     x: Data,
@@ -74,54 +77,53 @@ def _unrolled(
     hidden_size: int = 0,
     layout: int = 0,
 ) -> Data:
-    """`cell` gets a direction, one step's input times its weights, and the state."""
+    """`cell` gets a `_Cell`, one step's input times its weights, and the state."""
     checks.choice(direction, ("forward", "reverse", "bidirectional"), "the direction")
     x = tensor(x.swapaxes(0, 1) if layout else x)
     (steps, batch, _), ways, zero = x.shape, w.shape[0], np.zeros((), dtype_of(x))
-    refuse_too_many_trips(steps)
     blank = broadcast(zero, (ways, batch, r.shape[2]))
     initial = [blank if s is None else s.swapaxes(0, 1) if layout else s for s in initial]
     b = broadcast(zero, (ways, 2 * w.shape[1])) if b is None else b
     parameters = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, parameters) for name in activations or usual_activations * ways]
-    if isinstance(lengths, np.ndarray) and (lengths == steps).all():
+    if isinstance(lengths, np.ndarray) and is_number(steps) and (lengths == steps).all():
         lengths = None
 
     def turned(y: Data, is_back: bool) -> Data:
         return y if not is_back else y[::-1] if lengths is None else reverse_sequence(y, lengths)
 
-    results = []
-    for n in range(ways):
-        is_back, (input_bias, own_bias) = bool(n) or direction == "reverse", np.split(b[n], 2)
-        way = _Direction(n, r, own_bias, functions[n * len(usual_activations) :], clip)
-        state, outputs = [tensor(each[n]) for each in initial], []
-        projected = turned(x, is_back) @ tensor(w[n]).T + input_bias
-        for step in range(steps):
-            new = cell(way, _row(projected, step), *state)
-            if lengths is None:
-                state, output = list(new), new[0]
-            else:
-                is_on = (step < lengths)[:, None]
-                state = [np.where(is_on, *pair) for pair in zip(new, state, strict=True)]
-                output = np.where(is_on, new[0], 0)
-            outputs.append(output)
-        results.append([turned(np.stack(outputs), is_back), *state])
-    every, *last = zip(*results, strict=True)
-    y = np.stack(every, 1)
-    return y.transpose(2, 0, 1, 3) if layout else y, *(np.stack(each, layout) for each in last)
+    count, (input_bias, own_bias) = len(usual_activations), np.split(b, 2, 1)
+    own = _Cell(r, own_bias, [functions[n * count :] for n in range(ways)], clip)
+    are_back = [bool(n) or direction == "reverse" for n in range(ways)]
+    projected = [
+        turned(x, back) @ tensor(w[n]).T + input_bias[n] for n, back in enumerate(are_back)
+    ]
+
+    def step(trip: Data, *values: Data) -> Any:
+        state = values[ways:]
+        new = cell(own, np.stack(values[:ways]), *state)
+        if lengths is None:
+            return True, new, [*new[0]]
+        is_on = (trip < lengths)[:, None]
+        kept = [np.where(is_on, *pair) for pair in zip(new, state, strict=True)]
+        return True, kept, [*np.where(is_on, new[0], 0)]
+
+    last, outputs = stepped(step, initial, steps, rows=projected)
+    y = np.stack([*map(turned, outputs, are_back)], 1)
+    return y.transpose(2, 0, 1, 3) if layout else y, *(each.swapaxes(0, layout) for each in last)
 
 
-@operator("RNN", note=UNROLLED)
+@operator("RNN")
 def rnn(
     x: Data, w: Data, r: Data, b: Data = None, lengths: Data = None, h: Data = None, **options: Any
 ) -> Data:
-    def cell(way: _Direction, projected: Data, h: Data) -> Sequence[Data]:
-        return [way.activated(0, h @ way.weights + way.bias + projected)]
+    def cell(own: _Cell, projected: Data, h: Data) -> Sequence[Data]:
+        return [own.activated(0, h @ own.weights + own.bias + projected)]
 
-    return _unrolled(cell, ["Tanh"], x, w, r, b, lengths, [h], **options)
+    return _layer(cell, ["Tanh"], x, w, r, b, lengths, [h], **options)
 
 
-@operator("GRU", note=UNROLLED)
+@operator("GRU")
 def gru(
     x: Data,
     w: Data,
@@ -135,18 +137,18 @@ def gru(
 ) -> Data:
     gates, rest = slice(2 * r.shape[2]), slice(2 * r.shape[2], None)
 
-    def cell(way: _Direction, projected: Data, h: Data) -> Sequence[Data]:
-        def own(state: Data, part: slice) -> Data:
-            return state @ way.weights[:, part] + way.bias[part]
+    def cell(own: _Cell, projected: Data, h: Data) -> Sequence[Data]:
+        def product(state: Data, part: slice) -> Data:
+            return state @ own.weights[..., part] + own.bias[..., part]
 
-        update, reset = np.split(way.activated(0, own(h, gates) + projected[:, gates]), 2, 1)
-        memory = reset * own(h, rest) if linear_before_reset else own(reset * h, rest)
-        return [(1 - update) * way.activated(1, memory + projected[:, rest]) + update * h]
+        update, reset = np.split(own.activated(0, product(h, gates) + projected[..., gates]), 2, 2)
+        memory = reset * product(h, rest) if linear_before_reset else product(reset * h, rest)
+        return [(1 - update) * own.activated(1, memory + projected[..., rest]) + update * h]
 
-    return _unrolled(cell, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h], **options)
+    return _layer(cell, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h], **options)
 
 
-@operator("LSTM", note=UNROLLED)
+@operator("LSTM")
 def lstm(
     x: Data,
     w: Data,
@@ -160,16 +162,16 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> Data:
-    def cell(way: _Direction, projected: Data, h: Data, c: Data) -> Sequence[Data]:
-        sums = np.split(h @ way.weights + way.bias + projected, 4, 1)
+    def cell(own: _Cell, projected: Data, h: Data, c: Data) -> Sequence[Data]:
+        sums = np.split(h @ own.weights + own.bias + projected, 4, 2)
 
         def gate(n: int, seen: Data) -> Data:
             if peepholes is None:
-                return way.activated(0, sums[n])
-            return way.activated(0, sums[n] + np.split(peepholes[way.number], 3)[n] * seen)
+                return own.activated(0, sums[n])
+            return own.activated(0, sums[n] + np.split(peepholes[:, None], 3, 2)[n] * seen)
 
         admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * way.activated(1, sums[3])
-        return gate(1, c) * way.functions[2](c), c
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * own.activated(1, sums[3])
+        return gate(1, c) * own.function(2, c), c
 
-    return _unrolled(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [h, c], **options)
+    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [h, c], **options)

@@ -49,18 +49,13 @@ TRANSLATIONS: defaultdict[str, list[Translation]] = defaultdict(list)
 REFUSED = {
     name: reason
     for reason, names in {
-        "the shape of its result depends on data": "ImageDecoder NonMaxSuppression Unique",
-        "it draws random numbers": (
-            "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-        ),
+        "it decodes a file": "ImageDecoder",
         "it works on text": (
             "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
         ),
     }.items()
     for name in names.split()
 }
-# Operators whose result has a shape that this input's value decides. It must be a constant.
-DATA_DEPENDENT = {"NonZero": 0, "Compress": 1}
 
 
 def operator(

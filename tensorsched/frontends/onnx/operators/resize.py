@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.measuring import WIDEST, measured
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
     Data,
@@ -29,7 +30,7 @@ from tensorsched.frontends.onnx.values import (
 )
 from tensorsched.language import Value, compute, reduce_axis, reductions
 from tensorsched.language import functions as f
-from tensorsched.language.sizes import at_least, at_most, extent_of, is_number, typical_of
+from tensorsched.language.sizes import at_least, at_most, extent_of, is_local, is_number, typical_of
 from tensorsched.language.value import as_value
 from tensorsched.ops import checks
 
@@ -136,6 +137,9 @@ def _scaled(old: int, scale: np.float32) -> Any:
     if is_number(old):
         return int(scale * np.float32(old))
     ratio = Fraction(float(scale))
+    if is_local(old) and ratio.denominator > _EXACT_DENOMINATOR:
+        length = tensor(compute((), lambda: as_value(old).astype("float32") * scale, name="length"))
+        return measured(length.astype("int64"), 0, WIDEST, int(typical_of(old) * scale))
     new = old * ratio.numerator // ratio.denominator
     if ratio.denominator <= _EXACT_DENOMINATOR:
         return new

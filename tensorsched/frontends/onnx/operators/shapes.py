@@ -20,6 +20,7 @@ from tensorsched.frontends.onnx.values import (
     extents,
     integers,
     is_float,
+    is_measured,
     is_small,
     number,
     numpy_type,
@@ -30,7 +31,7 @@ from tensorsched.frontends.onnx.values import (
 from tensorsched.ir.extents import ceil_div
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
-from tensorsched.language.sizes import at_least, extent_of, is_number
+from tensorsched.language.sizes import at_least, extent_of, in_order, is_local, is_number
 from tensorsched.language.value import as_value
 from tensorsched.ops import checks
 from tensorsched.ops.movement import inside
@@ -78,7 +79,7 @@ def reshape(x: Data, shape: Data, *, allowzero: int = 0) -> Data:
     for n, size in enumerate([] if allowzero else sizes):
         # A 0 copies the input's extent. A size that is that extent needs no guard.
         is_copy = n < x.ndim and extent_of(size) is extent_of(x.shape[n])
-        sizes[n] = x.shape[n] if is_copy or not size else size
+        sizes[n] = x.shape[n] if is_copy or (not is_local(size) and not size) else size
     return reshaped(x, sizes)
 
 
@@ -127,6 +128,9 @@ def constant_of_shape(shape: Data, *, value: Known | None = None) -> Data:
 
 @operator("Range")
 def arange(start: Data, limit: Data, delta: Data, *, stash_type: int = 1) -> Data:
+    if any(map(is_measured, (start, limit, delta))) and (is_float(start) or is_measured(delta)):
+        given = (tensor(scalar(each)) for each in (start, limit, delta))
+        return np.arange(*given, dtype=dtype_of(start), like=tensor(start))
     first, last, step = (number(each, "the range") for each in (start, limit, delta))
     span, dtype = last - first, dtype_of(start)
     count = (
@@ -172,7 +176,7 @@ def sliced(x: Data, starts: Data, ends: Data, axes: Data = None, steps: Data = N
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         # Going backwards from before the start, Python gives nothing and ONNX the first element.
-        key[axis] = slice(first if step > 0 else max(first, -x.shape[axis]), last, step)
+        key[axis] = slice(first if step > 0 else in_order(first, -x.shape[axis])[1], last, step)
     return (x if is_number(*firsts, *lasts) else tensor(x))[tuple(key)]
 
 

@@ -27,9 +27,10 @@ def dft(
     used, made = min(size, half if gives_reals else period), half if onesided > inverse else period
 
     def factor(k: Value, part: Value, j: Value, result_part: Value) -> Value:
-        # In quarters of a step, so that a part's quarter turn stays exact.
-        turn = (4 * j * (k if inverse else -k) + (part - result_part) * period) % (4 * period)
-        value = f.sin((period - abs(abs(turn - 2 * period) - 2 * period)) * (math.pi / 2 / period))
+        # A quarter turn gives a rounding error and no exact 0, as in any fast transform. Vocoders
+        # rely on that, since they divide a bin's two parts to get its phase.
+        turn = 4 * (j * (k if inverse else -k) % period) + (part - result_part) * period
+        value = f.cos(turn * (math.pi / 2 / period))
         value = f.where((k == 0) | (2 * k == period), value, 2 * value) if gives_reals else value
         return value / period if inverse else value
 
@@ -47,6 +48,9 @@ def dft_along_first(x: Data, length: Data = None, *, axis: int = 1, **options: i
 def stft(
     x: Data, step: Data, window: Data = None, length: Data = None, *, onesided: int = 1
 ) -> Data:
+    x = (
+        x[..., None] if x.ndim == 2 else x
+    )  # PyTorch exports a real signal with no axis for its parts.
     usual = x.shape[1] if window is None else window.shape[0]
     size = usual if length is None else number(length, "the frame length")
     frames = sliding_window_view(tensor(x), size, 1)[:, :: number(step, "the frame step")]
