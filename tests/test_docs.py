@@ -49,10 +49,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     # What a page tunes goes to the user's log, where it must not meet other tests.
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    runner = "import sys; exec(compile(sys.stdin.buffer.read(), sys.argv[1], 'exec'))"
+    (script := tmp_path / f"{page.name}.py").write_text(code, "utf-8")
     done = subprocess.run(
-        [sys.executable, "-c", runner, page],
-        input=code,
+        [sys.executable, script],
         cwd=tmp_path,
         capture_output=True,
         encoding="utf-8",
