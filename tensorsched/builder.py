@@ -8,7 +8,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +18,7 @@ from tensorsched.codegen.module import Module, parameters_of
 from tensorsched.errors import Error, ScheduleError
 from tensorsched.forks import NO_FORK
 from tensorsched.ir.extents import as_extent, typical
+from tensorsched.ir.expr import Expr
 from tensorsched.ir.printer import format_program
 from tensorsched.ir.stmt import Program
 from tensorsched.language import serial
@@ -259,6 +260,7 @@ def emitted_for(
     target: Target,
     checked: bool = False,
     overlapping: Sequence[int] = (),
+    facts: Collection[Expr] = (),
 ) -> "Emitted":
     with NO_FORK:
         from tensorsched.codegen.emit import emit
@@ -269,7 +271,7 @@ def emitted_for(
         dump(f"{name}.txt", lambda: format_program(program))
 
     dump("schedule.txt", lambda: str(schedule))
-    program = lower_program(computation, schedule, target, checked, observe)
+    program = lower_program(computation, schedule, target, checked, observe, facts)
     emitted = emit(program, target, overlapping)
     dump("emitted.ll", lambda: emitted.llvm_ir)
     if target == target.unsimulated:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tensorsched import limits
 from tensorsched.codegen import arena
 from tensorsched.codegen.module import Launches, Module, parameters_of
 from tensorsched.codegen.native import assembly, compile_object
@@ -37,7 +38,7 @@ class Emitted:
     launches: Launches | None = None
     setup_only: tuple[int, ...] = ()
     condition: str = ""
-    has_sized_scratch: bool = False
+    most_scratch: int = 0
     is_inlined: bool = False
 
     def compiled(self, target: Target) -> Module:
@@ -59,7 +60,7 @@ class Emitted:
             setup_only=self.setup_only,
             sizes=size_sources(program.inputs, program.sizes),
             condition=self.condition,
-            has_sized_scratch=self.has_sized_scratch,
+            most_scratch=self.most_scratch,
             is_inlined=self.is_inlined,
         )
 
@@ -134,7 +135,7 @@ def _with_sizes(unit: Unit, program: Program, slots: dict[Buffer, int]) -> Emitt
         texts.append(setup.fixed_entry("ts_setup", setup.temporary_bytes, arena_bytes))
     llvm_ir, setup_only = "\n\n".join([*texts, str(unit)]), _unread(program, runs)
     emitted = Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
-    return replace(emitted, has_sized_scratch=any(each.hi for each in chosen))
+    return replace(emitted, most_scratch=chosen[0].hi + chosen[1].hi * limits.TENSOR_ELEMENTS)
 
 
 def _entry(name: str, code: Code) -> str:

@@ -15,12 +15,14 @@ from tensorsched.codegen.sequence import NO_MEMORY, PlannedCall, Sequence
 from tensorsched.codegen.sizing import any_is_too_large, values_of_sizes
 from tensorsched.codegen.text import Code, Val, literal
 from tensorsched.ir import index, make
-from tensorsched.ir.control import Branch, Loop, Measure, Region, Require, Step
+from tensorsched.ir.control import ENDLESS, Branch, Loop, Measure, Region, Require, Step
 from tensorsched.ir.expr import FALSE, Buffer, Expr, SizeVar
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 
 BUFFERS, _ARENA, _NULL = Val("%buffers", "ptr"), Val("%arena", "ptr"), Val("null", "ptr")
 _POOL, _HEAP = Val("%pool", "ptr"), Val("%heap", "ptr")
+# Up to so many bytes, a part that is called with local sizes gets its arena on the stack.
+_STACK_SCRATCH = 4096
 # LLVM's time grows faster than a function's length, and there is nothing to optimise.
 _AS_WRITTEN = "noinline nounwind optnone"
 
@@ -79,6 +81,7 @@ class _Writer:
         self._addresses: dict[Buffer, Val] = {}
         self._block_starts: dict[int, Val] = {}
         self._table: Val | None = None
+        self._small_scratch: Val | None = None
 
     def slot(self, number: int) -> Val:
         return self.code.let(f"load ptr, {self.code.offset(BUFFERS, 'ptr', number)}", "ptr")
@@ -142,8 +145,11 @@ class _Writer:
             self._table = table
         for place, pointer in enumerate(pointers):
             code.do(f"store {pointer}, {code.offset(table, 'ptr', place)}")
-        if part.has_sized_scratch and self._sequence.latest_size(call.sizes):
+        is_local = self._sequence.latest_size(call.sizes) is not None
+        if is_local and part.most_scratch > _STACK_SCRATCH:
             scratch = self._scratch_for(call, pointers[-1])
+        elif is_local and part.most_scratch:
+            scratch = self._small_scratch = self._small_scratch or code.alloca(_STACK_SCRATCH)
         else:
             scratch = code.offset(_ARENA, "i8", self.values.extent(self._glue.scratch))
         fault = self._call_part(call.part, call.entry, table, scratch, _POOL)
@@ -215,6 +221,7 @@ class _Writer:
         code.start(head)
         position = code.let(f"load i64, {counter}", "i64")
         goes_on = code.compare("icmp slt" if loop.step > 0 else "icmp sgt", position, stop)
+        goes_on = literal(1, "i1") if loop.expressions[1].lo >= ENDLESS else goes_on
         if loop.going is not None:
             going = code.let(f"load i8, {self._address(loop.outputs[loop.going])}", "i8")
             goes_on = code.binary("and", goes_on, code.compare("icmp ne", going, 0))

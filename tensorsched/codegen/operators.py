@@ -105,8 +105,18 @@ def _cast(code: Code, a: Val, source: DType, dtype: DType) -> Val:
 
 
 def _saturated(code: Code, a: Val, dtype: DType) -> Val:
-    """With selects, since x86 does LLVM's own saturating cast a lane at a time."""
+    """With selects, since x86 does LLVM's own saturating cast a lane at a time.
+
+    A scalar skips them with a branch, which keeps them out of the way of an index's latency.
+    """
     whole = code.convert("fptosi" if dtype.kind == "int" else "fptoui", a, register_type(dtype))
+    if a.lanes or dtype.kind != "int":
+        return _held_in_range(code, a, whole, dtype)
+    is_outside = code.compare("fcmp uge", code.call("llvm.fabs", a, a), float(dtype.highest + 1))
+    return code.rarely(is_outside, lambda: _held_in_range(code, a, whole, dtype), whole)
+
+
+def _held_in_range(code: Code, a: Val, whole: Val, dtype: DType) -> Val:
     for test, bound, result in (
         ("oge", dtype.highest + 1, dtype.highest),
         ("ole", dtype.lowest, dtype.lowest),

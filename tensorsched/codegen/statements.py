@@ -29,6 +29,7 @@ from tensorsched.ir.stmt import (
     statements_in,
 )
 from tensorsched.ir.walk import reads_in
+from tensorsched.lowering.faults import is_set
 
 _FRAME_POINTER = Val("%frame", "ptr")
 _POOL, _SHARED, _PRIVATE, _SIZES, _PRIVATE_BYTES = 1, 2, 3, 4, 5
@@ -177,18 +178,24 @@ class _Writer(Writer):
                 elif isinstance(stmt, Prefetch):
                     self.memory.prefetch(stmt.place)
                 elif isinstance(stmt, Report):
-                    word = code.across("umax", code.freeze(values(stmt.fault)))
-                    with code.only_if(code.compare("icmp ne", word, 0), unlikely=True):
-                        self._report(word)
+                    self._report(stmt)
 
-    def _report(self, word: Val) -> None:
-        """Only tasks run at once. Elsewhere a plain store lets the word stay in a register."""
-        if self._in_task:
-            self.code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
-        else:
-            earlier = self.code.let(f"load i64, {_FRAME_POINTER}", "i64")
-            worst = self.code.call("llvm.umax", word, word, earlier)
-            self.code.do(f"store {worst}, {_FRAME_POINTER}")
+    def _report(self, report: Report) -> None:
+        code, values = self.code, self.values
+        has_failed = code.across("or", code.freeze(values(is_set(report.fault))))
+        with code.only_if(has_failed, unlikely=True), values.scope():
+            word = code.across("umax", code.freeze(values(report.fault)))
+            if self._in_task:
+                code.let(f"atomicrmw umax {_FRAME_POINTER}, {word} monotonic", "i64")
+                return
+            # A plain store lets the word stay in a register.
+            earlier = code.let(f"load i64, {_FRAME_POINTER}", "i64")
+            word = code.call("llvm.umax", word, word, word.like(1))  # LLVM then sees that it is set.
+            code.do(f"store {code.call('llvm.umax', word, word, earlier)}, {_FRAME_POINTER}")
+            if not any(isinstance(each, For) for each in statements_in(self._nest.body)):
+                # In a loop that inlines this nest, the usual path then knows that its indices fit.
+                code.do("ret void")
+                code.start(code.name("unreached"))
 
 
 def _values_of(statements: Sequence[Stmt]) -> list[Expr]:

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -111,6 +111,14 @@ class Code:
         yield
         self.do(f"br label %{after}")
         self.start(after)
+
+    def rarely(self, condition: Val, rare: Callable[[], Val], usual: Val) -> Val:
+        """What `rare` emits if the condition holds, which it seldom does. Otherwise `usual`."""
+        before = self.block
+        with self.only_if(condition, unlikely=True):
+            found, inside = rare(), self.block
+        either = f"phi {found.type} [{found.text}, %{inside}], [{usual.text}, %{before}]"
+        return self.let(either, found.element, found.lanes)
 
     def return_if(self, condition: Val, result: Val) -> None:
         with self.only_if(condition, unlikely=True):

@@ -255,18 +255,25 @@ class Values:
         code, x, extent = self.code, self.code.freeze(self(node.args[0])), node.args[1]
         last = index.maximum(index.sub(extent, 1), 0)
         size, highest = (self._index(each, "i64", x.lanes) for each in (index.add(last, 1), last))
-        wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, size), x)
-        return code.call("llvm.umin", x, wrapped, highest)
+
+        def held() -> Val:
+            wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, size), x)
+            return code.call("llvm.umin", x, wrapped, highest)
+
+        if x.lanes or self.unit.target.gpu:
+            return held()
+        # A branch that is predicted keeps these steps out of the way of the load.
+        return code.rarely(code.compare("icmp uge", x, size), held, x)
 
     def _rarely(self, node: Op, lanes: int) -> Val:
         code, (condition, rare, usual) = self.code, node.args
         needed, otherwise = code.freeze(self(condition)), self.spread(usual, lanes)
-        in_any_lane, before = code.across("or", needed), code.block
-        with code.only_if(in_any_lane, unlikely=True), self.scope():
-            mixed = code.select(needed, self.spread(rare, lanes), otherwise)
-            inside = code.block
-        either = f"phi {mixed.type} [{mixed.text}, %{inside}], [{otherwise.text}, %{before}]"
-        return code.let(either, mixed.element, lanes)
+
+        def mixed() -> Val:
+            with self.scope():
+                return code.select(needed, self.spread(rare, lanes), otherwise)
+
+        return code.rarely(code.across("or", needed), mixed, otherwise)
 
     def _instruction(self, node: Op, lanes: int) -> Val:
         total, wide, *operands = node.args

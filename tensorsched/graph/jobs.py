@@ -18,6 +18,7 @@ from tensorsched import records, settings, system
 from tensorsched.builder import Trace, emitted_for, first_that_fits, module_key, schedule_for
 from tensorsched.codegen.emit import Emitted
 from tensorsched.codegen.module import Module
+from tensorsched.ir.expr import Expr
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
 from tensorsched.processes import start_python
@@ -36,13 +37,14 @@ class Job:
     computation: Computation
     overlapping: tuple[int, ...]  # slots that may be the same memory
     trace: Trace | None = None  # in place of the records
+    facts: frozenset[Expr] = frozenset()  # as `lower_program` takes them; only for inlined code
 
     def key(self, trace: Trace | None, target: Target) -> str:
         ending = json.dumps(self.overlapping) if self.overlapping else ""
         return module_key(self.computation, trace, target, False) + ending
 
     def emitted(self, schedule: Schedule, target: Target) -> Emitted:
-        return emitted_for(self.computation, schedule, target, overlapping=self.overlapping)
+        return emitted_for(self.computation, schedule, target, False, self.overlapping, self.facts)
 
 
 def emit_job(job: Job, target: Target, log: records.Log) -> Emitted:

@@ -17,6 +17,7 @@ from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
 from tensorsched.graph.kernel_calls import KernelCall, MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.graph.vouching import proved_bounds, without_empty_axes, without_start
 from tensorsched.ir import control
 from tensorsched.ir.expr import TRUE, Buffer, Expr
 from tensorsched.ir.extents import typical
@@ -47,7 +48,9 @@ class Linked:
         self._calls = _calls_in(self._steps)
         self._donors = plan.donors if changed else ()
         self._jobs: dict[Hashable, Job] = {}
+        self._calls_by_key: dict[Hashable, list[KernelCall]] = {}
         for call in self._calls:
+            self._calls_by_key.setdefault(call.key, []).append(call)
             job = self._jobs.get(call.key) or Job(call.computation, ())
             # The code is shared, so it must allow for the arguments that overlap in any call.
             paired = {*call.overwrites, *call.overwrites.values()}
@@ -80,6 +83,13 @@ class Linked:
 
     def _emitted(self, key: Hashable, job: Job) -> Emitted:
         """A kernel that packs its weights stays a module, since loading calls its setup."""
+        if key in self._small:
+            calls, narrower = self._calls_by_key[key], job.computation
+            for n in range(len(narrower.inputs)):
+                if all(call.inputs[n] is call.outputs[0] for call in calls):
+                    narrower = without_start(narrower, n)
+            narrower = without_empty_axes(narrower)
+            job = replace(job, computation=narrower, facts=frozenset(proved_bounds(narrower)))
         emitted = emit_job(job, self._target, self._log)
         return replace(emitted, is_inlined=key in self._small and not emitted.program.derived)
 

@@ -15,6 +15,8 @@ from typing import Any, Self, TypeVar
 from tensorsched.ir.expr import Buffer, Expr, SizeVar
 
 Step = Any
+# The stop of a loop that only its test ends.
+ENDLESS = 2**62
 _Array = TypeVar("_Array", bound=Buffer)
 
 

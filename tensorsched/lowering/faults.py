@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Const, Expr, is_op
+from tensorsched.ir.expr import TRUE, Const, Expr, is_op
 from tensorsched.ir.stmt import FAULT_INDEX_BITS, NOTHING, Report, Stmt
 from tensorsched.ir.types import INT64, UINT64
 from tensorsched.ir.walk import postorder, rewrite
@@ -29,6 +29,23 @@ def either(words: Sequence[Expr]) -> Expr:
         if word is not _NONE:
             result = word if result is _NONE else make.op("max", result, word)
     return result
+
+
+def is_set(word: Expr) -> Expr:
+    """Whether a fault word is not 0. This is much cheaper than the word, which few calls need."""
+    tests: dict[Expr, Expr] = {}
+
+    def test(node: Expr) -> Expr:
+        has_code = is_op(node, "or") and any(isinstance(x, Const) and x.value for x in node.args)
+        return tests.get(node) or (TRUE if has_code else make.op("ne", node, _NONE))
+
+    for node in postorder([word], lambda x: x.dtype is UINT64 and is_op(x, "select", "max")):
+        first, second = node.args[-2:]
+        if is_op(node, "max") or node.args[0] is make.op("ne", first, _NONE):
+            tests[node] = make.op("or", test(first), test(second))
+        else:
+            tests[node] = make.select(node.args[0], test(first), test(second))
+    return test(word)
 
 
 def report(word: Expr) -> Stmt:

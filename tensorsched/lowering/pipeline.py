@@ -1,10 +1,12 @@
 """The passes in order, each with the forms that it promises to remove."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorsched.ir.expr import Expr, Op
 from tensorsched.ir.operators import MATH_FUNCTIONS
+from tensorsched.ir.expr import TRUE
+from tensorsched.ir.walk import replace_nodes
 from tensorsched.ir.stmt import For, Program, Stmt, map_expressions
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.verify import Form, Verifier
@@ -98,9 +100,15 @@ def lower_program(
     target: Target,
     checked: bool = False,
     observe: Callable[[str, Program], None] = lambda name, program: None,
+    facts: Collection[Expr] = (),
 ) -> Program:
-    """The loop IR that the emitter takes. `observe` sees it after each pass."""
+    """The loop IR that the emitter takes. `observe` sees it after each pass.
+
+    `facts` are tests of sizes that the caller vouches for, so no mask needs them.
+    """
     program = loop_nests(computation, schedule, target, checked)
+    if known := dict.fromkeys(facts, TRUE):
+        program = program.map_nests(lambda x: map_expressions(x, lambda es: replace_nodes(es, known)))
     observe("nests", program)
     verifier, removed = Verifier(), dict[str, Form]()
     for each in passes_for(target, checked):

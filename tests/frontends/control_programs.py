@@ -128,6 +128,7 @@ class Writer:
         )
 
     def simple(self):
+        """NumPy's `=` misses an overlap of vectors with different strides, so those add 0."""
         cut, other, at = self.C(), self.C(), self.J()
         return self.pick(
             *("{E} {O} {S}",) * 5,
@@ -139,11 +140,11 @@ class Writer:
                 "n = int({E}) % N",
             ),
             *(f"{{R}}[{cut}] {{O}} {{R}}[{cut}] * 2 + {{S}}",) * 2,
-            *(f"{{R}}[{at}:] {{O}} {{R}}[:N - {at}]", f"{{R}}[:{at}] {{O}} {{R}}[N - {at}:]"),
+            *(f"{{R}}[{at}:] {{O}} {{R}}[:N - {at}] + 0", f"{{R}}[:{at}] {{O}} {{R}}[N - {at}:] + 0"),
             f"{{M}}[{cut}, {other}] {{O}} np.outer({{R}}[{cut}], {{R}}[{other}])",
             f"{{M}}[{cut}, {other}] {{O}} {{M}}[{other}, {cut}].T",
-            *("{R}[{C}] {O} {S}", "{M}[{P}] {O} {R} + {R}", "{M}[:, {P}] {O} {R}", "{V} += {R}"),
-            *("{V}[1:-1] = {R}[2:] + {R}[:-2]", "{V}[:] = {M} @ {R} % 11", "{V}[k] {O} {R}"),
+            *("{R}[{C}] {O} {S}", "{M}[{P}] {O} {R} + {R}", "{M}[:, {P}] {O} {R} + 0", "{V} += {R}"),
+            *("{V}[1:-1] = {R}[2:] + {R}[:-2]", "{V}[:] = {M} @ {R} % 11", "{V}[k] {O} {R} + 0"),
             *("np.add.at({V}, k, {S})", "{V}[{R} > 0] {O} {S}", "{E}, {E} = {E}, {E}"),
             *("z = z + {R}", "z = {R}.copy()", "z = np.roll(z, {J})", self.swap()),
             *("t += bump({R}, {E})", "w[:len(u[u > 0])] = u[u > 0]"),

@@ -81,7 +81,7 @@ KINDS: dict[str, Table] = {
     "Sampled values": calculus.FUNCTIONS,
     "Searching and counting": counting.FUNCTIONS,
     "Sorting": sorting.FUNCTIONS,
-    "Lengths from data": sets.FUNCTIONS,
+    "Picking and sets": sets.FUNCTIONS,
     "Quantiles": quantiles.FUNCTIONS,
     "Views": {
         **{name: partial(_view, _of_numpy(name)) for name in _VIEWS},

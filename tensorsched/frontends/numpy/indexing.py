@@ -10,8 +10,8 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
 from tensorsched.frontends.numpy.measuring import as_length, typical_number
-from tensorsched.frontends.numpy.operands import array, holds_tensors
-from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, notes, variable
+from tensorsched.frontends.numpy.operands import array
+from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, holds_tensors, notes, variable
 from tensorsched.frontends.numpy.views import along_axis, sliced, write_points
 from tensorsched.language import Tensor, Value, compute, reducer
 from tensorsched.language.sizes import is_local, is_number

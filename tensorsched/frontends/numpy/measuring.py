@@ -10,7 +10,7 @@ import numpy as np
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.scopes import Scope
-from tensorsched.frontends.numpy.variables import Variable, current_place, notes, variable
+from tensorsched.frontends.numpy.variables import Variable, current_place, notes, raising_if, variable
 from tensorsched.graph.flow import StraightLineOnly
 from tensorsched.ir import index
 from tensorsched.ir.control import Measure, Require, Step
@@ -26,6 +26,7 @@ from tensorsched.language.value import as_value
 WIDEST = limits.TENSOR_ELEMENTS // 2 - 1
 # What the rules aim at for a length that nothing bounds: a few vectors, in one thread.
 USUAL_LENGTH = 64
+_TOO_FAR = f"OverflowError: a bound from data is beyond {WIDEST:,}"
 
 
 def tracing() -> Guards:
@@ -149,26 +150,38 @@ def _whole_number(x: Variable) -> Variable:
 
 
 def as_size(given: Any, usual: int = USUAL_LENGTH, saturates: bool = False) -> Any:
-    """A traced integer as a size. Anything else stays as it is."""
+    """A traced integer as a size. Anything else stays as it is.
+
+    `n`, `n - 1` and `n + 1` share one size, so that bounds can be proved between them.
+    """
     if not isinstance(given, Variable):
         return given
     if given.formula is not None:
         return given.formula
-    number = measured(_whole_number(given), -WIDEST, WIDEST, usual)
+    if (known := _whole_number(given)._array.data) is not None:
+        return int(known)
+    root, shift = given.shifted or (given, 0)
+    if (number := root.formula) is None and (number := notes.get().scope.recall(root._array)) is None:
+        number = measured(root, -WIDEST, WIDEST, usual - shift)
     if not saturates:
-        error = f"OverflowError: a bound or an extent from data is beyond {WIDEST:,}"
-        require(number > -WIDEST, error)
-        require(number < WIDEST, error)
-    return number
+        require(number > -WIDEST, _TOO_FAR)
+        require(number < WIDEST, _TOO_FAR)
+    return number + shift
 
 
 def as_length(given: Any, usual: int = USUAL_LENGTH) -> Any:
     """A traced integer as an extent. Anything else stays as it is."""
-    if not isinstance(given, Variable) or given.formula is not None:
+    if not isinstance(given, Variable) or given.formula is not None or given._array.data is not None:
         return as_size(given)
-    number = measured(_whole_number(given), -1, WIDEST, usual)
-    require(number >= 0, "ValueError: negative dimensions are not allowed")
-    return number
+    (root, shift), scope = given.shifted or (given, 0), notes.get().scope
+    if (number := scope.recall(root._array)) is not None and as_value(number + shift)._expr.lo >= 0:
+        return number + shift
+    # The check is on the data, so that the size itself is known never to be negative.
+    wide, error = _whole_number(given), "ValueError: an extent from data is negative, or too large"
+    checked = raising_if(wide, lambda: (wide[()] < 0) | (wide[()].astype("int64") >= WIDEST), error)
+    length = measured(checked, 0, WIDEST, usual)
+    scope.memo[root._array] = length - shift
+    return length
 
 
 def slice_end(given: Variable, size: int, lowest: int, highest: int, usual: int) -> int:

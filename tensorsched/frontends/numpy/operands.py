@@ -24,15 +24,7 @@ def by_name(*functions: Function) -> Table:
 
 def array(operand: Any) -> Any:
     """As `np.array`: a traced copy, which is not weak even if the operand is a Python number."""
-    if isinstance(operand, list | tuple) and holds_tensors(operand):
-        return np.stack([*map(array, operand)])
     return fresh(variable(operand))
-
-
-def holds_tensors(operand: object) -> bool:
-    if isinstance(operand, list | tuple):
-        return any(map(holds_tensors, operand))
-    return isinstance(operand, Tensor | Size | Deferred)
 
 
 def floats(operand: Any) -> Any:

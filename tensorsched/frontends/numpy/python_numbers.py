@@ -61,9 +61,15 @@ def applied(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
     if ufunc is np.power and all(getattr(x, "kind", type(x)) is int for x in operands):
         operands = operands[0], _exponent_of_int(operands[1])
     if gathered.scope.parent or COMPUTED in slots:
-        return _checked(ufunc, operands)
-    result = _weak(ufuncs.call(ufunc, *operands))
-    result.slot = gathered.tape.operation(_OPERATORS[ufunc], slots, result._array)
+        result = _checked(ufunc, operands)
+    else:
+        result = _weak(ufuncs.call(ufunc, *operands))
+        result.slot = gathered.tape.operation(_OPERATORS[ufunc], slots, result._array)
+    if result.kind is int and ufunc in (np.add, np.subtract):
+        first, second = operands[:: -1 if ufunc is np.add and type(operands[0]) is int else 1]
+        if type(second) is int and abs(second) < 2**31:
+            root, shift = first.shifted or (first, 0)
+            result.shifted = root, shift + (second if ufunc is np.add else -second)
     return result
 
 

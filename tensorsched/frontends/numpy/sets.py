@@ -12,7 +12,10 @@ from tensorsched.frontends.numpy.indexing import take
 from tensorsched.frontends.numpy.operands import Table, array, by_name
 from tensorsched.language import Value, compute
 from tensorsched.language import functions as f
-from tensorsched.language.sizes import at_least
+from tensorsched.language.sizes import at_least, is_number
+from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.variables import holds_tensors
+from tensorsched.frontends.numpy.views import along_axis
 
 
 def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
@@ -93,9 +96,36 @@ def trim_zeros(filt: Any, trim: str = "fb") -> Any:
     return x[first:last]
 
 
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    x, along = along_axis(arr, axis)
+    length = x.shape[along]
+    if is_number(length) and not holds_tensors(obj):
+        return take(x, np.delete(np.arange(length), obj), along)
+    places: Any = np.arange(length, like=array(x))
+    if isinstance(obj, slice) or np.ndim(obj):
+        keeps = np.ones_like(places, bool)
+        keeps[obj] = False
+        return compress(keeps, x, along)
+    return take(x, places[:-1] + (places[:-1] >= places[obj]), along)
+
+
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    if isinstance(obj, slice) or np.ndim(obj):
+        raise ComputeError("insert is traced with one index. Use np.concatenate for several.")
+    x, along = along_axis(arr, axis)
+    rows, new = np.moveaxis(array(x), along, 0), array(values).astype(x.dtype)
+    new = new[(None,) * (x.ndim - new.ndim)]
+    both = np.concatenate([rows, np.broadcast_to(new, (new.shape[0], *rows.shape[1:]))])
+    length, count = rows.shape[0], new.shape[0]
+    at = np.arange(length + 1, like=both)[np.where(array(obj) < 0, obj - 1, obj)]
+    i = np.arange(length + count, like=both)
+    sources = np.where(i < at, i, np.where(i < at + count, i - at + length, i - count))
+    return np.moveaxis(both[sources], 0, along)
+
+
 _distinct = partial(unique, equal_nan=False)
 FUNCTIONS: Table = {
-    **by_name(argwhere, compress, extract, flatnonzero, nonzero, trim_zeros, unique),
+    **by_name(argwhere, compress, delete, extract, flatnonzero, insert, nonzero, trim_zeros, unique),
     "unique_values": lambda x, /: _distinct(x),
     "unique_counts": lambda x, /: UniqueCountsResult(*_distinct(x, return_counts=True)),
     "unique_inverse": lambda x, /: UniqueInverseResult(*_distinct(x, return_inverse=True)),

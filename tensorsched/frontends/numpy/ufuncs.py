@@ -14,6 +14,7 @@ from tensorsched.frontends.numpy.variables import (
     Variable,
     checked_to_fit,
     dtype_of,
+    holds_tensors,
     is_weak,
     notes,
     size_as_operand,
@@ -57,7 +58,7 @@ def converted(value: Value, dtype: object) -> Value:
 
 def _type_of(operand: Any) -> Any:
     """A dtype, or for a weak operand `int` or `float`."""
-    operand = size_as_operand(operand)
+    operand = variable(operand) if holds_tensors(operand) else size_as_operand(operand)
     if isinstance(operand, Tensor):
         return variable(operand).kind if is_weak(operand) else dtype_of(operand)
     return type(operand) if is_weak(operand) else np.asarray(operand).dtype

@@ -125,7 +125,7 @@ class Variable(Tensor):
 
     __slots__ = (
         "__weakref__", "_held", "_lost_at", "_other_owner", "_seen", "_stretch", "_twins", "_view",
-        "formula", "growth", "is_dense", "is_frozen", "kind", "scope", "slot", "wrapped", "writes",
+        "formula", "growth", "is_dense", "is_frozen", "kind", "scope", "shifted", "slot", "wrapped", "writes",
     )  # fmt: skip
 
     def __init__(self, array: Array) -> None:
@@ -147,6 +147,7 @@ class Variable(Tensor):
         # a loop's carried ints it may be.
         self.wrapped: Variable | None = None
         self.growth = 0
+        self.shifted: tuple[Variable, int] | None = None  # for a Python int that is another plus a number
         if array.producer and array.producer not in (origins := gathered.origins):
             origins[array.producer] = Origin(current_place(), requested.get(), self._stretch)
             gathered.operators += 1
@@ -317,10 +318,20 @@ def dtype_of(tensor: Tensor) -> np.dtype[Any]:
     return tensor._array.dtype.numpy
 
 
+def holds_tensors(operand: object) -> bool:
+    """Whether it is, or is nested lists with, anything that only a call will know."""
+    if isinstance(operand, list | tuple):
+        return any(map(holds_tensors, operand))
+    return isinstance(operand, Tensor | Deferred) or is_local(operand)
+
+
 def variable(operand: Any) -> Variable:
     """Any operand as a traced tensor. Arrays with the same contents become one constant."""
     if isinstance(operand, Size | Deferred):
         operand = size_as_operand(operand)
+    if isinstance(operand, list | tuple) and holds_tensors(operand):
+        rows: Any = [fresh(variable(each)) for each in operand]
+        operand = np.stack(rows)
     if not isinstance(operand, Tensor):
         is_host = type(operand) is np.ndarray and (arrays := notes.get().host_arrays)
         operand = arrays.current(operand) if is_host else operand

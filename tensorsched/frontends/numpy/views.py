@@ -36,6 +36,7 @@ from tensorsched.language.sizes import (
     settled,
 )
 from tensorsched.ops import checks
+from tensorsched.ops.elements import within
 
 # NumPy refuses an array of more than 2**63 elements, so this leaves room for several such axes.
 _PROBED_EXTENT = 1 << 8
@@ -255,8 +256,8 @@ def _index_of(item: Any, size: int) -> int:
         measuring.require(position >= -size, error)
         measuring.require(position < size, error)
         is_back = answer_to(position < 0)
-        if is_back is None:  # The clamp changes nothing, but lets the bounds be seen.
-            return at_least(at_most(_from_the_start(position, size), size - 1), 0)
+        if is_back is None:
+            return settled(within(position, size))
         return position + size if is_back else position
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for an axis with size {size}")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from tensorsched.frontends.numpy.functions import FUNCTIONS
 from tensorsched.frontends.numpy.traced import traced_call
-from tensorsched.frontends.numpy.variables import notes
+from tensorsched.frontends.numpy.variables import notes, variable
 from tensorsched.frontends.python import effects
 from tensorsched.frontends.python.accesses import is_traced, leaves_in, load, loaded
 from tensorsched.frontends.python.overloads import OVERLOADS
@@ -18,6 +19,7 @@ from tensorsched.language.sizes import Size
 
 _WRITERS = np.copyto, np.put, np.putmask, np.put_along_axis, np.fill_diagonal, np.place
 _WRITING_METHODS = "fill", "sort", "partition", "put", "resize", "setfield", "__setitem__"
+_SIZED = "zeros", "ones", "empty", "full", "arange", "linspace", "eye", "identity", "tri"
 _READING_METHODS = "copy", "count", "get", "index", "items", "keys", "values"
 _PURE_PACKAGES = "tensorsched", "numpy", "math", "_operator", "itertools", "builtins", "copy"
 _IMPURE = {
@@ -102,6 +104,7 @@ def _numpy_call(
     if "out" in options:
         options["out"] = for_writing(options["out"])
     if isinstance(function, np.ufunc):
+        args = [variable(x) if type(x) in (list, tuple) and is_traced(x) else x for x in args]
         args[function.nin :] = map(for_writing, args[function.nin :])
     elif args and (function in _WRITERS or (isinstance(owner, np.ufunc) and name == "at")):
         args[0] = for_writing(args[0])
@@ -114,7 +117,10 @@ def _numpy_call(
         return OVERLOADS[function](*args, **options)
     elif function in FUNCTIONS and not isinstance(function, np.ufunc):
         # NumPy looks for traced values only where arrays stand, and not in shapes or nested lists.
-        if is_mixed or any(isinstance(each, Size) for each in leaves_in(given)):
+        has_sizes = any(isinstance(each, Size) for each in leaves_in(given))
+        if has_sizes and function is np.prod and type(args[0]) is tuple and not (args[1:] or options):
+            return math.prod(args[0])
+        if is_mixed or (has_sizes and name in _SIZED):
             return traced_call(function, args, options)
         function = _ZEROED.get(function, function)
     return _noted(function(*args, **options), "numpy", [owner, *args, *options.values()])

@@ -55,8 +55,8 @@ class Kind(NamedTuple):
         return new
 
     def array_of(self, leaf: Any) -> Array:
-        if type(leaf) in _NUMBERS:
-            leaf = np.array(leaf, self.dtype)
+        if type(leaf) in _NUMBERS or isinstance(leaf, np.generic):  # LLVM can see a literal.
+            return ufuncs.full(self.user_shape, np.array(leaf, self.dtype))._array
         x = variable(leaf)
         if (x._array.shape, dtype_of(x)) == (self.shape, self.dtype):
             return x._array

@@ -258,7 +258,7 @@ class LoopTracer:
         span, scope = self._span, notes.get().scope
         inits = tuple(init() for init in own.inits)
         outputs = [Array(each.name, each.shape, each.dtype) for each in own.params]
-        stop = 2**62 if span.stop is None else span.stop
+        stop = control.ENDLESS if span.stop is None else span.stop
         bounds = tuple(index.sub(as_value(each)._expr, own.offset) for each in (span.start, stop))
         body = Body(tuple(own.params), tuple(own.scope.steps), tuple(own.results))
         going = len(outputs) - 1 if self._has_test else None

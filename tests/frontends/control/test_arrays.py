@@ -132,6 +132,19 @@ def other_lengths_from_data(k, x):
     )
 
 
+@case(A, K)
+def deleting_and_inserting(a, k):
+    return (
+        *(np.delete(a, k[0], 1), np.delete(a, k[:9], 0), np.delete(a, [1, -1]), np.delete(k, -2)),
+        *(np.insert(a, k[0], a[0], 1), np.insert(k, -1, [7, 8]), np.insert(a, 20, 0.5, axis=0)),
+    )
+
+
+@case(X)
+def lists_of_traced_values(x):
+    return np.mean([x[0], 2]), np.linalg.norm((x[1], x[2])), np.exp([x[0], 0]), x[:2] * [x[3], 1]
+
+
 @case(X)
 def lengths_within_a_loop(x):
     out = np.zeros(30)
