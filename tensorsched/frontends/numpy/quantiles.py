@@ -1,4 +1,4 @@
-"""Medians, quantiles and percentiles, which are read from sorted rows."""
+"""Medians, quantiles and percentiles."""
 
 import math
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from tensorsched.frontends.numpy.operands import Table, array, failing_where
 from tensorsched.frontends.numpy.variables import dtype_of, is_weak, variable
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
-from tensorsched.language.value import as_value
 from tensorsched.ops.elements import widened
-from tensorsched.ops.sorting.operators import mean_of_middle, sorted_rows
+from tensorsched.ops.sorting.operators import as_rows, median_of_lowest, with_nans_of
+from tensorsched.ops.sorting.selection import neighbours
 
 # Where the quantile `q` lies among `n` sorted elements, counted from 0.
 _Position = Callable[[Value, Value], Value]
@@ -68,14 +68,8 @@ def nanmedian(
     x = array(a)
     if "float" not in x.dtype:
         return median(x, axis, keepdims=keepdims)
-    rows, shape = sorted_rows(x, _axes(x, axis), keepdims, "nanmedian")
-    counts = _numbers_in(rows)
-
-    def middle(*i: Value) -> Value:
-        low, high = rows[(*i, (counts[i] - 1) // 2)], rows[(*i, counts[i] // 2)]
-        return f.where(counts[i] > 0, mean_of_middle(low, high, counts[i]), math.nan)
-
-    return ops.reshape(compute(counts.shape, middle, name="nanmedian"), shape)
+    rows, shape = as_rows(x, _axes(x, axis), keepdims, "nanmedian")
+    return ops.reshape(median_of_lowest(rows, _numbers_in(rows), "nanmedian"), shape)
 
 
 def _numbers_in(rows: Any) -> Any:
@@ -94,28 +88,32 @@ def _quantile(
 ) -> Any:
     x, name = array(a), function.__name__
     fractions, dtype = _fractions_and_type(function, x, q, method)
-    rows, shape = sorted_rows(x, _axes(x, axis), keepdims, name)
+    rows, shape = as_rows(x, _axes(x, axis), keepdims, name)
     skips_nans, length = name.startswith("nan"), rows.shape[-1]
-    if not length and not skips_nans:
+    if not skips_nans and not length:
         raise IndexError(f"the shape {x.shape} has no element to take the {name} of")
-    counts = _numbers_in(rows) if skips_nans and ("float" in x.dtype or not length) else None
-    position = (_POSITIONS | _WHOLE_POSITIONS)[method]
+    counts = _numbers_in(rows) if skips_nans else compute(rows.shape[:-1], lambda *_: length)
+
+    def place(*i: Value) -> tuple[Value, Value, Value]:
+        fraction, count = fractions[i[: fractions.ndim]], counts[i[fractions.ndim :]]
+        position = (_POSITIONS | _WHOLE_POSITIONS)[method](count.astype(fraction.dtype), fraction)
+        at = f.minimum(f.maximum(position, 0), count - 1)
+        return at.astype("int64"), at - f.floor(at), count
+
+    ranks, shares, totals = compute((*fractions.shape, *counts.shape), place, name=f"{name}.rank")
+    low, high = neighbours(rows, ranks, name)
 
     def element(*i: Value) -> Value:
-        fraction, row = fractions[i[: fractions.ndim]], i[fractions.ndim :]
-        count = as_value(length).astype("int64") if counts is None else counts[row]
-        at = f.maximum(position(count.astype(fraction.dtype), fraction), 0)
-        below = f.minimum(at.astype("int64"), count - 1)
-        found = rows[(*row, below)].astype(dtype)
-        if method in _POSITIONS and "float" in found.dtype:
-            above = rows[(*row, f.minimum(below + 1, count - 1))].astype(dtype)
-            found = _between(found, above, at - f.floor(at))
-        if counts is not None:
-            return f.where(count > 0, found, math.nan)
-        last = rows[(*row, length - 1)]
-        return f.where(f.isnan(last), last.astype(dtype), found)
+        found = low[i].astype(dtype)
+        if "float" not in found.dtype:
+            return found
+        if method in _POSITIONS:
+            above = f.where(ranks[i] + 1 < totals[i], high[i].astype(dtype), found)
+            found = _between(found, above, shares[i])
+        return f.where(totals[i] > 0, found, math.nan)
 
-    found = compute((*fractions.shape, *rows.shape[:-1]), element, name=name)
+    found = compute(ranks.shape, element, name=name)
+    found = found if skips_nans else with_nans_of(rows, found)
     return ops.reshape(found, (*fractions.shape, *shape))
 
 

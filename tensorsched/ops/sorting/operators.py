@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorsched.errors import ComputeError
-from tensorsched.language import Tensor, Value, compute, isnan, where
+from tensorsched.language import Tensor, Value, compute, isnan, reduce_axis, reductions, where
 from tensorsched.language.sizes import is_number, surely
-from tensorsched.language.value import as_value
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened, within
 from tensorsched.ops.movement import reshape, transpose
 from tensorsched.ops.sorting import methods
 from tensorsched.ops.sorting.keys import element_of, exact_key, tying_key
+from tensorsched.ops.sorting.selection import neighbours
 
 
 def sort(x: Tensor, /, axis: int = -1, *, descending: bool = False, name: str = "sort") -> Tensor:
@@ -70,31 +70,43 @@ def median(
 ) -> Tensor:
     """The middle element, or the mean of the middle two. It is NaN if any element is."""
     checks.tensors("median", input=x)
-    rows, shape = sorted_rows(x, axis, keepdims, name)
-    length, dtype = rows.shape[-1], x.dtype if "float" in x.dtype else "float64"
+    rows, shape = as_rows(x, axis, keepdims, name)
+    counts = compute(rows.shape[:-1], lambda *_: rows.shape[-1], name=f"{name}.count")
+    return reshape(with_nans_of(rows, median_of_lowest(rows, counts, name)), shape, name=name)
+
+
+def median_of_lowest(rows: Tensor, counts: Tensor, name: str) -> Tensor:
+    """The median of so many of each row's lowest elements."""
+    ranks = compute(counts.shape, lambda *i: (counts[i] - 1) // 2, name=f"{name}.rank")
+    pair, dtype = neighbours(rows, ranks, name), rows.dtype if "float" in rows.dtype else "float64"
 
     def middle(*i: Value) -> Value:
-        def element(at: int) -> Value:
-            is_inside = (at >= 0) & (at < length)
-            if is_inside is False:
-                return as_value(math.nan).astype(dtype)
-            return where(is_inside, rows[(*i, at)].astype(dtype), math.nan)
+        low, high = (widened(each[i].astype(dtype)) for each in pair)
+        mean = where(counts[i] > 0, (low + high) / 2, math.nan)
+        return where(counts[i] % 2 > 0, low, mean).astype(dtype)
 
-        low, high, last = map(element, ((length - 1) // 2, length // 2, length - 1))
-        return where(isnan(last), last, mean_of_middle(low, high, length))
-
-    return reshape(compute(rows.shape[:-1], middle, name=f"{name}.middle"), shape, name=name)
+    return compute(counts.shape, middle, name=f"{name}.middle")
 
 
-def mean_of_middle(low: Value, high: Value, count: Value | int) -> Value:
-    """With an odd count the two are one element, whose double might overflow."""
-    return where(count % 2 > 0, low, ((widened(low) + widened(high)) / 2).astype(low.dtype))
+def with_nans_of(rows: Tensor, found: Tensor) -> Tensor:
+    """`found`, whose last axes tell the row, but NaN for a row that has a NaN."""
+    if "float" not in rows.dtype:
+        return found
+    j, first = reduce_axis(rows.shape[-1], name="j"), found.ndim - rows.ndim + 1
+    nans = compute(
+        rows.shape[:-1],
+        lambda *i: reductions.max(isnan(rows[(*i, j)]).astype("int32"), j),
+        name=f"{found.name}.nans",
+    )
+    return compute(
+        found.shape, lambda *i: where(nans[i[first:]] > 0, math.nan, found[i]), name=found.name
+    )
 
 
-def sorted_rows(
+def as_rows(
     x: Tensor, axis: int | Sequence[int] | None, keepdims: bool, name: str
 ) -> tuple[Tensor, list[int]]:
-    """`x` with the axes joined into a last one and sorted, and the shape of a statistic of that."""
+    """`x` with the axes joined into a last one, and the shape of a statistic over those axes."""
     given = range(x.ndim) if axis is None else checks.listed(axis)
     axes = sorted(checks.axis(each, x, f"{name}'s axis") for each in given)
     if len(set(axes)) < len(axes):
@@ -105,7 +117,7 @@ def sorted_rows(
         joined = [*(x.shape[n] for n in kept), math.prod(x.shape[n] for n in axes)]
         rows = reshape(rows, joined, name=f"{name}.rows")
     shape = [1 if n in axes else x.shape[n] for n in range(x.ndim) if keepdims or n in kept]
-    return sort(rows, name=f"{name}.sort"), shape
+    return rows, shape
 
 
 def _checked_axis(function: str, x: Tensor, axis: int) -> int:

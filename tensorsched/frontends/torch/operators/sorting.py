@@ -7,7 +7,9 @@ import numpy as np
 
 from tensorsched import ops
 from tensorsched.frontends.torch.operators.table import cast, lowers
-from tensorsched.ops.sorting.operators import taken
+from tensorsched.language import compute
+from tensorsched.ops.sorting.operators import taken, with_nans_of
+from tensorsched.ops.sorting.selection import neighbours
 
 
 def _of_a_scalar(x: Any) -> tuple[Any, Any]:
@@ -32,8 +34,8 @@ def median(to: str, x: Any) -> Any:
     """PyTorch's median is the lower of the middle two."""
     if not x.size:
         return np.full_like(x, cast(math.nan, to), shape=())
-    row: Any = ops.sort(x.reshape(-1))
-    return np.where(np.isnan(row[-1]), row[-1], row[(x.size - 1) // 2])
+    row, rank = x.reshape(-1), compute((), lambda: (x.size - 1) // 2, name="median.rank")
+    return with_nans_of(row, neighbours(row, rank, "median")[0])
 
 
 @lowers("median.dim")
