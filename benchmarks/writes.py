@@ -13,6 +13,7 @@ import math
 import numpy as np
 
 import tensorsched as ts
+from benchmarks.programs import PROGRAMS
 from benchmarks.worker import median_seconds
 
 ROUNDS = 5
@@ -85,6 +86,21 @@ def concatenate(scale):
     return _beside_numpy(np.concatenate, [_floats((64, 64)) for _ in range(100 * scale)])
 
 
+def csr(scale):
+    """As a loop over the rows."""
+    import scipy.sparse
+
+    starts, columns, values, x = PROGRAMS["csr_product"].arguments(RNG, 200_000 * scale)
+    args = starts.astype("i4"), columns.astype("i4"), values.astype("f4"), x.astype("f4")
+    matrix, ours = scipy.sparse.csr_array(args[2::-1]), ts.jit(PROGRAMS["csr_product"].function)
+    np.testing.assert_allclose(ours(*args), matrix @ args[3], rtol=1e-4)
+    return lambda: ours(*args), "SciPy", lambda: matrix @ args[3]
+
+
+def select(scale):
+    return _beside_numpy(lambda x: x[x > 0.5], _floats(100_000 * scale))
+
+
 def sort(scale):
     return _beside_numpy(np.sort, _floats(100_000 * scale))
 
@@ -146,7 +162,7 @@ CASES = {
     x.__name__: x
     for x in (
         *(cache_row, add_at, histogram, equalise, equalise_loops, concatenate, onnx_scatter),
-        *(sort, argsort, sort_rows, median, onnx_top_50, onnx_top_all),
+        *(csr, select, sort, argsort, sort_rows, median, onnx_top_50, onnx_top_all),
     )
 }
 

@@ -17,8 +17,8 @@ from tensorsched.codegen import native
 from tensorsched.codegen.module import Module, parameters_of
 from tensorsched.errors import Error, ScheduleError
 from tensorsched.forks import NO_FORK
-from tensorsched.ir.extents import as_extent, typical
 from tensorsched.ir.expr import Expr
+from tensorsched.ir.extents import as_extent, typical
 from tensorsched.ir.printer import format_program
 from tensorsched.ir.stmt import Program
 from tensorsched.language import serial

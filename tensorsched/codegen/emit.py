@@ -95,7 +95,8 @@ def emit(program: Program, target: Target, overlapping: Collection[int] = ()) ->
     texts = [each.fixed_entry(name, temporary_bytes, arena_bytes) for name, each in entries.items()]
     llvm_ir = "\n\n".join([*texts, str(unit)])
     setup_only = _unread(program, [entries["ts_run"]])
-    return Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
+    emitted = Emitted(program, llvm_ir, arena_bytes, unit.private_bytes, setup_only=setup_only)
+    return replace(emitted, most_scratch=arena_bytes + unit.private_bytes * limits.TENSOR_ELEMENTS)
 
 
 def _unread(program: Program, runs: Sequence["_Run"]) -> tuple[int, ...]:

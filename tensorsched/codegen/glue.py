@@ -2,26 +2,28 @@
 
 The top level runs once in a call, so it is not optimised. Each outermost loop is a function of its
 own, which is. Small kernels are inlined there, and small buffers are on its stack. LLVM then turns
-a body of scalar steps into one tight loop, with its values in registers.
+a body of scalar steps into one tight loop, with its values in registers. A loop whose trips
+threads share is a function too, and each run of it has its own temporaries, from the heap.
 """
 
 import itertools
 from collections import abc
 
-from tensorsched.codegen import carrying, heap
+from tensorsched.codegen import carrying, heap, tasks
 from tensorsched.codegen.module import answer_count
 from tensorsched.codegen.native import SCALAR_LOOPS
-from tensorsched.codegen.sequence import NO_MEMORY, PlannedCall, Sequence
+from tensorsched.codegen.sequence import NO_MEMORY, PlannedCall, Sequence, Uses
 from tensorsched.codegen.sizing import any_is_too_large, values_of_sizes
 from tensorsched.codegen.text import Code, Val, literal
-from tensorsched.ir import index, make
+from tensorsched.ir import control, index, make
 from tensorsched.ir.control import ENDLESS, Branch, Loop, Measure, Region, Require, Step
 from tensorsched.ir.expr import FALSE, Buffer, Expr, SizeVar
 from tensorsched.ir.stmt import FAULT_INDEX_BITS
 
 BUFFERS, _ARENA, _NULL = Val("%buffers", "ptr"), Val("%arena", "ptr"), Val("null", "ptr")
 _POOL, _HEAP = Val("%pool", "ptr"), Val("%heap", "ptr")
-# Up to so many bytes, a part that is called with local sizes gets its arena on the stack.
+_START, _STOP = Val("%start", "i64"), Val("%stop", "i64")
+# Up to so many bytes, a part that cannot use the arena gets its scratch on the stack.
 _STACK_SCRATCH = 4096
 # LLVM's time grows faster than a function's length, and there is nothing to optimise.
 _AS_WRITTEN = "noinline nounwind optnone"
@@ -43,6 +45,8 @@ class Glue:
         # Each part numbers its faults from 1, so the number of faults in earlier parts is added.
         self.faults_before = [0, *itertools.accumulate(len(x.faults) for x in sequence.parts)]
         self.loops: list[str] = []
+        # After the sequence's own blocks come the parts' scratch and a shared loop's temporaries.
+        self.block_count = len(sequence.blocks) + 2
 
     def fault(self, error: str) -> int:
         number = self.faults_before[-1] + self.sequence.own_faults.index(error) + 1
@@ -60,10 +64,8 @@ class Glue:
         given = f"{BUFFERS}, {_ARENA}, {_POOL}"
         if not is_run or not sequence.local_sizes:
             return f"define i64 @{name}({given}) {_AS_WRITTEN} {{\n{writer.code}\n}}"
-        code, blocks = Code(), len(sequence.blocks) + 1  # The last is the parts' scratch.
-        table = heap.new_table(code, blocks)
-        fault = code.call("glue.run", literal(0), given, table)
-        heap.free_all(code, table, blocks)
+        with heap.table(code := Code(), self.block_count) as table:
+            fault = code.call("glue.run", literal(0), given, table)
         code.do(f"ret {fault}")
         texts = [
             f"define i64 @{name}({given}) {_AS_WRITTEN} {{\n{code}\n}}",
@@ -82,6 +84,7 @@ class _Writer:
         self._block_starts: dict[int, Val] = {}
         self._table: Val | None = None
         self._small_scratch: Val | None = None
+        self._is_shared = False  # Whether several threads may run this function at once.
 
     def slot(self, number: int) -> Val:
         return self.code.let(f"load ptr, {self.code.offset(BUFFERS, 'ptr', number)}", "ptr")
@@ -145,7 +148,7 @@ class _Writer:
             self._table = table
         for place, pointer in enumerate(pointers):
             code.do(f"store {pointer}, {code.offset(table, 'ptr', place)}")
-        is_local = self._sequence.latest_size(call.sizes) is not None
+        is_local = self._is_shared or self._sequence.latest_size(call.sizes) is not None
         if is_local and part.most_scratch > _STACK_SCRATCH:
             scratch = self._scratch_for(call, pointers[-1])
         elif is_local and part.most_scratch:
@@ -171,15 +174,19 @@ class _Writer:
         return known[sizes]
 
     def _scratch_for(self, call: PlannedCall, sizes: Val) -> Val:
-        """The arena of a part whose needs follow local sizes."""
-        code = self.code
-        answers = code.alloca(8 * answer_count(self._sequence.parts[call.part]))
-        refusal = self._call_part(call.part, "ts_sizes", sizes, answers)
-        code.return_if(code.compare("icmp ne", refusal, 0), literal(self._glue.fault(NO_MEMORY)))
-        shared, own, threads = (
-            code.let(f"load i64, {code.offset(table, 'i64', n)}", "i64")
-            for table, n in ((answers, 0), (answers, 1), (_POOL, 1))
-        )
+        """The arena of a part whose needs follow local sizes, or that several threads call."""
+        code, part = self.code, self._sequence.parts[call.part]
+        shared, own = literal(part.arena_bytes), literal(part.thread_bytes)
+        if call.sizes:
+            answers = code.alloca(8 * answer_count(part))
+            refusal = self._call_part(call.part, "ts_sizes", sizes, answers)
+            code.return_if(
+                code.compare("icmp ne", refusal, 0), literal(self._glue.fault(NO_MEMORY))
+            )
+            shared, own = (
+                code.let(f"load i64, {code.offset(answers, 'i64', n)}", "i64") for n in (0, 1)
+            )
+        threads = code.let(f"load i64, {code.offset(_POOL, 'i64', 1)}", "i64")
         size = code.binary("add", shared, code.binary("mul", own, threads))
         return self._reserve(len(self._sequence.blocks), size)
 
@@ -188,7 +195,13 @@ class _Writer:
         if isinstance(region, Branch):
             self._branch(region)
         elif isinstance(region, Loop):
-            (self.loop if self._is_loop else self._call_loop)(region)
+            is_shared = bool(region.least_shared) and not any(
+                map(carrying.is_small, region.outputs)
+            )
+            if self._is_loop and not is_shared:
+                self.loop(region, *map(self.values, region.expressions))
+            else:
+                self._call_loop(region, is_shared)
 
     def _copy_all(self, homes: abc.Sequence[Buffer], sources: abc.Sequence[Buffer | None]) -> None:
         for home, source in zip(homes, sources, strict=True):
@@ -211,9 +224,8 @@ class _Writer:
             code.do(f"br label %{after}")
         code.start(after)
 
-    def loop(self, loop: Loop) -> None:
+    def loop(self, loop: Loop, start: Val, stop: Val) -> None:
         code, (body,) = self.code, loop.bodies
-        start, stop = map(self.values, loop.expressions)
         moves = carrying.Carrying(self.values, loop.outputs, body.results, self._address)
         counter, (head, trip, after) = code.alloca(8), map(code.name, ("head", "trip", "after"))
         code.do(f"store {start}, {counter}")
@@ -240,7 +252,7 @@ class _Writer:
         code.start(after)
         moves.end_loop()
 
-    def _call_loop(self, loop: Loop) -> None:
+    def _call_loop(self, loop: Loop, is_shared: bool) -> None:
         """Buffers that outlast a trip never overlap, which `noalias` tells LLVM."""
         glue, inner, uses = self._glue, _Writer(self._glue, is_loop=True), self._sequence.uses
         shared = dict.fromkeys(
@@ -251,19 +263,50 @@ class _Writer:
         inner._block_starts = {n: Val(f"%block{n}", "ptr") for n in self._block_starts}
         sizes = self.values.sizes
         inner.values.sizes = {name: Val(f"%size{n}", "i64") for n, name in enumerate(sizes)}
-        others = [*inner._block_starts.values(), *inner.values.sizes.values(), _POOL]
-        parameters = [f"ptr noalias {x.text}" for x in (*own.values(), _ARENA, _HEAP)]
-        parameters += map(str, others)
+        parameters = [f"ptr noalias {x.text}" for x in (*own.values(), _ARENA)]
+        parameters += map(str, [*inner._block_starts.values(), *inner.values.sizes.values()])
+        parameters += [f"ptr noalias {_HEAP.text}", *map(str, (_POOL, _START, _STOP))]
         for buffer in filter(carrying.is_small, own):
             inner._addresses[buffer] = inner.code.alloca(buffer.bytes)
             carrying.copy(inner.values, inner._addresses[buffer], own[buffer], buffer)
-        inner.loop(loop)
+        if is_shared:
+            inner._take_own_temporaries(loop)
+        # Where the bounds are the loop's own, LLVM can make use of what they are.
+        inner.loop(loop, *((_START, _STOP) if is_shared else map(inner.values, loop.expressions)))
         for buffer in filter(carrying.is_small, loop.outputs):
             carrying.copy(inner.values, own[buffer], inner._addresses[buffer], buffer)
         inner.code.do("ret i64 0")
         name = f"glue.loop{len(glue.loops)}"
         head = f"define internal i64 @{name}({', '.join(parameters)}) #0"
         glue.loops.append(f"{head} {{\n{inner.code}\n}}")
-        given = [*map(self._address, own), _ARENA, _HEAP, *self._block_starts.values()]
-        fault = self.code.call(name, literal(0), *given, *sizes.values(), _POOL)
+        given = [*map(self._address, own), _ARENA, *self._block_starts.values(), *sizes.values()]
+        bounds = [*map(self.values, loop.expressions)]
+        if is_shared:
+            task, fault = tasks.shared(
+                self.code, name, given, _POOL, loop, bounds, glue.block_count
+            )
+            glue.loops.append(task)
+        else:
+            fault = self.code.call(name, literal(0), *given, _HEAP, _POOL, *bounds)
         self.code.return_if(self.code.compare("icmp ne", fault, 0), fault)
+
+    def _take_own_temporaries(self, loop: Loop) -> None:
+        """Those whose sizes the loop itself gives come from this run's heap anyway."""
+        sequence, steps = self._sequence, Uses(loop.bodies[0].steps).steps
+        bound = {control.size_bound_by(step) for step in control.steps_in([loop])} - {None}
+        used = {x for step in steps for x in step if x not in self._addresses}
+        own = {
+            x
+            for x in used
+            if not carrying.is_small(x) and sequence.latest_size(x.shape) not in bound
+        }
+        offsets, end = sequence.placed(steps, own)
+        start = (
+            self._reserve(self._glue.block_count - 1, self.values(index.as_index(end)))
+            if own
+            else _NULL
+        )
+        self._addresses |= {
+            x: self.code.offset(start, "i8", self.values.extent(n)) for x, n in offsets.items()
+        }
+        self._is_shared = True

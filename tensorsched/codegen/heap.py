@@ -4,6 +4,9 @@ Each block has three words in a table: what `malloc` gave, the aligned start, an
 block only grows, so a loop soon stops allocating. Its contents are lost when it grows.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 from tensorsched.codegen.text import Code, Val, literal
 
 _WORDS, _RAW, _START, _CAPACITY = 3, 0, 1, 2
@@ -49,16 +52,16 @@ def _word(code: Code, table: Val, block: int, word: int) -> Val:
     return code.offset(table, "i64", _WORDS * block + word)
 
 
-def new_table(code: Code, blocks: int) -> Val:
-    table = code.alloca(8 * _WORDS * blocks)
-    code.do(f"store [{_WORDS * blocks} x i64] zeroinitializer, {table}")
-    return table
-
-
-def free_all(code: Code, table: Val, blocks: int) -> None:
+@contextlib.contextmanager
+def table(code: Code, blocks: int) -> Iterator[Val]:
+    """A table of empty blocks, which are freed afterwards."""
+    words = code.alloca(8 * _WORDS * blocks)
+    code.do(f"store [{_WORDS * blocks} x i64] zeroinitializer, {words}")
+    yield words
     for block in range(blocks):
-        raw = code.let(f"load ptr, {_word(code, table, block, _RAW)}", "ptr")
-        code.do(f"call void @free({raw})")
+        raw = code.let(f"load ptr, {_word(code, words, block, _RAW)}", "ptr")
+        with code.only_if(code.compare("icmp ne", raw, Val("null", "ptr"))):
+            code.do(f"call void @free({raw})")
 
 
 def reserve(code: Code, table: Val, block: int, size: Val, fault: int) -> Val:

@@ -136,7 +136,7 @@ class Module:
     condition: str = ""  # What `ts_sizes` asks of the sizes, as text for people to read.
     # For each output, the position of the input whose own memory a call passes for it, or -1.
     donors: tuple[int, ...] = ()
-    most_scratch: int = 0  # A bound on the scratch that `ts_sizes` can ask for.
+    most_scratch: int = 0  # A bound on a call's scratch, at any sizes and with any threads.
     is_inlined: bool = False  # Such a part has no code, since that is in its graph's module.
 
     @property

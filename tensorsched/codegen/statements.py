@@ -190,7 +190,9 @@ class _Writer(Writer):
                 return
             # A plain store lets the word stay in a register.
             earlier = code.let(f"load i64, {_FRAME_POINTER}", "i64")
-            word = code.call("llvm.umax", word, word, word.like(1))  # LLVM then sees that it is set.
+            word = code.call(
+                "llvm.umax", word, word, word.like(1)
+            )  # LLVM then sees that it is set.
             code.do(f"store {code.call('llvm.umax', word, word, earlier)}, {_FRAME_POINTER}")
             if not any(isinstance(each, For) for each in statements_in(self._nest.body)):
                 # In a loop that inlines this nest, the usual path then knows that its indices fit.

@@ -22,7 +22,7 @@ from tensorsched.ir.expr import Buffer, Expr, SizeVar
 from tensorsched.ir.extents import as_extent, evaluated, sizes_in
 from tensorsched.language.definition import Computation
 
-# What a loop that data ends is taken to run, where a profile must weigh its kernels.
+# What a loop that data ends is taken to run, where its work must be weighed.
 _USUAL_TRIPS = 64
 
 
@@ -71,13 +71,9 @@ class MemoryPlan:
         """About how often a call with these sizes runs each kernel."""
         found = {kernel: 1 for kernel in self.kernels if not kernel.runs_at_load}
         for loop in (step for step in control.steps_in(self._steps) if isinstance(step, Loop)):
-            known = {x: x.typical or x.lo for x in sizes_in(loop.expressions)} | dict(sizes)
-            start, stop = (evaluated(as_extent(each), known) for each in loop.expressions)
-            trips = max(len(range(start, stop, loop.step)), 1)
-            trips = trips if loop.going is None else min(trips, _USUAL_TRIPS)
             for step in control.steps_in([loop]):
                 if step in found:
-                    found[step] *= trips
+                    found[step] *= usual_trips(loop, sizes)
         return found
 
     def steps(self) -> list[Step]:
@@ -162,6 +158,14 @@ class MemoryPlan:
         overwrites = {self._buffer_of(new): self._buffer_of(old) for new, old in pairs}
         key = kernel.key(computation)
         return KernelCall(key, computation, *passed, overwrites, kernel.runs_at_load, sizes)
+
+
+def usual_trips(loop: Loop, sizes: Mapping[SizeVar, int]) -> int:
+    """With the typical value for each size that is not given."""
+    known = {x: x.typical or x.lo for x in sizes_in(loop.expressions)} | dict(sizes)
+    start, stop = (evaluated(as_extent(each), known) for each in loop.expressions)
+    trips = max(len(range(start, stop, loop.step)), 1)
+    return trips if loop.going is None else min(trips, _USUAL_TRIPS)
 
 
 def _read_from_outside(region: Region) -> Iterator[Buffer]:

@@ -17,6 +17,7 @@ from tensorsched.graph.ir import Graph
 from tensorsched.graph.jobs import Job, compile_all, emit_job
 from tensorsched.graph.kernel_calls import KernelCall, MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
+from tensorsched.graph.parallel_loops import with_shared_trips
 from tensorsched.graph.vouching import proved_bounds, without_empty_axes, without_start
 from tensorsched.ir import control
 from tensorsched.ir.expr import TRUE, Buffer, Expr
@@ -44,7 +45,7 @@ class Linked:
     ) -> None:
         self._graph, self._target, self._log = graph, target, log
         plan = MemoryPlan(graph, kernels, changed)
-        self._steps, self._outputs = plan.steps(), plan.outputs
+        self._steps, self._outputs = [*with_shared_trips(plan.steps(), target)], plan.outputs
         self._calls = _calls_in(self._steps)
         self._donors = plan.donors if changed else ()
         self._jobs: dict[Hashable, Job] = {}

@@ -5,10 +5,8 @@ costs more than the step, and keeps LLVM from vectorizing. But a read that is ne
 checked was proved to be inside its array, wherever the program runs this kernel.
 """
 
-from collections.abc import Iterator
-
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import Buffer, Expr, Read, Reduce, is_op
+from tensorsched.ir.expr import Buffer, Expr, Read, is_op
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Computation, Definition
 from tensorsched.language.resizing import Resizer
@@ -60,6 +58,8 @@ def _sure_indices(stage: Definition) -> list[tuple[Expr, int]]:
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            found += zip(node.indices, node.buffer.shape, strict=True) if isinstance(node, Read) else ()
+            found += (
+                zip(node.indices, node.buffer.shape, strict=True) if isinstance(node, Read) else ()
+            )
             pending += node.args[:1] if is_op(node, "select") else node.args
     return [(position, extent) for position, extent in found if not position.reads]

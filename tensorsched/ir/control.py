@@ -68,6 +68,7 @@ class Loop(Region):
     index: SizeVar
     step: int
     going: int | None
+    least_shared: int | None = None  # From so many trips on, threads share them, in any order.
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorsched.ir.expr import Expr, Op
+from tensorsched.ir.expr import TRUE, Expr, Op
 from tensorsched.ir.operators import MATH_FUNCTIONS
-from tensorsched.ir.expr import TRUE
-from tensorsched.ir.walk import replace_nodes
 from tensorsched.ir.stmt import For, Program, Stmt, map_expressions
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.verify import Form, Verifier
+from tensorsched.ir.walk import replace_nodes
 from tensorsched.language.definition import Computation
 from tensorsched.lowering.arithmetic import expand_arithmetic
 from tensorsched.lowering.checks import add_checks
@@ -108,7 +107,9 @@ def lower_program(
     """
     program = loop_nests(computation, schedule, target, checked)
     if known := dict.fromkeys(facts, TRUE):
-        program = program.map_nests(lambda x: map_expressions(x, lambda es: replace_nodes(es, known)))
+        program = program.map_nests(
+            lambda x: map_expressions(x, lambda es: replace_nodes(es, known))
+        )
     observe("nests", program)
     verifier, removed = Verifier(), dict[str, Form]()
     for each in passes_for(target, checked):

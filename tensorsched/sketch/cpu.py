@@ -14,7 +14,7 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_stages
-from tensorsched.sketch.ragged import schedule_ragged
+from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
 from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
 from tensorsched.sketch.splitting import split_reduction
@@ -75,6 +75,9 @@ def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -
     """Choose which loop to vectorize, which in turn decides the rule that schedules the stage."""
     if not loops.reducing:
         schedule_elementwise(loops)
+        return
+    if is_a_short_gather(loops):
+        schedule_ragged(loops)
         return
     if loops.is_root:
         loops.split_divided_indices()

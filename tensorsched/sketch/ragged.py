@@ -18,7 +18,15 @@ from tensorsched.sketch.stage_loops import StageLoops, size_of
 
 # These are hand-set estimates. Rows differ in length, so the threads need many tasks to balance.
 _TASKS_PER_THREAD, _MAX_ROWS_IN_A_TASK = 32, 256
-_VECTORS = 4
+_VECTORS, _SHORT_ROW = 4, 64
+
+
+def is_a_short_gather(loops: StageLoops) -> bool:
+    """Whether it is one such row, whose length is a size: `values[a:b] @ x[columns[a:b]]`."""
+    axes = {*loops.definition.reduce_axes}
+    gathers = any(x.reads and x.vars & axes for read in loops.reads for x in read.indices)
+    is_short = not axes.isdisjoint(loops.context.symbolic) and size_of(loops.reducing) <= _SHORT_ROW
+    return gathers and is_short and loops.is_root and not loops.spatial
 
 
 def schedule_ragged(loops: StageLoops) -> None:

@@ -11,10 +11,12 @@ import collections
 import linecache
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 
 import tensorsched as ts
+from tensorsched.graph import parallel_loops
 
 HEAD = """def bump(row, amount):
     if amount > 0:
@@ -38,7 +40,7 @@ class Writer:
     def __init__(self, rng):
         self.rng, self.lines, self.made = rng, [], 0
         self.indices, self.vectors = [], ["u", "v", "w", "z"]
-        self.loops = 0
+        self.loops, self.share_of_own_rows = 0, rng.choice((0, 0, 0, 0.95))
 
     def pick(self, *forms):
         """One of the forms, with a new choice for each field in it."""
@@ -130,6 +132,15 @@ class Writer:
     def simple(self):
         """NumPy's `=` misses an overlap of vectors with different strides, so those add 0."""
         cut, other, at = self.C(), self.C(), self.J()
+        if self.indices and self.rng.random() < self.share_of_own_rows:
+            row, value = (
+                f"a[{self.indices[0]}",
+                self.pick("b[{I}]", "v * {J}", "b[:, {P}][::-1]", "a[{J}]"),
+            )
+            forms = f"{row}] {{O}} {value} + 0", f"{row}, {cut}] {{O}} ({value})[{cut}].cumsum()"
+            return self.pick(
+                *forms, f"{row}, {{P}}] {{O}} {row}, {cut}].sum() + np.sort({value})[{{J}}]"
+            )
         return self.pick(
             *("{E} {O} {S}",) * 5,
             *(
@@ -140,10 +151,18 @@ class Writer:
                 "n = int({E}) % N",
             ),
             *(f"{{R}}[{cut}] {{O}} {{R}}[{cut}] * 2 + {{S}}",) * 2,
-            *(f"{{R}}[{at}:] {{O}} {{R}}[:N - {at}] + 0", f"{{R}}[:{at}] {{O}} {{R}}[N - {at}:] + 0"),
+            *(
+                f"{{R}}[{at}:] {{O}} {{R}}[:N - {at}] + 0",
+                f"{{R}}[:{at}] {{O}} {{R}}[N - {at}:] + 0",
+            ),
             f"{{M}}[{cut}, {other}] {{O}} np.outer({{R}}[{cut}], {{R}}[{other}])",
             f"{{M}}[{cut}, {other}] {{O}} {{M}}[{other}, {cut}].T",
-            *("{R}[{C}] {O} {S}", "{M}[{P}] {O} {R} + {R}", "{M}[:, {P}] {O} {R} + 0", "{V} += {R}"),
+            *(
+                "{R}[{C}] {O} {S}",
+                "{M}[{P}] {O} {R} + {R}",
+                "{M}[:, {P}] {O} {R} + 0",
+                "{V} += {R}",
+            ),
             *("{V}[1:-1] = {R}[2:] + {R}[:-2]", "{V}[:] = {M} @ {R} % 11", "{V}[k] {O} {R} + 0"),
             *("np.add.at({V}, k, {S})", "{V}[{R} > 0] {O} {S}", "{E}, {E} = {E}, {E}"),
             *("z = z + {R}", "z = {R}.copy()", "z = np.roll(z, {J})", self.swap()),
@@ -210,17 +229,24 @@ def arguments(seed, size):
 def check(seed):
     """Gives "agreed", "refused", or "invalid" if NumPy itself raises an error for every call."""
     rng, names, file = random.Random(seed), {"np": np}, f"<program {seed}>"
-    source, size, outcome = Writer(rng).source(), rng.choice((18, 21, 32)), "invalid"
+    source, size = Writer(rng).source(), rng.choice((18, 21, 32, 40))
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     exec(compile(source, file, "exec"), names)
     options = rng.choice(({}, {}, {}, {}, {"dynamic": True}, {"passes": {"fusion": False}}))
     jitted = ts.jit(names["f"], log=False, **options)
+    # These loops are too small for threads to share them, unless each step seems to be slow.
+    with mock.patch.object(parallel_loops, "_cycles", lambda *_: 15_000 if seed % 2 else 1):
+        return compared(names["f"], jitted, seed, size, options, source)
+
+
+def compared(function, jitted, seed, size, options, source):
+    outcome = "invalid"
     for call in range(3):
         grown = 3 * call * bool(options.get("dynamic"))
         ours, theirs = (arguments((seed, call), size + grown) for _ in range(2))
         with warnings.catch_warnings(action="ignore"):
             try:
-                expected = names["f"](*theirs)
+                expected = function(*theirs)
             except (IndexError, ValueError, OverflowError):
                 continue
             try:

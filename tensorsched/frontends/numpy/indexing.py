@@ -11,7 +11,15 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
 from tensorsched.frontends.numpy.measuring import as_length, typical_number
 from tensorsched.frontends.numpy.operands import array
-from tensorsched.frontends.numpy.variables import Variable, View, dtype_of, fresh, holds_tensors, notes, variable
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    View,
+    dtype_of,
+    fresh,
+    holds_tensors,
+    notes,
+    variable,
+)
 from tensorsched.frontends.numpy.views import along_axis, sliced, write_points
 from tensorsched.language import Tensor, Value, compute, reducer
 from tensorsched.language.sizes import is_local, is_number
@@ -232,7 +240,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     if isinstance(repeats, Tensor) or is_local(repeats):
         ends = np.cumsum(np.broadcast_to(array(repeats), x.shape[along]))
         length = as_length(np.max(ends, initial=0), 2 * typical_number(x.shape[along]))
-        return take(x, np.searchsorted(ends, np.arange(length, like=ends), "right"), along)
+        sources = np.cumsum(np.bincount(ends, minlength=length + 1)[:length])
+        return take(x, sources, along)
     if np.ndim(repeats):
         return take(x, np.arange(x.shape[along]).repeat(repeats), along)
     times = operator.index(repeats)

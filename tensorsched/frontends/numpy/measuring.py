@@ -10,7 +10,13 @@ import numpy as np
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.scopes import Scope
-from tensorsched.frontends.numpy.variables import Variable, current_place, notes, raising_if, variable
+from tensorsched.frontends.numpy.variables import (
+    Variable,
+    current_place,
+    notes,
+    raising_if,
+    variable,
+)
 from tensorsched.graph.flow import StraightLineOnly
 from tensorsched.ir import index
 from tensorsched.ir.control import Measure, Require, Step
@@ -161,7 +167,9 @@ def as_size(given: Any, usual: int = USUAL_LENGTH, saturates: bool = False) -> A
     if (known := _whole_number(given)._array.data) is not None:
         return int(known)
     root, shift = given.shifted or (given, 0)
-    if (number := root.formula) is None and (number := notes.get().scope.recall(root._array)) is None:
+    if (number := root.formula) is None and (
+        number := notes.get().scope.recall(root._array)
+    ) is None:
         number = measured(root, -WIDEST, WIDEST, usual - shift)
     if not saturates:
         require(number > -WIDEST, _TOO_FAR)
@@ -171,7 +179,11 @@ def as_size(given: Any, usual: int = USUAL_LENGTH, saturates: bool = False) -> A
 
 def as_length(given: Any, usual: int = USUAL_LENGTH) -> Any:
     """A traced integer as an extent. Anything else stays as it is."""
-    if not isinstance(given, Variable) or given.formula is not None or given._array.data is not None:
+    if (
+        not isinstance(given, Variable)
+        or given.formula is not None
+        or given._array.data is not None
+    ):
         return as_size(given)
     (root, shift), scope = given.shifted or (given, 0), notes.get().scope
     if (number := scope.recall(root._array)) is not None and as_value(number + shift)._expr.lo >= 0:

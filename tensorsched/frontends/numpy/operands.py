@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.variables import fresh, variable
 from tensorsched.frontends.numpy.views import broadcast_to
-from tensorsched.frontends.trees import Deferred
 from tensorsched.language import Tensor, compute
-from tensorsched.language.sizes import Size
 
 Function = Callable[..., Any]
 # What stands for each of NumPy's functions, by a name such as "sum" or "linalg.norm".

@@ -11,10 +11,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import measuring, ufuncs
 from tensorsched.frontends.numpy.formulas import applied
-from tensorsched.frontends.numpy.operands import Table, array, mask_for
+from tensorsched.frontends.numpy.operands import Table, array, failing_where, mask_for
 from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.frontends.numpy.views import along_axis
-from tensorsched.language import Tensor, Value, compute, reductions, scan
+from tensorsched.language import Tensor, Value, compute, reduce_axis, reductions, scan
+from tensorsched.language import functions as f
 from tensorsched.language.promotion import element_type
 from tensorsched.language.sizes import is_local
 from tensorsched.ops.elements import Index, running_over, widened, working_type
@@ -27,7 +28,7 @@ _BUILT_IN: dict[np.ufunc, tuple[str, _Reduce]] = {
     **{np.logical_or: ("any", reductions.max), np.logical_and: ("all", reductions.min)},
 }
 _UFUNCS = {name: ufunc for ufunc, (name, _) in _BUILT_IN.items()}
-# The ufuncs whose `reduce` and `accumulate` are traced. Their terms may be taken in any order.
+# The ufuncs whose `reduce`, `reduceat` and `accumulate` are traced. Terms may come in any order.
 FOLDS = (
     *_BUILT_IN,
     *(np.fmax, np.fmin, np.logaddexp, np.logaddexp2),
@@ -102,6 +103,26 @@ def fold(
     if initial is None:
         return result
     return ufuncs.call(ufunc, ufuncs.full((), initial, dtype), result)
+
+
+def fold_segments(
+    ufunc: np.ufunc, a: Any, indices: Any, axis: int = 0, dtype: Any = None
+) -> Tensor:
+    """`ufunc.reduceat`. A segment whose end is not past its start is the one element there."""
+    (x, axis), given = along_axis(a, axis), array(indices)
+    dtype, length, count = _folded_type(ufunc, x, dtype), x.shape[axis], given.shape[0]
+    name, reduce = _BUILT_IN.get(ufunc) or (ufunc.__name__, partial(_by_formula, ufunc))
+    starts: Any = failing_where((given < 0) | (given >= length), given.astype("int64"), "reduceat")
+
+    def element(*i: Value) -> Value:
+        n = i[axis]
+        end = f.where(n + 1 < count, starts[f.minimum(n + 1, count - 1)], length)
+        k = reduce_axis(
+            f.maximum(f.minimum(end, length) - f.maximum(starts[n], 0), 1), start=starts[n]
+        )
+        return reduce(x[(*i[:axis], k, *i[axis + 1 :])].astype(dtype), [k])
+
+    return compute((*x.shape[:axis], count, *x.shape[axis + 1 :]), element, name=name)
 
 
 def _by_formula(ufunc: np.ufunc, value: Value, along: list[Value]) -> Value:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.lib._arraysetops_impl import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
 
+from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.compaction import argwhere, flatnonzero, nonzero
 from tensorsched.frontends.numpy.indexing import take
 from tensorsched.frontends.numpy.operands import Table, array, by_name
+from tensorsched.frontends.numpy.variables import holds_tensors
+from tensorsched.frontends.numpy.views import along_axis
 from tensorsched.language import Value, compute
 from tensorsched.language import functions as f
 from tensorsched.language.sizes import at_least, is_number
-from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import holds_tensors
-from tensorsched.frontends.numpy.views import along_axis
 
 
 def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
@@ -125,7 +125,9 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
 
 _distinct = partial(unique, equal_nan=False)
 FUNCTIONS: Table = {
-    **by_name(argwhere, compress, delete, extract, flatnonzero, insert, nonzero, trim_zeros, unique),
+    **by_name(
+        argwhere, compress, delete, extract, flatnonzero, insert, nonzero, trim_zeros, unique
+    ),
     "unique_values": lambda x, /: _distinct(x),
     "unique_counts": lambda x, /: UniqueCountsResult(*_distinct(x, return_counts=True)),
     "unique_inverse": lambda x, /: UniqueInverseResult(*_distinct(x, return_inverse=True)),

@@ -12,7 +12,7 @@ def text() -> str:
     rows = {
         "Ufuncs": SUPPORTED - _OF_SCIPY,
         "SciPy's ufuncs": _OF_SCIPY,
-        "Ufuncs with `reduce` and `accumulate`": {each.__name__ for each in FOLDS},
+        "Ufuncs with `reduce`, `reduceat` and `accumulate`": {each.__name__ for each in FOLDS},
         "Ufuncs with `at`": {each.__name__ for each in COMBINERS},
         **{kind: set(table) for kind, table in KINDS.items()},
     }

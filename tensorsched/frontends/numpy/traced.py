@@ -66,7 +66,11 @@ _METHODS = frozenset(
         "var",
     ]
 )
-_FOLDING: dict[str, Function] = {"reduce": reductions.fold, "accumulate": reductions.accumulate}
+_FOLDING: dict[str, Function] = {
+    "reduce": reductions.fold,
+    "reduceat": reductions.fold_segments,
+    "accumulate": reductions.accumulate,
+}
 _signature = cache(inspect.signature)
 
 

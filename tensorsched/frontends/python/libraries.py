@@ -118,7 +118,12 @@ def _numpy_call(
     elif function in FUNCTIONS and not isinstance(function, np.ufunc):
         # NumPy looks for traced values only where arrays stand, and not in shapes or nested lists.
         has_sizes = any(isinstance(each, Size) for each in leaves_in(given))
-        if has_sizes and function is np.prod and type(args[0]) is tuple and not (args[1:] or options):
+        if (
+            has_sizes
+            and function is np.prod
+            and type(args[0]) is tuple
+            and not (args[1:] or options)
+        ):
             return math.prod(args[0])
         if is_mixed or (has_sizes and name in _SIZED):
             return traced_call(function, args, options)

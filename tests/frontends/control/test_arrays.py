@@ -145,6 +145,15 @@ def lists_of_traced_values(x):
     return np.mean([x[0], 2]), np.linalg.norm((x[1], x[2])), np.exp([x[0], 0]), x[:2] * [x[3], 1]
 
 
+@case(A, K)
+def segments(a, k):
+    return (
+        np.add.reduceat(a, k),
+        np.maximum.reduceat(a, np.sort(k), axis=1),
+        np.add.reduceat(k, [0, 9]),
+    )
+
+
 @case(X)
 def lengths_within_a_loop(x):
     out = np.zeros(30)

@@ -60,6 +60,25 @@ def test_the_graph_does_not_grow_with_the_trips():
     assert sizes[0] == sizes[1]
 
 
+def test_threads_share_only_trips_that_keep_to_their_own_rows():
+    def rows(a, out, last):
+        for i in range(len(a) - 1, 0, -2):
+            ordered = np.sort(a[i])
+            out[i, :i] = np.cumsum(ordered)[:i] + out[i - last, 0] + a[i, int(ordered[-1] * 9)]
+
+    a = np.random.default_rng(0).random((201, 300))
+    for last, is_shared in (0, True), (-2, False):
+        jitted, args = ts.jit(rows, static="last"), [a, np.ones((203, 300)), last]
+        assert_agrees(rows, args, jitted=jitted)
+        has_threads = jitted.graph(*args)._parts[0].target.threads > 1
+        assert ("glue.loop0.task" in jitted.graph(*args).source("llvm")) == (
+            is_shared and has_threads
+        )
+    a[100] = 99
+    with pytest.raises(IndexError, match="index 891 "):
+        jitted(a, np.ones((203, 300)), 0)
+
+
 def test_a_long_loop_on_constants_is_compiled():
     def diffuse(scale):
         u = np.zeros(50)
