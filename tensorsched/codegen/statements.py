@@ -156,7 +156,7 @@ class _Writer(Writer):
                     code.do(f"call void @{task}({closure}, i64 0, {count}, i64 0)")
 
     def run(self, statements: Sequence[Stmt]) -> None:
-        code, values = self.code, self.values
+        values = self.values
         written = {p.buffer for each in statements if isinstance(each, Store) for p in each.places}
         reads: list[Read] = []
         if values.lane is not NO_LANE:

@@ -41,14 +41,16 @@ def _if_called_alike(new: Computation, old: Computation) -> Computation:
 
 def without_empty_axes(kernel: Computation) -> Computation:
     """An axis that is surely read has an element, so it needs no version for having none."""
-    read = {extent for stage in kernel.definitions for _, extent in _sure_indices(stage)}
+    read: set[object] = {
+        extent for stage in kernel.definitions for _, extent in _sure_indices(stage)
+    }
     ranges = {x.name: (1, x.hi) for x in kernel.sizes if x in read and x.lo == 0 and x.hi > 1}
     narrower = Resizer(within([*kernel.sizes], ranges)).computation(kernel) if ranges else kernel
     return _if_called_alike(narrower, kernel)
 
 
 def _sure_indices(stage: Definition) -> list[tuple[Expr, int]]:
-    """The indices that every run uses and that do not come from data, each with its axis's extent."""
+    """The indices that every run uses, other than from data, each with its axis's extent."""
     checks = [x for x in postorder(stage.expressions) if is_op(x, "checked")]
     may_be_empty = any(index.as_index(x.extent).lo < 1 for x in (*stage.axes, *stage.reduce_axes))
     if may_be_empty or any(not check.args[1].reads for check in checks):

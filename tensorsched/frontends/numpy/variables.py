@@ -147,9 +147,7 @@ class Variable(Tensor):
         # a loop's carried ints it may be.
         self.wrapped: Variable | None = None
         self.growth = 0
-        self.shifted: tuple[Variable, int] | None = (
-            None  # for a Python int that is another plus a number
-        )
+        self.shifted: tuple[Variable, int] | None = None  # another Python int, and what is added
         if array.producer and array.producer not in (origins := gathered.origins):
             origins[array.producer] = Origin(current_place(), requested.get(), self._stretch)
             gathered.operators += 1

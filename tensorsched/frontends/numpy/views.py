@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -35,6 +35,7 @@ from tensorsched.language.sizes import (
     is_one,
     settled,
 )
+from tensorsched.language.value import as_value
 from tensorsched.ops import checks
 from tensorsched.ops.elements import within
 
@@ -257,7 +258,7 @@ def _index_of(item: Any, size: int) -> int:
         measuring.require(position < size, error)
         is_back = answer_to(position < 0)
         if is_back is None:
-            return settled(within(position, size))
+            return cast(int, settled(within(as_value(position), size)))
         return position + size if is_back else position
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of bounds for an axis with size {size}")

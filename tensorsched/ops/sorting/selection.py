@@ -54,7 +54,7 @@ def _by_sorting(keys: Tensor, ranks: Tensor, name: str) -> tuple[Tensor, ...]:
 
 
 def _by_bisection(keys: Tensor, ranks: Tensor, name: str) -> tuple[Tensor, ...]:
-    low = compute(ranks.shape, lambda *_: np.zeros((), keys.dtype)[()], name=f"{name}.bound")
+    low = compute(ranks.shape, lambda *_: np.dtype(keys.dtype).type(0), name=f"{name}.bound")
     for shift in reversed(range(0, bits_of(keys.dtype), _STEP_BITS)):
         low = _raised(low, 1 << shift, keys, ranks, name)
     j = reduce_axis(keys.shape[-1], name="j")
