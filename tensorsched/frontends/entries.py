@@ -19,7 +19,7 @@ from tensorsched.frontends.generalization import (
     with_shapes,
     without_extents,
 )
-from tensorsched.frontends.numpy.variables import users_line
+from tensorsched.frontends.numpy.notes import users_line
 from tensorsched.frontends.specialization import Specialization
 from tensorsched.frontends.trees import Form
 from tensorsched.graph.compiled import FixedShapesOnly, Options

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.captures import NUMERIC, Captures, Digests, Place
-from tensorsched.frontends.numpy.variables import users_line
+from tensorsched.frontends.numpy.notes import users_line
 from tensorsched.language import Tensor
 
 _MOST_NAMES_SHOWN = 5

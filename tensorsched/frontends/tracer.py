@@ -12,9 +12,9 @@ from tensorsched import limits
 from tensorsched.errors import Error
 from tensorsched.frontends.captures import package_of
 from tensorsched.frontends.generalization import simplified
+from tensorsched.frontends.numpy.notes import current_place
 from tensorsched.frontends.numpy.scopes import Unrolling
 from tensorsched.frontends.numpy.tracing import Trace, trace, tracing
-from tensorsched.frontends.numpy.variables import current_place
 from tensorsched.frontends.python.calls import called
 from tensorsched.frontends.trees import Form
 from tensorsched.graph.compiled import Compiled, Options

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.numpy import measuring, ufuncs
-from tensorsched.frontends.numpy.variables import Variable, notes, variable
+from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.variables import Variable, variable
 from tensorsched.frontends.numpy.views import reshape, sliced
 from tensorsched.graph.structure import redirected
 from tensorsched.language import Value, compute, update

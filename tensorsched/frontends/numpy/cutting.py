@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import Notes
+from tensorsched.frontends.numpy.notes import Notes
 from tensorsched.graph.flow import Flow, Line
 from tensorsched.graph.ir import Graph, Origin
 from tensorsched.graph.structure import can_fault, redirected

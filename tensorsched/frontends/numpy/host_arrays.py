@@ -16,8 +16,9 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import Scope
-from tensorsched.frontends.numpy.variables import Variable, constant_of, notes, variable
+from tensorsched.frontends.numpy.variables import Variable, constant_of, variable
 from tensorsched.frontends.numpy.views import reshape, strided
 from tensorsched.language.definition import Array
 

@@ -10,6 +10,7 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
 from tensorsched.frontends.numpy.measuring import as_length, typical_number
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.operands import array
 from tensorsched.frontends.numpy.variables import (
     Variable,
@@ -17,7 +18,6 @@ from tensorsched.frontends.numpy.variables import (
     dtype_of,
     fresh,
     holds_tensors,
-    notes,
     variable,
 )
 from tensorsched.frontends.numpy.views import along_axis, sliced, write_points

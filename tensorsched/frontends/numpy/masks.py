@@ -14,14 +14,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tensorsched.frontends.numpy import compaction, measuring, ufuncs
-from tensorsched.frontends.numpy.variables import (
-    Variable,
-    current_place,
-    dtype_of,
-    fresh,
-    notes,
-    variable,
-)
+from tensorsched.frontends.numpy.notes import current_place, notes
+from tensorsched.frontends.numpy.variables import Variable, dtype_of, fresh, variable
 from tensorsched.frontends.numpy.views import reshape, sliced
 from tensorsched.frontends.trees import Deferred
 from tensorsched.language import Tensor, compute

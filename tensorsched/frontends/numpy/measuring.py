@@ -9,14 +9,9 @@ import numpy as np
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.numpy.notes import current_place, notes
 from tensorsched.frontends.numpy.scopes import Scope
-from tensorsched.frontends.numpy.variables import (
-    Variable,
-    current_place,
-    notes,
-    raising_if,
-    variable,
-)
+from tensorsched.frontends.numpy.variables import Variable, raising_if, variable
 from tensorsched.graph.flow import StraightLineOnly
 from tensorsched.ir import index
 from tensorsched.ir.control import Measure, Require, Step

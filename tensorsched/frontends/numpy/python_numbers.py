@@ -13,15 +13,9 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.numbers import COMPUTED, WRAPPING
-from tensorsched.frontends.numpy.variables import (
-    Variable,
-    is_weak,
-    notes,
-    raising_if,
-    slot_of,
-    variable,
-)
+from tensorsched.frontends.numpy.variables import Variable, is_weak, raising_if, slot_of, variable
 from tensorsched.language import Value
 from tensorsched.language.value import as_value
 

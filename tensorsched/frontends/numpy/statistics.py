@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorsched import ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.operands import Table, array, by_name, mask_for
 from tensorsched.frontends.numpy.reductions import axes_of, reduced
-from tensorsched.frontends.numpy.variables import dtype_of, notes, variable
+from tensorsched.frontends.numpy.variables import dtype_of, variable
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.language import Tensor, Value, reductions
 from tensorsched.language.promotion import element_type

@@ -14,13 +14,13 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import indexing, python_numbers, reductions, sorting, ufuncs
 from tensorsched.frontends.numpy.functions import FUNCTIONS
 from tensorsched.frontends.numpy.masks import Selection
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.operands import Function, mask_for
 from tensorsched.frontends.numpy.variables import (
     Variable,
     dtype_of,
     fresh,
     is_python_number,
-    notes,
     size_as_operand,
     variable,
 )

@@ -11,19 +11,11 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.containers import Changes, Watch, objects_in
 from tensorsched.frontends.numpy.cutting import Cutter
 from tensorsched.frontends.numpy.host_arrays import HostArrays
+from tensorsched.frontends.numpy.notes import Notes, current_place, notes, users_line
 from tensorsched.frontends.numpy.scopes import Unrolling
 from tensorsched.frontends.numpy.statistics import with_means_from_moments
 from tensorsched.frontends.numpy.traced import Traced
-from tensorsched.frontends.numpy.variables import (
-    Notes,
-    Variable,
-    current_place,
-    is_weak,
-    notes,
-    size_as_operand,
-    users_line,
-    variable,
-)
+from tensorsched.frontends.numpy.variables import Variable, is_weak, size_as_operand, variable
 from tensorsched.frontends.trees import Form, Leaf, built, form_of, is_container
 from tensorsched.graph.flow import Flow
 from tensorsched.graph.ir import Graph

@@ -10,13 +10,13 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.formulas import COMPARISONS, SUPPORTED, Formula, applied
 from tensorsched.frontends.numpy.formulas import logaddexp as logaddexp
 from tensorsched.frontends.numpy.measuring import as_length
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.variables import (
     Variable,
     checked_to_fit,
     dtype_of,
     holds_tensors,
     is_weak,
-    notes,
     size_as_operand,
     slot_of,
     variable,

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import os
-import sys
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.numbers import COMPUTED, Tape
-from tensorsched.frontends.numpy.scopes import Scope, Unrolling
+from tensorsched.frontends.numpy.notes import current_place, notes
+from tensorsched.frontends.numpy.numbers import COMPUTED
 from tensorsched.frontends.trees import Deferred
 from tensorsched.graph.devices import requested
 from tensorsched.graph.ir import Origin
-from tensorsched.ir.expr import SizeVar
 from tensorsched.language import Value, compute
-from tensorsched.language.definition import Array, Definition
+from tensorsched.language.definition import Array
 from tensorsched.language.guards import value_at
 from tensorsched.language.interpret import RAISES
 from tensorsched.language.local_sizes import NotKnown
@@ -34,62 +25,10 @@ from tensorsched.language.sizes import Size, if_it_fits, is_local
 from tensorsched.language.snapshots import are_equal, sample_of
 from tensorsched.language.tensor import Tensor, constant, traced_as
 
-_LIBRARIES = tuple(
-    os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("tensorsched", "numpy")
-)
-Rows = tuple[Array, tuple[int, ...]]  # an array, and the axes that a row runs along
 MAY_SHARE = (
     "two arrays may share memory, as after a reshape, a branch or a loop, and one of them was "
     "changed in place. Take a .copy(), or write x = x + y for x += y."
 )
-
-
-@dataclass
-class Notes:
-    """What is gathered while one function is traced."""
-
-    host_arrays: Any  # The `HostArrays`, which are made of variables and so cannot be named here.
-    # If there can be no regions, what is being compiled for, as a message would name it.
-    must_unroll: str = ""
-    unrolling: Unrolling = field(default_factory=Unrolling)
-    scope: Scope = field(default_factory=Scope)
-    operators: int = 0  # how many have been declared
-    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
-    arguments: dict[int, Array] = field(default_factory=dict)  # by the ids of their variables
-    # The operators that can still become part of the graph. One that is dropped leaves by itself.
-    origins: WeakKeyDictionary[Definition, Origin] = field(default_factory=WeakKeyDictionary)
-    tape: Tape = field(default_factory=Tape)
-    constants: defaultdict[Hashable, list[Array]] = field(default_factory=lambda: defaultdict(list))
-    # The rows that each mean is taken of, and the rows whose variance is taken.
-    means: WeakKeyDictionary[Array, Rows] = field(default_factory=WeakKeyDictionary)
-    variances: set[Rows] = field(default_factory=set)
-    # Where new operators come from, if that is no line of the user's Python.
-    label: str = ""
-    # For each size, the argument and the axis that have it.
-    size_places: dict[SizeVar, tuple[int, int]] = field(default_factory=dict)
-
-
-notes: ContextVar[Notes] = ContextVar("notes")
-
-
-def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The first of these places that is neither in this package nor in NumPy."""
-    for frame, line in frames:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-    return ""
-
-
-def _callers() -> Iterable[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
-
-
-def current_place() -> str:
-    """The node or the user's line that the trace has reached."""
-    return notes.get().label or users_line(_callers())
 
 
 class Window(Protocol):
@@ -125,7 +64,8 @@ class Variable(Tensor):
 
     __slots__ = (
         "__weakref__", "_held", "_lost_at", "_other_owner", "_seen", "_stretch", "_twins", "_view",
-        "formula", "growth", "is_dense", "is_frozen", "kind", "scope", "shifted", "slot", "wrapped", "writes",
+        "formula", "growth", "is_dense", "is_frozen", "kind", "scope", "shifted", "slot",
+        "wrapped", "writes",
     )  # fmt: skip
 
     def __init__(self, array: Array) -> None:

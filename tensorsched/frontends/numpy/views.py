@@ -16,7 +16,8 @@ from numpy.lib.stride_tricks import as_strided
 from tensorsched import limits, ops
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import measuring
-from tensorsched.frontends.numpy.variables import Variable, View, notes, variable
+from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.variables import Variable, View, variable
 from tensorsched.ir.extents import ceil_div, typical
 from tensorsched.language import Tensor, Value, compute, where
 from tensorsched.language.declare import update_of

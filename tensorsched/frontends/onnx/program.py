@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.onnx import limits, precision
 from tensorsched.frontends.onnx.precision import Handling, Unrounded, rounded
 from tensorsched.frontends.onnx.shape_arithmetic import elements_of, is_table, table_of

@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import measuring, ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import slot_for
-from tensorsched.frontends.numpy.variables import notes
 from tensorsched.frontends.onnx.limits import TRIPS
 from tensorsched.frontends.onnx.shape_arithmetic import table_of
 from tensorsched.frontends.onnx.values import Data, Unsupported, scalar, tensor

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.measuring import as_size
-from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.onnx.limits import SPECIALISED_ELEMENTS
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.shape_arithmetic import SMALL as SMALL

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.numpy.masks import Selection
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.python_numbers import as_python_number
 from tensorsched.frontends.numpy.scopes import Slot
-from tensorsched.frontends.numpy.variables import Variable, notes, variable
+from tensorsched.frontends.numpy.variables import Variable, variable
 from tensorsched.frontends.python import effects
 from tensorsched.frontends.python.effects import SideEffect
 from tensorsched.frontends.regions.leaves import Missing

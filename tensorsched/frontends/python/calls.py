@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorsched.frontends.captures import is_library
-from tensorsched.frontends.numpy.variables import notes
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.python import accesses, control, effects, loops
 from tensorsched.frontends.python.conversion import converted
 from tensorsched.frontends.python.folds import Collection, Fold

@@ -9,9 +9,10 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import current_place, notes
 from tensorsched.frontends.numpy.python_numbers import as_python_number
 from tensorsched.frontends.numpy.scopes import Slot
-from tensorsched.frontends.numpy.variables import Variable, current_place, notes
+from tensorsched.frontends.numpy.variables import Variable
 from tensorsched.frontends.python.accesses import is_traced
 from tensorsched.frontends.regions.branches import RAISED_AT, branch, chosen, truth
 from tensorsched.frontends.regions.leaves import Missing

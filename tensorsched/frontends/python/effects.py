@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import notes
+from tensorsched.frontends.numpy.notes import notes
 
 MUTABLE = list, dict, set, collections.deque, bytearray, types.SimpleNamespace
 # NumPy works on about this many elements in the time that converted code takes for an operator.

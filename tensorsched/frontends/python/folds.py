@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import Slot
-from tensorsched.frontends.numpy.variables import notes
 from tensorsched.frontends.python import control, effects
 from tensorsched.frontends.python.accesses import load
 from tensorsched.frontends.python.libraries import library_call

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.numpy.functions import FUNCTIONS
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.traced import traced_call
-from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.python import effects
 from tensorsched.frontends.python.accesses import is_traced, leaves_in, load, loaded
 from tensorsched.frontends.python.overloads import OVERLOADS

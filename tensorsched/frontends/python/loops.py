@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from tensorsched.frontends.numpy.notes import current_place, notes
 from tensorsched.frontends.numpy.scopes import Verdict
-from tensorsched.frontends.numpy.variables import current_place, notes
 from tensorsched.frontends.python import control, effects
 from tensorsched.frontends.python.iterables import counted
 from tensorsched.frontends.regions.loops import LoopTracer, Pass

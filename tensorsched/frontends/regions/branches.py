@@ -8,13 +8,9 @@ import numpy as np
 
 from tensorsched.errors import RAISABLE, ComputeError
 from tensorsched.frontends.numpy import measuring, ufuncs
+from tensorsched.frontends.numpy.notes import current_place, notes
 from tensorsched.frontends.numpy.scopes import Scope, Slot, slot_for
-from tensorsched.frontends.numpy.variables import (
-    MAY_SHARE,
-    Variable,
-    current_place,
-    notes,
-)
+from tensorsched.frontends.numpy.variables import MAY_SHARE, Variable
 from tensorsched.frontends.numpy.views import reshape
 from tensorsched.frontends.regions import leaves
 from tensorsched.frontends.regions.leaves import Kind, Missing, Unsteady

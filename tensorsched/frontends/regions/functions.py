@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import slot_for
-from tensorsched.frontends.numpy.variables import Variable, notes
+from tensorsched.frontends.numpy.variables import Variable
 from tensorsched.frontends.python.calls import called
 from tensorsched.frontends.regions.branches import chosen, truth
 from tensorsched.frontends.regions.loops import LoopTracer

@@ -7,8 +7,9 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.numbers import COMPUTED
-from tensorsched.frontends.numpy.variables import Variable, dtype_of, notes, variable
+from tensorsched.frontends.numpy.variables import Variable, dtype_of, variable
 from tensorsched.frontends.trees import Deferred, container, is_container, items_of
 from tensorsched.language import Tensor
 from tensorsched.language.definition import Array

@@ -12,13 +12,9 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.numpy import measuring
+from tensorsched.frontends.numpy.notes import current_place, notes
 from tensorsched.frontends.numpy.scopes import Scope, Slot
-from tensorsched.frontends.numpy.variables import (
-    MAY_SHARE,
-    Variable,
-    current_place,
-    notes,
-)
+from tensorsched.frontends.numpy.variables import MAY_SHARE, Variable
 from tensorsched.frontends.regions import leaves
 from tensorsched.frontends.regions.branches import truth
 from tensorsched.frontends.regions.leaves import Kind, Missing, Unsteady

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import Scope
-from tensorsched.frontends.numpy.variables import Variable, notes
+from tensorsched.frontends.numpy.variables import Variable
 from tensorsched.frontends.regions import leaves
 from tensorsched.frontends.regions.leaves import Kind, Missing, Unsteady
 from tensorsched.language.definition import Array

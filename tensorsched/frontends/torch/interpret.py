@@ -10,7 +10,8 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import notes, variable
+from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.regions.functions import cond, while_loop
 from tensorsched.frontends.torch.arithmetic import TRACED
 from tensorsched.frontends.torch.nodes import (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy.variables import notes
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.onnx.limits import TRIPS
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.program import Body

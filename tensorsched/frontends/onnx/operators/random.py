@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched import ops
-from tensorsched.frontends.numpy.variables import notes
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.stepping import trips_around
 from tensorsched.frontends.onnx.values import Data, cast, dtype_of, numpy_type, tensor, widened
