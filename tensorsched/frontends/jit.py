@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -11,9 +12,11 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from tensorsched import pickling, records
 from tensorsched.caching import cached_property
-from tensorsched.errors import Error
+from tensorsched.errors import ComputeError, Error
 from tensorsched.frontends import outer_state
 from tensorsched.frontends.captures import Captures, Digests
 from tensorsched.frontends.entries import Entries
@@ -46,6 +49,7 @@ class Jitted:
         self._function, self._options, self._static_names = function, options, tuple(static)
         self._names = _positional_names(function, static)
         self._static = {*static, *(n for n, name in enumerate(self._names) if name in static)}
+        self._needed_ints: set[Any] = set()  # the arguments whose numbers Python turned out to need
         self._entries = Entries()
         self._statics = RecentStatics()
 
@@ -53,7 +57,12 @@ class Jitted:
         if traced_as.get():  # Inside another traced function, this one is part of that graph.
             return called(self._function, *args, **kwargs)
         arrays: list[Any] = []
-        entry = self._entry(self._signature(args, kwargs, arrays))
+        try:
+            entry = self._entry(self._signature(args, kwargs, arrays))
+        except ComputeError:
+            if not self._finds_needed_ints(args, kwargs):
+                raise
+            entry = self._entry(self._signature(args, kwargs, arrays := []))
         if entry.changes_containers:
             return entry.call(*arrays, given=[*args, *kwargs.values()])
         return entry.call(*arrays)
@@ -98,8 +107,36 @@ class Jitted:
 
     def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Compiled, list[Any]]:
         """The graph for these arguments, and the array for each of its inputs."""
-        arrays = Examples()
-        return self._exact_entry(self._signature(args, kwargs, arrays, True)).compiled, arrays
+        try:
+            signature = self._signature(args, kwargs, arrays := Examples(), True)
+            return self._exact_entry(signature).compiled, arrays
+        except ComputeError:
+            if not self._finds_needed_ints(args, kwargs):
+                raise
+        return self._prepared(args, kwargs)
+
+    def _finds_needed_ints(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """After a refusal, makes as few int arguments static as let the function be traced."""
+        given = dict((*enumerate(args), *kwargs.items()))
+        ints = {
+            key
+            for key, x in given.items()
+            if isinstance(x, int | np.integer) and type(x) is not bool
+        }
+
+        def is_enough(static: set[Any]) -> bool:
+            signature = self._signature_with(self._static | static, args, kwargs, Examples())
+            with contextlib.suppress(Exception):
+                return bool(self._tracer(signature, {}).trace(""))
+            return False
+
+        if ints <= self._static | self._needed_ints or not is_enough(ints):
+            return False
+        for key in sorted(ints - self._static - self._needed_ints, key=str):
+            if len(ints - self._static - self._needed_ints) > 1 and is_enough(ints - {key}):
+                ints.remove(key)
+        self._needed_ints |= ints
+        return True
 
     def _take_records_from(self, log: records.Log) -> None:
         self._options = self._options._replace(log=log)
@@ -108,11 +145,24 @@ class Jitted:
     def _signature(
         self, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any], is_exact: bool = False
     ) -> Signature:
+        static = self._static
+        if self._needed_ints:
+            given = (*enumerate(args), *kwargs.items())
+            static = static | {
+                key
+                for key, x in given
+                if key in self._needed_ints and isinstance(x, int | np.integer)
+            }
+        return self._signature_with(static, args, kwargs, arrays)
+
+    def _signature_with(
+        self, static: set[Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
+    ) -> Signature:
         scope = None if requested.get() is ANYWHERE else requested.get()  # None hashes faster
-        if not kwargs and not self._static:
+        if not kwargs and not static:
             return forms_of(args, arrays), (), scope
         forms = [
-            (None, self._statics.of(value), None) if key in self._static else form_of(value, arrays)
+            (None, self._statics.of(value), None) if key in static else form_of(value, arrays)
             for key, value in (*enumerate(args), *kwargs.items())
         ]
         return tuple(forms), tuple(kwargs), scope
@@ -142,13 +192,15 @@ class Jitted:
     def _glance(self, signature: Signature) -> Digests:
         return self._captures(signature).digests(at_a_glance=True)
 
+    def _tracer(self, signature: Signature, example: Mapping[SizeVar, int]) -> Tracer:
+        (forms, keywords, _), names = signature, self._argument_names(signature)
+        return Tracer(self._function, forms, names, keywords, example, self._options)
+
     def _new_entry(
         self, signature: Signature, example: Mapping[SizeVar, int] | None = None
     ) -> Specialization:
         """`example` has a value for each size in the signature."""
-        forms, keywords, _ = signature
-        names = self._argument_names(signature)
-        tracer = Tracer(self._function, forms, names, keywords, example or {}, self._options)
+        tracer = self._tracer(signature, example or {})
         before = self._captures(signature)
         frozen, glance = before.digests(), before.digests(at_a_glance=True)
         label = getattr(self, "__name__", "the function")
@@ -166,7 +218,7 @@ class Jitted:
         # What the function changes by itself must not be reported again at its next trace.
         frozen = {x: digest for x, digest in frozen.items() if after.is_as_in(before, x)}
         glance = {x: digest for x, digest in glance.items() if x in frozen}
-        return Specialization(forms, trace, compiled, frozen, glance, next(_clock))
+        return Specialization(signature[0], trace, compiled, frozen, glance, next(_clock))
 
 
 def _named_like(function: object) -> object:

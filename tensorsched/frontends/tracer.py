@@ -69,6 +69,11 @@ class Tracer:
                     return self._attempt(must_unroll, unrolling)
                 except Exception:
                     continue
+            if first.has_spoiled and not isinstance(error, Error):
+                error.add_note(
+                    "If this is about raw bytes, such as 'V8': code that is not converted has read "
+                    "a NumPy array after a traced value was written into it. Make it with like=x."
+                )
             raise
 
     def _attempt(self, must_unroll: str, unrolling: Unrolling) -> Trace:
@@ -89,5 +94,6 @@ def _other_ways(first: Unrolling, error: Exception) -> Iterator[Unrolling]:
     if first.has_converted and not first.loops and not isinstance(error, Error):
         yield Unrolling(converts=False)
     # NumPy wraps our refusal to become an element in an error of its own.
-    if first.has_unconverted and isinstance(error.__cause__ or error, NotKnown):
+    is_unwritable = first.has_unconverted and isinstance(error.__cause__ or error, NotKnown)
+    if is_unwritable or first.has_spoiled:
         yield Unrolling(traces_makers=True, package=first.package)

@@ -31,7 +31,7 @@ def f(a, b, u, v, k, m):
     w, z, s, t, n = np.zeros(N, np.int64), u.copy(), u[0], np.int64(1), 2
 """
 REFUSALS = "may share memory", "Take a .copy()"
-MOST_DEPTH = 3
+MOST_DEPTH, USUAL_LINES = 3, 7
 
 
 class Writer:
@@ -171,8 +171,9 @@ class Writer:
 
     def block(self, depth):
         vectors = [*self.vectors]
-        for _ in range(self.rng.randint(1, 3)):
-            self.statement(depth)
+        for n in range(self.rng.randint(1, 3)):
+            if not n or len(self.lines) < USUAL_LINES:
+                self.statement(depth)
         self.vectors = vectors
 
     def line(self, depth, text):
@@ -180,7 +181,9 @@ class Writer:
 
     def statement(self, depth):
         kinds = ["simple"] * (2 + 3 * depth) + ["name"] + ["jump"] * bool(depth)
-        kinds += (["loop"] * 3 * (self.loops < 2) + ["branch"] * 2) * (depth < MOST_DEPTH)
+        kinds += (["loop"] * 3 * (self.loops < 2) + ["branch"] * 2) * (
+            depth < MOST_DEPTH and len(self.lines) < USUAL_LINES
+        )
         kind, self.made = self.rng.choice(kinds), self.made + 1
         if kind == "simple":
             self.line(depth, self.simple())

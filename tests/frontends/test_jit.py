@@ -200,7 +200,8 @@ def test_clip_takes_bounds_beyond_the_type(dtype):
 def test_a_python_int_to_a_negative_power_is_a_float():
     assert [*map(repr, ts.jit(lambda n: (n**-1, n**2, 2.0**-n))(4))] == ["0.25", "16", "0.0625"]
     with pytest.raises(ts.ComputeError, match="Make the base a float"):
-        ts.jit(lambda n: 10**-n)(3)
+        ts.jit(lambda x: 10 ** -int(x.sum()))(np.ones(3))
+    assert ts.jit(lambda n: 10**-n)(3) == 0.001
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -257,7 +258,7 @@ def into_numpy(x):
 
 
 def stale_reshape(x):
-    return x.reshape(-1).__iadd__(1) + x.sum()
+    return (y := x.T + 1).reshape(-1).__iadd__(1) + y.sum()
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,9 @@ KINDS: dict[str, Table] = {
         "ravel": lambda a, order="C": reshape(a, -1, order),
         "unstack": lambda x, /, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
     },
-    "Gathers": by_name(indexing.repeat, indexing.take, indexing.take_along_axis),
+    "Gathers": by_name(
+        indexing.repeat, indexing.take, indexing.take_along_axis, indexing.unravel_index
+    ),
     "Writing": putting.FUNCTIONS,
     "Joining": {
         **by_name(joining.concatenate, joining.stack, joining.hstack, joining.vstack),

@@ -1,5 +1,6 @@
 """Reading and writing with `[]`, and the other ways to pick elements by their indices."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
 from tensorsched.frontends.numpy.measuring import as_length, typical_number
 from tensorsched.frontends.numpy.notes import notes
-from tensorsched.frontends.numpy.operands import array
+from tensorsched.frontends.numpy.operands import array, failing_where
 from tensorsched.frontends.numpy.variables import (
     Variable,
     View,
@@ -249,3 +250,9 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     return compute(
         shape, lambda *i: x[(*i[:along], i[along] // max(times, 1), *i[along + 1 :])], name="repeat"
     )
+
+
+def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    flat, sizes = array(indices).astype("int64"), checks.listed(shape)
+    flat = failing_where((flat < 0) | (flat >= math.prod(sizes)), flat, "unravel_index")
+    return tuple(array(flat) // math.prod(sizes[n + 1 :]) % size for n, size in enumerate(sizes))

@@ -10,6 +10,7 @@ import numpy as np
 from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.notes import current_place, notes
+from tensorsched.frontends.numpy.numbers import COMPUTED
 from tensorsched.frontends.numpy.scopes import Scope
 from tensorsched.frontends.numpy.variables import Variable, raising_if, variable
 from tensorsched.graph.flow import StraightLineOnly
@@ -127,12 +128,16 @@ def typical_number(number: Any) -> int:
     return typical(as_extent(as_value(number)._expr))
 
 
-def measured(x: Variable, least: Any, most: Any, usual: int, name: str = "size") -> int:
-    """The integer scalar `x` as a size, held within these ends."""
+def measured(
+    x: Variable, least: Any, most: Any, usual: int, name: str = "size", of: Variable | None = None
+) -> int:
+    """The integer scalar `x` as a size, held within these ends. `of` is what it has come from."""
     scope = notes.get().scope
     key = x._array, *(as_value(each)._expr for each in (least, most))
     if (found := scope.recall(key)) is None:
-        size, offset = new_size(name, least, most, usual, unrollable=False)
+        # A function can be compiled for each value of an int argument, as a loop can be unrolled.
+        is_an_argument = (x if of is None else of).slot not in (None, COMPUTED)
+        size, offset = new_size(name, least, most, usual, unrollable=is_an_argument)
 
         def element() -> Value:
             value = x[()]
@@ -186,7 +191,7 @@ def as_length(given: Any, usual: int = USUAL_LENGTH) -> Any:
     # The check is on the data, so that the size itself is known never to be negative.
     wide, error = _whole_number(given), "ValueError: an extent from data is negative, or too large"
     checked = raising_if(wide, lambda: (wide[()] < 0) | (wide[()].astype("int64") >= WIDEST), error)
-    length = measured(checked, 0, WIDEST, usual)
+    length = measured(checked, 0, WIDEST, usual, of=given)
     scope.memo[root._array] = length - shift
     return length
 

@@ -32,6 +32,8 @@ class Notes:
     must_unroll: str = ""
     unrolling: Unrolling = field(default_factory=Unrolling)
     scope: Scope = field(default_factory=Scope)
+    # By their ids, the lists and dicts that a region may have given another name.
+    twinned: dict[int, object] = field(default_factory=dict)
     operators: int = 0  # how many have been declared
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     arguments: dict[int, Array] = field(default_factory=dict)  # by the ids of their variables

@@ -34,6 +34,7 @@ class Tape:
         self._steps: list[tuple[int, Callable[..., Any], Sequence[int]]] = []
         self._integers: dict[Array, int] = {}  # the slots of the ints that operators gave
         self._wrapping: set[Array] = set()
+        self._dense: set[int] = set()  # the arguments that must be in row-major order
 
     def literal(self, value: object) -> int:
         self._values.append(value)
@@ -72,6 +73,11 @@ class Tape:
         self.step(np.array, slot, self.literal(dtype))
         self._integers.pop(array, None)
 
+    def require_dense(self, position: int) -> None:
+        if position not in self._dense:
+            self._dense.add(position)
+            self.step(_refuse_gaps, self.of_arrays(operator.itemgetter(position)))
+
     def finished(
         self, stages: Sequence[Definition], outputs: Sequence[Array]
     ) -> Callable[[Sequence[Any]], None] | None:
@@ -101,6 +107,14 @@ def _refuse_complex(value: object) -> None:
         raise ValueError(
             "Python's ** gives a complex number here, which compiled code cannot hold. Use "
             "np.power, which gives NaN"
+        )
+
+
+def _refuse_gaps(array: Any) -> None:
+    if not array.flags.c_contiguous:
+        raise ValueError(
+            "the function changes an argument that it has reshaped, and whether that reshape is a "
+            "view depends on the argument's layout. Pass np.ascontiguousarray() of it"
         )
 
 

@@ -5,6 +5,7 @@ the arguments alone, the tape of `numbers.py` finds that out before a call. Any 
 *computed*: it depends on a loop, a branch or an array, and its operators carry their own checks.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.numbers import COMPUTED, WRAPPING
 from tensorsched.frontends.numpy.variables import Variable, is_weak, raising_if, slot_of, variable
-from tensorsched.language import Value
+from tensorsched.language import Value, floor
 from tensorsched.language.value import as_value
 
 _OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
@@ -59,11 +60,25 @@ def applied(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
     else:
         result = _weak(ufuncs.call(ufunc, *operands))
         result.slot = gathered.tape.operation(_OPERATORS[ufunc], slots, result._array)
+    if result.kind is int and (
+        narrows := [x.narrow for x in operands if getattr(x, "narrow", None)]
+    ):
+        return _wrapped_if_numpys(result, narrows)
     if result.kind is int and ufunc in (np.add, np.subtract):
         first, second = operands[:: -1 if ufunc is np.add and type(operands[0]) is int else 1]
         if type(second) is int and abs(second) < 2**31:
             root, shift = first.shifted or (first, 0)
             result.shifted = root, shift + (second if ufunc is np.add else -second)
+    return result
+
+
+def _wrapped_if_numpys(exact: Variable, narrows: Sequence[tuple[str, Any]]) -> Variable:
+    """The result is a NumPy scalar too, if any operand is one."""
+    types, flags = zip(*narrows, strict=True)
+    narrow, is_numpys = np.result_type(*types).name, functools.reduce(np.logical_or, flags)
+    low_bits = ufuncs.astype(exact if exact.wrapped is None else exact.wrapped, narrow)
+    result = _weak(ufuncs.where(is_numpys, ufuncs.astype(low_bits, "int64"), exact))
+    result.narrow = narrow, is_numpys
     return result
 
 
@@ -109,6 +124,9 @@ def _checked(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
         if isinstance(last, Variable) or not last:
             error = "ZeroDivisionError: division by zero"
             result = _weak(raising_if(plain, lambda: _element(last) == 0, error))
+    elif plain.kind is float and ufunc is np.power and getattr(last, "kind", type(last)) is float:
+        error = "ValueError: Python's ** gives a complex number here. Use np.power, which gives NaN"
+        result = _weak(raising_if(plain, lambda: _is_complex(*map(_element, operands)), error))
     elif plain.kind is int and ufunc in _OVERFLOWS:
         test = _OVERFLOWS[ufunc]
         result = _weak(
@@ -121,12 +139,39 @@ def _checked(ufunc: np.ufunc, operands: Sequence[Any]) -> Variable:
     if plain.kind is int and ufunc is not np.remainder:
         growth = sum(getattr(each, "growth", 0) for each in operands)
         result.growth = growth * (2 if ufunc in (np.multiply, np.left_shift, np.power) else 1)
+        is_scaled = ufunc is np.multiply and any(type(x) is int and x > 2**32 for x in operands)
+        notes.get().unrolling.wide_ints += bool(growth and is_scaled)
+    if plain.kind is int and ufunc in _REACHES and None not in (ends := [*map(_reach, operands)]):
+        result.reach = min(_REACHES[ufunc](*ends), 2**63)
+        notes.get().unrolling.wide_ints += result.reach == 2**63
     return result
+
+
+def _reach(number: Any) -> Any:
+    """A bound on the magnitude of an int that comes from loops' indices alone, or else None."""
+    if not isinstance(number, Variable):
+        return abs(number)
+    if number.formula is None:
+        return number.reach
+    return max(-number.formula._expr.lo, number.formula._expr.hi)
+
+
+_REACHES: dict[np.ufunc, Callable[..., int]] = {
+    **dict.fromkeys((np.add, np.subtract), operator.add),
+    np.multiply: operator.mul,
+    np.left_shift: lambda a, b: a << min(b, 64),
+    np.power: lambda a, b: a ** min(b, 64),
+    np.negative: abs,
+}
 
 
 def _is_wide(estimate: Value) -> Value:
     """The margin is for the rounding of floats."""
     return abs(estimate) >= 2.0**63 * (1 - 2.0**-48)
+
+
+def _is_complex(base: Value, exponent: Value) -> Value:
+    return (base < 0) & (floor(exponent) < exponent)
 
 
 def _float(value: Value) -> Value:

@@ -82,7 +82,8 @@ class Unrolling:
     converts: bool = True
     speculates: bool = True  # whether a loop that could be unrolled may become a region
     package: str = ""  # the traced function's, which is converted even if it is installed
-    traces_makers: bool = False  # whether `np.zeros` is traced in code that cannot be converted
+    traces_makers: bool = False  # whether `np.zeros` and its kin give traced arrays at once
+    has_spoiled: bool = False
     has_converted: bool = False
     has_unconverted: bool = False
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the id of a body's code
@@ -94,4 +95,5 @@ class Unrolling:
     trips: int = 0  # those that were written out
     saved_trips: int = 0  # those of the regions that could have been unrolled
     loops: int = 0  # regions
+    wide_ints: int = 0  # how often an int that Python would know may have passed 64 bits
     matrices: int = 0  # how often a traced index has picked a matrix from a constant

@@ -288,6 +288,11 @@ class Traced(Variable):
     def __iter__(self) -> Iterator[Variable]:  # type: ignore[override]
         return (indexing.get_item(self, n) for n in range(len(self)))
 
+    def __repr__(self) -> str:
+        if traced_as.get() and notes.get().scope.is_speculative:
+            raise NotKnown("Python makes a text of a value that is not known until the call.")
+        return super().__repr__()
+
     def __bool__(self) -> NoReturn:
         raise NotKnown(
             "a traced value is not known until the call, so Python cannot branch on it here. Use "

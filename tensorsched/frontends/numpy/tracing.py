@@ -52,7 +52,7 @@ def tracing(must_unroll: str = "", unrolling: Unrolling | None = None) -> Iterat
         error.args = (f"{line}: {error}" if line else str(error),)
         raise
     finally:
-        own.host_arrays.mend_the_spoiled()
+        own.unrolling.has_spoiled = own.host_arrays.mend_the_spoiled()
         traced_as.reset(handles)
         notes.reset(gathered)
         as_operand.reset(converting)
@@ -74,7 +74,7 @@ def trace(
 
     def argument(leaf: Leaf) -> Variable:
         new = variable(placeholder(leaf.shape, leaf.dtype, name=leaf.path))
-        new.kind = leaf.kind
+        new.kind, new.is_dense = leaf.kind, leaf.kind is np.ndarray
         if is_weak(new):
             new.slot = tape.argument(len(arguments))
         for axis, extent in enumerate(map(as_index, new._array.shape)):

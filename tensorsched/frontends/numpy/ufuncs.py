@@ -77,12 +77,22 @@ def _rounded_if_wide(operand: Any, needed: np.dtype[Any]) -> Any:
     return float(operand) if is_wide and needed.kind == "f" else operand
 
 
+def _beside(operand: Any, operands: Sequence[Any]) -> Any:
+    """An int that may be a NumPy scalar must not take on a type that would not hold that one."""
+    if not isinstance(operand, Variable) or not operand.narrow:
+        return operand
+    others = [_type_of(each) for each in operands if not is_weak(each)]
+    is_held = all(np.can_cast(operand.narrow[0], each) or each.kind == "f" for each in others)
+    return operand if is_held else astype(operand, "int64")
+
+
 def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
     name, operands = ufunc.__name__, tuple(map(size_as_operand, operands))
     if name in COMPARISONS:
         return mapped(name, COMPARISONS[name], *operands)
     if name not in SUPPORTED:
         raise ComputeError(f"the ufunc {name} cannot be traced. Write it with ts.compute.")
+    operands = tuple(_beside(each, operands) for each in operands)
     signature = (*[None] * len(operands), dtype and np.dtype(dtype))
     *types, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), signature=signature)
     operands = tuple(map(checked_to_fit, operands, types))

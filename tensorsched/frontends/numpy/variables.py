@@ -63,9 +63,26 @@ class Variable(Tensor):
     """
 
     __slots__ = (
-        "__weakref__", "_held", "_lost_at", "_other_owner", "_seen", "_stretch", "_twins", "_view",
-        "formula", "growth", "is_dense", "is_frozen", "kind", "scope", "shifted", "slot",
-        "wrapped", "writes",
+        "__weakref__",
+        "_held",
+        "_lost_at",
+        "_other_owner",
+        "_seen",
+        "_stretch",
+        "_twins",
+        "_view",
+        "formula",
+        "growth",
+        "is_dense",
+        "is_frozen",
+        "kind",
+        "narrow",
+        "reach",
+        "scope",
+        "shifted",
+        "slot",
+        "wrapped",
+        "writes",
     )  # fmt: skip
 
     def __init__(self, array: Array) -> None:
@@ -87,6 +104,9 @@ class Variable(Tensor):
         # a loop's carried ints it may be.
         self.wrapped: Variable | None = None
         self.growth = 0
+        # If that int may instead be a NumPy scalar, its type and whether it is one.
+        self.narrow: tuple[str, Variable] | None = None
+        self.reach: int | None = None  # a bound on its magnitude, if it comes from indices alone
         self.shifted: tuple[Variable, int] | None = None  # another Python int, and what is added
         if array.producer and array.producer not in (origins := gathered.origins):
             origins[array.producer] = Origin(current_place(), requested.get(), self._stretch)
@@ -123,6 +143,7 @@ class Variable(Tensor):
         """Another variable of the same kind, with the value that this one has now."""
         copy = fresh(self)
         copy.kind, copy.slot, copy.formula = self.kind, self.slot, self.formula
+        copy.narrow = self.narrow
         return copy
 
     @property
@@ -146,6 +167,8 @@ class Variable(Tensor):
         return bool(self._lost_at)
 
     def _remember(self) -> None:
+        """This comes before every change."""
+        notes.get().host_arrays.note_changed(self)
         if (scope := notes.get().scope) is not self.scope and scope.parent:
             state = _State(self._held, self._lost_at, self._other_owner, self.writes)
             scope.saved.setdefault(id(self), (self, state))

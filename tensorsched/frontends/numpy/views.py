@@ -95,16 +95,28 @@ class _Window:
 
 
 class _Reshaped:
-    """The window of a reshape of memory that is known to be dense."""
+    """The window of a reshape of dense memory.
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape = shape
+    An argument is taken to be dense. Once that bears on a result, each call checks it.
+    """
+
+    def __init__(self, source: Variable, shape: tuple[int, ...]) -> None:
+        self._shape, self._first = shape, source._owner._held
 
     def read(self, source: Variable) -> Tensor:
+        if source._owner._held is not self._first:
+            _require_dense(source._owner)
         return ops.reshape(source, self._shape)
 
     def write(self, source: Variable, value: Tensor) -> None:
+        _require_dense(source._owner)
         source.write(ops.reshape(value, source.shape))
+
+
+def _require_dense(x: Variable) -> None:
+    gathered = notes.get()
+    if id(x) in gathered.arguments:
+        gathered.tape.require_dense([*gathered.arguments].index(id(x)))
 
 
 def _position(start: int, steps: Sequence[int], at: Sequence[Any]) -> Any:
@@ -366,7 +378,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Variable:
     x, shape = variable(a), tuple(map(measuring.as_length, checks.listed(shape)))
     result = variable(ops.reshape(x, shape))
     result.is_dense = x.is_dense
-    return result.viewing(x, View(x, _Reshaped(result.shape)) if x.is_dense else None)
+    return result.viewing(x, View(x, _Reshaped(x, result.shape)) if x.is_dense else None)
 
 
 def along_axis(a: Any, axis: int | None) -> tuple[Variable, int]:

@@ -24,6 +24,7 @@ from tensorsched.frontends.onnx.shape_arithmetic import (
     elements_of,
     is_table,
 )
+from tensorsched.frontends.regions.spans import span_of
 from tensorsched.ir.expr import SizeVar
 from tensorsched.ir.extents import most
 from tensorsched.ir.types import ELEMENT_TYPES, INDEX
@@ -31,7 +32,7 @@ from tensorsched.language import Tensor, evaluate
 from tensorsched.language.definition import Array, Computation, definitions_of
 from tensorsched.language.local_sizes import has_locals
 from tensorsched.language.resizing import specialized
-from tensorsched.language.sizes import Size, is_number
+from tensorsched.language.sizes import Size, is_local, is_number
 from tensorsched.language.tensor import output_arrays
 
 Known = NDArray[Any]
@@ -169,7 +170,7 @@ def _measured(x: Data, at: tuple[int, ...]) -> Any:
 def count_of_trips(x: Data) -> Any:
     """A call reads it from its input. `counts_read` lets an export be specialised on it."""
     if not (inputs := inputs_behind(x)) or is_measured(x):
-        return number(x, "the number of trips")
+        return span_of(0, number(x, "the number of trips")).stop
     counts_read.get().update(each.name for each in inputs)
     return as_size(scalar(x), saturates=True)
 
@@ -178,9 +179,14 @@ def extents(x: Data, what: str) -> list[Any]:
     """As `integers`, but a size stays one."""
     if isinstance(x, list):
         return x
-    return [
-        n if isinstance(n, Size) and n._expr.dtype is INDEX else int(n) for n in _numbers(x, what)
-    ]
+    return [_extent(each) for each in _numbers(x, what)]
+
+
+def _extent(n: Any) -> Any:
+    """A size that has passed through a float is no index, so its number is needed or measured."""
+    if isinstance(n, Size) and n._expr.dtype is INDEX:
+        return n
+    return span_of(0, n.astype("int64")).stop if is_local(n) else int(n)
 
 
 def integers(x: Data, what: str) -> list[int]:

@@ -1,7 +1,8 @@
 """The hooks through which converted code loads names, and reads and writes items and attributes."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,14 @@ from tensorsched.frontends.regions.leaves import Missing
 from tensorsched.language import Tensor
 from tensorsched.language.sizes import is_local
 
+_IN_PLACE = [f"__{name}__" for name in effects.IN_PLACE_OPERATORS]
+
 
 def load(value: Any) -> Any:
     kind = type(value)
     if kind is Missing:
         raise value.error
-    if kind is np.ndarray and (gathered := notes.get(None)) and gathered.host_arrays:
+    if kind is np.ndarray and (gathered := notes.get(None)):
         return gathered.host_arrays.current(value)
     return value
 
@@ -40,6 +43,8 @@ def leaves_in(value: Any) -> Iterator[Any]:
 
 def loaded(value: Any) -> Any:
     """As `load`, for all that is in nested lists and tuples."""
+    if notes.get().host_arrays and isinstance(value, ValuesView):
+        value = [*value]
     if not notes.get().host_arrays or all(load(x) is x for x in leaves_in(value)):
         return value
     return type(value)(map(loaded, value)) if type(value) in (list, tuple) else load(value)
@@ -67,14 +72,18 @@ class Source:
                 return picked
             found = owner[key]
             is_copy = type(found) is np.ndarray and not np.may_share_memory(found, owner)
-            return effects.made(found) if is_copy and found.size else found
+            return effects.made(found) if is_copy and found.size else load(found)
         if type(owner) in (list, tuple, range, bytes) and type(key) is not slice and is_traced(key):
             return _number_in(owner, key)
-        return (
-            effects.made(owner[key])
-            if type(owner) is list and type(key) is slice
-            else load(owner[key])
-        )
+        if type(owner) is list and type(key) is slice:
+            return effects.made(owner[key])
+        if (
+            isinstance(owner, collections.defaultdict)
+            and key not in owner
+            and not effects.is_private(owner)
+        ):
+            raise SideEffect("a defaultdict gets an item")
+        return load(owner[key])
 
 
 def _number_in(sequence: Any, position: Any) -> Any:
@@ -84,7 +93,11 @@ def _number_in(sequence: Any, position: Any) -> Any:
         return sequence[position]  # This raises, with the reason.
     table, kind = np.array([*sequence]), float if float in kinds else kinds.pop()
     rows = table.T if table.ndim == 2 else [table]
-    if table.ndim > 2 or table.dtype.kind not in "ifb":
+    if (
+        table.ndim > 2
+        or table.dtype.kind not in "ifb"
+        or table.ravel().tolist() != [*leaves_in([*sequence])]
+    ):
         return sequence[position]
     numbers = [as_python_number(variable(row)[position], kind) for row in rows]
     return type(sequence[0])(numbers) if table.ndim == 2 else numbers[0]
@@ -95,11 +108,8 @@ def changing(value: Any) -> Any:
     value = load(value)
     if type(value) is np.ndarray:
         return notes.get().host_arrays.for_writing(value, is_traced=False)
-    if (
-        hasattr(type(value), "__iadd__")
-        and not isinstance(value, Variable | Selection)
-        and not effects.is_private(value)
-    ):
+    is_mutable = any(hasattr(type(value), name) for name in _IN_PLACE)
+    if is_mutable and not isinstance(value, Variable | Selection) and not effects.is_private(value):
         raise SideEffect(f"a {type(value).__name__} is changed")
     return value
 
@@ -126,7 +136,11 @@ class Target:
             key, value = loaded(key), loaded(value)
             is_mixed = is_traced([key, value])
             owner = notes.get().host_arrays.for_writing(owner, is_mixed)
-        if isinstance(owner, Variable | np.ndarray | Selection) or effects.is_private(owner):
+        if (
+            isinstance(owner, Variable | Selection)
+            or type(owner) is np.ndarray
+            or effects.is_private(owner)
+        ):
             owner[key] = value
             return
         if type(owner) is list and type(key) is not slice:

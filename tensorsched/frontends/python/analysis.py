@@ -15,7 +15,9 @@ _PLACE = "lineno", "col_offset", "end_lineno", "end_col_offset"
 
 
 class Analysis:
-    """`function` has no jumps left. `captured` are the names that inner functions mention."""
+    """`function` has no jumps left. `captured` are the names that always count as live, such
+    as those that inner functions mention.
+    """
 
     def __init__(self, function: ast.FunctionDef) -> None:
         from malt.converters import break_statements, continue_statements, return_statements
@@ -25,6 +27,8 @@ class Analysis:
         self._anno, hider = anno, _Hider()
         hider.generic_visit(function)
         self.captured = {x.id for y in hider.hidden for x in ast.walk(y) if isinstance(x, ast.Name)}
+        # The library's flow graph has no edge from the middle of a `try` to its handlers.
+        self.captured.update(*(_names_in(x) for x in ast.walk(function) if isinstance(x, ast.Try)))
         for node in ast.walk(function):
             if hasattr(node, "lineno"):  # The library's copies of a node keep only its annotations.
                 anno.setanno(node, anno.Basic.ORIGIN, [getattr(node, x) for x in _PLACE])

@@ -1,6 +1,7 @@
 """Decides what a call in converted code runs, and lists the hooks that such code has."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,12 @@ from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.python import accesses, control, effects, loops
 from tensorsched.frontends.python.conversion import converted
 from tensorsched.frontends.python.folds import Collection, Fold
+from tensorsched.frontends.python.inspections import identical
 from tensorsched.frontends.python.iterables import counted_call
 from tensorsched.frontends.python.libraries import library_call
 from tensorsched.frontends.python.sourceless import with_traced_makers
 from tensorsched.frontends.regions import branches
-from tensorsched.language.tensor import traced_as
+from tensorsched.language.tensor import Tensor, traced_as
 
 
 def called(function: Any, /, *args: Any, **options: Any) -> Any:
@@ -54,7 +56,6 @@ def _is_the_users(function: object) -> bool:
 def _as_it_is(function: Any, /, *args: Any, **options: Any) -> Any:
     effects.refuse_if_speculative(f"{function.__name__} is called, which cannot be converted,")
     gathered = notes.get()
-    gathered.host_arrays.spoil_the_stale()
     gathered.unrolling.has_unconverted = True
     if gathered.unrolling.traces_makers:
         function = with_traced_makers(function, callee)
@@ -78,6 +79,39 @@ def _attribute(owner: Any, name: str) -> Any:
     return accesses.load(getattr(owner, name))
 
 
+class _UsersContainer:
+    """Stands for an object whose `__getitem__` or `__setitem__` is the user's own code."""
+
+    def __init__(self, owner: Any, plain: Any) -> None:
+        vars(self).update(_ts_owner=owner, _ts_plain=plain)
+
+    def __getitem__(self, key: Any) -> Any:
+        return called(self._ts_owner.__getitem__, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        called(self._ts_owner.__setitem__, key, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ts_plain, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ts_plain, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ts_plain, name)
+
+    def __delitem__(self, key: Any) -> None:
+        called(self._ts_owner.__delitem__, key)
+
+
+def _indexed(stand_in: Any, owner: Any) -> Any:
+    methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__setitem__"))
+    is_users = (
+        traced_as.get() and not isinstance(owner, Tensor) and any(map(_is_the_users, methods))
+    )
+    return _UsersContainer(owner, stand_in(owner)) if is_users else stand_in(owner)
+
+
 def _folded(function: Any, run: Callable[[Any], None], is_lazy: bool) -> Any:
     if any(function is each for each in (sum, min, max, any, all)):
         run(fold := Fold(function, is_lazy))
@@ -92,8 +126,11 @@ _HOOKS = types.SimpleNamespace(
     folded=_folded,
     counting=lambda function: functools.partial(counted_call, function, callee(function)),
     load=accesses.load,
-    source=accesses.Source,
-    target=accesses.Target,
+    source=functools.partial(_indexed, accesses.Source),
+    target=functools.partial(_indexed, accesses.Target),
+    identical=identical,
+    entering=effects.entering,
+    caught=sys.exception,
     changing=accesses.changing,
     made=effects.made,
     consumed=effects.consumed,

@@ -1,6 +1,7 @@
 """Makes the converted twin of a function. It shares that one's globals, cells and lines."""
 
 import ast
+import contextlib
 import copy
 import inspect
 import types
@@ -10,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tensorsched.frontends.python import source
 from tensorsched.frontends.python.analysis import Analysis
-from tensorsched.frontends.python.expressions import HOOKS, name, parameters
+from tensorsched.frontends.python.expressions import HOOKS, hook, name, parameters
 from tensorsched.frontends.python.statements import Statements, function_of
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -27,7 +28,11 @@ def converted(function: types.FunctionType, hooks: object) -> types.FunctionType
     code = function.__code__
     by_file = _codes.setdefault(code, {})  # Equal code may come from several files.
     if code.co_filename not in by_file:
-        by_file[code.co_filename] = _converted_code(code, function.__globals__)
+        by_file[code.co_filename] = None
+        with contextlib.suppress(
+            Exception
+        ):  # With syntax that the analysis lacks, it runs as it is.
+            by_file[code.co_filename] = _converted_code(code, function.__globals__)
     if (new := by_file[code.co_filename]) is None:
         return None
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -81,7 +86,7 @@ def _needs_its_own_frame(node: ast.AST) -> bool:
 
 
 def _plain(definition: source.Definition, code: types.CodeType) -> ast.FunctionDef:
-    """With no decorators, defaults or annotations, and with `if` for `assert`."""
+    """With `if` for `assert`, and no decorators, defaults, annotations or `except as`."""
     arguments = definition.args
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
     for each in ast.walk(arguments):
@@ -91,13 +96,16 @@ def _plain(definition: source.Definition, code: types.CodeType) -> ast.FunctionD
     function = function_of(
         _TITLE, arguments, body if isinstance(body, list) else [ast.Return(body)]
     )
-    _Assertions().generic_visit(ast.copy_location(function, definition))
+    _Simplifier().generic_visit(ast.copy_location(function, definition))
     _locate(function, definition)
     return function
 
 
-class _Assertions(ast.NodeTransformer):
+class _Simplifier(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.ExceptHandler) and node.name:  # The analysis takes no such name.
+            caught = ast.Assign([name(node.name, ast.Store)], hook("caught"))
+            node.name, node.body = None, [ast.copy_location(caught, node), *node.body]
         if not isinstance(node, ast.Assert):
             return node if isinstance(node, _INNER) else self.generic_visit(node)
         error = ast.Call(name("AssertionError"), [node.msg] if node.msg else [], [])

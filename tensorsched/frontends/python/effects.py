@@ -17,6 +17,10 @@ from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.notes import notes
 
 MUTABLE = list, dict, set, collections.deque, bytearray, types.SimpleNamespace
+IN_PLACE_OPERATORS = (
+    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
+)
 # NumPy works on about this many elements in the time that converted code takes for an operator.
 _ELEMENTS_IN_A_STEP = 1000
 
@@ -36,6 +40,8 @@ def made(value: Any) -> Any:
         if type(value) is np.ndarray:
             gathered.unrolling.work += value.size // _ELEMENTS_IN_A_STEP
             gathered.host_arrays.note_made(value)
+            if gathered.unrolling.traces_makers and value.dtype.kind in "biuf":
+                return gathered.host_arrays.adopt(value)
         elif isinstance(value, MUTABLE) or hasattr(type(value), "__next__"):
             own(value)
     return value
@@ -47,8 +53,14 @@ def own(value: object) -> None:
 
 def is_private(value: object) -> bool:
     """Whether changing it here can have no effect that a region would miss."""
-    gathered = notes.get(None)
-    return not gathered or not gathered.scope.parent or id(value) in gathered.scope.objects
+    if (gathered := notes.get(None)) is None:
+        return True
+    if id(value) in gathered.twinned:
+        raise ComputeError(
+            f"this {type(value).__name__} may or may not be another one, after a branch or a loop, "
+            "and is changed in place. Change a copy."
+        )
+    return not gathered.scope.parent or id(value) in gathered.scope.objects
 
 
 def is_the_functions(value: object) -> bool:
@@ -70,6 +82,25 @@ def refuse_if_speculative(what: str) -> None:
     """For what may have an effect. A region that must be one lets it happen while it is traced."""
     if notes.get().scope.is_speculative:
         raise SideEffect(what)
+
+
+def entering(manager: Any) -> Any:
+    """The subject of a `with`."""
+    if not type(manager).__module__.startswith("numpy") and not _is_ours(manager):
+        refuse_if_speculative("a context is entered")
+    return _suppressing(manager) if isinstance(manager, contextlib.suppress) else manager
+
+
+def _is_ours(manager: Any) -> bool:
+    frame = getattr(getattr(manager, "gen", None), "gi_frame", None)
+    module = frame.f_globals["__name__"] if frame else type(manager).__module__
+    return str(module).startswith("tensorsched.")
+
+
+@contextlib.contextmanager
+def _suppressing(manager: contextlib.suppress) -> Iterator[None]:
+    with manager, handling():
+        yield
 
 
 @contextlib.contextmanager

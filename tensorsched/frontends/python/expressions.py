@@ -120,6 +120,16 @@ class Expressions(ast.NodeTransformer):
         node.iter = hook("consumed", node.iter)
         return node
 
+    def visit_Starred(self, node: ast.Starred) -> ast.Starred:
+        self.generic_visit(node)
+        node.value = hook("consumed", node.value) if isinstance(node.ctx, ast.Load) else node.value
+        return node
+
+    def visit_withitem(self, node: ast.withitem) -> ast.withitem:
+        self.generic_visit(node)
+        node.context_expr = hook("entering", node.context_expr)
+        return node
+
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth counts."""
         if isinstance(node, ast.BoolOp):
@@ -146,6 +156,11 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            test = hook("identical", node.left, *node.comparators)
+            return (
+                test if isinstance(node.ops[0], ast.Is) else hook("negation", hook("truth", test))
+            )
         if len(node.ops) == 1:
             return node
         links: list[ast.expr] = []

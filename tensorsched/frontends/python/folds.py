@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorsched.frontends.numpy.notes import notes
-from tensorsched.frontends.numpy.scopes import Slot
+from tensorsched.frontends.numpy.scopes import slot_for
 from tensorsched.frontends.python import control, effects
 from tensorsched.frontends.python.accesses import load
 from tensorsched.frontends.python.libraries import library_call
 from tensorsched.frontends.python.loops import for_statement
-from tensorsched.frontends.regions.branches import truth
+from tensorsched.frontends.regions.branches import chosen, truth
+from tensorsched.frontends.regions.leaves import Missing
+
+_STARTS: dict[Any, Any] = {sum: 0, any: False, all: True}
 
 
 def _no_names() -> None:
@@ -22,10 +25,8 @@ class Fold:
 
     def __init__(self, function: Any, is_lazy: bool) -> None:
         self._function, self._is_lazy = function, is_lazy
-        self._total: Any = {sum: 0, any: False, all: True}.get(function)
-        self._slot = Slot(
-            lambda: self._total, functools.partial(setattr, self, "_total"), "the total"
-        )
+        self._total = slot_for(_STARTS.get(function, Missing(NameError())), "the total")
+        self._has_any = slot_for(function in _STARTS)
         effects.own(self)
 
     def over(self, iterable: Any, body: Callable[[Any], None]) -> None:
@@ -35,20 +36,27 @@ class Fold:
         )
 
     def _goes_on(self) -> Any:
-        return self._total if self._function is all else control.negation(self._total)
+        return self._total.get() if self._function is all else control.negation(self._total.get())
 
     def add(self, element: Any) -> None:
-        function, total = self._function, load(self._total)
+        function, before = self._function, self._total.get
         if function is sum:
-            total = total + element
+            total = load(before()) + element
         elif function in (any, all):
-            total = truth(library_call(function, [total, element]))
+            total = truth(library_call(function, [before(), element]))
         else:
-            total = element if total is None else library_call(function, total, element)
-        notes.get().scope.store((id(self),), self._slot, total)
+            better = functools.partial(library_call, function)
+            total = chosen(
+                self._has_any.get(), lambda: better(load(before()), element), lambda: element
+            )
+        for n, (slot, value) in enumerate([(self._total, total), (self._has_any, True)]):
+            notes.get().scope.store((id(self), n), slot, value)
 
     def result(self) -> Any:
-        return self._function([]) if self._total is None else load(self._total)
+        def refuse() -> NoReturn:
+            raise control.raised(ValueError(f"{self._function.__name__}() of no elements"))
+
+        return chosen(self._has_any.get(), lambda: load(self._total.get()), refuse)
 
 
 class Collection:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _LONG_LIST = 64
 class Counted(NamedTuple):
     span: Span
     item: Callable[[Any], Any]
+    plain: Callable[[], Any] | None = None  # makes what Python itself would have here
 
     @property
     def length(self) -> Any:
@@ -48,11 +49,8 @@ def counted(iterable: Any) -> Counted | None:
     return None
 
 
-def plain(iterable: Any) -> Iterable[Any]:
-    """Its items one by one, which needs their number."""
-    if type(iterable) is not Counted:
-        return iterable  # type: ignore[no-any-return]
-    return map(iterable.nth, range(iterable.length))
+def _plain(iterable: Any) -> Any:
+    return iterable.plain() if type(iterable) is Counted and iterable.plain else iterable
 
 
 def _range(first: Any, stop: Any = None, step: Any = 1, /) -> Counted:
@@ -123,14 +121,23 @@ def counted_call(
     function: Any, otherwise: Callable[..., Any], /, *args: Any, **options: Any
 ) -> Any:
     """`function(*args)` in the head of a loop. `otherwise` makes the call as it is written."""
-    if (
-        isinstance(function, type)
-        and function in _COUNTING
-        and (args or function is itertools.count)
-    ):
+
+    def as_written() -> Any:
+        return otherwise(*map(_plain, args), **options)
+
+    if isinstance(function, type) and function in _COUNTING and _is_exact(function, args):
         make, leading = _COUNTING[function]
         parts = [*map(counted, args[:leading])]
         if all(parts):
-            return make(*parts, *args[len(parts) :], **options)
-    # These functions take a list wherever they take an iterable.
-    return otherwise(*([*plain(x)] if type(x) is Counted else x for x in args), **options)
+            return make(*parts, *args[len(parts) :], **options)._replace(plain=as_written)
+    return as_written()
+
+
+def _is_exact(function: Any, args: Sequence[Any]) -> bool:
+    """`count` adds up its floats, and `product` reads all items before the first trip."""
+    if function is itertools.count:
+        return not any(isinstance(each, float) for each in args)
+    is_live = function is itertools.product and any(
+        isinstance(x, Variable | np.ndarray) for x in args
+    )
+    return bool(args) and not is_live

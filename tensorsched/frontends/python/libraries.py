@@ -1,10 +1,11 @@
 """Makes converted code's calls of built-ins, of NumPy and of other libraries."""
 
+import contextlib
 import copy
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensorsched.frontends.numpy.traced import traced_call
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.python import effects
 from tensorsched.frontends.python.accesses import is_traced, leaves_in, load, loaded
+from tensorsched.frontends.python.inspections import INSPECTIONS
 from tensorsched.frontends.python.overloads import OVERLOADS
 from tensorsched.language.sizes import Size
 
@@ -24,24 +26,14 @@ _SIZED = "zeros", "ones", "empty", "full", "arange", "linspace", "eye", "identit
 _READING_METHODS = "copy", "count", "get", "index", "items", "keys", "values"
 _PURE_PACKAGES = "tensorsched", "numpy", "math", "_operator", "itertools", "builtins", "copy"
 _IMPURE = {
-    *("print", "input", "open", "setattr", "delattr", "breakpoint", "setitem", "delitem", "iadd"),
+    *("print", "input", "open", "setattr", "delattr", "breakpoint", "setitem", "delitem"),
+    *("__setattr__", "__delattr__", "__setitem__", "__delitem__", *effects.IN_PLACE_OPERATORS),
     *("save", "savez", "savetxt", "savez_compressed", "tofile", "dump", "seterr", "fromfile"),
 }
 _PLAIN = np.ndarray, np.generic, np.dtype, int, float, complex, str, type, range, types.NoneType
 _MAKERS = (
-    list,
-    dict,
-    set,
-    sorted,
-    copy.copy,
-    copy.deepcopy,
-    iter,
-    zip,
-    map,
-    filter,
-    enumerate,
-    reversed,
-)
+    list, dict, set, sorted, copy.copy, copy.deepcopy, iter, zip, map, filter, enumerate, reversed,
+)  # fmt: skip
 # An array that is never written before it is read may as well hold zeros, which a trace can fill.
 _ZEROED: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
 
@@ -60,6 +52,14 @@ def _package_of(function: Any) -> str:
 
 
 def library_call(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    if (
+        args
+        and isinstance(function, types.MethodDescriptorType)
+        and isinstance(args[0], function.__objclass__)
+    ):
+        function, args = getattr(args[0], function.__name__), args[1:]  # as `list.append(a, x)`
+    if function is np.ndarray and not args[2:] and options.keys() <= {"shape", "dtype"}:
+        function = np.zeros
     owner, package = getattr(function, "__self__", None), _package_of(function)
     name = getattr(function, "__name__", type(function).__name__)
     for each in (*args, owner) if function not in (isinstance, type) else ():
@@ -69,19 +69,18 @@ def library_call(function: Callable[..., Any], /, *args: Any, **options: Any) ->
             raise effects.SideEffect(f"a {type(owner).__name__} is changed")
         result = function(*args, **options)
         return effects.made(result) if name == "copy" else load(result)
-    has_callback = any(
-        isinstance(x, types.FunctionType | types.MethodType) for x in (*args, *options.values())
-    )
+    has_callback = any(map(_may_have_an_effect, (*args, *options.values())))
     if (
         package not in _PURE_PACKAGES
         or name in _IMPURE
         or (has_callback and package != "tensorsched")
     ):
         effects.refuse_if_speculative(f"{name} is called, which may have an effect,")
-        notes.get().host_arrays.spoil_the_stale()
         if package not in _PURE_PACKAGES:
             return _noted(function(*args, **options), package, [owner, *args, *options.values()])
     args, options = loaded(args), {key: loaded(x) for key, x in options.items()}
+    if isinstance(function, Hashable) and function in INSPECTIONS and args and not options:
+        return INSPECTIONS[function](*args)
     if package == "numpy":
         return _numpy_call(function, owner, name, [*args], options)
     if is_traced(args) and package != "tensorsched":
@@ -89,6 +88,35 @@ def library_call(function: Callable[..., Any], /, *args: Any, **options: Any) ->
     result = function(*args, **options)
     is_new = package == "itertools" or any(function is each for each in _MAKERS)
     return effects.made(result) if is_new and not any(result is x for x in args) else load(result)
+
+
+def _may_have_an_effect(argument: Any) -> bool:
+    """As a callback."""
+    if isinstance(argument, types.BuiltinMethodType):
+        return isinstance(argument.__self__, effects.MUTABLE) or argument.__name__ in _IMPURE
+    return isinstance(argument, types.FunctionType | types.MethodType | functools.partial)
+
+
+@contextlib.contextmanager
+def _read_only(given: Sequence[Any]) -> Iterator[list[Any]]:
+    """NumPy then refuses any write that a region would miss. Add its results to the list."""
+    arrays = notes.get().host_arrays
+    held = [
+        x
+        for x in leaves_in(given)
+        if type(x) is np.ndarray and x.flags.writeable and arrays.is_outer(x)
+    ]
+    results: list[Any] = []
+    for each in held:
+        each.flags.writeable = False
+    try:
+        yield results
+    finally:
+        for each in sorted(held, key=lambda x: x.base is not None):
+            each.flags.writeable = True
+        for each in (x for x in leaves_in(results) if type(x) is np.ndarray and all(x.strides)):
+            if any(np.may_share_memory(each, x) for x in held):
+                each.flags.writeable = True
 
 
 def _numpy_call(
@@ -129,7 +157,9 @@ def _numpy_call(
         if is_mixed or (has_sizes and name in _SIZED):
             return traced_call(function, args, options)
         function = _ZEROED.get(function, function)
-    return _noted(function(*args, **options), "numpy", [owner, *args, *options.values()])
+    with _read_only(operands := [owner, *args, *options.values()]) as results:
+        results.append(function(*args, **options))
+    return _noted(results[0], "numpy", operands)
 
 
 def _noted(result: Any, package: str, given: Sequence[Any]) -> Any:
@@ -140,5 +170,6 @@ def _noted(result: Any, package: str, given: Sequence[Any]) -> Any:
         for each in leaves_in([*result] if isinstance(result, tuple) else result):
             is_array = type(each) is np.ndarray and (package != "numpy" or not others)
             if is_array and not any(each is x or np.may_share_memory(each, x) for x in inputs):
-                effects.made(each)
+                new = effects.made(each)
+                result = new if each is result else result
     return load(result)

@@ -152,7 +152,8 @@ class _Loop:
             with self._notes.host_arrays.on_trial(), control.restored(others):
                 state.host_run = None
                 try:
-                    found = tracer.trace()
+                    wide_ints, found = state.wide_ints, tracer.trace()
+                    found.grows |= state.wide_ints > wide_ints
                 finally:
                     state.host_run = around
                 if (

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.masks import Selection
-from tensorsched.frontends.numpy.numbers import COMPUTED
+from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.operands import array
 from tensorsched.frontends.numpy.python_numbers import as_python_number
 from tensorsched.frontends.numpy.variables import (
@@ -27,7 +27,8 @@ from tensorsched.frontends.regions import leaves
 from tensorsched.frontends.regions.branches import truth
 from tensorsched.language import Tensor, Value
 from tensorsched.language import functions as f
-from tensorsched.language.sizes import Size, at_least, at_most
+from tensorsched.language.local_sizes import NotKnown
+from tensorsched.language.sizes import at_least, at_most
 
 
 def _scalar(x: Any) -> Any:
@@ -41,13 +42,15 @@ def _kind_of(x: Any) -> type | None:
 
 
 def _number(kind: type, x: Any) -> Any:
-    if _kind_of(x) is kind:
+    if _kind_of(x) is kind and not getattr(x, "narrow", None):
         return x
     return as_python_number(_scalar(truth(x) if kind is bool else x), kind)
 
 
 def _rounded(x: Any, digits: Any = None) -> Any:
     if digits is not None:
+        if _kind_of(x) is float and notes.get().scope.is_speculative:
+            raise NotKnown("Python rounds a float by its exact decimal digits, and NumPy does not.")
         result = np.round(array(x), digits)
         return _number(kind, result) if (kind := _kind_of(x)) in (int, float) else result
     return _whole(np.rint, x)
@@ -64,8 +67,7 @@ def picked(condition: Any, a: Any, b: Any) -> Any:
     kind = leaves.joined(leaves.kind_of(a), leaves.kind_of(b))
     if kind is None:
         raise leaves.Unsteady(f"this gives {leaves.described(a)} or {leaves.described(b)}.")
-    sides = (kind.holding(kind.array_of(each)) for each in (a, b))
-    result = kind.holding(kind.array_of(ufuncs.where(condition, *sides)))
+    result = kind.holding(kind.selected(condition, a, b))
     result.growth = max(getattr(each, "growth", 0) for each in (a, b))
     return result
 
@@ -138,12 +140,6 @@ def _numpy_scalar(kind: type, x: Any) -> Any:
     return ufuncs.full(array(x).shape, array(x) if isinstance(x, list | tuple) else x, kind)[()]
 
 
-def _stand_in(x: Any) -> Any:
-    """A number that a loop has computed has the type that it would have if that were unrolled."""
-    is_number = isinstance(x, Size) or getattr(x, "slot", None) == COMPUTED
-    return kind() if is_number and (kind := _kind_of(x)) else x
-
-
 _DOMAIN, _RANGE = "ValueError: math domain error", "OverflowError: math range error"
 _MATH: dict[str, tuple[Any, ...]] = {
     _DOMAIN: ("sqrt", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh", "pow", "fmod"),
@@ -161,8 +157,6 @@ OVERLOADS: dict[Any, Callable[..., Any]] = {
     len: lambda x: x.shape[0] if isinstance(x, Tensor | Selection) and x.ndim else len(x),
     round: _rounded,
     sum: _sum,
-    isinstance: lambda x, kinds: isinstance(_stand_in(x), kinds),
-    type: lambda x: type(_stand_in(x)),
     **{getattr(math, x): _partial(_whole, getattr(np, x)) for x in ("floor", "ceil", "trunc")},
     **{
         getattr(math, name): _partial(_of_math, getattr(np, name), error)

@@ -62,7 +62,7 @@ class Statements(Expressions):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Global | ast.Nonlocal):
             return ast.copy_location(ast.Pass(), node)
-        is_store = isinstance(node, ast.Assign | ast.AugAssign | ast.Delete)
+        is_store = isinstance(node, ast.Assign | ast.AugAssign | ast.Delete | ast.Return | ast.Expr)
         outer = sorted(assigned_in([node]) & self._outer) if is_store and self._outer else []
         new = super().visit(node)
         if not outer:

@@ -73,6 +73,7 @@ class _Side:
     values: dict[Hashable, tuple[Hashable, list[_Leaf]] | Missing] = field(default_factory=dict)
     objects: dict[int, Array] = field(default_factory=dict)
     results: list[Array] = field(default_factory=list)
+    containers: list[Any] = field(default_factory=list)  # the lists and dicts in those values
 
     def snapshot(self, value: Any) -> "tuple[Hashable, list[_Leaf]] | Missing":
         """Of a value from before the branch, as this side leaves it."""
@@ -132,6 +133,7 @@ class _Branch:
         saved = {n: x for side in self._returning for n, (x, _) in side.scope.saved.items()}
         objects = [(x, self._object(n, x)) for n, x in saved.items() if n not in self._lost]
         keys = dict.fromkeys(key for side in self._returning for key in side.values)
+        kept = {key: leaves.containers_in(self._slots[key].get()) for key in keys}
         makers = {key: self._merged(key) for key in keys}
         if self._test is not None:
             bodies = tuple(Body((), tuple(x.scope.steps), tuple(x.results)) for x in sides)
@@ -147,6 +149,10 @@ class _Branch:
                 self._slots[key].set(make_value())
             else:
                 self._notes.scope.store(key, self._slots[key], make_value())
+        copies = [self._slots[key].get() for key in keys]
+        for side in self._returning:
+            unchanged = [x for key in keys if key not in side.values for x in kept[key]]
+            leaves.note_copies(copies, side.containers + unchanged, side.scope.objects)
 
     def _side(self, function: Callable[[], None], test: Expr | None) -> _Side:
         side = _Side(measuring.new_scope())
@@ -173,6 +179,7 @@ class _Branch:
         for key in (*before, *side.scope.stores):
             if (value := self._slots[key].get()) is not before.get(key, side):  # type: ignore[call-overload]
                 side.values[key] = _snapshot(value)
+                side.containers += leaves.containers_in(value)
         for n, (x, state) in side.scope.saved.items():
             if x._other_owner is not state.other_owner:
                 raise Unsteady(MAY_SHARE)
@@ -191,8 +198,7 @@ class _Branch:
         zero = np.zeros((), kind.dtype)
         values = [ufuncs.full(kind.user_shape, zero) if x is None else x for x in values]
         if self._test is None:
-            both = (kind.holding(kind.array_of(x)) for x in values)
-            return kind.array_of(ufuncs.where(self._condition, *both))
+            return kind.selected(self._condition, *values)
         for side, value in zip(self._returning, values, strict=True):
             with measuring.resumed(side.scope):
                 side.results.append(kind.array_of(value))
@@ -244,7 +250,7 @@ class _Branch:
         if kind is None or not all(map(self._is_outer, kind.user_shape)):
             raise Unsteady(f"{leaves.described(first.frozen)} or {leaves.described(last.frozen)}")
         fits = entry and isinstance(entry.frozen, Variable) and entry.kind == kind
-        init = entry.frozen._array if entry and fits else None
+        init = entry.frozen._array if entry and fits and not kind.narrow else None
         array = self._carried(kind, [each and each.frozen for each in ends], init, name)
         return lambda: self._result(kind.holding(array), ends)
 

@@ -1,7 +1,7 @@
 """The values that pass through a region: how they are taken apart, typed and merged."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tensorsched.language.promotion import element_type
 from tensorsched.language.sizes import Size, answer_to, extent_of, for_users
 
 _NUMBERS: dict[type, np.dtype[Any]] = {x: np.dtype(x) for x in (bool, int, float)}
+# A Python int that meets one of these stays apart from it. With a wider type, it takes that.
+_WRAP_SOON = "int8", "int16", "uint8", "uint16", "uint32"
 
 
 class Unsteady(ComputeError):
@@ -31,11 +33,16 @@ class Missing:
 
 
 class Kind(NamedTuple):
-    """`python` is `np.ndarray`, `np.generic`, or the type of a Python number."""
+    """`python` is `np.ndarray`, `np.generic`, or the type of a Python number.
+
+    An int with a `narrow` type is either a Python int or a NumPy scalar of that type, which would
+    wrap around. Its array has the value, and then whether it is NumPy's.
+    """
 
     python: type
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    narrow: str = ""
 
     def __str__(self) -> str:
         is_number = self.python in _NUMBERS
@@ -46,16 +53,24 @@ class Kind(NamedTuple):
         return for_users(self.shape)
 
     def placeholder(self, name: str) -> Array:
-        return Array(name, self.shape, element_type(self.dtype))
+        return Array(name, (2,) if self.narrow else self.shape, element_type(self.dtype))
 
     def holding(self, array: Array) -> Variable:
         """What the traced function gets for a param or an output of this kind."""
-        new = variable(Tensor(array))
+        new: Any = variable(Tensor(array))
+        if self.narrow:
+            new, is_numpys = new[0], new[1] != 0
+            new.narrow = self.narrow, is_numpys
         new.kind = np.generic if self.python is bool else self.python
         new.slot = COMPUTED if self.python in _NUMBERS else None
-        return new
+        return cast(Variable, new)
 
     def array_of(self, leaf: Any) -> Array:
+        if self.narrow:
+            own = kind_of(leaf)
+            is_numpys = leaf.narrow[1] if own and own.narrow else own and own.python not in _NUMBERS
+            pair: Any = [Tensor(self._replace(narrow="").array_of(x)) for x in (leaf, is_numpys)]
+            return variable(np.stack(pair))._array
         if type(leaf) in _NUMBERS or isinstance(leaf, np.generic):  # LLVM can see a literal.
             return ufuncs.full(self.user_shape, np.array(leaf, self.dtype))._array
         x = variable(leaf)
@@ -63,12 +78,17 @@ class Kind(NamedTuple):
             return x._array
         return ufuncs.full(self.user_shape, ufuncs.astype(x, self.dtype))._array
 
+    def selected(self, condition: Any, a: Any, b: Any) -> Array:
+        """The array of `a if condition else b`."""
+        return ufuncs.where(condition, *(Tensor(self.array_of(x)) for x in (a, b)))._array
+
 
 def kind_of(leaf: Any) -> Kind | None:
     """None for what no array can hold."""
     if isinstance(leaf, Variable):
         is_bool = leaf.slot is not None and leaf.dtype == "bool"
-        return Kind(bool if is_bool else leaf.kind, leaf._array.shape, dtype_of(leaf))
+        narrow = leaf.narrow[0] if leaf.narrow else ""
+        return Kind(bool if is_bool else leaf.kind, leaf._array.shape, dtype_of(leaf), narrow)
     if isinstance(leaf, np.ndarray | np.generic):
         python: type = np.ndarray if isinstance(leaf, np.ndarray) else np.generic
         return Kind(python, leaf.shape, leaf.dtype) if leaf.dtype.kind not in "cOSU" else None
@@ -77,7 +97,10 @@ def kind_of(leaf: Any) -> Kind | None:
 
 
 def described(leaf: Any) -> str:
-    return str(kind_of(leaf) or ("None" if leaf is None else f"a {type(leaf).__name__}"))
+    return str(
+        kind_of(leaf)
+        or (repr(leaf) if leaf is None or isinstance(leaf, str) else f"a {type(leaf).__name__}")
+    )
 
 
 def joined(a: Kind | None, b: Kind | None) -> Kind | None:
@@ -87,8 +110,13 @@ def joined(a: Kind | None, b: Kind | None) -> Kind | None:
     pairs = zip(a.user_shape, b.user_shape, strict=True)
     if not all(extent_of(n) == extent_of(m) or answer_to(n == m) for n, m in pairs):
         return None
+    if a.python in _NUMBERS or b.python in _NUMBERS:
+        numpys = [x.narrow or x.dtype for x in (a, b) if x.narrow or x.python not in _NUMBERS]
+        is_whole = numpys and not a.shape and float not in (a.python, b.python)
+        if is_whole and (narrow := np.result_type(*numpys).name) in _WRAP_SOON:
+            return Kind(int, (), _NUMBERS[int], narrow)
     if a.python in _NUMBERS and b.python in _NUMBERS:
-        return max(a, b, key=lambda each: [*_NUMBERS].index(each.python))
+        return max(a, b, key=lambda each: [*_NUMBERS].index(each.python))._replace(narrow="")
     if a.shape and a.dtype != b.dtype:
         return None
     dtype = np.result_type(*(x.python() if x.python in _NUMBERS else x.dtype for x in (a, b)))
@@ -124,6 +152,26 @@ def rebuilt(structure: Any, leaves: Sequence[Any] | Iterator[Any]) -> Any:
         return next(rest)
     kind, keys, inner = structure
     return container(kind, keys, [rebuilt(each, rest) for each in inner])
+
+
+def containers_in(value: Any) -> list[Any]:
+    """The lists and dicts among nested containers."""
+    if not is_container(value):
+        return []
+    inner = [found for item in items_of(value) for found in containers_in(item)]
+    return inner if isinstance(value, tuple) else [value, *inner]
+
+
+def note_copies(copies: Sequence[Any], sources: Sequence[Any], new: Container[int]) -> None:
+    """After a region, names hold copies of the containers `sources`.
+
+    That cannot be told from the real thing if each was `new` in its body, and had just one name.
+    Otherwise neither may be changed from now on.
+    """
+    gathered, made = notes.get(), [x for value in copies for x in containers_in(value)]
+    gathered.scope.objects |= {id(each): each for each in made}
+    if len({*map(id, sources)}) < len(sources) or not all(id(each) in new for each in sources):
+        gathered.twinned |= {id(each): each for each in (*made, *sources)}
 
 
 def as_object(leaf: Any) -> Variable | None:

@@ -99,8 +99,8 @@ class LoopTracer:
 
     def _pass(self) -> Pass | None:
         scope = measuring.new_scope(self._is_speculative)
-        with measuring.entered(scope):
-            try:
+        try:
+            with measuring.entered(scope):
                 own = Pass(scope, *self._index(), [], [], [])
                 given = self._enter(own)
                 self._body(measuring.number_of(own.index, own.offset))
@@ -109,9 +109,9 @@ class LoopTracer:
                     return None
                 self._leave(own, going)
                 return own
-            finally:
-                for key, value in self._entry.items():
-                    self._slots[key].set(value)
+        finally:
+            for key, value in self._entry.items():
+                self._slots[key].set(value)
 
     def _index(self) -> tuple[LocalSize, int]:
         span = self._span
@@ -134,9 +134,9 @@ class LoopTracer:
         for key, kinds in self._kinds.items():
             structure, values = leaves.flattened(self._start(key))
             for n, kind in kinds.items():
-                param = kind.holding(kind.placeholder(self._slots[key].label))
+                param = kind.holding(array := kind.placeholder(self._slots[key].label))
                 param.growth = int(type(values[n]) is int)
-                self._carried.append(Carried((key, n), kind, values[n], param, param._held))
+                self._carried.append(Carried((key, n), kind, values[n], param, array))
                 values[n] = param
             given[key] = leaves.rebuilt(structure, values)
             self._slots[key].set(given[key])
@@ -219,6 +219,9 @@ class LoopTracer:
             own.results.append(result)
 
         self._sharing.check(self._objects, self._place)
+        self._containers = [
+            x for key in self._kinds for x in leaves.containers_in(self._slots[key].get())
+        ]
         for each in self._carried:
             carry(each.init, each.array, each.kind.array_of(each.end))
             own.grows |= getattr(each.end, "growth", 0) > 1
@@ -280,6 +283,9 @@ class LoopTracer:
                 self._slots[key].set(new)
             else:
                 scope.store(key, self._slots[key], new)
+        leaves.note_copies(
+            [self._slots[key].get() for key in self._kinds], self._containers, own.scope.objects
+        )
 
     def _last_value(self, end: Any, own: Pass, trips: int | None) -> Any:
         """A number that the last trip leaves, if Python can know it, as it can the index."""

@@ -14,6 +14,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tensorsched.frontends.numpy import ufuncs
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.scopes import Scope
@@ -50,7 +52,8 @@ class Carried:
 
     @property
     def is_changed(self) -> bool:
-        return self.param._held is not self.array or self.param._is_lost
+        is_written = self.kind.python is np.ndarray and self.param._held is not self.array
+        return is_written or self.param._is_lost
 
 
 class Sharing:

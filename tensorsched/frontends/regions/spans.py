@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorsched.frontends.numpy import measuring
+from tensorsched.frontends.numpy.variables import variable
+from tensorsched.ir.types import INDEX
+from tensorsched.language import compute
 from tensorsched.language.sizes import Size, answer_to, is_number
 
 
@@ -29,10 +32,18 @@ class Span:
         return answer_to(self.start < self.stop if self.step > 0 else self.start > self.stop)
 
 
+def _whole(bound: Any) -> Any:
+    """A size that has left the index algebra, as through a float, is measured like data."""
+    if not isinstance(bound, Size) or bound._expr.dtype is INDEX:
+        return bound
+    return variable(compute((), lambda: bound, name="bound"))
+
+
 def span_of(start: Any, stop: Any, step: Any = 1) -> Span:
     """Only the start of a range must be exact. No call would reach a stop that is far out."""
     if not (step := operator.index(step)):
         raise ValueError("range() arg 3 must not be zero")
+    start, stop = (_whole(each) for each in (start, stop))
     start = measuring.as_size(start, 0)
     usual = measuring.typical_number(start) + step * measuring.USUAL_LENGTH
     stop = measuring.as_size(stop, usual, saturates=True)

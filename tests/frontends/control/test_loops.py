@@ -466,9 +466,9 @@ def a_break_among_python_objects(x):
 @case(X, loops=1)
 def a_wrapping_hash(x):
     state = 1
-    for i in range(40):
+    for i in range(2000):
         state = (state * 6364136223846793005 + 1442695040888963407) % 2**31
-        x[i] += state % 10
+        x[i % 40] += state % 10
 
 
 @case(A, loops=1)

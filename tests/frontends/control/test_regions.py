@@ -249,7 +249,7 @@ def test_an_endless_recursion_meets_the_limit():
         return down(x - 1) if x > 0 else x
 
     with pytest.raises(ts.ComputeError, match=f"nested more than {limits.REGION_DEPTH} deep"):
-        ts.jit(down)(5)
+        ts.jit(down)(5.0)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

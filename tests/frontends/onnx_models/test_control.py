@@ -61,6 +61,19 @@ def test_a_long_loop_slices_by_its_index():
     assert_agrees(parsed(graph), {"x": floats(3000)})
 
 
+def test_a_number_of_trips_that_has_passed_through_a_float():
+    graph = """g (float[n] x) => (y) <float zero = {0}, float one = {1}, bool on = {1}> {
+        size = Size(x)
+        rough = Cast<to = 1>(size)
+        trips = Cast<to = 7>(rough)
+        y = Loop(trips, on, zero) <body = b (int64 i, bool go, float a) => (bool still, float z) {
+            z = Add(a, one)
+            still = Identity(go)
+        }>
+    }"""
+    assert_agrees(parsed(graph), {"x": floats(20)}, {"x": floats(30)}, dynamic=True)
+
+
 def test_only_the_chosen_branch_runs():
     graph = """g (float[9] x, int64 at) => (y) <int64 nine = {9}> {
         fits = Less(at, nine)

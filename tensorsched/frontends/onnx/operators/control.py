@@ -28,6 +28,8 @@ from tensorsched.frontends.regions.leaves import Unsteady
 from tensorsched.language import Tensor
 from tensorsched.language.sizes import is_local
 
+_WHY_UNROLLED = "it is unrolled, as on a GPU or where a carried value changes its shape"
+
 
 def _traced(values: Any) -> Any:
     return [*map(_traced, values)] if isinstance(values, list | tuple) else tensor(values)
@@ -91,7 +93,7 @@ def _unrolled(
         if not number(going, "the condition"):
             break
         if trip >= TRIPS:
-            raise Unsupported(f"it is unrolled, and takes more than {TRIPS:,} steps, the limit")
+            raise Unsupported(f"{_WHY_UNROLLED}, and takes more than {TRIPS:,} steps, the limit")
         going, state, outputs = step(position, *state)
         steps.append(outputs)
     if gathered and not steps:
