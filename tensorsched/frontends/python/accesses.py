@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.frontends.numpy.masks import Selection
+from tensorsched.frontends.numpy.host_arrays import root_of
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.python_numbers import as_python_number
 from tensorsched.frontends.numpy.scopes import Slot
@@ -71,8 +72,8 @@ class Source:
                 notes.get().unrolling.matrices += getattr(picked, "ndim", 0) == owner.ndim - 1 >= 2
                 return picked
             found = owner[key]
-            is_copy = type(found) is np.ndarray and not np.may_share_memory(found, owner)
-            return effects.made(found) if is_copy and found.size else load(found)
+            is_copy = type(found) is np.ndarray and root_of(found) is not root_of(owner)
+            return effects.made(found) if is_copy else load(found)
         if type(owner) in (list, tuple, range, bytes) and type(key) is not slice and is_traced(key):
             return _number_in(owner, key)
         if type(owner) is list and type(key) is slice:

@@ -17,6 +17,13 @@ def into_new_arrays(x):
 
 
 @case(X)
+def into_an_empty_selection(x):
+    a = np.zeros(8)
+    a[a > 0] += x[0]
+    return a
+
+
+@case(X)
 def through_views_and_aliases(x):
     a = np.zeros((4, 6))
     same, row, flat, turned, box = a, a[1], a.reshape(-1), a.T, {"a": a[:, ::-2]}
