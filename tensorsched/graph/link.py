@@ -30,6 +30,9 @@ from tensorsched.target import Target
 # A call costs some tens of cycles, and keeps scalars out of registers. That is a few percent of the
 # work at this many points.
 _INLINED_POINTS = 2048
+# LLVM's time grows faster than a function's length. So the inlined copies of a kernel may add only
+# so many lines of LLVM IR, beyond the few in each copy that any scalar step takes.
+_INLINED_LINES, _LINES_OF_A_STEP = 3000, 150
 
 
 class Linked:
@@ -92,7 +95,10 @@ class Linked:
             narrower = without_empty_axes(narrower)
             job = replace(job, computation=narrower, facts=frozenset(proved_bounds(narrower)))
         emitted = emit_job(job, self._target, self._log)
-        return replace(emitted, is_inlined=key in self._small and not emitted.program.derived)
+        if key not in self._small or emitted.program.derived:
+            return emitted
+        lines = (emitted.llvm_ir.count("\n") - _LINES_OF_A_STEP) * len(self._calls_by_key[key])
+        return replace(emitted, is_inlined=lines <= _INLINED_LINES)
 
     def sequence(self, parts: Sequence[Module]) -> planned.Sequence:
         """The calls to make at load time and at run time, given each distinct kernel's module."""
