@@ -20,7 +20,7 @@ class NestLayout:
         for geometry in reversed(self.geometries):
             plan, at = geometry.plan, geometry.plan.computed_at
             if at is not None:
-                storage = storage_for(geometry, geometries[at.stage].variables[at])
+                storage = storage_for(geometry)
                 self.storage.update(dict.fromkeys(plan.definition.outputs, storage))
                 self.computed_at.setdefault(at, []).append(geometry)
                 self.stored_at.setdefault(plan.stored_at or at, []).extend(plan.definition.outputs)

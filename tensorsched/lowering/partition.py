@@ -18,7 +18,8 @@ becomes
 
 The pass finds each tile, and derives tests on the outer loops that decide the tile's masks. It
 copies the tile for each outcome and simplifies the copies. Then it turns a test that surrounds a
-loop's whole body into that loop's bounds.
+loop's whole body into that loop's bounds. A clamp or a mirror along the lanes is treated like a
+mask, so the full tiles load plain vectors and only the edge tiles gather.
 
 Along a symbolic extent, an edge may have any length, so its masks stay. An unrolled loop there
 becomes a serial one that stops at the edge. A tile of totals cannot be rolled up so. It reads its
@@ -37,9 +38,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorsched.ir import index, make
+from tensorsched.ir.borders import interior, is_choice, sides, usual_peak
 from tensorsched.ir.bounds import Facts
 from tensorsched.ir.expr import FALSE, TRUE, Expr, Var, is_op
-from tensorsched.ir.extents import as_extent, most, typical
 from tensorsched.ir.inequalities import bound
 from tensorsched.ir.stmt import (
     NOTHING,
@@ -59,7 +60,6 @@ from tensorsched.ir.stmt import (
     statements_in,
     when,
 )
-from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder, reads_in, rewrite
 from tensorsched.lowering.unroll import unrolled_size
 
@@ -107,8 +107,7 @@ def _simplify(stmt: Stmt, facts: Facts) -> Stmt:
 def _decided(node: Expr, facts: Facts, is_in_a_store: bool) -> Expr:
     if is_op(node, "nonneg"):
         return facts.decide(node)
-    is_clamp = is_in_a_store and (is_op(node, "min") or is_op(node, "max")) and node.dtype is INDEX
-    if is_clamp and node.sizes and node.vars and not node.reads:
+    if is_in_a_store and is_choice(node):
         for low, high in node.args, node.args[::-1]:
             if facts.proves(index.sub(high, low)):
                 return low if is_op(node, "min") else high
@@ -158,13 +157,13 @@ def _versions(tile: Stmt, context: _Context, budget: int) -> Stmt:
         for test, conditions in tests.items():
             edge = context.given(make.op("not", test))
             if all(_is_constant(edge.facts.decide(each), context) for each in conditions):
-                sides = context.given(test), edge
+                both = context.given(test), edge
                 return when(
-                    test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in sides)
+                    test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in both)
                 )
-    interior = make.all_of(tests)
-    full = context.given(interior)
-    return when(interior, _descend(_simplify(tile, full.facts), full), _edge(tile, context))
+    is_full = make.all_of(tests)
+    full = context.given(is_full)
+    return when(is_full, _descend(_simplify(tile, full.facts), full), _edge(tile, context))
 
 
 def _is_constant(condition: Expr, context: _Context) -> bool:
@@ -219,10 +218,20 @@ def _has_rolled_loop(stmt: Stmt) -> bool:
 
 
 def _conditions(tile: Stmt) -> list[Expr]:
-    """The tests of indices in the tile's stores."""
-    stores = [part for part in statements_in(tile) if isinstance(part, Store)]
-    nodes = postorder([expr for store in stores for expr in expressions(store)])
-    return [node for node in nodes if is_op(node, "nonneg") and not node.reads]
+    """The tests of indices in the tile's stores, and those that its lanes' clamps stand for.
+
+    A clamp of the lanes makes a load a gather. Any other is scalar, and is not worth a copy.
+    """
+    parts = list(statements_in(tile))
+    lanes = {part.var for part in parts if isinstance(part, For) and part.kind == "vectorized"}
+    nodes = postorder([expr for x in parts if isinstance(x, Store) for expr in expressions(x)])
+    found = []
+    for node in nodes:
+        if is_choice(node) and not lanes.isdisjoint(node.vars):
+            found.append(index.nonneg(interior(sides(node)[0])))
+        elif not node.reads:
+            found.append(node)
+    return [node for node in dict.fromkeys(found) if is_op(node, "nonneg")]
 
 
 def _is_worth_a_copy(condition: Expr, tile: Stmt, context: _Context) -> bool:
@@ -249,17 +258,12 @@ def _tests(tile: Stmt, context: _Context) -> dict[Expr, list[Expr]]:
         possible = [each for each in (always, never) if _may_hold(each, context.facts)]
         if possible and outside.vars:
             # Specialise for whichever outcome more iterations have.
-            terms, offset = index.terms_of(max(possible, key=_usually))
+            terms, offset = index.terms_of(max(possible, key=usual_peak))
             groups.setdefault(index.weighted_sum(terms.items()), []).append((offset, node))
     return {
         index.nonneg(index.add(varying, min(offset for offset, _ in found))): [c for _, c in found]
         for varying, found in groups.items()
     }
-
-
-def _usually(value: Expr) -> int:
-    """The highest that an index gets, at the typical sizes."""
-    return most(typical(as_extent(bound(value, upper=True)))) if value.sizes else value.hi
 
 
 def _may_hold(value: Expr, facts: Facts) -> bool:
@@ -291,8 +295,8 @@ def _tests_to_bounds(whole: For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
         return loop(var, start, stop, whole.kind, body)
     if (low, high) == (start, stop) and stop.sizes and not rest.reads:
         # With the test outside, the bounds depend on the sizes alone and are worked out once.
-        sides = body.then, body.otherwise
-        return when(rest, *(_tests_to_bounds(whole, start, stop, side) for side in sides))
+        both = body.then, body.otherwise
+        return when(rest, *(_tests_to_bounds(whole, start, stop, side) for side in both))
     if low is start:
         middle, before, after = (
             make.select(rest, index.maximum(high, start), start),

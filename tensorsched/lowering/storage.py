@@ -20,19 +20,17 @@ after the first then computes only the new element:
           P[(ii + i) % 4 if i - where(ii < 1, 0, 2) >= 0] = A[ii + i] * 2.0
       C[ii] = P[ii % 4] + P[(ii + 2) % 4]
 
-A region that does not move at all is computed in the first iteration only. Otherwise the window
-must move along one dimension, forwards, by a constant step that is shorter than the window. That
-dimension must not be the last one of a vectorized stage. If any of this fails, each iteration
-computes its whole region.
+`Geometry.window` says when a region slides.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorsched.ir import index, make
+from tensorsched.ir.borders import distance
 from tensorsched.ir.bounds import span
 from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var, is_op
-from tensorsched.ir.extents import ceil_div, is_fixed
+from tensorsched.ir.extents import ceil_div
 from tensorsched.language.definition import Array
 from tensorsched.schedule.regions import Geometry
 
@@ -66,15 +64,16 @@ class Storage:
                 covered = span(position, self.enclosing)
                 first = index.sub(covered.start, start)
                 if make.within([first], [size - covered.extent + 1]) is not TRUE:
-                    return False
+                    found = distance(position, start, self.enclosing)
+                    if found.start < 0 or found.stop > index.as_index(size).lo:
+                        return False
         return True
 
 
-def storage_for(geometry: Geometry, step: Var) -> Storage:
-    """`step` is the variable of the loop that the stage is computed at."""
+def storage_for(geometry: Geometry) -> Storage:
     plan, region = geometry.plan, geometry.region
     shape = [part.extent for part in region]
-    ring, is_new = _sliding(geometry, step)
+    ring, is_new = _sliding(geometry)
     if ring is not None:
         shape[ring] = 1 << (shape[ring] - 1).bit_length()
     lanes = geometry.variables[plan.vector_loop] if plan.vector_loop else None
@@ -85,27 +84,15 @@ def storage_for(geometry: Geometry, step: Var) -> Storage:
     return Storage(buffers, tuple(part.start for part in region), ring, is_new, geometry.enclosing)
 
 
-def _sliding(geometry: Geometry, step: Var) -> tuple[int | None, Expr]:
+def _sliding(geometry: Geometry) -> tuple[int | None, Expr]:
     """The `ring` and `is_new` of the stage's storage."""
-    plan, region = geometry.plan, geometry.region
-    if plan.stored_at in (None, plan.computed_at) or not step.hi:
+    if (window := geometry.window) is None:
         return None, TRUE
-    if any(part.stop for part in region):  # An earlier iteration may have stopped short.
-        return None, TRUE
-    first = index.less(step, 1)
-    moving = [n for n, part in enumerate(region) if step in part.start.vars]
-    if not moving:
+    first, n = index.less(window.step, 1), window.dimension
+    if n is None:
         return None, first
-    n = moving[0]
-    advance = index.stride(region[n].start, step)
-    # A ring along the lanes would break vectors apart.
-    across_lanes = n == len(region) - 1 and plan.vector_loop is not None
-    if len(moving) > 1 or advance is None or not is_fixed(region[n].extent):
-        return None, TRUE
-    if not 0 < advance < region[n].extent or across_lanes:
-        return None, TRUE
-    kept = make.select(first, ZERO, index.as_index(region[n].extent - advance))
-    return n, index.at_most(kept, geometry.values[plan.axes[n]])
+    kept = make.select(first, ZERO, index.as_index(geometry.region[n].extent - window.advance))
+    return n, index.at_most(kept, geometry.values[geometry.plan.axes[n]])
 
 
 def safe_to_read(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

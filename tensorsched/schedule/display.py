@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from itertools import dropwhile
 
-from tensorsched.ir.expr import Buffer, Expr, Read, Var
+from tensorsched.ir import index
+from tensorsched.ir.bounds import Span
+from tensorsched.ir.expr import ZERO, Buffer, Expr, Read, Var
 from tensorsched.ir.printer import format_buffer, format_exprs, format_loop, format_version, quote
 from tensorsched.ir.stmt import Shared
 from tensorsched.language.definition import Definition, combine
@@ -28,7 +30,8 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
     geometry, lines = geometries[stage], []
     plan = geometry.plan
     for loop in plan.order:
-        lines.append(indent + format_loop(loop.name, plan.kind(loop), str(geometry.extents[loop])))
+        name, extent = geometry.variables[loop].name, geometry.extents[loop]
+        lines.append(indent + format_loop(name, plan.kind(loop), str(extent)))
         indent += "  "
         for each in plan.lookaheads:
             if each.loop is loop:
@@ -38,7 +41,8 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
                 shape = tuple(part.extent for part in other.region)
                 kind = Shared if other.plan.is_shared else Buffer
                 for array in other.plan.definition.outputs:
-                    lines.append(indent + format_buffer(kind(array.name, shape, array.dtype)))
+                    buffer = format_buffer(kind(array.name, shape, array.dtype))
+                    lines.append(f"{indent}{buffer}  # {_region(other)}")
             if other.plan.computed_at is loop:
                 lines += _nest(geometries, inner_stage, indent)
     step, finish = _statements(plan)
@@ -49,6 +53,29 @@ def _nest(geometries: Mapping[int, Geometry], stage: int, indent: str) -> list[s
         finish[-1] += "  # at the end"
     after = indent[: len(indent) - 2 * (len(plan.order) - len(outside))]
     return lines + [indent + line for line in step] + [after + line for line in finish]
+
+
+def _region(geometry: Geometry) -> str:
+    """The part of an attached stage that one iteration needs, and what later ones reuse of it."""
+    region, window = geometry.region, geometry.window
+    pairs = zip(region, geometry.plan.definition.shape, strict=True)
+    parts = [_slice(part, size) for part, size in pairs]
+    is_whole = all(part == ":" for part in parts)
+    text = "all of it" if is_whole else f"[{', '.join(parts)}]"
+    if window is None:
+        repeats = is_whole and any(var.hi for var in geometry.enclosing)
+        return text + ", again in each iteration" * repeats
+    if window.dimension is None:
+        return f"{text}, in the first iteration of {quote(window.step.name)}"
+    return f"{text}, a window that slides by {window.advance}"
+
+
+def _slice(part: Span, size: int) -> str:
+    if part.start is ZERO and part.extent == size:
+        return ":" if part.stop is None else f": {part.stop}"
+    if part.extent == 1:
+        return str(part.start)
+    return f"{part.start} : {index.add(part.start, part.extent)}"
 
 
 def _statements(plan: Plan) -> tuple[list[str], list[str]]:

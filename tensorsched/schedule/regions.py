@@ -16,7 +16,8 @@ it range freely, and `ir.bounds.span` gives each index a symbolic start and a co
 
 A region is one box around all the reads, so it may hold elements that nothing reads, as between two
 distant reads or beside a diagonal. An index that comes from data needs its whole dimension. So does
-a scan's own axis, since each element depends on all those before it.
+a scan's own axis, since each element depends on all those before it. An index with a clamp or a
+mirror needs little more than its interior does, as `ir.borders` explains.
 
 A reduction over `k <= i` needs only the first part of each row. The region then has a `stop` that
 moves with the outer loops, and nothing from there on is computed.
@@ -28,9 +29,10 @@ from functools import reduce
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
+from tensorsched.ir.borders import interior, steady_span
 from tensorsched.ir.bounds import Span, is_shorter, span
 from tensorsched.ir.expr import ZERO, Expr, Var
-from tensorsched.ir.extents import most
+from tensorsched.ir.extents import is_fixed, most, typical
 from tensorsched.ir.inequalities import bound
 from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Array
@@ -39,6 +41,17 @@ from tensorsched.schedule.plan import Fuse, Loop, Plan
 from tensorsched.schedule.state import State
 
 Region = tuple[Span, ...]
+# For each index of a read, two spans that both cover it: a steady one and the tightest one.
+Access = tuple[tuple[Span, Span], ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A region that moves by `advance` along one dimension, or not at all, as `step` counts."""
+
+    step: Var
+    dimension: int | None = None
+    advance: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +67,31 @@ class Geometry:
     extents: Mapping[Loop, int]
     variables: Mapping[Loop, Var]  # Only the loops that are not split or fused have one.
     enclosing: frozenset[Var]  # The variables of other stages' loops around this one.
+    step: Var | None = None  # That of the loop at which the stage is computed.
+
+    @cached_property
+    def window(self) -> Window | None:
+        """How the region slides, if the stage is stored further out than it is computed.
+
+        It must stand still, or move along one dimension, forwards, by a constant step that is
+        shorter than itself. Otherwise each iteration computes its whole region.
+        """
+        plan, region, step = self.plan, self.region, self.step
+        if plan.stored_at in (None, plan.computed_at) or step is None or not step.hi:
+            return None
+        if any(part.stop for part in region):  # An earlier iteration may have stopped short.
+            return None
+        moving = [n for n, part in enumerate(region) if step in part.start.vars]
+        if not moving:
+            return Window(step)
+        n = moving[0]
+        advance = index.stride(region[n].start, step)
+        if len(moving) > 1 or advance is None or not is_fixed(region[n].extent):
+            return None
+        # A ring along the lanes would break vectors apart.
+        across_lanes = n == len(region) - 1 and plan.vector_loop is not None
+        slides = 0 < advance < region[n].extent and not across_lanes
+        return Window(step, n, advance) if slides else None
 
     @cached_property
     def values(self) -> dict[Loop, Expr]:
@@ -101,7 +139,7 @@ class Geometry:
         order = self.plan.order
         return self.enclosing.union(self.variables[each] for each in order[: order.index(loop) + 1])
 
-    def accesses(self, arrays: Sequence[Array], fixed: Set[Var]) -> Iterable[Region]:
+    def accesses(self, arrays: Sequence[Array], fixed: Set[Var]) -> Iterable[Access]:
         """What each read of `arrays` covers while the variables in `fixed` keep their values."""
         free = {loop for loop, var in self.variables.items() if var not in fixed}
         position = self.position(self._values(free))
@@ -110,9 +148,24 @@ class Geometry:
         finishing = reads_in(definition.results) if definition.reduction else ()
         for read in reads_in(definition.expressions):
             if read.buffer in arrays:
-                spans = (span(each, fixed) for each in substitute(read.indices, position))
+                spans = (self._spans(x, position, fixed) for x in read.indices)
                 stops = (self._stop(x, position, fixed, read in finishing) for x in read.indices)
-                yield tuple(replace(x, stop=stop) for x, stop in zip(spans, stops, strict=True))
+                yield tuple(
+                    (replace(steady, stop=stop), replace(tight, stop=stop))
+                    for (steady, tight), stop in zip(spans, stops, strict=True)
+                )
+
+    def _spans(
+        self, place: Expr, position: Mapping[Var, Expr], fixed: Set[Var]
+    ) -> tuple[Span, Span]:
+        (expr,) = substitute([place], position)
+        tight = span(expr, fixed)
+        if interior(expr) is expr:
+            return tight, tight
+        # The loops may count past the tensor's ends, but what is read there is never used.
+        axes = [axis for axis in self.plan.definition.axes if axis in place.vars]
+        inside = [x for a in axes for x in (position[a], index.sub(a.extent - 1, position[a]))]
+        return steady_span(expr, fixed, inside), tight
 
     def _stop(
         self, place: Expr, position: Mapping[Var, Expr], fixed: Set[Var], is_finishing: bool
@@ -135,13 +188,18 @@ class Geometry:
         return bound(substitute([stop], position)[0], upper=True, fixed=fixed)
 
 
-def cover(accesses: Iterable[Region], shape: Sequence[int]) -> Region:
+def cover(accesses: Iterable[Access], shape: Sequence[int]) -> Region:
     """One box around all `accesses`, no larger than the tensor."""
-    boxes = [reduce(Span.union, parts) for parts in zip(*accesses, strict=True)]
+    boxes = [_shorter_union(*zip(*parts, strict=True)) for parts in zip(*accesses, strict=True)]
     return tuple(
         box if is_shorter(box.extent, size) else Span(ZERO, size, box.stop)
         for box, size in zip(boxes, shape, strict=True)
     )
+
+
+def _shorter_union(steady: Sequence[Span], tight: Sequence[Span]) -> Span:
+    unions = [reduce(Span.union, spans) for spans in dict.fromkeys([steady, tight])]
+    return unions[0] if len(unions) == 1 else min(unions, key=lambda x: typical(x.extent))
 
 
 # Lets lowering split a stage's loops further, once their extents are known.
@@ -152,12 +210,15 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
     """The geometry of a root stage and of all that is attached to it, consumers first."""
     found: dict[int, Geometry] = {}
     threads: set[Var] = set()
+    taken: set[str] = set()
     for stage in reversed(state.in_order([root], set(state.inside(root)))):
         plan = state.plans[stage]
         definition = plan.definition
         region = tuple(Span(ZERO, size) for size in definition.shape)
         enclosing: frozenset[Var] = frozenset()
+        step = None
         if plan.computed_at:
+            step = found[plan.computed_at.stage].variables[plan.computed_at]
             enclosing = found[plan.computed_at.stage].variables_around(plan.computed_at)
             if plan.is_shared:  # It must hold what any thread of the block reads.
                 enclosing -= threads
@@ -174,10 +235,19 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
             plan, extents = refine(plan, extents)
         # A loop is unrolled as far as it can ever run.
         trips = {x: most(n) if plan.kind(x) == "unrolled" else n for x, n in extents.items()}
-        variables = {loop: Var(loop.name, trips[loop]) for loop in plan.order}
+        variables = {x: Var(_fresh_name(x, plan, taken), trips[x]) for x in plan.order}
         threads.update(variables[loop] for loop in plan.on_threads)
-        found[stage] = Geometry(plan, region, extents, variables, enclosing)
+        found[stage] = Geometry(plan, region, extents, variables, enclosing, step)
     return found
+
+
+def _fresh_name(loop: Loop, plan: Plan, taken: set[str]) -> str:
+    """A name that no other loop of the nest has. The loop `i` of a stage `P` may become `P.i`."""
+    name = f"{plan.definition.name}.{loop.name}" if loop.name in taken else loop.name
+    if name in taken:
+        name += f".n{len(taken)}"
+    taken.add(name)
+    return name
 
 
 def extents_of(state: State, stage: int) -> Mapping[Loop, int]:

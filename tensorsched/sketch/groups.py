@@ -23,6 +23,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensorsched.ir import index
+from tensorsched.ir.borders import interior
 from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
@@ -220,7 +221,7 @@ def _match_axes(context: Context, group: Group, number: int, max_halo: int) -> A
     for shared in group.shared:
         for n, axis in enumerate(member.axes):
             uses = [
-                (group.axes[reader][shared], read.indices[n], readers[reader].reduce_axes)
+                (group.axes[reader][shared], interior(read.indices[n]), readers[reader].reduce_axes)
                 for reader, read in reads
             ]
             halo = _halo(uses)

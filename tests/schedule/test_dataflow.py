@@ -55,7 +55,7 @@ def test_compute_at_holds_what_one_iteration_reads():
         x,
         """
         for io in range(3):
-          P: float32[6, 5]
+          P: float32[6, 5]  # [io * 4 : io * 4 + 6, :]
           for y in range(6):
             for x in range(5):
               P[y, x] = A[y, x] * 2.0
@@ -93,7 +93,7 @@ def test_store_at_slides_a_window():
         x,
         """
         for io in parallel(2):
-          P: float32[3, 5]
+          P: float32[3, 5]  # [io * 5 + ii : io * 5 + ii + 3, :], a window that slides by 1
           for ii in range(5):
             for y in range(3):
               for x in range(5):
@@ -113,11 +113,11 @@ def test_a_shared_producer_goes_in_a_loop_around_all_its_consumers():
         x,
         """
         for i in range(6):
-          P: float32[1, 9]
+          P: float32[1, 9]  # [i, :]
           for y in range(1):
             for x in range(9):
               P[y, x] = A[y, x] * 2.0
-          S: float32[1]
+          S: float32[1]  # [i]
           for r in range(1):
             for k in range(9):
               S[r] = S[r] + P[r, k]
@@ -145,7 +145,7 @@ def test_cache_read_packs_and_pads():
         x,
         """
         for jo in range(3):
-          B.local: float32[1, 10, 8]
+          B.local: float32[1, 10, 8]  # [jo, :, :]
           for d0 in range(1):
             for d1 in range(10):
               for d2 in range(8):
@@ -192,8 +192,8 @@ def test_cache_write():
         """
         for i in range(7):
           for jo in range(3):
-            C.local: float32[1, 8]
-            for i in range(1):
+            C.local: float32[1, 8]  # [i, jo * 8 : jo * 8 + 8]
+            for C.local.i in range(1):
               for j in range(8):
                 for k in range(10):
                   C.local[i, j] = C.local[i, j] + A[i, k] * B[k, j]

@@ -1,0 +1,90 @@
+"""Indices with borders: clamps, mirrors and whatever else `min`, `max` and `where` can write.
+
+Such an index is linear in pieces. One piece, its *interior*, serves nearly every iteration, and the
+others serve the few at the borders. For `i` in `range(100)`, `min(max(i - 1, 0), 99)` has the
+interior `i - 1`, and is never far from it. So bounds inference measures a region from the interior,
+the rules choose tiles for it, and loop partitioning gives it code of its own.
+"""
+
+from collections.abc import Sequence, Set
+
+from tensorsched.ir import index
+from tensorsched.ir.bounds import Facts, Span, span
+from tensorsched.ir.expr import FALSE, TRUE, Expr, Read, Var, is_op
+from tensorsched.ir.extents import as_extent, most, typical
+from tensorsched.ir.inequalities import bound
+from tensorsched.ir.types import INDEX
+from tensorsched.ir.walk import postorder, replace_nodes, rewrite
+
+# An index with more pieces than this gets its numeric bounds. A mirror at both ends has three.
+_MOST_PIECES = 32
+
+
+def is_choice(node: Expr) -> bool:
+    """Whether the loops' variables decide between two values of `node`."""
+    is_extreme = is_op(node, "min", "max") and node.dtype is INDEX
+    return bool(node.vars) and not node.reads and (is_extreme or is_op(node, "nonneg"))
+
+
+def sides(choice: Expr) -> tuple[Expr, Expr, Expr]:
+    """An index, the choice's value where that is not negative, and its value elsewhere."""
+    if is_op(choice, "nonneg"):
+        return choice.args[0], TRUE, FALSE
+    a, b = choice.args
+    return (index.sub(a, b) if is_op(choice, "max") else index.sub(b, a)), a, b
+
+
+def usual_peak(value: Expr) -> int:
+    """The highest that an index gets, at the typical sizes."""
+    return most(typical(as_extent(bound(value, upper=True)))) if value.sizes else value.hi
+
+
+def interior(expr: Expr) -> Expr:
+    """The index with each choice made in the way that more iterations make it."""
+
+    def usual(node: Expr) -> Expr:
+        if not is_choice(node):
+            return node
+        test, then, otherwise = sides(node)
+        return then if usual_peak(test) >= usual_peak(index.sub(-1, test)) else otherwise
+
+    return rewrite([expr], usual, lambda node: bool(node.vars) and not isinstance(node, Read))[0]
+
+
+def distance(expr: Expr, start: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> range:
+    """All that `expr - start` can be, if none of `given` is negative.
+
+    `start` uses only the `outer` variables.
+    """
+    gap = index.sub(expr, start)
+    lows, highs, pending = list[int](), list[int](), [(expr, Facts(given))]
+    while pending:
+        piece, facts = pending.pop()
+        if len(lows) + len(pending) >= _MOST_PIECES:
+            return range(gap.lo, gap.hi + 1)
+        if choice := next(filter(is_choice, postorder([piece])), None):
+            test, then, otherwise = sides(choice)
+            for holds, value in (test, then), (index.sub(-1, test), otherwise):
+                if not facts.proves(index.sub(-1, holds)):
+                    (chosen,) = replace_nodes([piece], {choice: value})
+                    pending.append((chosen, facts.given(index.nonneg(holds))))
+            continue
+        # The span sees through divisions, and the facts say how near the border a piece is.
+        covered = span(piece, outer)
+        first = index.sub(covered.start, start)
+        last = index.add(first, covered.extent - 1)
+        lows.append(max(first.lo, facts.lowest(index.sub(piece, start))))
+        highs.append(min(last.hi, -facts.lowest(index.sub(start, piece))))
+    low = max(min(lows, default=0), gap.lo)
+    return range(low, max(min(max(highs, default=0), gap.hi), low) + 1)
+
+
+def steady_span(expr: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> Span:
+    """Like `span`, but it starts where the interior's does, give or take a constant.
+
+    It may therefore reach outside the tensor. In return, the spans of neighbouring reads have a
+    small union, and they move by a constant step, as a sliding window must.
+    """
+    start = span(interior(expr), outer).start
+    found = distance(expr, start, outer, given)
+    return Span(index.add(start, found.start), found.stop - found.start)
