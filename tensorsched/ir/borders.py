@@ -8,12 +8,12 @@ the rules choose tiles for it, and loop partitioning gives it code of its own.
 
 from collections.abc import Sequence, Set
 
-from tensorsched.ir import index
+from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Facts, Span, span
-from tensorsched.ir.expr import FALSE, TRUE, Expr, Read, Var, is_op
+from tensorsched.ir.expr import FALSE, TRUE, Const, Expr, Linear, Read, Var, is_op
 from tensorsched.ir.extents import as_extent, most, typical
 from tensorsched.ir.inequalities import bound
-from tensorsched.ir.types import INDEX
+from tensorsched.ir.types import INDEX, DType
 from tensorsched.ir.walk import postorder, replace_nodes, rewrite
 
 # An index with more pieces than this gets its numeric bounds. A mirror at both ends has three.
@@ -88,3 +88,49 @@ def steady_span(expr: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> Span
     start = span(interior(expr), outer).start
     found = distance(expr, start, outer, given)
     return Span(index.add(start, found.start), found.stop - found.start)
+
+
+def without_data(expr: Expr) -> Expr:
+    """An index that takes every value that `expr` can, with fresh variables in the place of data.
+
+    So `y + min(max(flow[y, x], -2), 2)` is known to stay within two of `y`.
+    """
+    found: dict[Expr, Expr] = {}
+    for node in postorder([expr], lambda node: node.dtype.is_integer):
+        if node.dtype is INDEX and not node.reads:
+            found[node] = node
+            continue
+        limits = (node.lo, node.hi) if node.dtype is INDEX else _limits(node.dtype)
+        known = _on_indices(node, [found[arg] for arg in node.args if arg in found])
+        if known is None or (node.dtype is not INDEX and not _is_between(known, *limits)):
+            known = _anything(*limits)  # It may have wrapped around.
+        elif known.vars and known.vars.isdisjoint(expr.vars) and not known.sizes:
+            known = _anything(known.lo, known.hi)  # A clamp of data alone is no border.
+        found[node] = known
+    return found[expr]
+
+
+def _anything(lowest: int, highest: int) -> Expr:
+    return index.add(Var("data", highest - lowest + 1), lowest)
+
+
+def _limits(dtype: DType) -> tuple[int, int]:
+    return int(dtype.lowest), int(dtype.highest)
+
+
+def _is_between(expr: Expr, lowest: int, highest: int) -> bool:
+    return lowest <= expr.lo and expr.hi <= highest
+
+
+def _on_indices(node: Expr, args: Sequence[Expr]) -> Expr | None:
+    """The integer operator `node` on indices, if the index algebra has it."""
+    if isinstance(node, Const):
+        return index.as_index(int(node.value))
+    if len(args) < len(node.args):
+        return None
+    if is_op(node, "cast"):
+        return args[0]
+    if is_op(node, "clamp") and args[0].lo >= 0:  # A negative index would count from the end.
+        return index.maximum(index.minimum(args[0], index.sub(args[1], 1)), 0)
+    is_known = isinstance(node, Linear) or is_op(node, "add", "sub", "min", "max")
+    return make.rebuild(node, tuple(args)) if is_known else None

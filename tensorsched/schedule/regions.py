@@ -15,7 +15,7 @@ Stages are visited consumers first. The loops outside the attachment are held fi
 it range freely, and `ir.bounds.span` gives each index a symbolic start and a constant extent.
 
 A region is one box around all the reads, so it may hold elements that nothing reads, as between two
-distant reads or beside a diagonal. An index that comes from data needs its whole dimension. So does
+distant reads or beside a diagonal. An index from unbounded data needs its whole dimension. So does
 a scan's own axis, since each element depends on all those before it. An index with a clamp or a
 mirror needs little more than its interior does, as `ir.borders` explains.
 
@@ -29,7 +29,7 @@ from functools import reduce
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
-from tensorsched.ir.borders import interior, steady_span
+from tensorsched.ir.borders import interior, steady_span, without_data
 from tensorsched.ir.bounds import Span, is_shorter, span
 from tensorsched.ir.expr import ZERO, Expr, Var
 from tensorsched.ir.extents import is_fixed, most, typical
@@ -160,6 +160,8 @@ class Geometry:
     ) -> tuple[Span, Span]:
         (expr,) = substitute([place], position)
         tight = span(expr, fixed)
+        if expr.reads:
+            tight = _shorter(tight, span(expr := without_data(expr), fixed))
         if interior(expr) is expr:
             return tight, tight
         # The loops may count past the tensor's ends, but what is read there is never used.
@@ -198,8 +200,12 @@ def cover(accesses: Iterable[Access], shape: Sequence[int]) -> Region:
 
 
 def _shorter_union(steady: Sequence[Span], tight: Sequence[Span]) -> Span:
-    unions = [reduce(Span.union, spans) for spans in dict.fromkeys([steady, tight])]
-    return unions[0] if len(unions) == 1 else min(unions, key=lambda x: typical(x.extent))
+    union = reduce(Span.union, steady)
+    return union if steady == tight else _shorter(union, reduce(Span.union, tight))
+
+
+def _shorter(first: Span, second: Span) -> Span:
+    return first if typical(first.extent) <= typical(second.extent) else second
 
 
 # Lets lowering split a stage's loops further, once their extents are known.

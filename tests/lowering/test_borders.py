@@ -76,6 +76,24 @@ def test_the_interior_has_no_clamp(border, width, tmp_path, monkeypatch):
     assert any(not re.search(r"min|max|where|if|_\d", line) for line in stores)
 
 
+@pytest.mark.parametrize(("dtype", "rows"), [("int32", 5), ("int8", 128)])
+def test_a_bounded_displacement_needs_a_few_rows_unless_it_can_wrap(dtype, rows):
+    a, flow = ts.placeholder((200, 9), "int32"), ts.placeholder((200, 9), dtype)
+    p = ts.compute(a.shape, lambda y, x: a[y, x] * 2, name="p")
+
+    def moved(m, y, by):
+        at = (y.astype(dtype) + m.minimum(m.maximum(by, -2), 2)).astype("int32")
+        return m.minimum(m.maximum(at, 0), 199)
+
+    s = ts.Schedule(o := ts.compute(a.shape, lambda y, x: p[moved(ts, y, flow[y, x]), x]))
+    s[p].compute_at(s[o], s[o].axes[0])
+    assert f"p: int32[{rows}, 9]" in str(s)
+    x, by = np.random.default_rng(0).integers(-9, 9, (2, 200, 9), "int32")
+    wanted = np.take_along_axis(2 * x, moved(np, np.arange(200)[:, None], by.astype(dtype)), 0)
+    found = ts.build([a, flow], o, schedule=s, checked=True)(x, by.astype(dtype))
+    np.testing.assert_array_equal(found, wanted)
+
+
 def test_the_printed_nest_says_what_is_computed_again():
     a, at = ts.placeholder(50), ts.placeholder(50, "int32")
     p = ts.compute(50, lambda i: a[i] * 2, name="p")

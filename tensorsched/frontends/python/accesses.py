@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorsched.frontends.numpy.masks import Selection
 from tensorsched.frontends.numpy.host_arrays import root_of
+from tensorsched.frontends.numpy.masks import Selection
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.python_numbers import as_python_number
 from tensorsched.frontends.numpy.scopes import Slot
