@@ -17,7 +17,7 @@ from tensorsched.frontends.python import effects
 from tensorsched.frontends.python.effects import SideEffect
 from tensorsched.frontends.regions.leaves import Missing
 from tensorsched.language import Tensor
-from tensorsched.language.sizes import is_local
+from tensorsched.language.sizes import Size, is_local
 
 _IN_PLACE = [f"__{name}__" for name in effects.IN_PLACE_OPERATORS]
 
@@ -67,7 +67,8 @@ class Source:
     def __getitem__(self, key: Any) -> Any:
         owner = self._owner
         if type(owner) is np.ndarray:
-            if is_traced(key := loaded(key)):
+            # NumPy would need the number of a size, and the code would then serve no other.
+            if is_traced(key := loaded(key)) or any(isinstance(x, Size) for x in leaves_in(key)):
                 picked = notes.get().host_arrays.adopt(owner)[key]
                 notes.get().unrolling.matrices += getattr(picked, "ndim", 0) == owner.ndim - 1 >= 2
                 return picked
