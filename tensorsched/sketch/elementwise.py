@@ -11,7 +11,7 @@ both sides touch whole cache lines. For `y[i, j] = x[j, i]`, with 512 by 1024 fl
                                              for ji in vectorized(16):
                                                y[i, j] = x[j, i]
 
-Only the first transposed read shapes the tiles. A scan along the last axis is not vectorized.
+Only the first transposed read shapes the tiles. Scans are passed on to `scans.py`.
 """
 
 from tensorsched.codegen.shuffles import BLOCK_BYTES
@@ -21,6 +21,7 @@ from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
+from tensorsched.sketch.scans import schedule_scan
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
 # These are hand-set estimates.
@@ -39,14 +40,12 @@ _PREFETCH_OPERATIONS = 12
 _MAX_SHUFFLED_STRIDE, _MIN_TRANSPOSED_RUN = 4, 4
 # The height of a transposed block, and the largest side that the tuner may try, in cache lines.
 _BLOCK_LINES, _MAX_BLOCK_LINES = 4, 64
-# A scan reads its previous step back, so a task's elements must fit in L1 at this many bytes each.
-_SCAN_BYTES_PER_ELEMENT = 16
 
 
 def schedule_elementwise(loops: StageLoops) -> None:
     threads = loops.choose_threads()
     if loops.definition.scan_var:
-        _scan(loops, loops.definition.scan_var, threads)
+        schedule_scan(loops, threads)
     elif not loops.spatial:
         loops.place_inner([])
     elif transposed := transposed_read(loops):
@@ -164,21 +163,3 @@ def _transpose(loops: StageLoops, read: Read, across: Dim, threads: int) -> None
     loops.stage.vectorize(vector.axis)
     # A tile's rows lie far apart, so streaming pays only if one store fills a cache line.
     _maybe_stream(loops, default=loops.lanes >= line)
-
-
-def _scan(loops: StageLoops, along: object, threads: int) -> None:
-    """The scanned axis stays serial. If another axis is innermost, that one is vectorized."""
-    others = [dim for dim in loops.spatial if dim.vars[0] is not along]
-    steps = [dim for dim in loops.spatial if dim.vars[0] is along]
-    if not others or others[-1] is not loops.spatial[-1]:
-        loops.place_tasks(others, threads)
-        loops.place_inner(steps)
-        return
-    width = loops.lanes * min(loops.max_unroll, _USUAL_VECTORS)
-    fitting = loops.target.l1_bytes // _SCAN_BYTES_PER_ELEMENT
-    piece = min(others[-1].extent, size_of(others) // threads, fitting)
-    tasks, inside = loops.strip_mine(others, piece, width)
-    loops.place_tasks(tasks, threads)
-    chunks, vector = loops.split(inside.pop(), width)
-    loops.place_inner([*inside, *steps, chunks, vector])
-    loops.stage.vectorize(vector.axis)
