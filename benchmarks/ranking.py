@@ -1,121 +1,81 @@
-"""How well the cost model picks, by objective: `python -m benchmarks.ranking FOLDER`.
+"""How well the shipped cost model picks: `python -m benchmarks.ranking FOLDER`.
 
-It measures nothing: the schedules and times are those of the random runs that
-`benchmarks.search` left in FOLDER. Top-k is the true best time over the best among k picks.
+It measures nothing: the schedules and times are those of the runs that `benchmarks.search` left in
+FOLDER. Top-k is the true best time over the best among k picks. The model has seen none of these
+workloads, and gets no measurement of them.
 """
 
 import argparse
-import random
+import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost_model.features import Vector
-from autotune.cost_model.forest import CostModel, Objective, near_best
-from autotune.cost_model.knob_features import KnobEncoder
-from autotune.search.history import recall
 from autotune.search.space import Space
+from benchmarks.search import WORTH_TUNING
 from tensorsched import records
 from tensorsched.language import serial
 from tensorsched.target import resolve_target
 
-OBJECTIVES: dict[str, Objective] = {
-    "speed cubed (used)": near_best,
-    "rank": lambda seconds: 1 - np.argsort(np.argsort(seconds)) / len(seconds),
-    "top decile": lambda seconds: 1.0 * (seconds <= np.quantile(seconds, 0.1)),
-    "regression, log time": lambda seconds: -np.log(seconds / seconds.min()),
-    "regression, time": lambda seconds: -seconds / seconds.min(),
-}
 PICKS = 1, 5
-MOST_POINTS, LEARNT_POINTS, REPEATS = 150, 24, 10
+# The guided runs chose their schedules by this model, so they are in neither set. TPE's lie nearer
+# to the best than random ones do, and are harder to tell apart.
+SETS = {"random": ("random",), "random and TPE": ("random", "TPE")}
+SHUFFLES = 200
 
 
-class Point(NamedTuple):
-    loops: Vector
-    knobs: Vector
-    seconds: float
+def times_of(logs: Iterable[Path]) -> dict[str, float]:
+    """By trace, and without the untuned schedule, which was no draw."""
+    found = defaultdict(list)
+    for log in logs:
+        for record in [each for each in records.read(log) if not each.final][1:]:
+            if record.status == "ok":
+                found[record.steps].append(record.seconds)
+    return {trace: statistics.median(times) for trace, times in found.items()}
 
 
-def points_of(logs: Iterable[Path]) -> list[Point]:
-    """Without the untuned schedule, which was no random draw."""
-    trials = [[r for r in records.read(log) if not r.final][1:] for log in logs]
-    timed = list({r.steps: r for each in trials for r in each if r.status == "ok"}.values())
-    space = Space(serial.outline(timed[0].computation), resolve_target(timed[0].target), None)
-    encoder, points = KnobEncoder(), []
-    for record in timed[:MOST_POINTS]:
-        candidate = recall(space, record)
-        if (loops := space.features(candidate.trace)) is not None:
-            points.append(Point(loops, encoder.row(candidate.knobs), record.seconds))
-    return points
+def top_scores(times: Sequence[float], guesses: Iterable[float]) -> list[float]:
+    ordered = np.array(times)[np.argsort([*guesses], kind="stable")]
+    return [ordered.min() / ordered[:count].min() for count in PICKS]
 
 
-def top_scores(points: Sequence[Point], scores: Iterable[float]) -> list[float]:
-    times = np.array([point.seconds for point in points])[np.argsort(-np.array(scores))]
-    return [times.min() / times[:count].min() for count in PICKS]
+def scores_of(folder: Path, workload: str) -> list[float]:
+    """For each set: its size, the model's scores and those of chance."""
+    record = records.read(next(folder.glob(f"{workload}-random-*.jsonl")))[0]
+    space = Space(serial.outline(record.computation), resolve_target(record.target), None)
+    rng, estimates, row = np.random.default_rng(0), {}, []
+    for searchers in SETS.values():
+        found = times_of(log for x in searchers for log in folder.glob(f"{workload}-{x}-*.jsonl"))
+        estimates |= {x: space.estimate(x).seconds for x in found if x not in estimates}
+        times = list(found.values())
+        chance = [top_scores(times, rng.random(len(times))) for _ in range(SHUFFLES)]
+        row += [len(times), *top_scores(times, map(estimates.get, found)), *np.mean(chance, axis=0)]
+    return row
 
 
-def unseen(
-    objective: Objective, points: list[Point], others: list[list[Point]], seed: int
-) -> list[float]:
-    """Trained on the other workloads' loops alone."""
-    model = CostModel(seed, objective)
-    for group in others:
-        model.add_earlier_run([each.loops for each in group], [each.seconds for each in group])
-    model.fit()
-    return top_scores(points, model.scores([each.loops for each in points])[0])
-
-
-def within(objective: Objective, points: list[Point], seed: int) -> list[float]:
-    """Trained on a few of the workload's own points, as early in a run, to pick from the rest."""
-    model, shuffled = CostModel(seed, objective), random.Random(seed).sample(points, len(points))
-    rows = [np.concatenate([each.loops, each.knobs]) for each in shuffled]
-    for row, each in zip(rows[:LEARNT_POINTS], shuffled, strict=False):
-        model.add(row, each.seconds)
-    model.fit()
-    return top_scores(shuffled[LEARNT_POINTS:], model.scores(rows[LEARNT_POINTS:])[0])
-
-
-def show(label: str, *columns: list[list[float]]) -> None:
-    means = [statistics.mean(each) for column in columns for each in zip(*column, strict=True)]
-    print(f"{label:24}" + "".join(f"{mean:10.3f}" for mean in means))
+def show(label: str, row: Iterable[float]) -> None:
+    print(f"{label:18}" + "".join(f"{x:10.0f}" if x > 1 else f"{x:10.3f}" for x in row))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    logs = defaultdict(list)
-    for log in sorted(parser.parse_args().folder.glob("*-random-*.jsonl")):
-        logs[log.name.partition("-")[0]].append(log)
-    if len(logs) < 2:
-        parser.error("the folder needs random runs of two cases or more, from benchmarks.search")
-    tables = [points_of(each) for each in logs.values()]
-    large = [points for points in tables if len(points) >= 2 * LEARNT_POINTS]
-    print("Schedules:", ", ".join(f"{n} {len(t)}" for n, t in zip(logs, tables, strict=True)))
-    print(f"{'':24}{'unseen workload':>20}{f'{LEARNT_POINTS} own trials':>20}")
-    print(f"{'':24}" + "".join(f"{f'top-{count}':>10}" for count in PICKS) * 2)
-    seeds = range(REPEATS)
-    for name, objective in OBJECTIVES.items():
-        show(
-            name,
-            [
-                unseen(objective, points, [t for t in tables if t is not points], seed)
-                for points in tables
-                for seed in seeds[:2]
-            ],
-            [within(objective, points, seed) for points in large for seed in seeds],
-        )
-    rng = np.random.default_rng(0)
-    show(
-        "chance",
-        *(
-            [top_scores(points, rng.random(len(points))) for points in each for _ in range(100)]
-            for each in (tables, large)
-        ),
-    )
+    folder = parser.parse_args().folder
+    retimed = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.times"))}
+    workloads = [x for x, ratios in retimed.items() if min(ratios.values()) * WORTH_TUNING <= 1]
+    if not workloads:
+        parser.error("the folder has no workload that was worth tuning, from benchmarks.search")
+    headings = ["schedules", *(f"top-{count}" for count in PICKS), *["by chance"] * len(PICKS)]
+    print(f"{'':18}" + "".join(f"{name:>{10 * len(headings)}}" for name in SETS))
+    print(f"{'':18}" + "".join(f"{heading:>10}" for heading in headings) * len(SETS))
+    rows = []
+    for workload in workloads:
+        rows.append(scores_of(folder, workload))
+        show(workload, rows[-1])
+    show("mean", np.mean(rows, axis=0))
 
 
 if __name__ == "__main__":

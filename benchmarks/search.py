@@ -1,14 +1,19 @@
 """Whether the cost model earns its place: `python -m benchmarks.search FOLDER`.
 
-Every run is real: a process with an empty log, and the same wall time. FOLDER keeps the
-logs, so the command goes on where it stopped, and `benchmarks.ranking` reads them.
+A first run on each workload tells whether its untuned schedule leaves enough to find. If so, the
+guided search, TPE and random sampling each get several runs. Every run is real: a process with an
+empty log. FOLDER keeps the logs, so the command goes on where it stopped, and `benchmarks.ranking`
+reads them.
 """
 
 import argparse
 import functools
 import json
+import math
 import multiprocessing
 import statistics
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,24 +21,33 @@ from optuna.samplers import RandomSampler, TPESampler
 
 import autotune
 import tensorsched as ts
+from autotune.measure.inputs import example_inputs
 from autotune.measure.timing import ROUND_SECONDS, interleave
+from autotune.training.programs import random_program
 from benchmarks.cases import CASES
 from tensorsched import records
+from tensorsched.language.tensor import computation_of
 
 SEARCHERS = {"guided": None, "TPE": TPESampler, "random": RandomSampler}
-COMPARED = "matmul_odd", "matmul_skinny", "conv_5x5_s2"
-# One random run of each widens what `benchmarks.ranking` has to learn from.
-SAMPLED = "matmul_tall", "scores", "conv_1x1", "depthwise", "add_layernorm_odd", "blur_odd"
-NEAR, WORTH_TUNING = 1.05, 1.10
-RETIMING_ROUNDS = 9
+# The model is trained on random programs whose seeds count from 0, far below these.
+WORKLOADS = [f"random_{100_000 + n}" for n in range(30)]
+NEAR, WORTH_TUNING = 1.05, 1.15
+SCOUT_SEED = 100
+RETIMING_ROUNDS = 7
 
 
-def tune(case: str, searcher: str, seed: int, seconds: float, log: Path) -> None:
+def declare(workload: str):
+    if workload in CASES:
+        return CASES[workload].declare()
+    return random_program(int(workload.removeprefix("random_")), stages=(1, 4))[:2]
+
+
+def tune(workload: str, searcher: str, seed: int, seconds: float, log: Path) -> None:
     """One run. Beside its log it leaves the trial numbers at which the best changed."""
     kind = SEARCHERS[searcher]
     reports: list[autotune.Progress] = []
     autotune.tune(
-        *CASES[case].declare(),
+        *declare(workload),
         seconds=seconds,
         log=log,
         seed=seed,
@@ -46,84 +60,137 @@ def tune(case: str, searcher: str, seed: int, seconds: float, log: Path) -> None
 
 class Run(NamedTuple):
     trials: int
-    leaders: dict[int, str]
-    """The trace that took the lead at each of some trials; the untuned one at the first."""
+    seconds: float
+    leaders: dict[str, float]
+    """Each trace that took the lead, with the time at which it did. The untuned one is first."""
     winner: str
+    gain: float
 
 
-def run_once(folder: Path, case: str, searcher: str, seed: int, seconds: float) -> Run:
-    log = folder / f"{case}-{searcher}-{seed}.jsonl"
-    if not log.with_suffix(".json").exists():
-        log.unlink(missing_ok=True)
-        # In a process of its own, so that each guided run pays for importing scikit-learn.
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            pool.apply(tune, (case, searcher, seed, seconds, log))
-    found = records.read(log)
-    trials = [record.steps for record in found if not record.final]
-    gains = json.loads(log.with_suffix(".json").read_text())
-    winner = next(record.steps for record in found if record.final)
-    return Run(len(trials), {number: trials[number - 1] for number in gains}, winner)
+class Folder:
+    def __init__(self, path: Path, seconds: float) -> None:
+        self._path, self._end = path.resolve(), time.monotonic() + seconds
 
+    def _check_time(self) -> None:
+        if time.monotonic() > self._end:
+            sys.exit("Time is up. Run the command again to go on.")
 
-def retimed(case: str, traces: list[str]) -> dict[str, float]:
-    """Times from different runs do not compare, so all are timed again beside the first."""
-    inputs, output = CASES[case].declare()
-    arrays = CASES[case].arrays()
-
-    def call_of(trace: str) -> functools.partial[object]:
-        schedule = ts.Schedule(output, trace=json.loads(trace))
-        return functools.partial(ts.build(inputs, output, schedule=schedule), *arrays)
-
-    yardstick = call_of(traces[0])
-    ratios = {}
-    for trace in dict.fromkeys(traces):
-        calls = [call_of(trace), yardstick]
-        own, other = interleave(calls, RETIMING_ROUNDS, 8 * RETIMING_ROUNDS * ROUND_SECONDS)
-        ratios[trace] = statistics.median(a / b for a, b in zip(own, other, strict=True))
-    return ratios
-
-
-def compare(case: str, runs: dict[str, list[Run]], times: dict[str, float]) -> None:
-    best = min(times.values())
-    untuned = times[runs["guided"][0].leaders[1]] / best
-    print(f"\n{case}: the untuned schedule takes {untuned:.2f} of the best known time")
-    print(f"{'':8}{'trials':>8}{'winner':>8}{'worst':>8}{'within 5%':>11}{'trials to it':>14}")
-    for searcher, each in runs.items():
-        winners = [times[run.winner] / best for run in each]
-        arrivals = [
-            min((n for n, trace in run.leaders.items() if times[trace] <= NEAR * best), default=0)
-            for run in each
-        ]
-        # A run that never got there counts with all of its trials, and as no arrival.
-        spent = sum(arrival or run.trials for arrival, run in zip(arrivals, each, strict=True))
-        arrived = sum(map(bool, arrivals))
-        needed = f"{spent / arrived:.0f}" if arrived else f"over {spent}"
-        print(
-            f"{searcher:8}{statistics.mean(run.trials for run in each):8.0f}"
-            f"{statistics.geometric_mean(winners):8.3f}{max(winners):8.3f}"
-            f"{f'{arrived} of {len(each)}':>11}{needed if untuned > WORTH_TUNING else '':>14}"
+    def run(self, workload: str, searcher: str, seed: int, seconds: float) -> Run:
+        log = self._path / f"{workload}-{searcher}-{seed}.jsonl"
+        if not log.with_suffix(".json").exists():
+            self._check_time()
+            log.unlink(missing_ok=True)
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(tune, (workload, searcher, seed, seconds, log))
+        found = records.read(log)
+        trials, finals = ([x for x in found if x.final == is_final] for is_final in (False, True))
+        leaders = [trials[n - 1] for n in json.loads(log.with_suffix(".json").read_text())]
+        untuned = next(each for each in finals if each.steps == trials[0].steps)
+        return Run(
+            len(trials),
+            trials[-1].elapsed,
+            {each.steps: each.elapsed for each in leaders},
+            finals[0].steps,
+            untuned.seconds / finals[0].seconds,
         )
+
+    def retimed(self, workload: str, traces: list[str]) -> dict[str, float]:
+        """Times from different runs do not compare, so all are timed again beside the first."""
+        path = self._path / f"{workload}.times"
+        ratios = json.loads(path.read_text()) if path.exists() else {}
+        if missing := [trace for trace in dict.fromkeys(traces) if trace not in ratios]:
+            inputs, outputs = declare(workload)
+            arrays = example_inputs(computation_of(inputs, outputs), 0)
+
+            def call_of(trace: str) -> functools.partial[object]:
+                schedule = ts.Schedule(outputs, trace=json.loads(trace))
+                return functools.partial(ts.build(inputs, outputs, schedule=schedule), *arrays)
+
+            yardstick, seconds = call_of(traces[0]), 4 * RETIMING_ROUNDS * ROUND_SECONDS
+            for trace in missing:
+                self._check_time()
+                own, other = interleave([call_of(trace), yardstick], RETIMING_ROUNDS, seconds)
+                ratios[trace] = statistics.median(a / b for a, b in zip(own, other, strict=True))
+                path.write_text(json.dumps(ratios))
+        return ratios
+
+
+class Score(NamedTuple):
+    trials: float
+    winner: float
+    arrivals: int
+    runs: int
+    spent: float
+    """The seconds until each run came near the best, or all its seconds if it never did."""
+
+    def __str__(self) -> str:
+        each = f"{self.spent / self.arrivals:.1f}" if self.arrivals else f"over {self.spent:.0f}"
+        return (
+            f"{self.trials:8.0f}{self.winner:8.3f}{f'{self.arrivals} of {self.runs}':>11}{each:>15}"
+        )
+
+
+def score_of(runs: list[Run], times: dict[str, float]) -> Score:
+    best = min(times.values())
+    arrivals = [
+        min((at for trace, at in run.leaders.items() if times[trace] <= NEAR * best), default=0)
+        for run in runs
+    ]
+    return Score(
+        statistics.mean(run.trials for run in runs),
+        statistics.geometric_mean(times[run.winner] / best for run in runs),
+        sum(map(bool, arrivals)),
+        len(runs),
+        sum(arrival or run.seconds for arrival, run in zip(arrivals, runs, strict=True)),
+    )
+
+
+def show(title: str, scores: dict[str, Score]) -> None:
+    print(f"\n{title}\n{'':8}{'trials':>8}{'winner':>8}{'within 5%':>11}{'seconds to it':>15}")
+    for searcher, score in scores.items():
+        print(f"{searcher:8}{score}")
+
+
+def together(scores: list[Score]) -> Score:
+    trials, winners, *counts = zip(*scores, strict=True)
+    return Score(statistics.mean(trials), statistics.geometric_mean(winners), *map(sum, counts))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--cases", nargs="+", default=COMPARED, choices=CASES, metavar="CASE")
-    parser.add_argument("--sampled", nargs="*", default=SAMPLED, choices=CASES, metavar="CASE")
-    parser.add_argument("--seconds", type=float, default=8, help="for each run")
+    parser.add_argument(
+        "--cases", nargs="+", default=WORKLOADS, help="operators, pipelines or random_SEED"
+    )
+    parser.add_argument("--seconds", type=float, default=7, help="for each run")
+    parser.add_argument("--guided-seconds", type=float, default=4, help="for each guided one")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--enough", type=int, default=10, help="workloads that are worth tuning")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for this command")
     options = parser.parse_args()
-    folder = options.folder.resolve()
-    for case in options.cases:
+    folder, kept = Folder(options.folder, options.limit), []
+    for workload in options.cases:
+        scout = folder.run(workload, "guided", SCOUT_SEED, options.seconds)
+        if scout.gain < WORTH_TUNING:
+            print(f"\n{workload}: left out, since a first run gained only {scout.gain:.2f}")
+            continue
         runs: dict[str, list[Run]] = {searcher: [] for searcher in SEARCHERS}
         for seed in range(options.seeds):  # in turns, so that a noisy minute hits all alike
             for searcher, each in runs.items():
-                each.append(run_once(folder, case, searcher, seed, options.seconds))
-        every = [run for each in runs.values() for run in each]
-        traces = [trace for run in every for trace in (run.winner, *run.leaders.values())]
-        compare(case, runs, retimed(case, traces))
-    for case in options.sampled:
-        run_once(folder, case, "random", 0, options.seconds)
+                seconds = options.seconds if SEARCHERS[searcher] else options.guided_seconds
+                each.append(folder.run(workload, searcher, seed, seconds))
+        every = [scout, *(run for each in runs.values() for run in each)]
+        traces = [trace for run in every for trace in (*run.leaders, run.winner)]
+        times = folder.retimed(workload, traces)
+        untuned = times[traces[0]] / min(times.values())
+        scores = {searcher: score_of(each, times) for searcher, each in runs.items()}
+        show(f"{workload}: the untuned schedule takes {untuned:.2f} of the best known time", scores)
+        kept += [scores] if untuned >= WORTH_TUNING else []
+        if len(kept) == options.enough:
+            break
+    if kept:
+        totals = {searcher: together([each[searcher] for each in kept]) for searcher in SEARCHERS}
+        show(f"The {len(kept)} workloads where that is {WORTH_TUNING} or more", totals)
 
 
 if __name__ == "__main__":

@@ -1,132 +1,93 @@
 """Chooses which candidate to measure next.
 
-Candidates pass three filters, each more expensive than the one before. A model of the knobs alone
-ranks hundreds of mutations of the leading candidates. The best tens of those are derived and
-lowered, and a model of the loop IR ranks them. The best of those is compiled and timed. While a
-cluster's workers are idle, the second filter is skipped, so that they get work sooner.
+The beam search runs for a while, and the schedule that then has the best chance of winning is
+compiled and timed. Its time corrects the cost model, and so steers the beam from there on. While a
+cluster's workers are idle, candidates are not lowered first, so that the workers get them sooner.
 """
 
-import dataclasses
-import itertools
 import math
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from autotune.cost_model.features import Vector
-from autotune.cost_model.forest import CostModel, Objective, near_best
-from autotune.cost_model.knob_features import KnobEncoder
+from autotune.cost_model.knob_features import knob_row
 from autotune.measure import TraceText
+from autotune.search.beam import Beam, Node
 from autotune.search.history import TrainingRecord
 from autotune.search.scoreboard import Scoreboard
 from autotune.search.space import Candidate, Point, Space, adjacent_options
-from tensorsched.sketch import Knob, Option
 
 # All of these are set by hand.
-# How many mutations the model of the knobs ranks at a time.
-MUTATIONS = 200
-# A mutation changes 1, 2, 3 or 4 knobs, with these relative odds.
-CHANGED_KNOBS, CHANGED_KNOBS_ODDS = (1, 2, 3, 4), (4, 3, 2, 1)
-# The odds that a leader is mutated fall with its rank, to this power.
-PARENT_RANK_EXPONENT = 1.5
-# How many lowered candidates are kept for later, and how many each proposal adds at most.
-POOL_SIZE = 400
-MOST_LOWERED = 16
-# The share of candidates that come from anywhere in the space, and not from near the leaders.
-RANDOM_SHARE = 0.1
-# After this many draws that give nothing new, the space counts as exhausted.
+# The beam takes at most so many steps for one proposal.
+MOST_STEPS = 24
+# While its steps find better schedules, it may take up to this multiple of its usual time.
+MOST_OVERTIME = 3
+# The share of steps that go anywhere in the space, and not near the best schedules.
+RANDOM_SHARE = 0.04
+# After this many steps that give nothing new, the space counts as exhausted.
 MOST_MISSES = 200
-# A candidate's score is the trees' mean, plus a random multiple of their standard deviation, up to
-# this one. The model of the knobs knows less, so it explores twice as boldly.
-EXPLORATION = 1.5
-# While workers are idle, the model is fitted again only after this many results.
-RESULTS_PER_FIT_WHILE_IDLE = 48
-
-
-@dataclass(frozen=True)
-class Proposal:
-    candidate: Candidate
-    row: Vector | None
+# The choice is among so many of the best unmeasured schedules. Each counts as better than its score
+# by a random multiple of its deviation, up to `EXPLORATION`.
+SHORTLIST, EXPLORATION = 24, 1.2
+# A schedule with 2, 4 or 8 times the untuned one's code must promise 1, 4 or 9 times this gain,
+# since several others could be compiled in its place.
+CODE_PENALTY = 0.02
 
 
 class Guide:
-    """Proposes candidates. Until `start_learning` is called, they are random mutations."""
+    """Proposes candidates, once `start` has been called."""
 
-    def __init__(
-        self, space: Space, board: Scoreboard, seed: int, objective: Objective = near_best
-    ) -> None:
-        self._space, self._board, self._seed, self._objective = space, board, seed, objective
-        self._rng = random.Random(seed)
-        self._encoder = KnobEncoder()
-        self._models: tuple[CostModel, CostModel] | None = None  # of the knobs and of the loop IR
-        self._unfitted = RESULTS_PER_FIT_WHILE_IDLE  # results that the model of knobs has not seen
-        self._loops_stale = True
-        self._origin = space.at({})
-        self._queue: list[Point] = []  # points to derive, with the most promising last
-        self._derived: set[int] = set()
-        self._pool: dict[TraceText, Proposal] = {}
-        self._rows: dict[TraceText, Vector | None] = {}  # features of those being measured
-        self._neighbourhood: tuple[Candidate | None, list[Candidate]] = None, []
+    def __init__(self, space: Space, board: Scoreboard, seed: int) -> None:
+        self._space, self._board, self._rng = space, board, random.Random(seed)
+        self._beam: Beam | None = None
+        self._untuned: Node | None = None
+        self._pending: set[TraceText] = set()
+        self._is_stale = False
+        # The best candidate, and the single steps from it that have not been made.
+        self._descent: tuple[Node | None, list[Point]] = None, []
         self.predicted: dict[TraceText, float | None] = {}
-        # Whether to try the best candidate's neighbours before anything else.
+        # Whether to propose only the neighbours of the best candidate.
         self.local_search = False
         self.has_idle_workers = False
         self.seconds_per_proposal = 0.0
 
-    def start_learning(self, earlier_runs: Iterable[Sequence[TrainingRecord]]) -> None:
-        knob_model, loop_model = (CostModel(self._seed, self._objective) for _ in range(2))
-        self._models, self._pool, self._derived = (knob_model, loop_model), {}, set()
-        self._unfitted, self._loops_stale = RESULTS_PER_FIT_WHILE_IDLE, True
-        for group in earlier_runs:
-            rows = [self._row(each.knobs, each.features) for each in group]
-            loop_model.add_earlier_run(rows, [each.seconds for each in group])
-            if tuned := [each for each in group if each.knobs]:
-                rows = [self._encoder.row(each.knobs) for each in tuned]
-                knob_model.add_earlier_run(rows, [each.seconds for each in tuned])
+    def start(self, first: Iterable[Candidate]) -> None:
+        """`first` are the candidates that are measured anyway, beginning with the untuned one."""
+        for candidate in first:
+            if self._beam is None and (estimate := self._space.estimate(candidate.trace)):
+                self._beam = Beam(self._space, estimate, self._rng)
+                self._untuned = self._beam.add(candidate, estimate)
+            elif self._beam:
+                self._beam.add(candidate)
+            self._pending.add(candidate.trace)
+
+    def learn(self, earlier_runs: Iterable[Sequence[TrainingRecord]]) -> None:
+        if (beam := self._beam) is None:
+            return
+        for run in earlier_runs:
+            trials = [(x.estimate, knob_row(x.knobs, beam.weight_of), x.seconds) for x in run]
+            beam.correction.learn_earlier_run(trials)
+            self._is_stale = True
 
     def observe(self, candidate: Candidate, cost: float) -> None:
-        self._unfitted += 1
-        row = self._rows.pop(candidate.trace, None)
-        if self._models:
-            if candidate.knobs:
-                self._models[0].add(self._encoder.row(candidate.knobs), cost)
-            if row is None and not self.has_idle_workers:
-                row = self._lowered(candidate)
-            if row is not None:
-                self._models[1].add(row, cost)
-                self._loops_stale = True
-
-    def untried_neighbours(self) -> list[Candidate]:
-        """The unmeasured candidates that differ from the best by one step of one knob."""
-        centre = next(iter(self._parents()), None)
-        if centre and centre is not self._neighbourhood[0]:
-            steps = [(knob, option) for knob in centre.knobs for option in adjacent_options(knob)]
-            found = [self._space.at({**centre.overrides, k.name: option}) for k, option in steps]
-            self._neighbourhood = centre, [each for each in found if each]
-        return [each for each in self._neighbourhood[1] if each.trace not in self._board]
+        self._pending.discard(candidate.trace)
+        if self._beam and (node := self._beam.add(candidate)):
+            self._beam.correction.learn(node.estimate, node.knobs, cost)
+            node.cost, self._is_stale = cost, True
 
     def propose(self) -> Candidate | None:
         """A candidate that was never measured, or None if there is none."""
-        if self._unfitted >= (RESULTS_PER_FIT_WHILE_IDLE if self.has_idle_workers else 1):
-            self._unfitted, self._queue = 0, []
-            if self._models:
-                self._models[0].fit()
-        if self.has_idle_workers and (candidate := self._first_untried()):
-            return candidate
-        if self._models and self._loops_stale:
-            self._loops_stale = False
-            self._models[1].fit()
-        self._pool = {trace: each for trace, each in self._pool.items() if trace not in self._board}
-        choices: list[Proposal] = []
-        if self.local_search:
-            choices = [p for p in map(self._admit, self.untried_neighbours()) if p]
-        if not choices:
-            self._grow_pool()
-            choices = list(self._pool.values())
-        return self._take(choices) if choices else None
+        if (beam := self._beam) is None:
+            return self.anything_untried()
+        if self._is_stale:
+            beam.rescore(spared=self._pending)
+            self._is_stale = False
+        chosen = self._neighbour(beam) if self.local_search else self._most_promising(beam)
+        if chosen is None:
+            return None
+        self._pending.add(trace := chosen.candidate.trace)
+        self.predicted[trace] = beam.correction.seconds(chosen.estimate, chosen.knobs)
+        return chosen.candidate
 
     def anything_untried(self) -> Candidate | None:
         for _ in range(MOST_MISSES):
@@ -137,101 +98,56 @@ class Guide:
                 return candidate
         return None
 
-    def _take(self, choices: Sequence[Proposal]) -> Candidate:
-        chosen = self._rng.choice(choices)
-        if self._models:
-            model = self._models[1]
-            mean, spread = model.scores([each.row for each in choices if each.row is not None])
-            order = np.argsort(-(mean + self._rng.uniform(0, EXPLORATION) * spread))
-            chosen = choices[order[0]]
-            self.predicted[chosen.candidate.trace] = model.seconds(mean[order[0]])
-            for position in order[POOL_SIZE:]:
-                del self._pool[choices[position].candidate.trace]
-        self._rows[chosen.candidate.trace] = chosen.row
-        del self._pool[chosen.candidate.trace]
-        return chosen.candidate
+    def _untried(self, beam: Beam) -> list[Node]:
+        nodes = (node for trace, node in beam.nodes.items() if trace not in self._board)
+        return sorted(nodes, key=lambda node: node.score)
 
-    def _grow_pool(self) -> None:
-        end = time.thread_time() + self.seconds_per_proposal
-        wanted = len(self._pool) + (MOST_LOWERED if self._models else 1)
-        for candidate in self._draws():
-            if candidate:
-                self._admit(candidate)
-            if len(self._pool) >= wanted or (self._pool and time.thread_time() > end):
-                return
-
-    def _first_untried(self) -> Candidate | None:
-        """A candidate that is chosen by the model of the knobs alone, without being lowered."""
-        neighbours = self.untried_neighbours() if self.local_search else []
-        drawn = itertools.chain(neighbours, self._draws())
-        return next((each for each in drawn if each and each.trace not in self._board), None)
-
-    def _draws(self) -> Iterator[Candidate | None]:
-        """The most promising mutations, mixed with a few random points. An illegal one is None."""
-        for _ in range(MOST_MISSES):
-            point = self._next_point() if self._rng.random() > RANDOM_SHARE else None
-            if point is None and self._space.exhausted and not self._queue:
-                return
-            yield self._space.unvisited(self._rng) if point is None else self._space.at(point)
-
-    def _admit(self, candidate: Candidate) -> Proposal | None:
-        trace = candidate.trace
-        if trace not in self._board and trace not in self._pool:
-            row = self._lowered(candidate) if self._models else None
-            if self._models and row is None:
-                self._board.claim(trace, math.inf)
-            else:
-                self._pool[trace] = Proposal(candidate, row)
-        return self._pool.get(trace)
-
-    def _lowered(self, candidate: Candidate) -> Vector | None:
-        features = self._space.features(candidate.trace)
-        return None if features is None else self._row(candidate.knobs, features)
-
-    def _row(self, knobs: Sequence[Knob], features: Vector) -> Vector:
-        return np.concatenate([features, self._encoder.row(knobs)])
-
-    def _next_point(self) -> Point | None:
-        if not self._queue and not self._space.exhausted:
-            self._queue = self._ranked_mutations()
-        if not self._queue:
+    def _most_promising(self, beam: Beam) -> Node | None:
+        self._search(beam)
+        if not (shortlist := self._untried(beam)[:SHORTLIST]):
             return None
-        self._derived.add(_identity(self._queue[-1]))
-        return self._queue.pop()
+        assert self._untuned is not None
+        best = self._board.best and beam.nodes.get(self._board.best.candidate.trace)
+        leader, usual_code = best or self._untuned, self._untuned.estimate.code + 1
+        boldness = self._rng.uniform(0, EXPLORATION)
 
-    def _ranked_mutations(self) -> list[Point]:
-        parents = self._parents()
-        weights = [1 / rank**PARENT_RANK_EXPONENT for rank in range(1, len(parents) + 1)]
-        found: dict[int, Candidate] = {}
-        for parent in self._rng.choices(parents, weights, k=MUTATIONS) if parents else ():
-            guess = Candidate("", self._mutated(parent.knobs, self._rng.choice(parents).values))
-            if (identity := _identity(guess.overrides)) not in self._derived:
-                found[identity] = guess
-        guesses = list(found.values())
-        if self._models:
-            mean, spread = self._models[0].scores([self._encoder.row(g.knobs) for g in guesses])
-            exploration = np.array([self._rng.uniform(0, 2 * EXPLORATION) for _ in guesses])
-            guesses = [guesses[n] for n in np.argsort(mean + exploration * spread)]
-        return [guess.overrides for guess in guesses]
+        def hope(node: Node) -> float:
+            pair = ((each.estimate, each.knobs) for each in (node, leader))
+            doublings = math.log2(max(node.estimate.code / usual_code, 1))
+            return (
+                node.score - boldness * beam.correction.doubt(*pair) + CODE_PENALTY * doublings**2
+            )
 
-    def _mutated(self, knobs: Sequence[Knob], other: Point) -> list[Knob]:
-        """Change a few knobs: each by a step, to its value in the leader `other`, or at random."""
-        mutated = list(knobs)
-        movable = [n for n, knob in enumerate(knobs) if len(knob.options) > 1]
-        count = self._rng.choices(CHANGED_KNOBS, CHANGED_KNOBS_ODDS)[0]
-        for n in self._rng.sample(movable, min(count, len(movable))):
-            knob = knobs[n]
-            theirs: list[Option] = [other[knob.name]] if knob.name in other else []
-            ways = (adjacent_options(knob), theirs, knob.options)
-            allowed = [[o for o in way if o != knob.value and o in knob.options] for way in ways]
-            options = self._rng.choice([way for way in allowed if way] or [[knob.value]])
-            mutated[n] = dataclasses.replace(knob, value=self._rng.choice(options))
-        return mutated
+        return shortlist[0] if self.has_idle_workers else min(shortlist, key=hope)
 
-    def _parents(self) -> list[Candidate]:
-        leaders = [entry.candidate for entry in self._board.leaders if entry.candidate.knobs]
-        return leaders or ([self._origin] if self._origin else [])
+    def _search(self, beam: Beam) -> None:
+        start, allowed = time.thread_time(), self.seconds_per_proposal
+        best = min((node.score for node in self._untried(beam)), default=math.inf)
+        for step in range(MOST_MISSES):
+            spent = time.thread_time() - start
+            is_enough = step >= (1 if self.has_idle_workers else MOST_STEPS) or spent > allowed
+            if self._space.exhausted or (is_enough and math.isfinite(best)):
+                return
+            node = None
+            if self._rng.random() > RANDOM_SHARE and (step < MOST_STEPS or step % 2):
+                node = beam.step(lowers=not self.has_idle_workers)
+            elif candidate := self._space.unvisited(self._rng):
+                node = beam.add(candidate)
+            if node and node.candidate.trace not in self._board and node.score < best:
+                best, usual = node.score, self.seconds_per_proposal
+                allowed = min(time.thread_time() - start + usual, MOST_OVERTIME * usual)
 
-
-def _identity(point: Point) -> int:
-    return hash(frozenset(point.items()))
+    def _neighbour(self, beam: Beam) -> Node | None:
+        """An unmeasured candidate that differs from the best by one step of one knob."""
+        leaders = (entry.candidate for entry in self._board.leaders if entry.candidate.knobs)
+        if (centre := next(filter(None, map(beam.add, leaders)), None)) is None:
+            return None
+        if centre is not self._descent[0]:
+            knobs = centre.candidate.knobs
+            steps: list[Point] = [{x.name: each} for x in knobs for each in adjacent_options(x)]
+            self._descent = centre, sorted(steps, key=lambda step: -beam.hope(centre, step))
+        while steps := self._descent[1]:
+            node = beam.moved(centre, steps.pop(), lowers=not self.has_idle_workers)
+            if node and node.candidate.trace not in self._board:
+                return node
+        return None

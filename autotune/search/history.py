@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.cost_model.features import Vector
+from autotune.cost_model.model import Estimate
 from autotune.measure.probes import Probe
 from autotune.search.space import Candidate, Space, trace_text
 from tensorsched import records
@@ -42,7 +42,7 @@ class TrainingRecord:
     """An earlier measurement. It has knobs only if its computation has the same structure."""
 
     knobs: Sequence[Knob]
-    features: Vector
+    estimate: Estimate
     seconds: float
 
 
@@ -96,8 +96,7 @@ class History:
                 runs[record.key, record.run].append(record)
         groups = [group for group in runs.values() if len(group) >= FEWEST_PER_RUN]
         for group in sorted(groups, key=lambda group: self._distance(group[0])):
-            # Labels are relative to the best time, so the fastest are always taken. The rest are
-            # a random sample.
+            # The fastest matter most, so they are always taken. The rest are a random sample.
             group.sort(key=lambda record: record.seconds)
             fast, rest = group[: FEWEST_PER_RUN // 2], group[FEWEST_PER_RUN // 2 :]
             chosen = fast + rng.sample(rest, min(len(rest), MOST_PER_RUN - len(fast)))
@@ -116,8 +115,8 @@ class History:
             candidate = Candidate(trace_text(record.trace))
             if record.family == self._family:
                 candidate = recall(space, record)
-            if (features := space.features(candidate.trace)) is not None:
-                yield TrainingRecord(candidate.knobs, features, record.seconds)
+            if estimate := space.estimate(candidate.trace):
+                yield TrainingRecord(candidate.knobs, estimate, record.seconds)
 
     def _distance(self, record: Record) -> float:
         if record.family != self._family:

@@ -8,11 +8,11 @@ untuned schedule are timed again side by side, so that a lucky measurement canno
 import contextlib
 import math
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autotune.cost_model.forest import Objective, near_best
 from autotune.measure import Measurer, Outcome, TraceText
 from autotune.search.budget import Budget
 from autotune.search.guide import Guide
@@ -34,19 +34,20 @@ if TYPE_CHECKING:
 RESTORED = 3
 # The final has at most this many leaders, each within this factor of the best.
 FINALISTS, FINALIST_RATIO = 4, 1.15
-# How many candidates are submitted for each builder, in the opening and in a round.
-OPENING_PER_SLOT, BATCH_PER_SLOT = 4, 2.5
-# With less than this left, importing scikit-learn or probing the machine would not pay.
+# How many candidates are submitted for each builder. If a build takes longer than `SLOW_SECONDS`
+# they are fewer, so that each is chosen with as many results known as can be.
+BATCH_PER_SLOT, SLOW_BATCH_PER_SLOT, SLOW_SECONDS = 2.5, 1.5, 0.4
+# Until one has been built, that is taken to last this many times as long as to derive and lower it.
+BUILD_PER_ESTIMATE = 6
+# With less than this left, reading earlier runs or probing the machine would not pay.
 LEARNING_SECONDS, LEARNING_TRIALS = 6.0, 12
 # Reading earlier runs for the cost model gets this share of the budget, up to this many seconds.
 TRAINING_SHARE, LONGEST_TRAINING_SECONDS = 0.05, 3.0
-# Once this share of the budget is spent, the best candidate's neighbours are tried first.
-LOCAL_SEARCH_FROM = 0.75
 # The final aims for this many calls of each kernel, and for this long however fast it is. It gets
 # at most `FINAL_SHARE` of the budget.
 FINAL_CALLS, FINAL_SECONDS_EACH, FINAL_SHARE = 12, 0.12, 0.15
 # Choosing a candidate may take this share of the time that building it takes, but at least so long.
-RANKING_SHARE, LEAST_RANKING_SECONDS = 0.2, 0.015
+RANKING_SHARE, LEAST_RANKING_SECONDS = 0.25, 0.015
 # Kept back for stopping the workers and loading the winner.
 CLOSING_SECONDS = 0.15
 # The machine's peak is measured again whenever the number of trials has grown by this factor.
@@ -73,12 +74,11 @@ class Search:
         *,
         seed: int,
         progress: Callable[[Progress], object] | None = None,
-        objective: Objective = near_best,
     ) -> None:
         self._space, self._measurer, self._budget, self._journal = space, measurer, budget, journal
         self._seed, self._progress = seed, progress
         self._board = Scoreboard()
-        self._guide = Guide(space, self._board, seed, objective)
+        self._guide = Guide(space, self._board, seed)
         self._patience = Patience(budget, space.computation, space.probes)
         self._pending: dict[TraceText, Candidate] = {}
         self._restored: set[TraceText] = set()  # already in the log, so not counted as trials
@@ -89,6 +89,7 @@ class Search:
         self._failure: Outcome | None = None
         self._limits: dict[str, float] | None = None
         self._probed_at = 0
+        self._build_seconds = 0.0
 
     def run(
         self,
@@ -97,9 +98,13 @@ class Search:
         storage: "str | optuna.storages.BaseStorage | None" = None,
     ) -> tuple[Outcome, "optuna.Study"]:
         """Search, and give the winner with its times from the final, and the Optuna study."""
+        start = time.thread_time()
         self._open(history)
-        if sampler is None:
-            self._fill(self._guide.propose, OPENING_PER_SLOT)
+        if sampler is None and self._has_trials_left():
+            self._guide.start(self._pending.values())
+            self._expect_builds_of(
+                BUILD_PER_ESTIMATE * (time.thread_time() - start) / (len(self._pending) + 1)
+            )
         # The workers start and compile while this process imports.
         from autotune.search.study import Trials
 
@@ -111,8 +116,10 @@ class Search:
         worthwhile &= self._budget.trials >= LEARNING_TRIALS
         if sampler is None and worthwhile:
             seconds = min(self._budget.seconds * TRAINING_SHARE, LONGEST_TRAINING_SECONDS)
-            self._guide.start_learning(history.training_records(seconds, self._seed))
+            self._guide.learn(history.training_records(seconds, self._seed))
         try:
+            if sampler is None:
+                self._fill(trials.ask)
             self._measure(trials)
             if worthwhile and self._seconds_left() > 1:
                 self._probe()
@@ -146,11 +153,9 @@ class Search:
             best, count = self._board.best, self._trials
             # A sampler that the caller chose gets all of the budget.
             stalled = guided and best and self._patience.stalled(count, best.outcome)
-            self._guide.local_search = (
-                bool(stalled) or self._budget.share_used(count) >= LOCAL_SEARCH_FROM
-            )
-            if best and (not stalled or self._guide.untried_neighbours()):
-                self._fill(trials.ask, BATCH_PER_SLOT)
+            self._guide.local_search = bool(stalled)
+            if best:
+                self._fill(trials.ask)
             if not self._pending:
                 return
             self._measure(trials)
@@ -161,7 +166,8 @@ class Search:
         self._limits, self._probed_at = self._measurer.limits(), self._trials
         self._patience.note_limits(self._limits)
 
-    def _fill(self, propose: Callable[[], Candidate | None], per_slot: float) -> None:
+    def _fill(self, propose: Callable[[], Candidate | None]) -> None:
+        per_slot = SLOW_BATCH_PER_SLOT if self._build_seconds > SLOW_SECONDS else BATCH_PER_SLOT
         while len(self._pending) < per_slot * self._measurer.slots and self._has_trials_left():
             # A candidate that cannot be built in time would only slow down those that can.
             build = self._baseline.outcome.build_seconds if self._baseline else 0
@@ -171,6 +177,11 @@ class Search:
             if (candidate := propose()) is None:
                 return
             self._submit(candidate)
+
+    def _expect_builds_of(self, seconds: float) -> None:
+        share = RANKING_SHARE * min(2 / self._measurer.slots, 1)
+        self._build_seconds = seconds
+        self._guide.seconds_per_proposal = max(seconds * share, LEAST_RANKING_SECONDS)
 
     def _has_trials_left(self) -> bool:
         return self._trials + len(self._pending.keys() - self._restored) < self._budget.trials
@@ -194,7 +205,6 @@ class Search:
                 entries.append(self._enter(self._pending.pop(outcome.trace), outcome))
         # The builders are stopped during timing, so the models are updated only afterwards.
         for entry in entries:
-            self._guide.has_idle_workers = self._measurer.has_idle_workers
             self._guide.observe(entry.candidate, entry.cost)
             trials.tell(entry)
 
@@ -209,9 +219,7 @@ class Search:
             self._failure = self._failure or outcome
         elif self._baseline is None:
             self._baseline = entry
-            share = RANKING_SHARE * min(2 / self._measurer.slots, 1)
-            seconds = max(outcome.build_seconds * share, LEAST_RANKING_SECONDS)
-            self._guide.seconds_per_proposal = seconds
+            self._expect_builds_of(outcome.build_seconds)
         if outcome.status == "ok" and candidate.trace == self._incumbent_trace:
             self._incumbent = entry
         if entry is self._board.best:

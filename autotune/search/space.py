@@ -4,12 +4,11 @@ import contextlib
 import json
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from autotune.cost_model.features import Vector, features_of
-from autotune.cost_model.knob_features import magnitude
+from autotune.cost_model.features import Features, features_of
+from autotune.cost_model.knob_features import KnobName, magnitude
+from autotune.cost_model.model import Estimate, cost_model
 from autotune.measure import TraceText
 from autotune.measure.probes import Probe, probes_of
 from autotune.search.versions import stand_ins, steps_at
@@ -34,11 +33,11 @@ class Candidate:
     trace: TraceText
     knobs: Sequence[Knob] = ()
 
-    @property
+    @cached_property
     def values(self) -> dict[str, Option]:
         return {knob.name: knob.value for knob in self.knobs}
 
-    @property
+    @cached_property
     def overrides(self) -> dict[str, Option]:
         """The knobs that are not at their defaults. The others follow if their defaults change."""
         return {knob.name: knob.value for knob in self.knobs if knob.value != knob.default}
@@ -75,7 +74,8 @@ class Space:
     def untuned(self) -> Candidate:
         """What `build` uses when there is no record, whichever sketch is being tuned."""
         schedule, knobs = derive(self._outputs, self.target)
-        return Candidate(trace_text(schedule.trace), () if self._sketch else self._free(knobs))
+        self._latest = trace_text(schedule.trace), schedule
+        return Candidate(self._latest[0], () if self._sketch else self._free(knobs))
 
     def freeze_unmeasured_versions(self) -> None:
         """Take out of the space the knobs of the rules' versions that no probe runs.
@@ -141,32 +141,37 @@ class Space:
             return self._latest[1]
         return Schedule(self._outputs, trace=json.loads(trace))
 
-    def features(self, trace: TraceText) -> Vector | None:
-        """The features of a schedule's loop IR, or None if it cannot be lowered.
-
-        Each feature also appears relative to the untuned schedule's. In that form it carries over
-        to other computations.
-        """
-        try:
-            own = self._lowered(self.schedule(trace))
-        except ScheduleError:
-            return None
-        return np.concatenate([own, own - self._untuned_features])
-
-    @cached_property
-    def _untuned_features(self) -> Vector:
-        return self._lowered(derive(self._outputs, self.target)[0])
-
-    def _lowered(self, schedule: Schedule) -> Vector:
-        """With sizes, the features are logarithms averaged over the versions, as the times are."""
-        rows, shares = [], []
-        for state, share in stand_ins(state_for(self.computation, schedule), self.probes):
+    def features(self, trace: TraceText) -> list[tuple[Features, float]]:
+        """Those of each version that some probes run, with its weight. Raises `ScheduleError`."""
+        found = []
+        for state, share in stand_ins(
+            state_for(self.computation, self.schedule(trace)), self.probes
+        ):
             program = program_for(self.computation, state, self.target, False)
             for nest in program.all_nests:
                 refuse_huge_unrolling(nest.body)
-            rows.append(features_of(program, self.target))
-            shares.append(share)
-        return np.asarray(np.average(rows, axis=0, weights=shares), np.float32)
+            found.append((features_of(program, self.target), share))
+        return found
+
+    def estimate(self, trace: TraceText) -> Estimate | None:
+        """What the cost model expects of a schedule, or None if it cannot be lowered."""
+        try:
+            estimate = cost_model(self.target.gpu is not None).estimate(self.features(trace))
+        except ScheduleError:
+            return None
+        # A stage that is inlined, or merged with its producer, runs in a neighbour's nest.
+        nests = dict(estimate.nests)
+        for stage, neighbours in self._neighbours:
+            if hosts := [nests[each] for each in neighbours if each in nests]:
+                nests.setdefault(stage, hosts[0])
+        return replace(estimate, nests=nests)
+
+    @cached_property
+    def _neighbours(self) -> list[tuple[int, list[int]]]:
+        """Each stage with its consumers, from the outputs back, and then with its producers."""
+        state = state_for(self.computation, Schedule(self._outputs))
+        consumers = [(stage, state.consumers(stage)) for stage in reversed(state.stages())]
+        return consumers + [(stage, state.sources(state.plans[stage])) for stage in state.stages()]
 
     def _seen(self, *path: int) -> bool:
         return hash(path) in self._visited
@@ -180,8 +185,7 @@ class Space:
 
 
 def _version_of(knob: Knob) -> str:
-    """The rules name a knob by its version, if it has one, its stage's number and its role."""
-    return ".".join(knob.name.split(".")[:-2])
+    return KnobName.of(knob.name).version
 
 
 def is_ordered(knob: Knob) -> bool:

@@ -114,6 +114,8 @@ class Nest:
     is_update: bool = False  # Whether it writes into what an earlier nest has filled.
     # If it only copies one whole buffer to another, those two. Where they are one, it is skipped.
     copies: tuple[Buffer, Buffer] | None = None
+    # The number of each of its stages, the root's first, with the variables of that stage's loops.
+    stages: Mapping[int, Iterable[Var]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

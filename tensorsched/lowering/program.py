@@ -120,7 +120,7 @@ class _Versions:
                 if earlier is not own:
                     same.update(zip(outputs, earlier, strict=True))
                     continue
-            body = nest_for(state, stage, target, self._checked)[1]
+            geometries, body = nest_for(state, stage, target, self._checked)
             used: list[Buffer] = [*read, *outputs]
             arguments = {x: same[x] for x in used if same.get(x, x) is not x}
             self.made |= dict.fromkeys(x for x in own if x not in self._state.outputs)
@@ -133,9 +133,9 @@ class _Versions:
             if any(each.sizes for each in definitions):
                 pay = costs.threads_pay([state.plans[x] for x in state.inside(stage)], target)
             copies = (same.get(source, source), own[0]) if source else None
-            nests.append(
-                Nest(plan.name, body, arguments, pay, bool(plan.definition.update), copies)
-            )
+            loops = {number: [*each.variables.values()] for number, each in geometries.items()}
+            is_update = bool(plan.definition.update)
+            nests.append(Nest(plan.name, body, arguments, pay, is_update, copies, loops))
         return tuple(nests)
 
 

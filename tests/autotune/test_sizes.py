@@ -102,7 +102,7 @@ def test_knobs_that_no_probe_feels_are_left_out():
 
     changed = [space.at({knob.name: adjacent_options(knob)[0]}) for knob in untuned.knobs]
     assert all(each.trace == untuned.trace or steps(each) != steps(untuned) for each in changed)
-    features = {space.features(each.trace).tobytes() for each in changed}
+    features = {space.estimate(each.trace).seconds for each in changed}
     assert len(features) > len(changed) / 2
 
 
@@ -156,9 +156,8 @@ def test_ranges_from_data_need_an_example(log, rows):
     computation, probes = computation_of(inputs, y), [{"rows": 50}]
     assert {record.status for record in records.find(computation, CPU, log)} == {"ok"}
     assert 800 <= flops_and_bytes(computation, probes).flops < 4000
-    assert np.isfinite(
-        Space(computation, CPU, None, probes).features(json.dumps(result.schedule.trace))
-    ).all()
+    space = Space(computation, CPU, None, probes)
+    assert space.estimate(json.dumps(result.schedule.trace)).seconds < 1e-3
 
 
 def test_made_up_indices_suit_a_table_of_one_row(log):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from autotune.cost_model.features import NAMES, features_of, figures_of
+from autotune.cost_model.features import COSTS, TRAITS, cycles_of, features_of, figures_of
 from tensorsched.language.tensor import computation_of
 from tensorsched.lowering import loop_nests
 from tensorsched.schedule import Schedule
@@ -12,6 +12,10 @@ from tensorsched.target import resolve_target
 from tests.programs import PROGRAMS
 
 TARGET = dataclasses.replace(resolve_target("cpu:x86-64-v3"), threads=4)
+
+
+def figures(inputs, output, schedule, stage=0):
+    return figures_of(loop_nests(computation_of(inputs, output), schedule, TARGET), TARGET)[stage]
 
 
 def matmul_figures(rows, columns, n=512, parts=None):
@@ -24,27 +28,39 @@ def matmul_figures(rows, columns, n=512, parts=None):
     s[c].vectorize(ji)
     if parts:
         s[c].parallel(s[c].split(io, parts=parts)[0])
-    return figures_of(loop_nests(computation_of([a, b], c), s, TARGET), TARGET)
+    return figures([a, b], c, s)
+
+
+def map_figures(body, rows=1):
+    x = ts.placeholder((1024, 1024))
+    y = ts.compute((64, 128), lambda i, j: body(x, i, j))
+    s = Schedule(y)
+    _, _, ii, ji = s[y].tile(*s[y].axes, rows, 8)
+    s[y].unroll(ii)
+    s[y].vectorize(ji)
+    return figures([x], y, s)
+
+
+VECTORS = 64 * 128 // 8
 
 
 def test_a_register_tile_shares_its_loads():
-    figures, turns = matmul_figures(4, 16), 512**3 / (4 * 16)
-    assert set(figures) >= set(NAMES) - {"tasks", "launches", "prefetches"}
-    assert (figures["loads"], figures["broadcasts"]) == (2 * turns, 4 * turns)
-    assert (figures["hot_lanes"], figures["hot_copies"], figures["hot_turns"]) == (8, 8, 512)
-    assert figures["stores"] == 512 * 512 / 8
-    assert figures["spills"] == 0 < matmul_figures(8, 32)["spills"]
+    found, turns = matmul_figures(4, 16), 512**3 / (4 * 16)
+    assert (found["loads"], found["broadcasts"]) == (2 * turns, 4 * turns)
+    assert (found["lanes"], found["copies"], found["inner_turns"]) == (8, 8, 512)
+    assert found["stores"] == 512 * 512 / 8
+    assert found["spills"] == 0 < matmul_figures(8, 32)["spills"]
 
 
-def test_the_estimate_prefers_a_tile_that_fills_the_registers():
-    thin, good, huge = (matmul_figures(*tile)["estimate"] for tile in [(1, 8), (4, 16), (16, 32)])
+def test_the_first_guess_prefers_a_tile_that_fills_the_registers():
+    thin, good, huge = (cycles_of(matmul_figures(*x, n=48)) for x in [(1, 8), (4, 16), (16, 48)])
     assert good < min(thin, huge)
 
 
-def test_data_that_fits_in_a_cache_comes_in_once():
-    assert matmul_figures(4, 16, n=32)["l1_traffic"] == 3 * 32 * 32 * 4
+def test_data_that_fits_in_a_cache_stays_there():
+    assert matmul_figures(4, 16, n=32)["l1_traffic"] == 0
     large = matmul_figures(4, 16)
-    assert large["l3_traffic"] == 3 * 512 * 512 * 4 < large["l2_traffic"] <= large["l1_traffic"]
+    assert large["l3_traffic"] == 0 < 3 * 512 * 512 * 4 < large["l2_traffic"] <= large["l1_traffic"]
 
 
 @pytest.mark.parametrize(("parts", "imbalance"), [(None, 4), (2, 2), (8, 1)])
@@ -52,9 +68,50 @@ def test_idle_threads_show(parts, imbalance):
     assert matmul_figures(4, 16, parts=parts)["imbalance"] == pytest.approx(imbalance)
 
 
+def test_the_unrolled_rows_of_a_stencil_share_their_loads():
+    def body(x, i, j):
+        return x[i, j] + x[i + 1, j] + x[i + 2, j]
+
+    assert map_figures(body)["loads"] == 3 * VECTORS
+    assert map_figures(body, rows=4)["loads"] == 6 / 4 * VECTORS
+
+
+def test_a_clamp_gathers_only_in_the_edge_tiles():
+    found = map_figures(lambda x, i, j: x[i, ts.maximum(j - 1, 0)])
+    assert (found["loads"], found["gathers"], found["edge_gathers"]) == (VECTORS, 0, 64 * 8)
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        (lambda x, i, j: x[i, 3 * j], "shuffles"),
+        (lambda x, i, j: x[i, j // 2], "shuffles"),
+        (lambda x, i, j: x[j, i], "gathers"),
+    ],
+)
+def test_small_strides_are_shuffles_and_large_ones_gathers(body, kind):
+    found = map_figures(body)
+    assert [name for name in ("shuffles", "gathers") if found[name]] == [kind]
+
+
+@pytest.mark.parametrize(("slides", "rows"), [(False, 3 * 64), (True, 66)])
+def test_a_sliding_window_computes_each_row_once(slides, rows):
+    x = ts.placeholder((66, 128))
+    p = ts.compute(x.shape, lambda i, j: x[i, j] * 2)
+    y = ts.compute((64, 128), lambda i, j: p[i, j] + p[i + 1, j] + p[i + 2, j])
+    s = Schedule(y)
+    outer, inner = s[y].split(s[y].axes[0], 64)
+    s[p].compute_at(s[y], inner)
+    if slides:
+        s[p].store_at(s[y], outer)
+    assert figures([x], y, s)["points"] == pytest.approx(rows * 128)
+
+
 @pytest.mark.parametrize("declare", PROGRAMS)
-def test_any_program_gives_a_finite_row(declare):
+def test_any_program_gives_finite_features(declare):
     computation = declare()
     schedule = Schedule([ts.Tensor(array) for array in computation.outputs])
-    row = features_of(loop_nests(computation, schedule, TARGET), TARGET)
-    assert row.shape == (len(NAMES),) and np.isfinite(row).all()
+    found = features_of(loop_nests(computation, schedule, TARGET), TARGET)
+    table = np.hstack([found.counts, found.traits])
+    assert table.shape[1] == len(COSTS) + len(TRAITS)
+    assert np.isfinite(table).all() and (table >= 0).all()

@@ -78,7 +78,7 @@ def simulate(tmp_path, monkeypatch):
     """Runs a search, and tells what it measured, which factors won, and what the log now says."""
     # With a count for its limit, ranking does not depend on the speed of the real machine.
     monkeypatch.setattr(loop, "LEAST_RANKING_SECONDS", math.inf)
-    monkeypatch.setattr(guide, "MOST_LOWERED", 2)
+    monkeypatch.setattr(guide, "MOST_STEPS", 2)
     monkeypatch.setattr(loop, "TRAINING_SHARE", 1)
 
     def run(

@@ -2,6 +2,7 @@ import optuna
 import pytest
 
 import tensorsched as ts
+from autotune.cost_model.correction import Correction
 
 
 def trials_to(run, goal):
@@ -106,14 +107,13 @@ def test_a_near_shape_seeds_the_search(simulate):
     assert simulate(size=300, trials=3).winner == simulate.best
 
 
-def test_an_earlier_run_teaches_the_model(simulate):
-    def error_of_early_predictions(run):
-        early = [r for r in run.records if r.run == run.records[-1].run and r.predicted][:6]
-        return sum(record.seconds for record in early) / len(early)
-
-    untaught = simulate(size=300, trials=20, seed=1)
-    taught = simulate(size=280, trials=20, seed=1)
-    assert error_of_early_predictions(taught) < error_of_early_predictions(untaught)
+def test_an_earlier_run_teaches_the_model(simulate, monkeypatch):
+    taught = []
+    monkeypatch.setattr(Correction, "learn_earlier_run", lambda _, trials: taught.append(trials))
+    first = simulate(size=300, trials=8)
+    simulate(size=280, trials=12)
+    (trials,) = taught
+    assert sorted(x for *_, x in trials) == sorted(r.seconds for r in first.records if not r.final)
 
 
 @pytest.mark.parametrize("sampler", ["TPESampler", "BruteForceSampler"])
