@@ -21,6 +21,7 @@ from autotune.models import profiler
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
+from tensorsched.builder import schedule_for
 from tensorsched.frontends.inspection import BoundKernel
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernels import FusedKernel
@@ -35,6 +36,7 @@ class _Built(NamedTuple):
     computation: Computation
     kernel: Any
     feed: Feed
+    schedule: ts.Schedule | None
 
 
 def run(
@@ -56,7 +58,7 @@ def run(
             given.report_made_up()
             outputs = opened.named_outputs(opened.runner(opened.model)())
         else:
-            computation, kernel, given = _built(spec, log, target)
+            computation, kernel, given, _ = _built(spec, log, target)
             workload = title(computation)
             names = distinct((each.name for each in computation.outputs), "output")
             outputs = dict(zip(names, kernel(*given.arrays.values()), strict=True))
@@ -101,7 +103,7 @@ def _built(spec: Spec, log: Path | None, target: str) -> _Built:
     schedule = schedule_of(found[0], computation) if found else None
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
     kernel = ts.build(inputs, outputs, target=target, schedule=schedule, log=False)
-    return _Built(computation, kernel, given)
+    return _Built(computation, kernel, given, schedule)
 
 
 def _summary(name: str, array: Values) -> dict[str, Any]:
@@ -143,7 +145,7 @@ def profile(spec: Spec, output: Path | None, log: Path | None, target: str, as_j
             workload, made_up, arena_bytes = opened.title, opened.feed.made_up, found.arena_bytes
         else:
             built = _built(spec, log, target)
-            found = profiler.Profile(tuple(profiler.timed([_as_bound_kernel(built, target)])), 0)
+            found = profiler.Profile(profiler.explained([_as_bound_kernel(built, target)]), 0)
             workload, made_up = title(built.computation), built.feed.made_up
     if output:
         found.write_trace(output)
@@ -159,6 +161,8 @@ def profile(spec: Spec, output: Path | None, log: Path | None, target: str, as_j
     _print_kernels(found.kernels, total)
     arena = "" if arena_bytes is None else f", with an arena of {arena_bytes / 1024:,.0f} KiB"
     terminal.say(f"{counted(len(found.kernels), 'kernel')} in {duration(total)}{arena}.")
+    for line in profiler.explanations(found.kernels):
+        terminal.say(printable(line))
     if output:
         terminal.say(f"Wrote {output}, which Perfetto opens.")
 
@@ -176,6 +180,7 @@ def _as_bound_kernel(built: _Built, target: str) -> BoundKernel:
         devices(target)[0].spec.to_string(),
         resolve_target(target),
         functools.partial(built.kernel, *arguments, out=results),
+        lambda: built.schedule or schedule_for(computation, None, resolve_target(target)),
         sizes_of_call(computation, arguments),
     )
 

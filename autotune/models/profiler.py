@@ -7,25 +7,30 @@ import json
 import os
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from autotune.measure import machine
 from autotune.measure.roofline import flops_and_bytes
 from autotune.models.calls import typical_calls
+from autotune.models.reasons import reasons_for
 from tensorsched.frontends import inspection
 from tensorsched.frontends.inspection import BoundKernel, GraphCall
 
 # The model is run for at least this long and this often, and each kernel's median is taken.
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
+# The printed profile gives the reasons only of kernels that take this share of the time.
+_LEAST_EXPLAINED_SHARE = 0.03
 
 
 @dataclass(frozen=True)
 class KernelTime:
     """`bytes` is what a kernel must read and write. `roofline` is the least time that the chip's
-    arithmetic and memory allow, as a share of `seconds`; None on a GPU."""
+    arithmetic and memory allow, as a share of `seconds`; None on a GPU. `reasons` say in words
+    what may keep it from being faster."""
 
     operators: tuple[str, ...]
     device: str
@@ -33,6 +38,7 @@ class KernelTime:
     flops: int
     bytes: int
     roofline: float | None
+    reasons: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Profile:
                 f"{each.bytes / 1024:9,.0f}  {', '.join(each.operators)}"
             )
         last = f"{total * 1e6:10.1f} in all, with an arena of {self.arena_bytes / 1024:,.0f} KiB"
-        return "\n".join([*lines, last])
+        return "\n".join([*lines, last, *explanations(self.kernels)])
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """For Perfetto, in the Trace Event Format: the kernels end to end, a track a device."""
@@ -80,7 +86,34 @@ def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
 def profile_of(calls: Sequence[GraphCall]) -> Profile:
     arena_bytes = max(map(inspection.arena_bytes, calls))
-    return Profile(tuple(timed(inspection.bound_kernels(calls))), arena_bytes)
+    return Profile(explained(inspection.bound_kernels(calls)), arena_bytes)
+
+
+def explained(kernels: Sequence[BoundKernel]) -> tuple[KernelTime, ...]:
+    """Their times, with the reasons for them."""
+    distinct = {(each.key, each.target): each for each in kernels}
+    reasons = {
+        key: reasons_for(each.computation, each.schedule(), each.target, each.sizes)
+        for key, each in distinct.items()
+    }
+    pairs = zip(timed(kernels), kernels, strict=True)
+    return tuple(replace(row, reasons=reasons[each.key, each.target]) for row, each in pairs)
+
+
+def explanations(kernels: Sequence[KernelTime]) -> list[str]:
+    """Lines of text with the reasons of the slowest kernels. Equal kernels come together."""
+    alike: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+    for n, each in enumerate(kernels):
+        alike[each.reasons].append(n)
+    total, lines = sum(each.seconds for each in kernels), []
+    shares = {key: sum(kernels[n].seconds for n in found) / total for key, found in alike.items()}
+    for reasons in sorted(filter(None, alike), key=shares.__getitem__, reverse=True):
+        if shares[reasons] >= _LEAST_EXPLAINED_SHARE:
+            first, *others = alike[reasons]
+            more = f" and {len(others)} like it" if others else ""
+            lines.append(f"Kernel {first}{more}, {shares[reasons]:.0%} of the call, is slowed by:")
+            lines += [f"  {reason}" for reason in reasons]
+    return lines
 
 
 def timed(kernels: Sequence[BoundKernel]) -> list[KernelTime]:

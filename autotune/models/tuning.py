@@ -14,6 +14,7 @@ from autotune.measure.roofline import flops_and_bytes
 from autotune.models.calls import at_each_probe
 from autotune.models.profiler import Profile, profile, timed
 from autotune.models.rematch import rematch
+from autotune.models.structure import search_structure
 from autotune.search.budget import Budget
 from autotune.search.loop import Progress
 from autotune.tuner import search
@@ -41,8 +42,8 @@ _LEAST_SECONDS = 3.0
 _LEAST_EXPECTED_GAIN = 0.05
 # An expected gain below this share of the model's time is not worth a run.
 _NEGLIGIBLE = 0.001
-# The share of the budget that is kept for the rematch.
-_REMATCH_SHARE = 0.15
+# The shares of the budget for the search of layouts and fusion, at most, and for the rematch.
+_STRUCTURE_SHARE, _REMATCH_SHARE = 0.25, 0.15
 # Operations and bytes a second of a generic chip, for a target that cannot be measured here.
 _ASSUMED_FLOPS, _ASSUMED_BANDWIDTH = 1e11, 1e10
 
@@ -92,6 +93,9 @@ def tune_model(
     is_elsewhere = not runs_here(calls)
     if is_elsewhere and cluster is None:
         raise Error("this machine cannot run the model's target. Give cluster=, or tune there.")
+    if cluster is None:
+        allowed = budget.seconds * _STRUCTURE_SHARE / len(calls)
+        calls = [search_structure(call, path, Budget(allowed, None)) for call in calls]
     kernels_of = unrunnable_kernels if is_elsewhere else bound_kernels
     others = (kernel for _, *rest in probed for call in rest for kernel in kernels_of([call]))
     tasks, trials = _tasks(kernels_of(calls), others, is_elsewhere), 0

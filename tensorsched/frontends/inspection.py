@@ -11,19 +11,22 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tensorsched import records
-from tensorsched.builder import Trace, build
+from tensorsched.builder import Trace, build, first_that_fits
 from tensorsched.codegen.module import Module
 from tensorsched.errors import RAISABLE
 from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.jit import Jitted
+from tensorsched.frontends.numpy.tracing import tracing
 from tensorsched.frontends.trees import Examples
-from tensorsched.graph.compiled import Compiled, Part
+from tensorsched.graph.choices import Choices, has_choices, key_of
+from tensorsched.graph.compiled import Compiled, Part, recorded_choices
 from tensorsched.graph.flow import Flow
+from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernel_sizes import with_own_sizes
 from tensorsched.graph.kernels import FusedKernel
@@ -37,6 +40,7 @@ from tensorsched.language.resizing import shapes_at, specialized
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime import stepper
 from tensorsched.runtime.entry import HostArray
+from tensorsched.schedule import Schedule
 from tensorsched.target import Target
 
 if TYPE_CHECKING:
@@ -63,6 +67,17 @@ class GraphCall:
     def has_control_flow(self) -> bool:
         return isinstance(self.computation, Flow)
 
+    @property
+    def choices(self) -> Choices:
+        return self.graph._choices
+
+    @property
+    def kernels(self) -> list[FusedKernel]:
+        return [kernel for part in self.graph._parts for kernel in part.kernels]
+
+    def run(self) -> tuple[Any, ...]:
+        return self.graph._run(*self.arrays)
+
     def allows(self, sizes: Mapping[str, int]) -> bool:
         """Whether the graph is right at these sizes. Its trace may have put limits on them."""
         return self._reach.includes(shapes_at(self.computation.inputs, sizes))
@@ -83,7 +98,7 @@ class BoundKernel:
 
     `arguments` are the values that reach it, or that reach the first kernel with the same `key`.
     `sizes` has the value in this call of each size of `computation`. `repeats` is about how often
-    the loops around it run it.
+    the loops around it run it. `schedule` gives the one that the model's log or the rules have.
     """
 
     kernel: FusedKernel
@@ -93,8 +108,36 @@ class BoundKernel:
     device: str
     target: Target
     run: Callable[[], object]
+    schedule: Callable[[], Schedule]
     sizes: Mapping[str, int] = field(default_factory=dict)
     repeats: int = 1
+
+
+class Structure(NamedTuple):
+    """A graph whose layouts and fusion can be searched, its key, and what a log has for it."""
+
+    traced: Graph
+    key: str
+    target: Target
+    recorded: Choices
+
+
+def structure_of(call: GraphCall, log: records.Log) -> Structure | None:
+    """None unless the call is one straight line of fixed shapes on a CPU, and writes no input."""
+    graph, (part, *others) = call.graph, call.graph._parts
+    traced, options = graph._traced, graph._options
+    is_plain = not (others or part.target.gpu or part._changed or options.debug)
+    if is_plain and isinstance(traced, Graph) and has_choices(traced) and has_choices(graph._graph):
+        recorded = recorded_choices(traced, options._replace(log=log))
+        return Structure(traced, key_of(traced, options.passes), part.target, recorded)
+    return None
+
+
+def with_choices(call: GraphCall, choices: Choices) -> GraphCall:
+    """The same call of another graph, which the model itself does not come to use."""
+    with tracing():  # A user's pass may use NumPy's functions on tensors too.
+        graph = Compiled(call.graph._traced, call.graph._options, choices=choices)
+    return replace(call, graph=graph)
 
 
 def calls_of(
@@ -279,4 +322,8 @@ def _bound(
     own = {size.name: evaluated(as_extent(meaning), sizes) for size, meaning in pairs}
     device = part.segment.device.spec.to_string()
     key = kernel.key(computation)
-    return BoundKernel(kernel, key, computation, None, device, part.target, run, own)
+
+    def schedule() -> Schedule:
+        return first_that_fits(computation, part.target, part.log, lambda trace, plan: plan())
+
+    return BoundKernel(kernel, key, computation, None, device, part.target, run, schedule, own)

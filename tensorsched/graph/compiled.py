@@ -16,6 +16,7 @@ from tensorsched.codegen.emit import Emitted, emit
 from tensorsched.codegen.module import Module
 from tensorsched.errors import Error
 from tensorsched.graph import debug
+from tensorsched.graph.choices import Choices, has_choices, key_of
 from tensorsched.graph.flow import Flow, as_flow, straight, text_of, with_graphs
 from tensorsched.graph.fusion import fused, unfused
 from tensorsched.graph.gpu_program import gpu_program
@@ -58,10 +59,12 @@ class Options(NamedTuple):
 class Part:
     """What one device runs at a stretch. On a processor, that is one module and one call."""
 
-    def __init__(self, segment: Segment, options: Options, changed: Sequence[int] = ()) -> None:
+    def __init__(
+        self, segment: Segment, options: Options, changed: Sequence[int], choices: Choices
+    ) -> None:
         self.segment, self.graph, self._options = segment, segment.graph, options
         self.target, self.log = resolve_target(segment.device.target), options.log
-        self._changed = list(changed)
+        self._changed, self._choices = list(changed), choices
         if self.target.gpu:
             self.graph = without_updates(straight(self.graph, "a GPU"))
 
@@ -71,7 +74,8 @@ class Part:
         graphs = as_flow(self.graph).graphs
         if FUSION not in self._options.passes:
             return [kernel for graph in graphs for kernel in unfused(graph)]
-        return [kernel for graph in graphs for kernel in fused(graph, self.target)]
+        kernels = [kernel for graph in graphs for kernel in fused(graph, self.target)]
+        return self._choices.kernels(graphs[0], kernels) if any(self._choices) else kernels
 
     @property
     def kernels_of_a_call(self) -> list[FusedKernel]:
@@ -96,7 +100,8 @@ class Part:
     def module(self) -> Module:
         # The logs' stamps stand for the records, so a hit needs neither fusion nor a search.
         stamps = [(str(path), stamp_of(path)) for path in records.log_paths(self.log)]
-        how = json.dumps(["graph", FUSION in self._options.passes, stamps, self._changed])
+        fusion = FUSION in self._options.passes and self._choices
+        how = json.dumps(["graph", fusion, stamps, self._changed])
         key = how + text_of(self.graph, lambda graph: module_key(graph, None, self.target, False))
         return cached_module(key, self._compiled)
 
@@ -120,6 +125,7 @@ class Compiled:
     With sizes, the graph is right only where they pass `guard`. Its first outputs are the new
     values of the inputs at the positions `changed`, and a call may write those in place.
     `unrolled` compiles the same function with its loops written out, for the use that it is told.
+    `choices` take the place of those that the log has for the graph.
     """
 
     def __init__(
@@ -129,6 +135,7 @@ class Compiled:
         guard: Expr = TRUE,
         changed: Sequence[int] = (),
         unrolled: Callable[[str], Compiled] | None = None,
+        choices: Choices | None = None,
     ) -> None:
         self._guard, self._unrolled = guard, unrolled
         dump = dumper(as_flow(traced).graphs[-1])
@@ -139,10 +146,13 @@ class Compiled:
         def observe(name: str, graph: Graph) -> None:
             dump(f"{_word(name)}.txt", graph.__str__)
 
-        self._graph = with_graphs(traced, lambda graph: optimized(graph, options.passes, observe))
+        self._choices = recorded_choices(traced, options) if choices is None else choices
+        passes = self._choices.passes(options.passes)
+        self._graph = with_graphs(traced, lambda graph: optimized(graph, passes, observe))
         placed = segments(self._graph, options.target, options.soft_placement)
         changed = () if placed[1:] or options.debug else changed  # Both read the arguments again.
-        self._parts = [Part(segment, options, changed) for segment in placed]
+        choices = self._choices if has_choices(self._graph) and not placed[1:] else Choices()
+        self._parts = [Part(segment, options, changed, choices) for segment in placed]
         if traced.sizes and (self._parts[1:] or self._parts[0].target.gpu):
             raise FixedShapesOnly("code for a GPU, or for several devices, has fixed shapes.")
 
@@ -208,6 +218,14 @@ class Compiled:
         first, *others = runs = [part.loaded() for part in self._parts]
         run = _in_turn(self._graph, [p.segment for p in self._parts], runs) if others else first
         return _watched(run, self._traced, self._unrolled) if self._options.debug else run
+
+
+def recorded_choices(traced: Graph | Flow, options: Options) -> Choices:
+    found = records.graph_records(resolve_target(options.target), options.log)
+    if not found or not isinstance(traced, Graph) or not has_choices(traced):
+        return Choices()
+    key = key_of(traced, options.passes)
+    return Choices.of(next((record.choices for record in found if record.graph == key), {}))
 
 
 def _is_sized_by_data(array: Array) -> bool:

@@ -1,5 +1,6 @@
 """Which record is best for a target."""
 
+import contextlib
 import functools
 import math
 import os
@@ -13,6 +14,7 @@ from tensorsched.ir.expr import Buffer
 from tensorsched.ir.extents import is_fixed
 from tensorsched.language import serial
 from tensorsched.language.definition import Computation
+from tensorsched.records.graphs import GRAPH_FIELD, GraphRecord
 from tensorsched.records.log import LogWarning, load
 from tensorsched.records.places import Log, log_paths
 from tensorsched.records.record import Ranges, Record, isa_of, ranges_of
@@ -26,7 +28,7 @@ _USABLE: list[Standing] = ["own", "other threads", "foreign"]
 _MAX_FILTERS = 4
 
 
-def standing(record: Record, target: Target) -> Standing:
+def standing(record: Record | GraphRecord, target: Target) -> Standing:
     """How a record's machine relates to `target`. A record is usable if that is in `_USABLE`."""
     if record.isa != isa_of(target):
         return "other instructions"
@@ -120,6 +122,25 @@ def find(computation: Computation, target: Target, log: Log = None) -> list[Reco
         return []
     key, ranges = serial.key_of(computation), ranges_of(computation.distinct_sizes)
     return ranked((record for record in candidates if record.key == key), target, ranges)
+
+
+def graph_records(target: Target, log: Log) -> list[GraphRecord]:
+    """The usable records of all graphs, with the nearest machine's first, and of those the latest.
+
+    A log that cannot be read is passed over, since looking for the kernels' records reports it.
+    """
+    found: list[GraphRecord] = []
+    with contextlib.suppress(Error):
+        for path in log_paths(log):
+            found += _graphs_in(path, stamp_of(path))
+    usable = [record for record in found if standing(record, target) in _USABLE]
+    latest = sorted(usable, key=lambda record: record.date)[::-1]
+    return sorted(latest, key=lambda record: _USABLE.index(standing(record, target)))
+
+
+@functools.lru_cache(maxsize=64)
+def _graphs_in(path: Path, stamp: tuple[int, ...]) -> list[GraphRecord]:
+    return load(path, [GRAPH_FIELD]).graphs
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:

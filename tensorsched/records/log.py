@@ -10,7 +10,8 @@ from typing import IO
 from tensorsched import limits
 from tensorsched.errors import ComputeError, Error
 from tensorsched.records import files
-from tensorsched.records.record import LINE_START, NewerVersion, Record, from_line, to_line
+from tensorsched.records.graphs import GraphRecord, any_record_from
+from tensorsched.records.record import LINE_START, Record, to_line
 
 PathLike = str | os.PathLike[str]
 
@@ -23,13 +24,17 @@ class LogWarning(UserWarning):
 class Contents:
     """What a log holds. A line from a newer version has None for its record."""
 
-    entries: list[tuple[bytes, Record | None]] = field(default_factory=list)
+    entries: list[tuple[bytes, Record | GraphRecord | None]] = field(default_factory=list)
     damaged: int = 0
     first_damage: str = ""
 
     @property
     def records(self) -> list[Record]:
-        return [record for _, record in self.entries if record is not None]
+        return [record for _, record in self.entries if isinstance(record, Record)]
+
+    @property
+    def graphs(self) -> list[GraphRecord]:
+        return [record for _, record in self.entries if isinstance(record, GraphRecord)]
 
     @property
     def is_log(self) -> bool:
@@ -52,9 +57,7 @@ class Contents:
     def _add(self, line: bytes) -> str:
         """Add a line's record. If the line is damaged, give the reason instead."""
         try:
-            self.entries.append((line, from_line(line)))
-        except NewerVersion:
-            self.entries.append((line, None))
+            self.entries.append((line, any_record_from(line)))
         except (ValueError, RecursionError, ComputeError) as error:
             ours = type(error) in (ValueError, ComputeError)
             return str(error).rstrip(".")[:200] if ours else "it is cut short, or not JSON"
@@ -100,12 +103,12 @@ def read(path: PathLike) -> list[Record]:
     return load(Path(path)).records
 
 
-def append(path: PathLike, records: Iterable[Record]) -> None:
+def append(path: PathLike, records: Iterable[Record | GraphRecord]) -> None:
     """Add to the log, making it if need be. With no records, this checks that it can be written."""
     lines, refusals = [], []
     for record in records:
         try:
-            lines.append(to_line(record))
+            lines.append(to_line(record) if isinstance(record, Record) else record.to_line())
         except Error as error:
             refusals.append(error)  # The other records are still written.
     with files.opened(Path(path), "extend") as file:

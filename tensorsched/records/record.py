@@ -28,7 +28,11 @@ Ranges = tuple[tuple[int, int, int], ...]
 
 
 class NewerVersion(Error):
-    """A line that a later release wrote."""
+    """A line of a later version than a kernel's record has. `fields` are those of its JSON."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.fields = fields
 
 
 class _Workload(NamedTuple):
@@ -125,15 +129,15 @@ _text = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain)
 def _workload_of(text: bytes) -> _Workload:
     data = json.loads(text)
     if isinstance(data, dict):
-        _refuse_newer(data.get("version"), serial.VERSION)
+        _refuse_newer(data.get("version"), serial.VERSION, {})
     computation = serial.outline(data)
     key, family = serial.key_of(computation), serial.family_of(computation)
     return _Workload(data, key, family, computation.distinct_sizes)
 
 
-def _refuse_newer(version: object, known: int) -> None:
+def _refuse_newer(version: object, known: int, fields: Mapping[str, Any]) -> None:
     if type(version) is int and version > known:
-        raise NewerVersion
+        raise NewerVersion(fields)
 
 
 def _is_amount(value: Any) -> bool:
@@ -155,7 +159,7 @@ def _is_probe(probe: Any, sizes: Sequence[SizeVar]) -> bool:
     )
 
 
-_VALID: dict[str, Callable[[Any], bool]] = {
+VALID_FIELDS: dict[str, Callable[[Any], bool]] = {
     "status": get_args(Status).__contains__,
     "final": lambda final: type(final) is bool,
     "times": lambda times: type(times) is list and all(map(_is_positive, times)),
@@ -191,11 +195,11 @@ def to_line(record: Record) -> bytes:
 def from_line(line: bytes) -> Record:
     """Raises `NewerVersion`, or for a damaged line ValueError, RecursionError or ComputeError."""
     fields, workload = _parse(line)
-    known = {name: value for name, value in fields.items() if name in _VALID}
+    known = {name: value for name, value in fields.items() if name in VALID_FIELDS}
     if not known.keys() >= _REQUIRED:
         raise ValueError(f'"{min(_REQUIRED - known.keys())}" is missing')
     for name, value in known.items():
-        if not _VALID[name](value):
+        if not VALID_FIELDS[name](value):
             raise ValueError(f'"{name}" is not valid')
     if not all(_is_probe(probe, workload.sizes) for probe in known.get("probes", ())):
         raise ValueError('"probes" does not fit the computation\'s sizes')
@@ -213,7 +217,7 @@ def _parse(line: bytes) -> tuple[dict[str, Any], _Workload]:
             return _loads(head + b"}"), _workload_of(tail[:-1])
     fields = _loads(line)
     version = fields.get("record") if isinstance(fields, dict) else None
-    _refuse_newer(version, VERSION)
+    _refuse_newer(version, VERSION, fields)
     if version != VERSION:
         raise ValueError("it is not a record")
     return fields, _workload_of(_text(fields.get("computation")).encode())

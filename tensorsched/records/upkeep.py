@@ -32,6 +32,7 @@ def prune(path: PathLike, *, keep: int = 1) -> Pruned:
     """Keep the best `keep` traces of each computation, range of sizes, chip and thread count.
 
     Records of wrong answers stay, as they bar a trace for good, and so do newer versions' lines.
+    Of a graph's records, the latest stays.
     """
     if keep < 1:
         raise Error(f"keep is {keep}, but must be at least 1.")
@@ -46,11 +47,12 @@ def prune(path: PathLike, *, keep: int = 1) -> Pruned:
             if places[group] < keep and (group, record.steps) not in chosen:
                 places[group] += 1
                 chosen[group, record.steps] = id(record)
-        best = set(chosen.values())
+        graphs = sorted(contents.graphs, key=lambda record: record.date)
+        latest = {(x.graph, x.chip, x.isa, x.threads): id(x) for x in graphs}
+        best = {*chosen.values(), *latest.values()}
+        best |= {id(record) for record in contents.records if record.status == "wrong"}
         lines = dict.fromkeys(
-            line
-            for line, record in contents.entries
-            if record is None or record.status == "wrong" or id(record) in best
+            line for line, record in contents.entries if record is None or id(record) in best
         )
         files.replace(Path(path), file, lines)
     return Pruned(len(lines), len(contents.entries) - len(lines), contents.damaged)

@@ -15,7 +15,7 @@ from tensorsched.language.serial import family_of, key_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-NEWER = b'{"record":2,"anything":"float32[8,8]"}\n'
+NEWER = b'{"record":3,"anything":"float32[8,8]"}\n'
 
 
 def seconds_in(path):

@@ -20,7 +20,7 @@ from tensorsched.graph.passes.winograd import use_winograd
 Pass = Callable[[Graph], Graph]
 Switches = Mapping[str, bool | UserPass]
 
-FUSION = "fusion"
+FUSION, LAYOUT = "fusion", "layout"
 PASSES: dict[str, Pass] = {
     "constant_folding": fold_constants,
     "simplify": simplify,
@@ -28,7 +28,7 @@ PASSES: dict[str, Pass] = {
     "dead_code": drop_dead_results,
     "batch_norm": fold_batch_norm,
     "attention": divide_late,
-    "layout": choose_layouts,
+    LAYOUT: choose_layouts,
     "groups": split_groups,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,

@@ -11,10 +11,11 @@ it is an output. For two convolutions in NCHW:
                                            y[n, c, h, w] = t[n, h, w, c]
 
 The graph's inputs and outputs keep their layouts. A scan or an update is never changed, nor is an
-operator in which several axes index the channels. There is no cost model and no blocked layout.
+operator in which several axes index the channels. There is no blocked layout. The tuner may find
+that some convolutions are better left as they were written.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 from typing import TypeVar
 
@@ -35,7 +36,13 @@ def _moved_last(items: Sequence[_T], position: int) -> tuple[_T, ...]:
     return (*items[:position], *items[position + 1 :], items[position])
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def convolutions_in(graph: Graph) -> list[Definition]:
+    return [stage for stage in graph.definitions if _is_convolution(stage)]
+
+
+def choose_layouts(graph: Graph, kept: Collection[int] = ()) -> Graph:
+    """The convolutions at the positions `kept` stay as they were written."""
+    fixed = {stage for n, stage in enumerate(convolutions_in(graph) if kept else ()) if n in kept}
     # For each view: the array that is stored, and the axis of the view that is last there.
     stored: dict[Buffer, tuple[Array, int]] = {}
 
@@ -45,7 +52,7 @@ def choose_layouts(graph: Graph) -> Graph:
             return Read(array, _moved_last(node.indices, channel))
         return node
 
-    def rule(stage: Definition, wanted: int | None) -> Sequence[Array] | None:
+    def rule(stage: Definition, wanted: int | None, is_fixed: bool) -> Sequence[Array] | None:
         reads = [read for read in reads_in(stage.expressions) if read.buffer in stored]
         channels = {var for read in reads for var in read.indices[stored[read.buffer][1]].vars}
         own = [axis for axis in stage.axes if axis in channels]
@@ -54,7 +61,7 @@ def choose_layouts(graph: Graph) -> Graph:
         if wanted is not None and is_elementwise(stage):
             own = [stage.axes[wanted]]
         stage = changed(stage, bypass_view) if reads else stage
-        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var or stage.update:
+        if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var or stage.update or is_fixed:
             return stage.outputs if reads else None
         channel = stage.axes.index(own[0])
         kind = stage.kind
@@ -71,18 +78,19 @@ def choose_layouts(graph: Graph) -> Graph:
         stored[result] = array, channel
         return result
 
-    editor, wanted = Editor(graph), _wanted_last(graph)
+    editor, wanted = Editor(graph), _wanted_last(graph, fixed)
     for old in graph.definitions:
-        if (arrays := rule(editor.current(old), wanted.get(old.outputs[0]))) is not None:
+        arrays = rule(editor.current(old), wanted.get(old.outputs[0]), old in fixed)
+        if arrays is not None:
             editor.replace(old, arrays)
     return editor.finish()
 
 
-def _wanted_last(graph: Graph) -> dict[Buffer, int]:
+def _wanted_last(graph: Graph, fixed: Set[Definition]) -> dict[Buffer, int]:
     """The channel axis of each convolution's input, and of its element-wise producers."""
     wanted: dict[Buffer, int] = {}
     for stage in reversed(graph.definitions):
-        factors = factors_of(stage) or ()
+        factors = () if stage in fixed else factors_of(stage) or ()
         for image, weights in zip(factors, factors[::-1], strict=True):
             found = [n for n, x in enumerate(image.indices) if x.vars and x.vars <= weights.vars]
             is_image = _has_window(image, stage) and len(found) == 1

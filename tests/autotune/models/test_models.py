@@ -33,7 +33,7 @@ def test_a_profile_as_a_table_and_a_trace(tmp_path):
     assert found.kernels[1].flops == 2 * 8 * 64 * 64 + 8 * 64
     assert found.kernels[1].bytes == W.nbytes + 2 * X.nbytes
     assert all(each.seconds > 0 and 0 < each.roofline <= 1 for each in found.kernels)
-    assert len(str(found).splitlines()) == 6 and "matmul (test_models.py:" in str(found)
+    assert "in all" in str(found).splitlines()[5] and "matmul (test_models.py:" in str(found)
     found.write_trace(tmp_path / "trace.json")
     track, *spans = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert track["args"]["name"].endswith("/device:CPU:0") and len(spans) == 4
