@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError, ScheduleError
@@ -132,18 +133,14 @@ def new_stage(state: State, definition: Definition, scope: str, like: Plan | Non
 
 
 def cache_read(
-    state: State, array: Array, scope: str, digits: Sequence[Digit], readers: Sequence[int]
+    state: State, array: Array, scope: str, digits: Sequence[Digit], readers: Sequence[int | Loop]
 ) -> int:
     """With no `readers` named, all stages that read `array` read the copy."""
     check_digits(digits, array)
-    name = quote(array.name)
-    for reader in set(readers) - state.readers[array]:
-        other = quote(state.stage_names[reader])
-        raise ScheduleError(f"{other} does not read {name}. List only stages that do as readers.")
-    readers = sorted(set(readers) or state.readers[array])
+    name, used = quote(array.name), _axes_by_reader(state, array, readers)
     if array in state.producers and state.update_started_by(state.producers[array]) is not None:
         raise ScheduleError(f"{name} is written in place, so a copy has no use. Try cache_write.")
-    if not readers:
+    if not used:
         raise ScheduleError(f"no stage reads {name}, so a copy has no use. Try cache_write.")
     axes = tuple(Var(f"d{n}", digit.extent(array.shape)) for n, digit in enumerate(digits))
     source = source_indices(digits, axes, len(array.shape))
@@ -152,11 +149,32 @@ def cache_read(
     )
     plan = new_stage(state, Definition(f"{array.name}.{scope}", axes, (padded,)), scope)
     (copy,) = plan.definition.outputs
-    for reader in readers:
-        _redirect(
-            state, reader, [array], lambda r: Read(copy, tuple(d.of(r.indices) for d in digits))
-        )
+
+    def moved(axes: set[Var], read: Read) -> Read:
+        return Read(copy, tuple(d.of(read.indices) for d in digits)) if axes <= read.vars else read
+
+    for reader in sorted(used):
+        _redirect(state, reader, [array], partial(moved, used[reader]))
     return plan.stage
+
+
+def _axes_by_reader(
+    state: State, array: Array, readers: Sequence[int | Loop]
+) -> dict[int, set[Var]]:
+    """For each stage that is to read the copy, the axes that a read must use in order to do so."""
+    used: dict[int, set[Var]] = {}
+    for reader in readers or state.readers[array]:
+        plan = state.plans[reader.stage if isinstance(reader, Loop) else reader]
+        definition, axes = plan.definition, used.setdefault(plan.stage, set())
+        pairs = zip((*plan.axes, *plan.reduce_axes), definition.variables, strict=False)
+        axes.update(axis for loop, axis in pairs if loop is reader)
+        what = f"{quote(plan.name)} does not read {quote(array.name)}"
+        if plan.stage not in state.readers[array]:
+            raise ScheduleError(f"{what}. List only stages that do as readers.")
+        reads = (read for read in reads_in(definition.expressions) if read.buffer is array)
+        if axes and not any(axes <= read.vars for read in reads):
+            raise ScheduleError(f"{what} along all those axes at once. List fewer as readers.")
+    return used
 
 
 def without_reduction(state: State, plan: Plan, step: str) -> Plan:

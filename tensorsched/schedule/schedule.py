@@ -11,7 +11,7 @@ from tensorsched.language.tensor import Tensor, arrays_of, output_arrays
 from tensorsched.language.value import Value, as_value
 from tensorsched.schedule.display import format_schedule
 from tensorsched.schedule.layout import digits_of
-from tensorsched.schedule.stage import AxisLike, Stage, known_array
+from tensorsched.schedule.stage import Axis, AxisLike, Stage, known_array
 from tensorsched.schedule.state import State
 from tensorsched.schedule.trace import replay, specialize, take_step
 from tensorsched.schedule.versions import split_ranges
@@ -80,17 +80,23 @@ class Schedule:
         *,
         scope: str = "local",
         layout: Callable[..., Any] | None = None,
-        readers: Sequence[StageKey] = (),
+        readers: Sequence[StageKey | Axis] = (),
     ) -> Tensor:
         """Add a stage that copies `tensor`, and make its `readers` (all, if none) read the copy.
 
         `layout` maps an element's indices to its place in the copy, which is padded with zeros
         as needed: `lambda k, j: (j // 32, k, j % 32)`. The new stage's axes are the copy's.
+
+        A stage that reads `tensor` in several ways may be named by some of its axes. Then only
+        its reads whose indices use all those axes go to the copy.
         """
         array = known_array(self._state, tensor)
         listed: Sequence[Any] = readers if isinstance(readers, list | tuple) else [readers]
-        stages = [self[reader]._number for reader in listed]
-        made = take_step(self._state, "cache_read", array, scope, digits_of(layout, array), stages)
+        named = [
+            self[Stage(x._state, x._loop.stage)]._own(x) if isinstance(x, Axis) else self[x]._number
+            for x in listed
+        ]
+        made = take_step(self._state, "cache_read", array, scope, digits_of(layout, array), named)
         return Stage(self._state, made).outputs[0]
 
     def cache_write(self, tensor: StageKey, *, scope: str = "local") -> Any:

@@ -74,7 +74,9 @@ class _Script:
         if primitive == "cache_read":
             scope, digits, readers = rest
             layout = _layout(digits, len(first.shape))
-            listed = ", ".join(self._stage(reader) for reader in readers)
+            listed = ", ".join(
+                self._loop(x) if isinstance(x, Loop) else self._stage(x) for x in readers
+            )
             options = f"scope={scope!r}, layout={layout}" + f", readers=[{listed}]" * bool(readers)
             return f"{self._handle}.cache_read({self._names[first]}, {options})"
         if primitive == "cache_write":

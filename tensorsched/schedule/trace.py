@@ -48,7 +48,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "compute_at": (dataflow.compute_at, ("stage", "loop")),
     "compute_root": (dataflow.compute_root, ("stage",)),
     "store_at": (dataflow.store_at, ("stage", "loop")),
-    "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "stages")),
+    "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "readers")),
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
     "rfactor": (partials.rfactor, ("loop",)),
     "online_softmax": (online.online_softmax, ("stage", "count")),
@@ -140,8 +140,8 @@ def _decode(state: State, kind: str, value: Any) -> Any:
         return _number(value, "a size or a distance", 1)
     if kind == "stage":
         return live_stage(state, _number(value, "a stage", 0, len(state.stage_names) - 1))
-    if kind == "stages":
-        return [_decode(state, "stage", each) for each in _items(value, "a list of stages")]
+    if kind == "readers":
+        return [_reader(state, each) for each in _items(value, "a list of stages and axes")]
     if kind == "tensor":
         return state.arrays[_number(value, "a tensor", 0, len(state.arrays) - 1)]
     if kind == "loop":
@@ -177,6 +177,21 @@ def _loop(state: State, value: Any) -> Loop:
         names = ", ".join(quote(each.name) for each in plan.loops) or "none"
         note = state.removal_notes.get(loop, "was fused")
         raise ScheduleError(f"{state.describe(loop)} {note}. Its loops are now: {names}.")
+    return loop
+
+
+def _reader(state: State, value: Any) -> int | Loop:
+    """A stage, or one of its declared axes. That may have been split or fused since."""
+    is_axis = isinstance(value, list | tuple)
+    stage, number = _items(value, "an axis", 2, 2) if is_axis else (value, 0)
+    plan = state.plans[_decode(state, "stage", stage)]
+    if not is_axis:
+        return plan.stage
+    loop = plan.history[_number(number, "a loop", 0, len(plan.history) - 1)]
+    if loop not in (*plan.axes, *plan.reduce_axes):
+        raise ScheduleError(
+            f"{state.describe(loop)} does not index a read. Name one of .axes or .reduce_axes."
+        )
     return loop
 
 

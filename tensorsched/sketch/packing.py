@@ -8,9 +8,10 @@ that is 16 columns wide:
                                        C[i, j] += A[i, k] * B.local[j // 16, k, j % 16]
 
 A constant is packed once, at build time. Any other operand is usually packed a block at a time, by
-the task that uses it. Only one operand is packed, and only if the column variable alone is one of
-its indices, which rules out `x[j + k]`. If the lanes are contiguous already, the copy is skipped
-when the operand is one panel, when the terms are few, or when too few rows would reuse it.
+the task that uses it, even if the same array is also the other operand. Only one operand is packed,
+and only if the column variable alone is one of its indices, which rules out `x[j + k]`. If the
+lanes are contiguous already, the copy is skipped when the operand is one panel, when the terms are
+few, or when too few rows would reuse it.
 """
 
 from typing import Any
@@ -47,7 +48,7 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
         # The copy has up to two more axes than its source.
         if not tiling.can_pack(read) or len(read.indices) + 2 > limits.RANK:
             continue
-        if read.buffer in loops.local and not is_read_once(loops, read):
+        if read.buffer in loops.local and not sole_reader(loops, read):
             continue
         if stride(read, tiling.columns) != 1 or tiling.instruction:
             return read
@@ -67,13 +68,19 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
     return None
 
 
-def is_read_once(loops: StageLoops, read: Read) -> bool:
-    """Whether the stage has no other read of the same buffer.
+def sole_reader(loops: StageLoops, read: Read) -> list[Stage | Axis] | None:
+    """The `readers` with which `cache_read` redirects this read of a buffer and no other, if any.
 
-    `cache_read` redirects all of them, so a copy of one block would have to cover the others too.
+    In `a @ a` those are the panel's axes. Without them, the copy would have to serve all the reads.
     """
-    reads = reads_in(loops.definition.expressions)
-    return sum(each.buffer is read.buffer for each in reads) == 1
+    definition, stage = loops.definition, loops.stage
+    others = [each for each in loops.all_reads if each.buffer is read.buffer]
+    if len(others) == 1:
+        return [stage]
+    if [each for each in others if read.vars <= each.vars] != [read]:
+        return None
+    pairs = zip((*stage.axes, *stage.reduce_axes), definition.variables, strict=False)
+    return [axis for axis, var in pairs if var in read.vars]
 
 
 def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tensor:
@@ -102,13 +109,14 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
     if context.packings is not None and read.buffer in context.constant:
         earlier = context.packings.setdefault(read.buffer, packing)
         packing = earlier if earlier is tiling.packing else packing
-    source_tensor = Tensor(read.buffer)
-    copy = context.schedule.cache_read(source_tensor, layout=packing.layout, readers=[loops.stage])
+    source_tensor, readers = Tensor(read.buffer), sole_reader(loops, read) or [loops.stage]
+    copy = context.schedule.cache_read(source_tensor, layout=packing.layout, readers=readers)
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)
     if at:
         stage.compute_at(*at)
+    is_private = is_private and read.buffer not in context.definition(loops.number).inputs
     if is_private and max(x.depth for x in context.definition(source).results) < _MAX_INLINED_DEPTH:
         context.stage(source).inline()  # The operand is then computed as it is packed.
     _schedule_copy(StageLoops(context, stage._number), group)

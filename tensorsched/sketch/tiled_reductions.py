@@ -22,7 +22,7 @@ from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
 from tensorsched.sketch.blocking import choose_blocks
 from tensorsched.sketch.elementwise import schedule_elementwise
-from tensorsched.sketch.packing import AttachPoint, is_read_once, pack, panel_to_pack
+from tensorsched.sketch.packing import AttachPoint, pack, panel_to_pack, sole_reader
 from tensorsched.sketch.register_tile import Tile, Tiling, choose_tile
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 
@@ -99,7 +99,7 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
 
 def _is_packed_whole(loops: StageLoops, panel: Read) -> bool:
     """Whether the whole operand is packed before the nest starts, and not block by block."""
-    return panel.buffer in loops.context.constant or not is_read_once(loops, panel)
+    return panel.buffer in loops.context.constant or not sole_reader(loops, panel)
 
 
 def _place_microkernel(

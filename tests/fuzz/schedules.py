@@ -273,6 +273,9 @@ class Steps:
             cut, *digits = dice.shuffled(axes)
             digits += [f"{cut} // {n}", f"{cut} % {n}"] if dice.chance(70) else [cut]
             call += f", layout=lambda {', '.join(axes)}: ({', '.join(dice.shuffled(digits))})"
+        if (stage.axes or stage.reduce_axes) and dice.chance(15):
+            at = dice.below(len(stage.axes) + len(stage.reduce_axes))
+            return f"{call}, readers=[(*t.axes, *t.reduce_axes)[{at}]])"
         return f"{call}, readers=[t])" if dice.chance(70) else f"{call})"
 
     def cache_write(self, stage):

@@ -182,6 +182,16 @@ def test_cache_read_for_some_readers():
     assert_nest(x, str(x.s))
 
 
+def test_cache_read_for_one_of_a_stages_reads():
+    A = ts.placeholder((9, 9), name="A")
+    x = scheduled([A], ts.ops.matmul(A, A, name="C"))
+    _, j, k = x.s[x.C].loops
+    x.s[x.C].split(j, 4)
+    x.s.cache_read(A, readers=[j, k])
+    assert "A[i, k] * A.local[k, j]" in str(x.s)
+    assert_nest(x, str(x.s))
+
+
 def test_cache_write():
     x = matmul()
     jo, _ = x.s[x.C].split(x.j, 8)

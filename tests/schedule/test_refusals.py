@@ -55,6 +55,8 @@ REFUSALS = {
         "s[C].inline()": r"it is an output.*s.cache_write\(C\)",
         "s[C].compute_at(s[C], i)": "it is an output",
         "s.cache_read(C)": "no stage reads C.*cache_write",
+        "s.cache_read(A, readers=[i, j])": "C does not read A along all those axes",
+        "parts = s[C].split(i, 2); s.cache_read(A, readers=parts)": "Name one of .axes",
         "s.cache_read(A, scope='fast')": "expected a scope: local, shared, global",
         "s.cache_read(A, layout=lambda i: i)": "a function of 2 indices",
         "s.cache_read(A, layout=lambda i, k: (i + k, k))": r"has the index i0 \+ i1.*as in lambda",

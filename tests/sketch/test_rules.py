@@ -57,6 +57,14 @@ def test_a_users_contraction_is_tiled_as_a_product_is():
     assert {"cache_read", "compute_at", "parallel", "unroll"} <= set(steps(derived(nearest)[0]))
 
 
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ik,jk->ij", "ki,kj->ij"])
+def test_one_array_as_both_operands_is_packed_as_two_are(subscripts):
+    a, b = operands((300, 300), (300, 300))
+    one, two = (derived(ops.einsum(subscripts, a, other)) for other in (a, b))
+    assert (steps(one[0]), one[1]) == (steps(two[0]), two[1])
+    assert program([a], ops.einsum(subscripts, a, a)).temporaries == ()
+
+
 def test_a_dense_layer_is_one_nest_with_its_weights_packed_at_build_time():
     x, weights = ts.placeholder((64, 200)), ts.constant(np.ones((200, 300), "float32"))
     made = program([x], ops.gelu(ops.matmul(x, weights)))

@@ -29,7 +29,6 @@ from tensorsched.schedule.threads import WARP
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import transposed_read
 from tensorsched.sketch.groups import is_contraction
-from tensorsched.sketch.packing import is_read_once
 from tensorsched.sketch.splitting import MAX_TERMS, factor_out
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
 
@@ -101,7 +100,8 @@ def stage_in_shared(loops: StageLoops, read: Read, at: Axis, threads: int) -> St
 
 def can_stage(loops: StageLoops, read: Read) -> bool:
     """Whether the part of an operand that a block reads is a box that can be copied."""
-    return is_read_once(loops, read) and not any(x.reads for x in read.indices)
+    is_read_once = sum(each.buffer is read.buffer for each in loops.all_reads) == 1
+    return is_read_once and not any(x.reads for x in read.indices)
 
 
 def map_to_threads(loops: StageLoops, threads: int = THREADS) -> None:
