@@ -40,6 +40,11 @@ _calls_under_way: set[object] = set()
 # one of LLVM's own locks, so the child leaves compiling to a fresh process.
 _was_interrupted = False
 
+# LLVM 22 looks for checksums in every short loop, in a time that is exponential in the length of a
+# chain of selects, such as an unrolled running maximum. An unknown option would end the process.
+if llvm.llvm_version_info[0] == 22:
+    llvm.set_option("tensorsched", "-disable-loop-idiom-hashrecognize")
+
 
 def compile_object(llvm_ir: str, target: Target) -> bytes:
     """A position-independent ELF object."""
