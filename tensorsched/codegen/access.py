@@ -122,12 +122,16 @@ class Memory:
             if is_strided:
                 columns.setdefault((read.buffer, access._replace(shift=0)), {})[access.shift] = read
         for (buffer, access), found in columns.items():
-            count = shuffles.BLOCK_BYTES // buffer.dtype.bytes
-            if lane.extent < count or (access.offsets and len(set(access.offsets)) < lane.extent):
+            if access.offsets and len(set(access.offsets)) < lane.extent:
                 continue
-            for shift in sorted(found):
-                if all(shift + n in found for n in range(count)):
-                    block = [found.pop(shift + n) for n in range(count)]
+            most = min(shuffles.BLOCK_BYTES // buffer.dtype.bytes, lane.extent)
+            # A read with a short stride is better picked from whole vectors than from a part block.
+            is_near = (
+                access.offsets
+                and abs(access.offsets[1] - access.offsets[0]) <= shuffles.WIDEST_SPAN
+            )
+            for shift, block in shuffles.neighbours(found, most).items():
+                if not is_near or len(block) * buffer.dtype.bytes == shuffles.BLOCK_BYTES:
                     self._blocks |= dict.fromkeys(block, (access._replace(shift=shift), block))
 
     def _load_block(self, place: Read) -> Val:
@@ -140,7 +144,7 @@ class Memory:
             rows = [(start, x if on else spare) for x, on in pairs]
         else:
             rows = [(self._row(start, element, access, n), 0) for n in range(len(access.active))]
-        vectors = shuffles.transposed(self.code, rows, element, size)
+        vectors = shuffles.transposed(self.code, rows, element, size, len(block))
         for read, vector in zip(block, vectors, strict=True):
             if read is not place:
                 is_bool = read.dtype is BOOL

@@ -1,12 +1,15 @@
 """Replaces gathers by plain loads and shuffles, where each lane's offset is a constant."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from tensorsched.codegen.text import Code, Val, vector_type
 
 # With more vectors than this to pick from, a gather is no slower.
 WIDEST_SPAN = 4
 BLOCK_BYTES = 16
+
+_Item = TypeVar("_Item")
 
 
 def load(code: Code, pointer: Val, element: str, size: int, lanes: int, shift: int = 0) -> Val:
@@ -62,13 +65,26 @@ def joined(code: Code, parts: list[Val]) -> Val:
     return parts[0]
 
 
-def transposed(code: Code, rows: Sequence[tuple[Val, int]], element: str, size: int) -> list[Val]:
-    """One vector for each column n of a 16-byte block, with `pointer[offset + n]` in each lane,
-    given a pointer and an offset for each.
+def neighbours(columns: Mapping[int, _Item], most: int) -> dict[int, list[_Item]]:
+    """Runs of consecutive columns, by their first. Each is a power of two from 2 to `most` long."""
+    found, left = {}, dict(columns)
+    for start in sorted(columns):
+        count = most
+        while count > 1 and not all(start + n in left for n in range(count)):
+            count //= 2
+        if count > 1:
+            found[start] = [left.pop(start + n) for n in range(count)]
+    return found
+
+
+def transposed(
+    code: Code, rows: Sequence[tuple[Val, int]], element: str, size: int, count: int
+) -> list[Val]:
+    """One vector for each of `count` columns n, with `pointer[offset + n]` in each lane, given a
+    pointer and an offset for each. The columns take up to 16 bytes.
 
     Shuffles are cheapest within 16-byte blocks, so the loads put each row into its block.
     """
-    count = BLOCK_BYTES // size
     vectors = [
         joined(code, [load(code, at, element, size, count, row) for at, row in rows[n::count]])
         for n in range(count)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from tensorsched.codegen.access import Memory
 from tensorsched.codegen.arena import rounded_up
+from tensorsched.codegen.column_stores import ColumnStores
 from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import NO_LANE
@@ -166,6 +167,7 @@ class _Writer(Writer):
             # Interleave only as many chains as leave registers for constants and temporaries.
             chains = self.unit.target.vector_registers // 4
             is_free = written.isdisjoint(r.buffer for r in reads_in(_values_of(statements)))
+            stores = ColumnStores(self.memory, () if self._nest.is_update else statements)
             for n, stmt in enumerate(statements):
                 if is_free and reads and n % chains == 0:
                     batch = _values_of(statements[n : n + chains])
@@ -173,7 +175,7 @@ class _Writer(Writer):
                 if isinstance(stmt, Store):
                     results = [values(value) for value in stmt.values]
                     for place, result in zip(stmt.places, results, strict=True):
-                        self.memory.store(place, result, stmt.streaming)
+                        stores.store(place, result, stmt.streaming)
                     values.stored()
                 elif isinstance(stmt, Prefetch):
                     self.memory.prefetch(stmt.place)

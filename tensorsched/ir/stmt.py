@@ -25,6 +25,10 @@ class Accumulator(Buffer):
     """A reduction's running totals, which LLVM can keep in registers once loops are unrolled."""
 
 
+class ScanState(Accumulator):
+    """A scan's previous elements. Unlike totals, they must be rounded just as the step says."""
+
+
 class Shared(Buffer):
     """A buffer in a GPU's shared memory, which all the threads of a block see."""
 

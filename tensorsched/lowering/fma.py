@@ -43,7 +43,7 @@ def _fused(is_safe: Callable[[Expr, Expr], bool], node: Expr) -> Expr:
 
 
 def _is_total(node: Expr) -> bool:
-    return isinstance(node, Read) and isinstance(node.buffer, Accumulator)
+    return isinstance(node, Read) and type(node.buffer) is Accumulator
 
 
 def _is_reduction_step(product: Expr, addend: Expr) -> bool:

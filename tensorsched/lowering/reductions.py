@@ -63,7 +63,7 @@ def reduction_loops(
     # Each lane of each vector of a vectorized reduction loop has a partial total of its own.
     spread = inner[-2:] if plan.vector_loop and plan.vector_loop.is_reduction else ()
     tile = [each for each in inner if not each.is_reduction and each not in plan.bound]
-    totals = _buffers(stage, Accumulator, "total", [*tile, *spread])
+    totals = state_buffers(stage, Accumulator, "total", [*tile, *spread])
     start = stage.plain_loops([*tile, *spread], Store(totals, reduction.monoid.identity))
     steps = [start, add_terms(inner, totals)]
     accumulators = tuple(total.buffer for total in totals)
@@ -92,7 +92,7 @@ def reduction_loops(
     is_contended = is_short and any(plan.kind(each) == "parallel" for each in outer[:at])
     if plan.streaming or not same_types or is_contended or _is_scattered(stage):
         apart = [x for x in plan.order[at:] if not x.is_reduction and x not in plan.bound]
-        saved = _buffers(stage, Buffer, "saved", apart)
+        saved = state_buffers(stage, Buffer, "saved", apart)
         scratch = tuple(place.buffer for place in saved)
     first = make.all_of(index.less(variables[each], 1) for each in passes)
     last = make.all_of(index.at_most(stage.trips[x] - 1, variables[x]) for x in passes)
@@ -146,7 +146,7 @@ def _divide_loops(stage: LoopBuilder) -> tuple[tuple[Loop, ...], tuple[Loop, ...
     return order[:cut], order[cut:]
 
 
-def _buffers(
+def state_buffers(
     stage: LoopBuilder, kind: type[Buffer], role: str, loops: Sequence[Loop]
 ) -> tuple[Read, ...]:
     """For each component of the state, the current element of a buffer that `loops` index."""

@@ -13,6 +13,7 @@ from tensorsched.language.kinds import Map, Reduction, Scan, Update
 from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.reductions import accumulate, reduction_loops
+from tensorsched.lowering.scans import reading_the_output, scan_in_registers
 
 
 def nest_statement(nest: NestLayout) -> Stmt:
@@ -32,7 +33,7 @@ class StageBuilder(LoopBuilder):
             case Reduction():
                 return self._reduction(kind)
             case Scan():
-                return self._map(self._scan_results(kind))
+                return self._scan(kind)
             case Update():
                 return self._update(kind)
             case _:
@@ -45,6 +46,9 @@ class StageBuilder(LoopBuilder):
 
     def _reduction(self, reduction: Reduction) -> Stmt:
         return reduction_loops(self, reduction, partial(accumulate, self, reduction))
+
+    def _scan(self, scan: Scan) -> Stmt:
+        return scan_in_registers(self, scan) or self._map(reading_the_output(self.definition, scan))
 
     def _update(self, update: Update) -> Stmt:
         (output,), mask, guard = self.definition.outputs, update.mask, self.element_guard
@@ -61,14 +65,3 @@ class StageBuilder(LoopBuilder):
         place = Read(output, tuple(target), make.op("and", inside, mask))
         body = block([faults, Store((place,), (value,))])
         return self.scheduled_loops(self.plan.order, body, guard)
-
-    def _scan_results(self, scan: Scan) -> Sequence[Expr]:
-        """A scan runs like a map whose results read the stage's own previous element."""
-        definition = self.definition
-        axes, step = list[Expr](definition.axes), definition.axes[scan.scan_axis]
-        axes[scan.scan_axis] = index.sub(step, 1)
-        previous = [
-            make.select(index.less(step, 1), initial, Read(array, tuple(axes)))
-            for initial, array in zip(scan.initial, definition.outputs, strict=True)
-        ]
-        return substitute(definition.results, dict(zip(scan.state, previous, strict=True)))

@@ -17,6 +17,7 @@ from tensorsched.sketch.inlining import inline_stages
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
 from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
+from tensorsched.sketch.scans import tile_rows
 from tensorsched.sketch.splitting import split_reduction
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 from tensorsched.sketch.tiled_reductions import EnclosingLoop, schedule_tiles
@@ -154,6 +155,8 @@ def _piece_size(
     unit = MIN_PIECE_ROWS if has_contraction else 1
     if shared[-1] is anchor.spatial[-1]:  # The cut crosses the rows, so keep cache lines whole.
         unit = max(anchor.lanes, costs.CACHE_LINE // output.dtype.bytes)
+    else:  # A scan along the rows needs enough of them for its lanes.
+        unit = max(unit, *(tile_rows(anchor.context.definition(x), target) for x in group.axes))
     stored = sum(array.bytes for array in local) + output.bytes
     # The rest of the cache is left for the inputs, and for a contraction's packed operand.
     room = target.l2_bytes // 4 if has_contraction else target.l1_bytes // 2

@@ -27,6 +27,7 @@ from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import may_write_over, reshaped_from
 from tensorsched.lowering import costs
 from tensorsched.sketch.context import Context
+from tensorsched.sketch.scans import is_one_row
 from tensorsched.sketch.updates import vector_axis
 
 # The size of a merged expression is capped, so that a long chain is scheduled in linear time.
@@ -43,8 +44,8 @@ _STORE_COST_IN_STENCILS = 16.0
 _SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
 # A guard costs something only in the edge tiles, unless it differs between the lanes of a vector.
 _GUARD_COST, _LANE_GUARD_COST = 0.06, 2.0
-# An update that is not vectorized would do more operations than this faster in a stage that is, if
-# it has enough points.
+# An update or a scan that is not vectorized would do more operations than this faster in a stage
+# that is, if it has enough points.
 _SCALAR_OPERATIONS, _LEAST_VECTORIZED_POINTS = 3, 64
 
 
@@ -94,7 +95,7 @@ class _Writes:
         context = self._context
         producer, consumers = context.definition(number), context.state.consumers(number)
         for consumer in map(context.definition, consumers):
-            is_scalar = consumer.update and vector_axis(consumer) is None
+            is_scalar = is_one_row(consumer) or (consumer.update and vector_axis(consumer) is None)
             is_costly = is_scalar and costs.arithmetic(producer.results) > _SCALAR_OPERATIONS
             if is_costly and costs.points(consumer) >= _LEAST_VECTORIZED_POINTS:
                 return True

@@ -18,7 +18,6 @@ from typing import Any
 
 from tensorsched import limits
 from tensorsched.ir.expr import Read
-from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs

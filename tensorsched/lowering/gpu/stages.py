@@ -8,10 +8,11 @@ from tensorsched.ir.expr import FALSE, ZERO, Expr, Read
 from tensorsched.ir.stmt import NOTHING, Barrier, Stmt, Store, block, map_expressions, when
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array, combine
-from tensorsched.language.kinds import Reduction
+from tensorsched.language.kinds import Reduction, Scan
 from tensorsched.lowering.gpu.layout import KernelLayout
 from tensorsched.lowering.gpu.warps import combine_threads, multiply_tiles
 from tensorsched.lowering.reductions import reduction_loops
+from tensorsched.lowering.scans import reading_the_output
 from tensorsched.lowering.stages import StageBuilder
 from tensorsched.schedule.plan import Loop
 from tensorsched.schedule.regions import Geometry
@@ -65,6 +66,9 @@ class ThreadBuilder(StageBuilder):
     def _reduction(self, reduction: Reduction) -> Stmt:
         add_terms = partial(self._accumulate, reduction)
         return reduction_loops(self, reduction, add_terms, partial(self._combine, reduction))
+
+    def _scan(self, scan: Scan) -> Stmt:
+        return self._map(reading_the_output(self.definition, scan))
 
     def _accumulate(
         self, reduction: Reduction, inner: Sequence[Loop], totals: tuple[Read, ...]
