@@ -25,7 +25,7 @@ moves with the outer loops, and nothing from there on is computed.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
@@ -146,9 +146,10 @@ class Geometry:
         definition = self.plan.definition
         # A read in a reduction's results is needed wherever the terms end.
         finishing = reads_in(definition.results) if definition.reduction else ()
+        spans_of = cache(lambda x: self._spans(x, position, fixed))  # A stencil repeats indices.
         for read in reads_in(definition.expressions):
             if read.buffer in arrays:
-                spans = (self._spans(x, position, fixed) for x in read.indices)
+                spans = map(spans_of, read.indices)
                 stops = (self._stop(x, position, fixed, read in finishing) for x in read.indices)
                 yield tuple(
                     (replace(steady, stop=stop), replace(tight, stop=stop))
@@ -219,6 +220,14 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
     taken: set[str] = set()
     for stage in reversed(state.in_order([root], set(state.inside(root)))):
         plan = state.plans[stage]
+        # The rules ask after each stage of a nest in turn, so what has not changed is kept.
+        around = [*state.consumers(stage), plan.computed_at.stage] if plan.computed_at else []
+        key = plan, *(found[each] for each in around)
+        if not (refine or plan.is_shared) and (known := state.geometries.get(key)):
+            found[stage] = known
+            threads.update(known.variables[loop] for loop in plan.on_threads)
+            taken.update(var.name for var in known.variables.values())
+            continue
         definition = plan.definition
         region = tuple(Span(ZERO, size) for size in definition.shape)
         enclosing: frozenset[Var] = frozenset()
@@ -244,6 +253,8 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         variables = {x: Var(_fresh_name(x, plan, taken), trips[x]) for x in plan.order}
         threads.update(variables[loop] for loop in plan.on_threads)
         found[stage] = Geometry(plan, region, extents, variables, enclosing, step)
+        if not refine:
+            state.geometries[key] = found[stage]
     return found
 
 

@@ -48,6 +48,8 @@ class State:
         self.is_version = False
         # In a resized state, what became of each array that the user holds.
         self.resized_arrays: dict[Buffer, Array] = {}
+        # What `regions.infer` has found, by a plan and the geometries that it depends on.
+        self.geometries: dict[tuple[object, ...], Any] = {}
         self._journal: list[tuple[int, Plan | None]] = []
         self._depth = 0
         for definition in definitions_of(outputs):
