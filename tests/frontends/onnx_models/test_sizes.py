@@ -60,13 +60,14 @@ def test_a_warning_names_the_node_that_needs_a_number():
         onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18]>
         total (float[2] start, float[steps, 2] x) => (float[2] y) {
-            [adder] y = Scan<num_scan_inputs = 1, body = add (a, b) => (c) { c = Add(a, b) }>(
-                start, x
-            )
+            [cutter] rows = SplitToSequence(x)
+            joined = ConcatFromSequence<axis = 0>(rows)
+            sums = Einsum<equation = "ij->j">(joined)
+            y = Add(start, sums)
         }
     """)
     )
-    with pytest.warns(RuntimeWarning, match="adder") as seen:
+    with pytest.warns(RuntimeWarning, match="cutter") as seen:
         totals = [model(np.zeros(2, "float32"), np.ones((n, 2), "float32"))[0] for n in (2, 3, 4)]
     assert totals == [2, 3, 4] and len(seen) == 1
 

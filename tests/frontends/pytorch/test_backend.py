@@ -182,7 +182,6 @@ LEFT = {
     "aten.native_dropout": lambda x: F.dropout(x + 1) + torch.randn_like(x) * F.dropout(x),
     "where a tensor lies": lambda x: x[1:].as_strided((2,), (1,), 1) * 2,
     "bounds that are floats": lambda x: x + torch.arange(-0.9, 3, dtype=torch.int32),
-    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,)) * 2,
 }
 
 
