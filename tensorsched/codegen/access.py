@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from functools import cache
 
 from tensorsched.codegen import shuffles
+from tensorsched.codegen.interleaving import Weave, weaves_in
 from tensorsched.codegen.lanes import Access, access_of
+from tensorsched.codegen.permutes import load_nearby
+from tensorsched.codegen.shuffles import aligned
 from tensorsched.codegen.text import Code, Val, literals, memory_type
 from tensorsched.codegen.unit import ZERO_BYTES, ZEROS, Unit
 from tensorsched.codegen.values import Values
@@ -27,6 +30,7 @@ class Memory:
         self.streamed = False
         self._access_of = cache(access_of)  # A tile's totals recur in every statement.
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
+        self._weaves: dict[Read, Weave] = {}
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
         pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
@@ -93,12 +97,14 @@ class Memory:
             if is_whole and (ways := shuffles.runs_in(access.offsets)):
                 return shuffles.interleaved(code, start(0), element, size, access.offsets, ways)
         mask = self._mask(access, *conditions)
+        is_masked = access.is_contiguous and self._has_masked_moves(size, storing=False)
+        if not is_masked and (got := load_nearby(self.values, self.pointers, place, access, mask)):
+            return got
         if access.offsets and access.is_contiguous:
             first = self.address(buffer, access, access.offsets[0])
-            loaded = code.call("llvm.masked.load", zeros, _aligned(first, size), mask, zeros)
+            loaded = code.call("llvm.masked.load", zeros, aligned(first, size), mask, zeros)
             return _fenced(code, loaded, size) if self.target.has("avx512f") else loaded
-        pointers = self._lane_addresses(buffer, access)
-        return code.call("llvm.masked.gather", zeros, _aligned(pointers, size), mask, zeros)
+        return shuffles.gathered(code, self._lane_addresses(buffer, access), zeros, size, mask)
 
     def find_transposes(self, reads: Sequence[Read]) -> None:
         """Finds strided reads of neighbouring columns. Loading those as a block and transposing
@@ -162,12 +168,25 @@ class Memory:
         pointer = self.code.offset(start, element, self.values(offset))
         return pointer if mask is TRUE else self.code.select(self.values(mask), pointer, ZEROS)
 
+    def find_weaves(self, places: Sequence[Read]) -> None:
+        """Finds the stores that can be interleaved, among some whose order does not matter."""
+        lane = self.values.lane
+        self._weaves = weaves_in([(each, self._access_of(each, lane)) for each in places])
+
     def store(self, place: Read, value: Val, streaming: bool) -> None:
-        code, buffer, access = self.code, place.buffer, self._access_of(place, self.values.lane)
+        code, lane = self.code, self.values.lane
+        lanes = value.lanes or self.values.lanes_of(place)
+        value = code.splat(code.convert("zext", value, memory_type(place.dtype)), lanes)
+        stores = [(self._access_of(place, lane), value)]
+        if weave := self._weaves.get(place):
+            stores = weave.add(code, place, value, lane)
+        for access, vector in stores:
+            self._store(place.buffer, access, vector, streaming)
+
+    def _store(self, buffer: Buffer, access: Access, value: Val, streaming: bool) -> None:
         if access.everywhere is FALSE or not any(access.active):
             return
-        size, lanes = place.dtype.bytes, value.lanes or self.values.lanes_of(place)
-        value = code.splat(code.convert("zext", value, memory_type(place.dtype)), lanes)
+        code, size, lanes = self.code, buffer.dtype.bytes, value.lanes
         allowed = None if access.everywhere is TRUE else self.values(access.everywhere)
         with code.only_if(allowed), self.values.scope():
             if not lanes:
@@ -176,7 +195,7 @@ class Memory:
                 first = self.address(buffer, access, access.offsets[0])
                 self._store_vector(first, value, size, access, self._streams(buffer, streaming))
             else:
-                pointers = _aligned(self._lane_addresses(buffer, access), size)
+                pointers = aligned(self._lane_addresses(buffer, access), size)
                 mask = self._mask(access, access.varying)
                 code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
 
@@ -202,12 +221,12 @@ class Memory:
             self._store_prefix(first, value, size, count)
         else:
             mask = self._mask(access, access.varying)
-            code.do(f"call void @llvm.masked.store({value}, {_aligned(first, size)}, {mask})")
+            code.do(f"call void @llvm.masked.store({value}, {aligned(first, size)}, {mask})")
 
     def _prefix(self, access: Access) -> Val | None:
-        """If sizes decide the mask, and it holds in the first so many lanes, how many."""
+        """If the mask holds in the first so many lanes, how many."""
         lane, count = self.values.lane, index.as_index(sum(access.active))
-        if not access.varying.sizes or not all(access.active[: count.lo]):
+        if access.varying.reads or not all(access.active[: count.lo]):
             return None
         for part in make.conjuncts(access.varying):
             if not is_op(part, "nonneg") or index.stride(part.args[0], lane) != -1:
@@ -242,10 +261,6 @@ class Memory:
     def prefetch(self, place: Read) -> None:
         pointer = self.address(place.buffer, self._access_of(place, self.values.lane))
         self.code.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
-
-
-def _aligned(pointer: Val, size: int) -> str:
-    return f"{pointer.type} align {size} {pointer.text}"
 
 
 def _fenced(code: Code, loaded: Val, size: int) -> Val:

@@ -109,6 +109,12 @@ def _saturated(code: Code, a: Val, dtype: DType) -> Val:
 
     A scalar skips them with a branch, which keeps them out of the way of an index's latency.
     """
+    if dtype.bits < 32:  # Both of its ends are exact as floats, so the float can be clipped.
+        if dtype.kind == "int":
+            a = code.select(code.compare("fcmp ord", a, 0.0), a, a.like(0.0))
+        for test, end in ("ogt", float(dtype.lowest)), ("olt", float(dtype.highest)):
+            a = code.select(code.compare(f"fcmp {test}", a, end), a, a.like(end))
+        return code.resize(code.convert("fptosi", a, "i32"), register_type(dtype))
     whole = code.convert("fptosi" if dtype.kind == "int" else "fptoui", a, register_type(dtype))
     if a.lanes or dtype.kind != "int":
         return _held_in_range(code, a, whole, dtype)

@@ -17,6 +17,15 @@ def load(code: Code, pointer: Val, element: str, size: int, lanes: int, shift: i
     return code.let(f"load {vector_type(element, lanes)}, {place}, align {size}", element, lanes)
 
 
+def aligned(pointer: Val, size: int) -> str:
+    return f"{pointer.type} align {size} {pointer.text}"
+
+
+def gathered(code: Code, pointers: Val, like: Val, size: int, mask: Val) -> Val:
+    zeros = like._replace(text="zeroinitializer")
+    return code.call("llvm.masked.gather", zeros, aligned(pointers, size), mask, zeros)
+
+
 def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[int | None]) -> Val:
     """`pointer[pick]` in each lane. Nothing is read below 0 or past the greatest pick."""
     span = 1 + max(pick for pick in picks if pick is not None)

@@ -158,18 +158,21 @@ class _Writer(Writer):
 
     def run(self, statements: Sequence[Stmt]) -> None:
         values = self.values
-        written = {p.buffer for each in statements if isinstance(each, Store) for p in each.places}
+        places = [place for each in statements if isinstance(each, Store) for place in each.places]
+        written = {place.buffer for place in places}
         reads: list[Read] = []
         if values.lane is not NO_LANE:
             reads = reads_in(expr for each in statements for expr in expressions(each))
         self.memory.find_transposes([read for read in reads if read.buffer not in written])
+        unread = written - {read.buffer for read in reads_in(_values_of(statements))}
+        any_order = unread if reads and not self._nest.is_update else set()
+        self.memory.find_weaves([place for place in places if place.buffer in any_order])
         with values.straight_run(written):
             # Interleave only as many chains as leave registers for constants and temporaries.
             chains = self.unit.target.vector_registers // 4
-            is_free = written.isdisjoint(r.buffer for r in reads_in(_values_of(statements)))
             stores = ColumnStores(self.memory, () if self._nest.is_update else statements)
             for n, stmt in enumerate(statements):
-                if is_free and reads and n % chains == 0:
+                if unread == written and reads and n % chains == 0:
                     batch = _values_of(statements[n : n + chains])
                     values.interleave([value for value in batch if value.depth > _LONG_CHAIN])
                 if isinstance(stmt, Store):

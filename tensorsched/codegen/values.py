@@ -13,6 +13,7 @@ from tensorsched.codegen.text import Code, Val, constant, literals
 from tensorsched.codegen.unit import Unit
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Const, Expr, Linear, Op, Read, SizeVar, Var, is_op
+from tensorsched.ir.intervals import interval_of
 from tensorsched.ir.types import BOOL, INDEX
 
 NO_LANE = Var("lane", 1)
@@ -253,8 +254,12 @@ class Values:
 
     def _clamp(self, node: Op) -> Val:
         code, x, extent = self.code, self.code.freeze(self(node.args[0])), node.args[1]
-        last = index.maximum(index.sub(extent, 1), 0)
-        size, highest = (self._index(each, "i64", x.lanes) for each in (index.add(last, 1), last))
+        last, known = index.maximum(index.sub(extent, 1), 0), interval_of(node.args[0])
+        x = code.resize(x, self.index_type(x.lanes, int(known.lo), int(known.hi), extent.hi))
+        size, highest = (self._index(n, x.element, x.lanes) for n in (index.add(last, 1), last))
+        if known.lo >= 0 and (x.lanes or known.hi < extent.lo):
+            # Even an index that is known to fit needs this, as an idle lane may be undefined.
+            return code.call("llvm.umin", x, x, highest)
 
         def held() -> Val:
             wrapped = code.select(code.compare("icmp slt", x, 0), code.binary("add", x, size), x)

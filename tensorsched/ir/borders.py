@@ -10,7 +10,7 @@ from collections.abc import Sequence, Set
 
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Facts, Span, span
-from tensorsched.ir.expr import FALSE, TRUE, Const, Expr, Linear, Read, Var, is_op
+from tensorsched.ir.expr import FALSE, TRUE, Const, Expr, Linear, Read, Var, is_op, remembered
 from tensorsched.ir.extents import as_extent, most, typical
 from tensorsched.ir.inequalities import bound
 from tensorsched.ir.types import INDEX, DType
@@ -39,6 +39,7 @@ def usual_peak(value: Expr) -> int:
     return most(typical(as_extent(bound(value, upper=True)))) if value.sizes else value.hi
 
 
+@remembered
 def interior(expr: Expr) -> Expr:
     """The index with each choice made in the way that more iterations make it."""
 

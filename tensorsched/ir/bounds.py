@@ -123,11 +123,15 @@ class Facts:
             return TRUE
         if self.proves(index.sub(-1, value)):
             return FALSE
+        return index.nonneg(self.pinned(value))
+
+    def pinned(self, value: Expr) -> Expr:
+        """The same index with fewer variables, if the facts leave some of them only one value."""
         for zero in self._zeros:
             rest = _cancel(value, zero, signed=False)
             if rest is not None and len(rest.vars) < len(value.vars):
                 value = rest
-        return index.nonneg(value)
+        return value
 
     @cached_property
     def _zeros(self) -> list[Expr]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import TRUE, Const, Expr, is_op
+from tensorsched.ir.intervals import Interval, intervals_of
 from tensorsched.ir.stmt import FAULT_INDEX_BITS, NOTHING, Report, Stmt
 from tensorsched.ir.types import INT64, UINT64
 from tensorsched.ir.walk import postorder, rewrite
@@ -52,17 +53,22 @@ def report(word: Expr) -> Stmt:
     return NOTHING if word is _NONE else Report(word)
 
 
+def _always_passes(position: Interval, size: Expr) -> bool:
+    return -size.lo <= position.lo and position.hi < size.lo
+
+
 def take_out_checks(exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:
     """A statement that reports any bad index whose element is used, and `exprs` with no checks."""
     nodes = postorder(exprs)
     if not any(is_op(node, "checked") for node in nodes):
         return NOTHING, tuple(exprs)
     words: dict[Expr, Expr] = {}
+    known = intervals_of(node.args[1] for node in nodes if is_op(node, "checked"))
     for node in nodes:
         found = [words[arg] for arg in node.args]
         if is_op(node, "select"):
             found[1:] = [make.select(node.args[0], *found[1:])]
-        elif is_op(node, "checked"):
+        elif is_op(node, "checked") and not _always_passes(known[node.args[1]], node.args[2]):
             _, position, size, code = node.args
             below = make.op("lt", position, make.cast(index.mul(size, -1), INT64))
             above = make.op("le", make.cast(size, INT64), position)

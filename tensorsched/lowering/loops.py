@@ -123,12 +123,17 @@ class LoopBuilder(ABC):
 
     def _places(self) -> tuple[Read, ...]:
         outputs, storage, mask = self.definition.outputs, self.storage, self.element_guard
-        if storage and storage.is_new is TRUE and not self.masks_unused_accesses:
+        if storage and not self.masks_unused_accesses:
             # No value in the padding of an attached stage's buffer is ever used. So the mask need
             # only keep the store inside the buffer, and the last vector can be stored whole.
             buffer, local = storage.locate(outputs[0], self.indices)
             inner = [x for x in self._split_loops if not x.is_reduction and x not in self.plan.axes]
             mask = make.op("and", self._no_overshoot(inner), make.within(local, buffer.shape))
+            if storage.ring is not None:  # A row past the region's end would overwrite a live one.
+                rows = self._no_overshoot([self.plan.axes[storage.ring]])
+                mask = make.all_of([mask, rows, storage.is_new])
+            elif storage.is_new is not TRUE:
+                mask = self.element_guard
         return tuple(self.nest.element(array, self.indices, mask) for array in outputs)
 
     def lowered(self, exprs: Sequence[Expr], active: Expr) -> tuple[Stmt, tuple[Expr, ...]]:

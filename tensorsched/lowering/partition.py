@@ -34,7 +34,7 @@ It gives up in these ways, none of which changes a result:
   both ends. So does any test that is not linear in the loop's variable.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorsched.ir import index, make
@@ -60,7 +60,8 @@ from tensorsched.ir.stmt import (
     statements_in,
     when,
 )
-from tensorsched.ir.walk import postorder, reads_in, rewrite
+from tensorsched.ir.walk import reads_in, rewrite
+from tensorsched.lowering.tiles import can_roll_up, costly_clamps, lanes_in, nodes_of, rolled_up
 from tensorsched.lowering.unroll import unrolled_size
 
 # The copies of one tile may add up to this many nodes, which bounds the time that LLVM takes.
@@ -111,6 +112,9 @@ def _decided(node: Expr, facts: Facts, is_in_a_store: bool) -> Expr:
         for low, high in node.args, node.args[::-1]:
             if facts.proves(index.sub(high, low)):
                 return low if is_op(node, "min") else high
+        moving, end = sorted(node.args, key=lambda arg: not arg.vars)
+        if not end.vars:
+            return make.rebuild(node, (facts.pinned(moving), end))
     return node
 
 
@@ -153,17 +157,46 @@ def _versions(tile: Stmt, context: _Context, budget: int) -> Stmt:
     tests = _tests(tile, context)
     if not tests:
         return _edge(tile, context)
-    if 2 ** len(tests) <= budget:
-        for test, conditions in tests.items():
-            edge = context.given(make.op("not", test))
-            if all(_is_constant(edge.facts.decide(each), context) for each in conditions):
-                both = context.given(test), edge
-                return when(
-                    test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in both)
-                )
+    if can_roll_up(tile) and costly_clamps(tile):
+        return _bordered(tile, context)
+    if 2 ** len(tests) <= budget and (test := _pinning(tests, context)):
+        both = context.given(test), context.given(make.op("not", test))
+        return when(test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in both))
     is_full = make.all_of(tests)
     full = context.given(is_full)
     return when(is_full, _descend(_simplify(tile, full.facts), full), _edge(tile, context))
+
+
+def _pinning(tests: Mapping[Expr, list[Expr]], context: _Context) -> Expr | None:
+    """A test that fails in one iteration only, in which all its conditions are then constant."""
+    for test, conditions in tests.items():
+        edge = context.given(make.op("not", test))
+        if all(_is_constant(edge.facts.decide(each), context) for each in conditions):
+            return test
+    return None
+
+
+def _bordered(tile: Stmt, context: _Context, ends: int = 2, is_edge: bool = False) -> Stmt:
+    """A tile with clamps has many copies of a long statement, so its edges are rolled up.
+
+    At each of a row's two `ends` the lanes' clamps become constant shuffles, if that end is a
+    single iteration.
+    """
+    lanes, tests = lanes_in(tile), _tests(tile, context)
+    on_lanes = {test: found for test, found in tests.items() if any(lanes & x.vars for x in found)}
+    if ends and (test := _pinning(on_lanes, context)):
+        inner, end = context.given(test), context.given(make.op("not", test))
+        return when(
+            test,
+            _bordered(_simplify(tile, inner.facts), inner, ends - 1, is_edge),
+            _bordered(_simplify(tile, end.facts), end, ends - 1, is_edge=True),
+        )
+    edge = rolled_up(tile, keeps_vectors=is_edge and not on_lanes)
+    if is_edge:
+        return edge
+    is_full = make.all_of(tests)
+    full = _simplify(tile, context.given(is_full).facts)
+    return when(is_full, full, _edge(edge, context) if on_lanes else edge)
 
 
 def _is_constant(condition: Expr, context: _Context) -> bool:
@@ -218,19 +251,12 @@ def _has_rolled_loop(stmt: Stmt) -> bool:
 
 
 def _conditions(tile: Stmt) -> list[Expr]:
-    """The tests of indices in the tile's stores, and those that its lanes' clamps stand for.
-
-    A clamp of the lanes makes a load a gather. Any other is scalar, and is not worth a copy.
-    """
-    parts = list(statements_in(tile))
-    lanes = {part.var for part in parts if isinstance(part, For) and part.kind == "vectorized"}
-    nodes = postorder([expr for x in parts if isinstance(x, Store) for expr in expressions(x)])
-    found = []
-    for node in nodes:
-        if is_choice(node) and not lanes.isdisjoint(node.vars):
-            found.append(index.nonneg(interior(sides(node)[0])))
-        elif not node.reads:
-            found.append(node)
+    """The tests of indices in the tile's stores, and those that its clamps stand for."""
+    found = [index.nonneg(interior(sides(each)[0])) for each in costly_clamps(tile)]
+    lanes = lanes_in(tile)
+    for node in nodes_of(tile):
+        if is_op(node, "nonneg") and not node.reads:
+            found.append(index.nonneg(interior(node.args[0])) if lanes & node.vars else node)
     return [node for node in dict.fromkeys(found) if is_op(node, "nonneg")]
 
 

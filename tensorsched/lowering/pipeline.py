@@ -15,6 +15,7 @@ from tensorsched.lowering.checks import add_checks
 from tensorsched.lowering.fma import fuse_multiply_adds
 from tensorsched.lowering.math import expand_math
 from tensorsched.lowering.narrow_floats import computes_in_16_bits, widen_narrow_floats
+from tensorsched.lowering.narrow_integers import narrow_integers
 from tensorsched.lowering.partition import partition, simplify
 from tensorsched.lowering.program import program_for
 from tensorsched.lowering.unroll import refuse_huge_unrolling, unroll
@@ -62,7 +63,8 @@ def passes_for(target: Target, checked: bool) -> list[Pass]:
         # Masks cost a GPU little, so it keeps them and has one version of each tile.
         on_loops = [unrolling, Pass("simplify", on_statements(simplify))]
     else:
-        on_loops = [Pass("partition", on_statements(partition)), unrolling]
+        narrowing = Pass("narrow_integers", on_expressions(lambda es, _: narrow_integers(es)))
+        on_loops = [narrowing, Pass("partition", on_statements(partition)), unrolling]
         on_loops += [Pass("checks", add_checks)] if checked else []
     return [
         *on_loops,

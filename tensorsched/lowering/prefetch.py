@@ -55,6 +55,11 @@ def prefetch_for(
     sizes, strides = [part.extent for part in region], list(array.strides)
     if not is_fixed(*sizes):
         return ahead.loop, NOTHING
+    moving = [n for n, part in enumerate(region) if step in part.start.vars]
+    for n in moving if len(moving) == 1 else ():
+        advance = index.stride(region[n].start, step) or 0
+        if 0 < advance < sizes[n]:  # The other rows came with earlier iterations.
+            starts[n], sizes[n] = index.add(starts[n], sizes[n] - advance), advance
     while len(sizes) > 1 and sizes[-1] == strides[-2]:  # Whole rows are contiguous.
         sizes[-2:], strides[-2:] = [sizes[-2] * sizes[-1]], [1]
     strides[-1] = _CACHE_LINE // array.dtype.bytes

@@ -23,16 +23,23 @@ after the first then computes only the new element:
 `Geometry.window` says when a region slides.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tensorsched.ir import index, make
 from tensorsched.ir.borders import distance
 from tensorsched.ir.bounds import span
 from tensorsched.ir.expr import TRUE, ZERO, Buffer, Expr, Var, is_op
-from tensorsched.ir.extents import ceil_div
+from tensorsched.ir.extents import ceil_div, most
 from tensorsched.language.definition import Array
 from tensorsched.schedule.regions import Geometry
+
+_Item = TypeVar("_Item")
+
+# A last dimension of up to this many elements counts as the channels of a pixel.
+MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -44,23 +51,27 @@ class Storage:
     ring: int | None  # The dimension that is folded, so that its index wraps around.
     is_new: Expr  # False where an earlier iteration has computed the current element.
     enclosing: frozenset[Var]  # The variables of the loops outside the stage.
+    innermost: int | None = None  # A dimension that the buffers have last, out of its order.
 
     def locate(self, array: Array, indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
-        buffer = self.buffers[array]
-        return buffer, tuple(
-            index.mod(position, buffer.shape[n]) if n == self.ring else index.sub(position, start)
-            for n, (position, start) in enumerate(zip(indices, self.starts, strict=True))
-        )
+        local = [index.sub(x, start) for x, start in zip(indices, self.starts, strict=True)]
+        if self.ring is not None:
+            local[self.ring] = index.mod(indices[self.ring], self._extents(array)[self.ring])
+        return self.buffers[array], _moved_last(local, self.innermost)
+
+    def _extents(self, array: Array) -> list[int]:
+        """The buffer's extents, in the order of the tensor's dimensions."""
+        extents = list(self.buffers[array].shape)
+        if self.innermost is not None:
+            extents.insert(self.innermost, extents.pop())
+        return extents
 
     def holds(self, array: Array, indices: Sequence[Expr]) -> bool:
         """Whether `indices` are sure to stay in the buffer, so that the access needs no mask."""
-        if self.ring is not None:
-            return False
-        for position, start, size in zip(
-            indices, self.starts, self.buffers[array].shape, strict=True
-        ):
+        parts = zip(indices, self.starts, self._extents(array), strict=True)
+        for n, (position, start, size) in enumerate(parts):
             local = index.sub(position, start)
-            if make.within([local], [size]) is not TRUE:
+            if n != self.ring and make.within([local], [size]) is not TRUE:
                 covered = span(position, self.enclosing)
                 first = index.sub(covered.start, start)
                 if make.within([first], [size - covered.extent + 1]) is not TRUE:
@@ -77,11 +88,33 @@ def storage_for(geometry: Geometry) -> Storage:
     if ring is not None:
         shape[ring] = 1 << (shape[ring] - 1).bit_length()
     lanes = geometry.variables[plan.vector_loop] if plan.vector_loop else None
-    if lanes and shape and index.stride(geometry.values[plan.axes[-1]], lanes) == 1:
+    innermost = _planar_dimension(geometry)
+    row = -1 if innermost is None else innermost
+    if lanes and shape and (step := index.stride(geometry.values[plan.axes[row]], lanes)):
         # Pad each row to whole vectors, so that rows are aligned and the last store needs no mask.
-        shape[-1] = ceil_div(shape[-1], lanes.extent) * lanes.extent
-    buffers = {a: Buffer(a.name, tuple(shape), a.dtype) for a in plan.definition.outputs}
-    return Storage(buffers, tuple(part.start for part in region), ring, is_new, geometry.enclosing)
+        width = lanes.extent * (step if step <= MOST_CHANNELS else 0)
+        shape[row] = ceil_div(shape[row], width) * width if width else shape[row]
+    extents = _moved_last(shape, innermost)
+    buffers = {a: Buffer(a.name, extents, a.dtype) for a in plan.definition.outputs}
+    starts = tuple(part.start for part in region)
+    return Storage(buffers, starts, ring, is_new, geometry.enclosing, innermost)
+
+
+def _planar_dimension(geometry: Geometry) -> int | None:
+    """If the lanes run along the pixels of interleaved channels, the dimension of those pixels.
+
+    The buffer then has a plane for each channel, so that neither side needs shuffles.
+    """
+    plan, axes = geometry.plan, geometry.plan.definition.axes
+    if not plan.definition.is_map or plan.vector_axis not in axes[:-1]:
+        return None
+    n = axes.index(plan.vector_axis)
+    channels = math.prod(most(part.extent) for part in geometry.region[n + 1 :])
+    return n if channels <= MOST_CHANNELS else None
+
+
+def _moved_last(items: Sequence[_Item], n: int | None) -> tuple[_Item, ...]:
+    return tuple(items) if n is None else (*items[:n], *items[n + 1 :], items[n])
 
 
 def _sliding(geometry: Geometry) -> tuple[int | None, Expr]:
@@ -91,8 +124,9 @@ def _sliding(geometry: Geometry) -> tuple[int | None, Expr]:
     first, n = index.less(window.step, 1), window.dimension
     if n is None:
         return None, first
-    kept = make.select(first, ZERO, index.as_index(geometry.region[n].extent - window.advance))
-    return n, index.at_most(kept, geometry.values[geometry.plan.axes[n]])
+    old_tiles = (geometry.region[n].extent - window.advance) // window.unit
+    tile = index.floordiv(geometry.values[geometry.plan.axes[n]], window.unit)
+    return n, index.at_most(make.select(first, ZERO, index.as_index(old_tiles)), tile)
 
 
 def safe_to_read(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

@@ -23,11 +23,13 @@ the instruction is dropped and plain vector code remains.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tensorsched.ir.expr import is_op
 from tensorsched.ir.extents import ceil_div, most
 from tensorsched.ir.stmt import LoopKind
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Definition
+from tensorsched.lowering.narrow_integers import narrow_integers
 from tensorsched.schedule.custom_instruction import runs_on
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.target import Target
@@ -39,15 +41,23 @@ _REDUCTION_VECTORS = 4
 
 def lanes_for(definition: Definition, target: Target) -> int:
     """How many elements fit a register, for the widest type in the stage's innermost loop."""
+    return target.vector_bytes // max(_element_sizes(definition, target.gpu is not None))
+
+
+def _element_sizes(definition: Definition, on_gpu: bool) -> list[int]:
     reduction = definition.reduction
-    nodes = postorder(reduction.terms if reduction else definition.results)
-    least = 1 if target.gpu else 4  # A CPU computes 16-bit floats as float32.
+    exprs = reduction.terms if reduction else definition.results
+    nodes = postorder(exprs if reduction or on_gpu else narrow_integers(exprs))
+    # An index from data is cast to 64 bits, but is computed with no more than it needs.
+    positions = {x.args[0] for x in nodes if is_op(x, "clamp") and is_op(x.args[0], "cast")}
+    least = 1 if on_gpu else 4  # A CPU computes 16-bit floats as float32.
     sizes = [
         max(node.dtype.bytes, least * node.dtype.is_float)
         for node in nodes
         if node.dtype is not INDEX and node.vars and (node.reads or node.dtype.is_float)
+        if on_gpu or node not in positions
     ]
-    return target.vector_bytes // max(sizes, default=4)
+    return [*sizes, 4] if positions or not sizes else sizes
 
 
 def fit_vectors(

@@ -1,17 +1,20 @@
 """The primitives that move, remove or add stages. `Stage` and `Schedule` document them."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tensorsched import limits
 from tensorsched.errors import ComputeError, ScheduleError
-from tensorsched.ir import make
-from tensorsched.ir.expr import TRUE, Const, Expr, Read, Var
+from tensorsched.ir import index, make
+from tensorsched.ir.expr import TRUE, Const, Expr, Monoid, Read, Var, is_op
+from tensorsched.ir.extents import is_fixed
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import reads_in, replace_nodes, rewrite, substitute
-from tensorsched.language.definition import Array, Definition
-from tensorsched.language.kinds import Reduction
+from tensorsched.language.definition import Array, Definition, combine
+from tensorsched.language.kinds import MAP, Reduction
 from tensorsched.language.tensor import checked_shape
 from tensorsched.schedule.layout import Digit, check_digits, source_indices
 from tensorsched.schedule.legality import refusal
@@ -83,20 +86,20 @@ def inline(state: State, stage: int) -> None:
             "Use compute_at to keep it small."
         )
 
-    def expand(read: Read) -> Expr:
+    def expanded(read: Read) -> Expr:
         result = definition.results[definition.outputs.index(read.buffer)]
         return substitute([result], dict(zip(definition.axes, read.indices, strict=True)))[0]
 
     if definition.reduction:
-        _merge_reduction(state, plan, definition.reduction, expand)
+        _merge_reduction(state, plan, definition.reduction, expanded)
     else:
         for consumer in state.consumers(stage):
-            _redirect(state, consumer, definition.outputs, expand)
+            _redirect(state, consumer, definition.outputs, expanded)
     state.remove(stage, f"was inlined by step {len(state.trace) + 1}")
 
 
 def _merge_reduction(
-    state: State, plan: Plan, reduction: Reduction, expand: Callable[[Read], Expr]
+    state: State, plan: Plan, reduction: Reduction, expanded: Callable[[Read], Expr]
 ) -> None:
     """Moves a reduction into its only consumer, whose results then use the totals directly."""
     definition = plan.definition
@@ -116,9 +119,39 @@ def _merge_reduction(
             "Use compute_at to keep it small."
         )
     terms = substitute(reduction.terms, dict(zip(definition.axes, indices, strict=True)))
-    results = replace_nodes(consumer.results, {read: expand(read) for read in reads})
+    results = replace_nodes(consumer.results, {read: expanded(read) for read in reads})
     merged = replace(consumer, results=results, kind=replace(reduction, terms=terms))
     state.put(first.with_reduction_of(_not_too_deep(merged)))
+
+
+def expand(state: State, stage: int) -> None:
+    plan = state.plans[stage]
+    definition, reduction = plan.definition, plan.definition.reduction
+    problem = f"cannot expand {quote(plan.name)}"
+    if reduction is None:
+        raise ScheduleError(f"{problem}: it is no reduction, so it has no terms to write out.")
+    extents = [axis.extent for axis in reduction.axes]
+    if not is_fixed(*extents) or math.prod(extents) * definition.node_count > limits.UNROLLED_NODES:
+        raise ScheduleError(
+            f"{problem}: that takes a fixed number of terms, with at most "
+            f"{limits.UNROLLED_NODES:,} operations in all. Unroll a part of the loop instead."
+        )
+    totals: Sequence[Expr] = reduction.monoid.identity
+    for point in itertools.product(*map(range, extents)):
+        place = dict(zip(reduction.axes, map(index.as_index, point), strict=True))
+        totals = _accumulated(reduction.monoid, totals, substitute(reduction.terms, place))
+    results = substitute(definition.results, dict(zip(reduction.state, totals, strict=True)))
+    written_out = _not_too_deep(replace(definition, results=results, kind=MAP))
+    state.put(replace(without_reduction(state, plan, "expand"), definition=written_out))
+
+
+def _accumulated(monoid: Monoid, totals: Sequence[Expr], terms: Sequence[Expr]) -> Sequence[Expr]:
+    """As in a reduction's loop, a product is added to its total with one rounding."""
+    grown, (term, *others) = combine(monoid, totals, terms), terms
+    is_product = not others and is_op(term, "mul") and term.dtype.is_float and term.dtype.bits > 16
+    if is_product and is_op(grown[0], "add") and grown[0].args == (totals[0], term):
+        return [make.op("muladd", *term.args, totals[0])]
+    return grown
 
 
 def new_stage(state: State, definition: Definition, scope: str, like: Plan | None = None) -> Plan:

@@ -37,7 +37,7 @@ from tensorsched.ir.inequalities import bound
 from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Array
 from tensorsched.language.ranges import stop_of
-from tensorsched.schedule.plan import Fuse, Loop, Plan
+from tensorsched.schedule.plan import Fuse, Loop, Plan, Split
 from tensorsched.schedule.state import State
 
 Region = tuple[Span, ...]
@@ -47,11 +47,15 @@ Access = tuple[tuple[Span, Span], ...]
 
 @dataclass(frozen=True)
 class Window:
-    """A region that moves by `advance` along one dimension, or not at all, as `step` counts."""
+    """A region that moves by `advance` along one dimension, or not at all, as `step` counts.
+
+    It moves by whole tiles of `unit` rows, which the stage unrolls.
+    """
 
     step: Var
     dimension: int | None = None
     advance: int = 0
+    unit: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +93,13 @@ class Geometry:
         if len(moving) > 1 or advance is None or not is_fixed(region[n].extent):
             return None
         # A ring along the lanes would break vectors apart.
-        across_lanes = n == len(region) - 1 and plan.vector_loop is not None
-        slides = 0 < advance < region[n].extent and not across_lanes
-        return Window(step, n, advance) if slides else None
+        is_last = n == len(region) - 1 and plan.vector_loop is not None
+        if is_last or plan.vector_axis is plan.definition.axes[n]:
+            return None
+        splits = (x for x in plan.relations if isinstance(x, Split) and x.whole is plan.axes[n])
+        unit = next((self.extents[x.inner] for x in splits if plan.kind(x.inner) == "unrolled"), 1)
+        unit = 1 if advance % unit else unit
+        return Window(step, n, advance, unit) if 0 < advance < region[n].extent else None
 
     @cached_property
     def values(self) -> dict[Loop, Expr]:
@@ -245,6 +253,8 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
             whole = definition.kind.scan_axis
             needed = cover(accesses, definition.shape)
             region = tuple(region[n] if n == whole else part for n, part in enumerate(needed))
+            if plan.stored_at:
+                region = _in_whole_tiles(plan, region, step)
         extents: Mapping[Loop, int] = plan.extents([part.extent for part in region])
         if refine:
             plan, extents = refine(plan, extents)
@@ -256,6 +266,17 @@ def infer(state: State, root: int, refine: Refine | None = None) -> dict[int, Ge
         if not refine:
             state.geometries[key] = found[stage]
     return found
+
+
+def _in_whole_tiles(plan: Plan, region: Region, step: Var) -> Region:
+    """Lengthens a sliding window at its start, so that no tile has both old rows and new ones."""
+    extents = plan.extents([part.extent for part in region])
+    window = Geometry(plan, region, extents, {}, frozenset(), step).window
+    if window is None or (n := window.dimension) is None:
+        return region
+    extra = -region[n].extent % window.unit
+    longer = Span(index.sub(region[n].start, extra), region[n].extent + extra)
+    return (*region[:n], longer, *region[n + 1 :])
 
 
 def _fresh_name(loop: Loop, plan: Plan, taken: set[str]) -> str:

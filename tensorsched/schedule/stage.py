@@ -237,6 +237,15 @@ class Stage:
         """
         take_step(self._state, "inline", self._number)
 
+    def expand(self) -> None:
+        """Write a short reduction out term by term, which makes the stage element-wise.
+
+        P[i] = sum(A[i + k] for k in range(3))     ->     P[i] = 0 + A[i] + A[i + 1] + A[i + 2]
+
+        It can then be inlined into any consumers, and neighbouring elements can share terms.
+        """
+        take_step(self._state, "expand", self._number)
+
     def compute_at(self, stage: Stage, axis: AxisLike) -> None:
         """In each iteration of another stage's loop, compute just what that iteration reads.
 

@@ -45,6 +45,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "prefetch": (loops.prefetch, ("tensor", "loop", "count")),
     "stream": (loops.stream, ("stage",)),
     "inline": (dataflow.inline, ("stage",)),
+    "expand": (dataflow.expand, ("stage",)),
     "compute_at": (dataflow.compute_at, ("stage", "loop")),
     "compute_root": (dataflow.compute_root, ("stage",)),
     "store_at": (dataflow.store_at, ("stage", "loop")),

@@ -35,7 +35,8 @@ def test_masks_that_change_from_row_to_row(target, dtype):
     flat = ts.compute(121, lambda n: y[n // 11, n % 11])
     s = vectorized(flat, 8)
     s[y].compute_at(s[flat], s[flat].loops[0])
-    assert "masked load" in check([(x, 100)], [flat], s, target=target, checked=dtype == "int8")
+    found = check([(x, 100)], [flat], s, target=target, checked=dtype == "int8")
+    assert {"masked load", "rare branch"} & set(found)
 
 
 @every_width

@@ -24,9 +24,10 @@ SINK = "t.reorder(*(each for each in t.loops if each not in both), *both)"
 PRIMITIVES = (
     *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "tensorize"),
     *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
-    *("cache_read", "cache_write", "rfactor"),
+    *("cache_read", "cache_write", "rfactor", "expand"),
 )
 _MULTIPLYING = ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize")
+_MULTIPLYING += ("expand",)
 
 
 class TooCostly(Exception):
@@ -228,6 +229,12 @@ class Steps:
         definition = stage._plan.definition
         hard = definition.scan_var or (definition.reduction and self.dice.chance(50))
         return "t.inline()" if self.wild or (self._may_move(stage) and not hard) else None
+
+    def expand(self, stage):
+        definition = stage._plan.definition
+        extents = [axis.extent for axis in definition.reduce_axes]
+        is_short = all(isinstance(x, int) for x in extents) and math.prod(extents) <= 40
+        return "t.expand()" if is_short and (self.wild or definition.reduction) else None
 
     def compute_at(self, stage):
         state = self.s._state

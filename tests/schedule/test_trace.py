@@ -31,6 +31,7 @@ TRACE = [
     ["unroll", [3, 2]],
     ["prefetch", 0, [1, 4], 1],
 ]
+EXPANDING_TRACE = [["expand", 0], ["inline", 0]]
 # For an attention.
 GPU_TRACE = [
     ["inline", 4],
@@ -54,11 +55,12 @@ def layer(rows=5, names="ABCD"):
 
 
 def test_a_stored_trace_of_every_primitive_replays():
-    assert {step[0] for step in TRACE + GPU_TRACE} == set(PRIMITIVES)
-    x = layer()
-    x.s = ts.Schedule(x.output, trace=TRACE)
-    assert x.s.trace == TRACE
-    assert_right(x)
+    assert {step[0] for step in TRACE + EXPANDING_TRACE + GPU_TRACE} == set(PRIMITIVES)
+    for trace in TRACE, EXPANDING_TRACE:
+        x = layer()
+        x.s = ts.Schedule(x.output, trace=trace)
+        assert x.s.trace == trace
+        assert_right(x)
 
 
 def test_a_stored_trace_for_a_gpu_replays_and_prints():
