@@ -30,7 +30,7 @@ class Memory:
         self.streamed = False
         self._access_of = cache(access_of)  # A tile's totals recur in every statement.
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
-        self._weaves: dict[Read, Weave] = {}
+        self.weaves: dict[Read, Weave] = {}
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
         pointer, element = self.pointers[buffer], memory_type(buffer.dtype)
@@ -171,14 +171,14 @@ class Memory:
     def find_weaves(self, places: Sequence[Read]) -> None:
         """Finds the stores that can be interleaved, among some whose order does not matter."""
         lane = self.values.lane
-        self._weaves = weaves_in([(each, self._access_of(each, lane)) for each in places])
+        self.weaves = weaves_in([(each, self._access_of(each, lane)) for each in places])
 
     def store(self, place: Read, value: Val, streaming: bool) -> None:
         code, lane = self.code, self.values.lane
         lanes = value.lanes or self.values.lanes_of(place)
         value = code.splat(code.convert("zext", value, memory_type(place.dtype)), lanes)
         stores = [(self._access_of(place, lane), value)]
-        if weave := self._weaves.get(place):
+        if weave := self.weaves.get(place):
             stores = weave.add(code, place, value, lane)
         for access, vector in stores:
             self._store(place.buffer, access, vector, streaming)

@@ -38,7 +38,8 @@ class ColumnStores:
         self._held: dict[Read, Val] = {}
 
     def store(self, place: Read, value: Val, streaming: bool) -> None:
-        if place not in self._groups:
+        # Where the columns fill whole rows, as channels do, the stores are interleaved instead.
+        if place not in self._groups or place in self._memory.weaves:
             self._memory.store(place, value, streaming)
             return
         code, group = self._memory.code, self._groups[place]

@@ -1,5 +1,6 @@
 """The state that all rules share while they derive one schedule."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -41,7 +42,7 @@ class Context:
     version: str = ""
 
     def __post_init__(self) -> None:
-        self.state = self.schedule._state
+        self.state, self._asked = self.schedule._state, Counter[tuple[int, str]]()
         self.constant.update(array for array in self.state.arrays if array.data is not None)
         for number in self.state.stages():
             definition = self.definition(number)
@@ -89,4 +90,7 @@ class Context:
         # A stage that runs at build time adds nothing to a call, so there is nothing to tune.
         if self.definition(number).outputs[0] in self.constant:
             return default
-        return self.knobs(f"{self.version}{number}.{name}", options, default)
+        # A stage that stays out of one consumer's loops may be asked again, for another's.
+        self._asked[number, name] += 1
+        again = "'" * (self._asked[number, name] - 1)
+        return self.knobs(f"{self.version}{number}.{name}{again}", options, default)

@@ -14,6 +14,7 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_stages
+from tensorsched.sketch.pipelines import find_pipeline, schedule_pipeline
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
 from tensorsched.sketch.row_reductions import row_cycles, schedule_rows
@@ -22,6 +23,7 @@ from tensorsched.sketch.splitting import split_reduction
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 from tensorsched.sketch.tiled_reductions import EnclosingLoop, schedule_tiles
 from tensorsched.sketch.updates import schedule_update, split_update
+from tensorsched.sketch.windows import expand_windows
 
 # A stage with fewer iterations than this keeps its plain loops, which compile faster.
 TINY = 4
@@ -29,8 +31,6 @@ TINY = 4
 # These are hand-set estimates.
 # The tuner may try any choice of the vector loop whose estimate is within this factor of the best.
 _LANES_TOLERANCE = 1.3
-# A piece is at least this many times as long as its halo, since the halo is computed twice.
-_PIECE_PER_HALO = 8
 # A piece that is cut in whole vectors or whole tiles holds at least this many of them.
 _MIN_UNITS_PER_PIECE = 4
 # In a group with contractions, each thread gets this many tasks, to balance the load.
@@ -38,6 +38,7 @@ _TASKS_PER_THREAD = 4
 
 
 def cpu_rules(context: Context) -> None:
+    expand_windows(context)
     inline_stages(context)
     pending = context.state.stages()
     rank = {number: n for n, number in enumerate(pending)}
@@ -64,6 +65,9 @@ def cpu_rules(context: Context) -> None:
         if may_split and (partial := split_reduction(context, number)) is not None:
             pending.append(partial)
             _schedule_stage(StageLoops(context, number))
+            continue
+        if pipeline := find_pipeline(context, number, rank):
+            schedule_pipeline(StageLoops(context, number), pipeline, _schedule_stage)
             continue
         group = find_group(context, number, rank)
         if group.members:
@@ -106,7 +110,7 @@ def _schedule_group(anchor: StageLoops, group: Group) -> None:
     threads = anchor.choose_threads(cycles)
     shared = [dim for axis in group.shared for dim in anchor.spatial if dim.vars[0] is axis]
 
-    size, unit = _piece_size(anchor, group, shared, local, has_contraction, threads)
+    size, unit = _piece_size(anchor, shared, local, has_contraction, threads)
     pieces, inside = anchor.strip_mine(shared, size, unit)
     if not pieces:  # The members need a loop to attach to, even if it runs only once.
         once, inside[0] = anchor.split(inside[0], inside[0].extent)
@@ -144,7 +148,6 @@ def _schedule_group(anchor: StageLoops, group: Group) -> None:
 
 def _piece_size(
     anchor: StageLoops,
-    group: Group,
     shared: list[Dim],
     local: set[Buffer],
     has_contraction: bool,
@@ -161,9 +164,6 @@ def _piece_size(
     # The rest of the cache is left for the inputs, and for a contraction's packed operand.
     room = target.l2_bytes // 4 if has_contraction else target.l1_bytes // 2
     size = max(room * count // stored, _MIN_UNITS_PER_PIECE * unit if unit > 1 else 1)
-    for n, dim in enumerate(shared):
-        halo = max(matches[dim.vars[0]].halo for matches in group.axes.values())
-        size = max(size, _PIECE_PER_HALO * halo * size_of(shared[n + 1 :]))
     units = max(min(size, count // threads) // unit, 1)
     units = anchor.knob("piece", costs.around(units, 1, costs.ceil_div(count, unit)), units)
     return unit * units, unit

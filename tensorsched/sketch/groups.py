@@ -33,7 +33,8 @@ from tensorsched.sketch.splitting import MAX_TERMS
 
 # These are hand-set limits. The first two bound the time that the search for a group takes.
 _MAX_MEMBERS, _MAX_READS = 24, 24
-_MAX_HALO = 16
+# On a CPU, producers that are read through a stencil are left to `pipelines.py`.
+_MAX_GPU_HALO = 16
 # A piece of a contraction needs this many rows to fill one or two register tiles.
 MIN_PIECE_ROWS = 12
 
@@ -156,6 +157,7 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
     """
     state, head = context.state, context.definition(anchor)
     scanned = head.scan_var
+    max_halo = _MAX_GPU_HALO if context.target.gpu and not contractions else 0
     axes = _batches_first(head) if contractions else head.axes
     all_axes = [axis for axis in axes if axis.extent > 1 and axis is not scanned]
     group = Group(all_axes, {anchor: {axis: MatchedAxis(axis) for axis in all_axes}})
@@ -175,7 +177,7 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
             continue
         if terms > MAX_TERMS or (is_contraction(member) and not contractions):
             continue
-        matches = _match_axes(context, group, number, 0 if contractions else _MAX_HALO)
+        matches = _match_axes(context, group, number, max_halo)
         kept = [axis for axis in group.shared if axis in matches]
         if contractions and kept:
             # Contractions are cut into rows. The first member may drop the trailing axes to get
@@ -186,6 +188,9 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
             if not keeps_rows or _is_better_whole(context, member, matches[kept[-1]].axis):
                 continue
         if kept and (kept == group.shared or _may_narrow(context, head, member, kept)):
+            is_open = not contractions and not context.target.gpu
+            if is_open and not context.knob(number, "attach_to_group", [False, True], True):
+                continue
             group.shared, group.axes[number] = kept, matches
     return group
 

@@ -26,7 +26,10 @@ from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import may_write_over, reshaped_from
 from tensorsched.lowering import costs
+from tensorsched.lowering.storage import MOST_CHANNELS
+from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch.context import Context
+from tensorsched.sketch.maps import load_cost
 from tensorsched.sketch.scans import is_one_row
 from tensorsched.sketch.updates import vector_axis
 
@@ -149,10 +152,12 @@ def _recomputations(context: Context, number: int) -> float | None:
         if _moves_work_into_calls(context, producer, consumer):
             return None
         places = {read.indices for read in reads}
+        # A map unrolls its channels, which then share what does not depend on them.
+        used = {var for read in reads for var in read.vars}
+        shared = [x.extent for x in consumer.axes if x.extent <= MOST_CHANNELS and x not in used]
+        elements = math.prod(consumer.shape) // (max([*shared, 1]) if consumer.is_map else 1)
         in_terms = consumer.reduction and _reads_of(producer, consumer.reduction.terms)
-        evaluations += len(places) * (
-            costs.points(consumer) if in_terms else math.prod(consumer.shape)
-        )
+        evaluations += len(places) * (costs.points(consumer) if in_terms else elements)
     return evaluations / max(math.prod(producer.shape), 1) - 1
 
 
@@ -162,6 +167,8 @@ def _inlining_pays(context: Context, number: int) -> bool:
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
+    if repeats > 0:
+        extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
     # As a reduction's epilogue, the stage is stored in place of the totals, at no extra cost.
     is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.producers(number))
     if extra > _SURELY_COSTLY or (extra <= _SURELY_CHEAP and not is_epilogue):
@@ -169,6 +176,16 @@ def _inlining_pays(context: Context, number: int) -> bool:
     is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
     pays = extra <= (_STORE_COST_IN_STENCILS if is_stencil else _STORE_COST) and not is_epilogue
     return context.knob(number, "inline", [False, True], pays)
+
+
+def _cost_of_shuffles(context: Context, producer: Definition, consumer: Definition) -> float:
+    """If a map reads the producer with a shuffle or a gather, each inlined load becomes one."""
+    lane = next((x for x in reversed(consumer.axes) if x.extent > MOST_CHANNELS), None)
+    if not consumer.is_map or lane is None or lane is not consumer.axes[-1]:
+        return 0
+    lanes, loads = lanes_for(consumer, context.target), len(reads_in(producer.results))
+    each = sum(load_cost(read, lane, lanes) - 1 for read in _reads_of(producer, consumer.results))
+    return each * (loads - 1) * math.prod(consumer.shape) / math.prod(producer.shape)
 
 
 def _cost_beyond_a_load(producer: Definition) -> float:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
+from tensorsched.ir.borders import interior, is_choice
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.lowering import costs
@@ -50,7 +51,13 @@ def varies_with(read: Read, dim: Dim) -> bool:
 
 def stride(read: Read, dim: Dim) -> int | None:
     """How many elements the read advances in each iteration, or None if that is not constant."""
-    return index.stride(index.flatten(read.indices, read.buffer.strides), dim.vars[-1])
+    return stride_in(read, dim.vars[-1])
+
+
+def stride_in(read: Read, var: Var) -> int | None:
+    """A clamp or a mirror does not count, since only the edge tiles have it."""
+    indices = [interior(x) if var in x.vars else x for x in read.indices]
+    return index.stride(index.flatten(indices, read.buffer.strides), var)
 
 
 class StageLoops:
@@ -83,6 +90,10 @@ class StageLoops:
         # Buffers that are computed inside the same nest. Each holds only a part of its tensor, so
         # the tensor's strides do not apply to it.
         self.local: set[Buffer] = set()
+        # In a pipeline: the axis along which the stage's window slides and by how much in a step,
+        # and whether the local buffers have a plane for each channel.
+        self.sliding: tuple[Var, int] | None = None
+        self.is_planar = False
         self._bounded, self._outer = set[Axis](), set[Axis]()
 
     def knob(self, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:
@@ -164,6 +175,11 @@ class StageLoops:
     def is_contiguous(self, outer: Dim, inner: Dim) -> bool:
         """Whether every read would keep a constant stride if the two loops were fused."""
         if inner.extent != math.prod(var.extent for var in inner.vars):
+            return False
+        if self.sliding and self.sliding[0] in outer.vars:
+            return False
+        borders = filter(is_choice, postorder(self.reads))
+        if any(not each.vars.isdisjoint(inner.vars) for each in borders):
             return False
         for read in self.reads:
             inner_stride, outer_stride = stride(read, inner), stride(read, outer)
