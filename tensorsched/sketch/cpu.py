@@ -110,7 +110,7 @@ def _schedule_group(anchor: StageLoops, group: Group) -> None:
     threads = anchor.choose_threads(cycles)
     shared = [dim for axis in group.shared for dim in anchor.spatial if dim.vars[0] is axis]
 
-    size, unit = _piece_size(anchor, shared, local, has_contraction, threads)
+    size, unit = _piece_size(anchor, group, shared, local, has_contraction, threads)
     pieces, inside = anchor.strip_mine(shared, size, unit)
     if not pieces:  # The members need a loop to attach to, even if it runs only once.
         once, inside[0] = anchor.split(inside[0], inside[0].extent)
@@ -148,6 +148,7 @@ def _schedule_group(anchor: StageLoops, group: Group) -> None:
 
 def _piece_size(
     anchor: StageLoops,
+    group: Group,
     shared: list[Dim],
     local: set[Buffer],
     has_contraction: bool,
