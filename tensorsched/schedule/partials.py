@@ -27,10 +27,16 @@ from tensorsched.schedule.state import State
 _GAP_BYTES = 128
 
 
-def rfactor(state: State, loop: Loop) -> int:
+def rfactor(state: State, given: Loop | Sequence[Loop]) -> int:
+    """One loop becomes the partial results' last axis. Those of a list become their first axes."""
+    factored = [given] if isinstance(given, Loop) else list(given)
+    loop = next((each for each in factored if not each.is_reduction), factored[0])
     plan = state.plans[loop.stage]
     definition, reduction = plan.definition, plan.definition.reduction
     if (update := definition.update) and update.monoid:
+        if len(factored) > 1:
+            problem = "cannot factor out several loops of an update."
+            raise refusal(state, loop, problem, "Fuse them first.")
         return _update_in_parts(state, plan, update, update.monoid, loop)
     if reduction is None or not loop.is_reduction:
         problem = f"cannot factor out {state.describe(loop)}: it is not a reduction loop."
@@ -45,9 +51,10 @@ def rfactor(state: State, loop: Loop) -> int:
     valid, position = _by_loop(plan, plan.reduce_axes, reduction.axes, extents, variables)
     pairs = zip(substitute(reduction.terms, position), reduction.monoid.identity, strict=True)
     terms = tuple(make.select(valid, term, neutral) for term, neutral in pairs)
-    kept = variables[loop]
-    rest = tuple(var for each, var in variables.items() if each.is_reduction and each is not loop)
-    name, axes = f"{plan.name}.partial", (*definition.axes, kept)
+    kept = tuple(variables[each] for each in factored)
+    rest = tuple(var for each, var in variables.items() if each.is_reduction and var not in kept)
+    name = f"{plan.name}.partial"
+    axes = (*definition.axes, *kept) if given is loop else (*kept, *definition.axes)
     if rest:
         inner = replace(reduction, axes=rest, terms=terms)
         partial = Definition(name, axes, reduction.state, kind=inner)
@@ -55,10 +62,10 @@ def rfactor(state: State, loop: Loop) -> int:
         partial = Definition(name, axes, terms)
     made = new_stage(state, partial, "global", like=plan)
     partials = tuple(Read(array, axes) for array in made.definition.outputs)
-    outer = replace(definition, kind=replace(reduction, axes=(kept,), terms=partials))
-    loops = tuple(each for each in plan.loops if each is loop or not each.is_reduction)
+    outer = replace(definition, kind=replace(reduction, axes=kept, terms=partials))
+    loops = tuple(each for each in plan.loops if each in factored or not each.is_reduction)
     bare = without_reduction(state, plan, "rfactor")
-    state.put(replace(bare, definition=outer, reduce_axes=(loop,), loops=loops))
+    state.put(replace(bare, definition=outer, reduce_axes=tuple(factored), loops=loops))
     return made.stage
 
 

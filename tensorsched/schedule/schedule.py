@@ -103,15 +103,19 @@ class Schedule:
         """Add a stage that computes `tensor`, which then only copies from it. Gives its tensor."""
         return self._tensors(take_step(self._state, "cache_write", self[tensor]._number, scope))
 
-    def rfactor(self, tensor: StageKey, axis: AxisLike) -> Any:
+    def rfactor(self, tensor: StageKey, axis: AxisLike | Sequence[AxisLike]) -> Any:
         """Add a stage with one partial result for each iteration of a reduction loop.
 
         C[i] = sum over ko, ki     ->     F[i, ki] = sum over ko;  C[i] = sum over ki of F[i, ki]
 
         Gives `F`, whose last axis is not a reduction, and so may run in parallel. An update
         with a combiner becomes a reduction too, and `F` an update with the loops that it had.
+
+        The loops of a list become the first axes of `F` instead, as in F[ki, i].
         """
-        return self._tensors(take_step(self._state, "rfactor", self[tensor]._own(axis)))
+        own = self[tensor]._own
+        loops = [*map(own, axis)] if isinstance(axis, list | tuple) else own(axis)
+        return self._tensors(take_step(self._state, "rfactor", loops))
 
     def specialize(self, condition: Value) -> "Schedule":
         """Add a version of this schedule, which runs when the sizes meet `condition`. Gives it.

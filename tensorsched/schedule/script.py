@@ -81,6 +81,9 @@ class _Script:
             return f"{self._handle}.cache_read({self._names[first]}, {options})"
         if primitive == "cache_write":
             return f"{self._handle}.cache_write({self._key(first)}, scope={rest[0]!r})"
+        if primitive == "rfactor" and isinstance(first, list):
+            listed = ", ".join(map(self._loop, first))
+            return f"{self._handle}.rfactor({self._key(first[0].stage)}, [{listed}])"
         if primitive == "rfactor":
             return f"{self._handle}.rfactor({self._key(first.stage)}, {self._loop(first)})"
         if primitive == "prefetch":

@@ -51,7 +51,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "store_at": (dataflow.store_at, ("stage", "loop")),
     "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "readers")),
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
-    "rfactor": (partials.rfactor, ("loop",)),
+    "rfactor": (partials.rfactor, ("loop or loops",)),
     "online_softmax": (online.online_softmax, ("stage", "count")),
     "bind": (gpu.bind, ("loop", "GPU index")),
     "store_in": (gpu.store_in, ("stage", "scope")),
@@ -145,6 +145,9 @@ def _decode(state: State, kind: str, value: Any) -> Any:
         return [_reader(state, each) for each in _items(value, "a list of stages and axes")]
     if kind == "tensor":
         return state.arrays[_number(value, "a tensor", 0, len(state.arrays) - 1)]
+    if kind == "loop or loops":
+        is_list = isinstance(_items(value, "a loop", least=1)[0], list | tuple)
+        return _decode(state, "loops" if is_list else "loop", value)
     if kind == "loop":
         return _loop(state, value)
     if kind == "loops":

@@ -293,7 +293,8 @@ class Steps:
             return None
         update = stage._plan.definition.update
         combines = bool(update and update.monoid)
-        return self._on_loop(stage, "s.rfactor(t, {})", lambda loop: combines or loop.is_reduction)
+        call = "s.rfactor(t, [{}])" if self.dice.chance(30) else "s.rfactor(t, {})"
+        return self._on_loop(stage, call, lambda loop: combines or loop.is_reduction)
 
 
 def _is_free(axis):

@@ -236,6 +236,16 @@ def test_rfactor_lets_a_reduction_run_in_parallel():
     )
 
 
+def test_rfactor_of_a_list_puts_its_loops_first():
+    x = matmul()
+    ko, ki = x.s[x.C].split(x.k, 4)
+    middle, inner = x.s[x.C].split(ki, 2)
+    partial = x.s.rfactor(x.C, [inner, ko])
+    assert partial.shape == (2, 3, 7, 19)
+    assert [each.name for each in x.s[partial].reduce_axes] == [middle.name]
+    assert_nest(x, str(x.s))
+
+
 def test_rfactor_of_a_tuple_keeps_the_first_of_equal_maxima():
     A, k = ts.placeholder((3, 50), name="A"), ts.reduce_axis(50)
     x = scheduled([A], ts.compute(3, lambda i: ts.argmax(A[i, k], k), name="C"))
