@@ -9,8 +9,8 @@ same statements go on to write the next columns, each row gets a short contiguou
       C[i, j + 2] = c                  ...
       C[i, j + 3] = d                  C[7, j : j + 4] = rows[7]
 
-The earlier stores wait for the last, so this is done only for a buffer that the statements do not
-read. Nor is it done for an update, since two of its stores may go to the same element.
+The earlier stores wait for the last, so their order must not matter. Rows that are only a few
+elements long are left to `interleaving.py`.
 """
 
 from collections import defaultdict
@@ -19,22 +19,21 @@ from typing import NamedTuple
 
 from tensorsched.codegen import shuffles
 from tensorsched.codegen.access import Memory
+from tensorsched.codegen.interleaving import MOST_WAYS
 from tensorsched.codegen.lanes import Access, access_of
 from tensorsched.codegen.text import Code, Val, memory_type
-from tensorsched.codegen.values import NO_LANE
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Read, Var
-from tensorsched.ir.stmt import Stmt, Store, expressions
-from tensorsched.ir.walk import reads_in, substitute
+from tensorsched.ir.walk import substitute
 from tensorsched.lowering.costs import CACHE_LINE
 
 
 class ColumnStores:
-    """Emits the stores of consecutive statements, and holds back those that can be joined."""
+    """Emits stores, and holds back those of the `unordered` places that can be joined."""
 
-    def __init__(self, memory: Memory, statements: Sequence[Stmt]) -> None:
+    def __init__(self, memory: Memory, unordered: Sequence[Read]) -> None:
         self._memory, self._lane = memory, memory.values.lane
-        self._groups = _groups(statements, self._lane) if self._lane is not NO_LANE else {}
+        self._groups = _groups(unordered, self._lane)
         self._held: dict[Read, Val] = {}
 
     def store(self, place: Read, value: Val, streaming: bool) -> None:
@@ -61,26 +60,20 @@ class ColumnStores:
             )
 
 
-def _groups(statements: Sequence[Stmt], lane: Var) -> dict[Read, Sequence[Read]]:
+def _groups(places: Sequence[Read], lane: Var) -> dict[Read, Sequence[Read]]:
     """For each place that can be stored with its neighbours, all of them from left to right."""
     scattered = defaultdict[tuple[Buffer, Access], dict[int, Read]](dict)
-    for place in (x for stmt in statements if isinstance(stmt, Store) for x in stmt.places):
+    for place in places:
         if any(lane in x.vars for x in place.indices[:-1]) and lane not in place.indices[-1].vars:
             access = access_of(place, lane)
-            if not access.is_contiguous:
+            if not access.offsets or abs(access.offsets[1] - access.offsets[0]) > MOST_WAYS:
                 scattered[place.buffer, access._replace(shift=0)][access.shift] = place
     found: dict[Read, Sequence[Read]] = {}
-    loaded = _loaded(statements) if scattered else set()
     for (buffer, _), columns in scattered.items():
-        most = 1 if buffer in loaded else min(lane.extent, CACHE_LINE // buffer.dtype.bytes)
+        most = min(lane.extent, CACHE_LINE // buffer.dtype.bytes)
         for group in shuffles.neighbours(columns, most).values():
             found |= dict.fromkeys(group, group)
     return found
-
-
-def _loaded(statements: Sequence[Stmt]) -> set[Buffer]:
-    exprs = [x for s in statements for x in (s.values if isinstance(s, Store) else expressions(s))]
-    return {read.buffer for read in reads_in(exprs)}
 
 
 class _Vector(NamedTuple):

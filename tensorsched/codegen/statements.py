@@ -5,7 +5,7 @@ thread pool, the nests' scratch memory and the start of the threads' own. With s
 the table of those, and the length of each thread's scratch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from tensorsched.codegen.access import Memory
 from tensorsched.codegen.arena import rounded_up
@@ -14,7 +14,7 @@ from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import NO_LANE
 from tensorsched.codegen.writer import Writer
-from tensorsched.ir.expr import TRUE, Buffer, Expr, Read, Var
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Op, Read, Var
 from tensorsched.ir.extents import greatest, is_fixed
 from tensorsched.ir.stmt import (
     Accumulator,
@@ -29,7 +29,7 @@ from tensorsched.ir.stmt import (
     expressions,
     statements_in,
 )
-from tensorsched.ir.walk import reads_in
+from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.lowering.faults import is_set
 
 _FRAME_POINTER = Val("%frame", "ptr")
@@ -166,14 +166,15 @@ class _Writer(Writer):
         self.memory.find_transposes([read for read in reads if read.buffer not in written])
         unread = written - {read.buffer for read in reads_in(_values_of(statements))}
         any_order = unread if reads and not self._nest.is_update else set()
-        self.memory.find_weaves([place for place in places if place.buffer in any_order])
+        unordered = [place for place in places if place.buffer in any_order]
+        self.memory.find_weaves(unordered)
         with values.straight_run(written):
             # Interleave only as many chains as leave registers for constants and temporaries.
             chains = self.unit.target.vector_registers // 4
-            stores = ColumnStores(self.memory, () if self._nest.is_update else statements)
+            stores = ColumnStores(self.memory, unordered)
             for n, stmt in enumerate(statements):
-                if unread == written and reads and n % chains == 0:
-                    batch = _values_of(statements[n : n + chains])
+                if reads and n % chains == 0:
+                    batch = _unaffected(_values_of(statements[n : n + chains]), written)
                     values.interleave([value for value in batch if value.depth > _LONG_CHAIN])
                 if isinstance(stmt, Store):
                     results = [values(value) for value in stmt.values]
@@ -207,6 +208,18 @@ class _Writer(Writer):
 
 def _values_of(statements: Sequence[Stmt]) -> list[Expr]:
     return [value for each in statements if isinstance(each, Store) for value in each.values]
+
+
+def _unaffected(exprs: Sequence[Expr], written: Set[Buffer]) -> list[Expr]:
+    """The largest parts of `exprs` that read no `written` buffer, such as a reduction's terms."""
+    affected: dict[Expr, None] = {}
+    for node in postorder(exprs, lambda node: node.reads):
+        is_stale = isinstance(node, Read) and node.buffer in written
+        if is_stale or any(arg in affected for arg in node.args):
+            affected[node] = None
+    # The other operators emit some of their operands only in a branch, or with other lanes.
+    plain = [x for x in affected if isinstance(x, Op) and x.name != "rarely" and x.name[0] != "@"]
+    return [x for x in (*exprs, *(arg for x in plain for arg in x.args)) if x not in affected]
 
 
 def _define_task(unit: Unit, body: str, given: Sequence[Val]) -> str:

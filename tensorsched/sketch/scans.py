@@ -19,7 +19,9 @@ from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Definition
 from tensorsched.lowering import costs
+from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.sketch.maps import maybe_stream
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
 from tensorsched.target import Target
 
@@ -36,8 +38,6 @@ _MIN_ROWS, _MAX_ROWS, _MAX_VECTORS = 4, 32, 2
 _CACHE_WAY_BYTES, _CACHE_WAYS, _MANY_OPERATIONS = 4096, 8, 4
 # The most steps that are unrolled: a cache line of float32, or a 16-byte block of bytes.
 _MAX_STEPS = 16
-# Up to this many elements of a step, such as a pixel's channels, are unrolled and not vectorized.
-_MAX_CHANNELS = 4
 
 
 def schedule_scan(loops: StageLoops, threads: int) -> None:
@@ -57,7 +57,7 @@ def schedule_scan(loops: StageLoops, threads: int) -> None:
 
 def _are_channels(loops: StageLoops, dims: list[Dim]) -> bool:
     is_fixed = all(loops.context.symbolic.isdisjoint(dim.vars) for dim in dims)
-    return is_fixed and size_of(dims) <= min(_MAX_CHANNELS, loops.max_unroll)
+    return is_fixed and size_of(dims) <= min(MOST_CHANNELS, loops.max_unroll)
 
 
 def _by_column(loops: StageLoops) -> list[Read]:
@@ -68,7 +68,7 @@ def _by_column(loops: StageLoops) -> list[Read]:
 def tile_rows(definition: Definition, target: Target) -> int:
     """How many rows a stage takes at once, if it is a scan along them. Otherwise 1."""
     at = definition.kind.scan_axis
-    if at is None or math.prod(definition.shape[at + 1 :]) > _MAX_CHANNELS:
+    if at is None or math.prod(definition.shape[at + 1 :]) > MOST_CHANNELS:
         return 1
     return _usual_rows(definition, target)
 
@@ -128,3 +128,6 @@ def _along_rows(
     for each in block, *channels:
         loops.stage.unroll(each.axis)
     loops.stage.vectorize(vector.axis)
+    # The rows lie far apart, so streaming pays only if one store fills a cache line.
+    if min(width, vector.extent) * loops.definition.outputs[0].dtype.bytes >= costs.CACHE_LINE:
+        maybe_stream(loops, default=True)
