@@ -10,6 +10,7 @@ from tensorsched.ir.expr import Buffer
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.sketch.column_reductions import find_columns, schedule_columns
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
@@ -83,6 +84,9 @@ def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -
         return
     if is_a_short_gather(loops):
         schedule_ragged(loops)
+        return
+    if loops.spatial and (columns := find_columns(loops.context, loops.definition)):
+        schedule_columns(loops, columns)
         return
     if loops.is_root:
         loops.split_divided_indices()

@@ -28,6 +28,7 @@ from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.lowering import costs
+from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.splitting import MAX_TERMS
 
@@ -176,6 +177,8 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
         if not set(state.consumers(number)) <= set(group.axes) or not costs.points(member):
             continue
         if terms > MAX_TERMS or (is_contraction(member) and not contractions):
+            continue
+        if needs_whole_rows(context, member):
             continue
         matches = _match_axes(context, group, number, max_halo)
         kept = [axis for axis in group.shared if axis in matches]

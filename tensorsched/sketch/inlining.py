@@ -28,6 +28,7 @@ from tensorsched.language.overlaps import may_write_over, reshaped_from
 from tensorsched.lowering import costs
 from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.maps import load_cost
 from tensorsched.sketch.scans import is_one_row
@@ -42,6 +43,8 @@ _STORE_COST = 2.0
 # A stencil tolerates more repetition, because its unrolled rows share most of it, and because a
 # single loop overlaps all the reads and writes.
 _STORE_COST_IN_STENCILS = 16.0
+# A large stage that no group can keep in a cache goes to memory and back.
+_STORE_COST_IN_MEMORY = 24.0
 # Up to the first extra cost a stage is always inlined, and above the second never. Between them,
 # the tuner may try both.
 _SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
@@ -175,6 +178,9 @@ def _inlining_pays(context: Context, number: int) -> bool:
         return extra <= _SURELY_COSTLY
     is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
     pays = extra <= (_STORE_COST_IN_STENCILS if is_stencil else _STORE_COST) and not is_epilogue
+    is_large = producer.outputs[0].bytes > context.target.l3_bytes // 4
+    if is_large and not is_epilogue and any(needs_whole_rows(context, x) for x in consumers):
+        pays = extra <= _STORE_COST_IN_MEMORY
     return context.knob(number, "inline", [False, True], pays)
 
 

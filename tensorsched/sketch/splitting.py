@@ -10,7 +10,8 @@ and a very long float sum loses accuracy. For the sum of 2**20 numbers on 4 thre
                                          y += y.partial[ko]
 
 Both stages then go through the other rules. Only one reduction axis is split, and only once. A
-stage that already has the largest rank allowed cannot get the extra axis, and stays whole.
+stage that already has the largest rank allowed cannot get the extra axis, and stays whole. A
+reduction down columns is split by `column_reductions.py`.
 """
 
 import math
@@ -18,6 +19,7 @@ import math
 from tensorsched import limits
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.sketch.column_reductions import find_columns, split_columns
 from tensorsched.sketch.context import Context
 
 # One stage sums in two levels, blocks of terms and then those blocks, so it is accurate up to here.
@@ -42,6 +44,8 @@ def split_reduction(context: Context, number: int) -> int | None:
     terms = costs.points(definition) // results
     lanes = lanes_for(definition, context.target)
     parts = costs.ceil_div(terms, MAX_TERMS)
+    if columns := find_columns(context, definition):
+        return split_columns(context, number, columns, parts)
     has_few_results = results < _FEW_RESULTS * threads or (
         results <= _FEW_VECTORS * lanes * threads and terms >= _TERMS_PER_RESULT * results
     )

@@ -1,7 +1,7 @@
 """Schedules reductions that are vectorized along their results, in the manner of a BLAS matmul.
 
-That suits contractions, convolutions, pooling and column sums. `register_tile.py` chooses the
-tile, `blocking.py` the blocks and `packing.py` the copies. This module builds the nest from them:
+That suits contractions, convolutions and pooling. `register_tile.py` chooses the tile,
+`blocking.py` the blocks and `packing.py` the copies. This module builds the nest from them:
 
     for each task, in parallel:           # a batch, a block of columns and a block of rows
       for each block of terms:
