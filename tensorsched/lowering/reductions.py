@@ -33,7 +33,7 @@ from collections.abc import Callable, Sequence
 
 from tensorsched import limits
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var, is_op
 from tensorsched.ir.extents import most
 from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop, when
 from tensorsched.ir.types import UINT16
@@ -165,7 +165,11 @@ def accumulate(
         return block([])
     active = make.op("and", stage.element_guard, stage.term_guard)
     faults, terms = stage.lowered(reduction.terms, active)
-    pairs = zip(combine(reduction.monoid, totals, terms), totals, strict=True)
+    # x86 tests the first operand of a minimum or maximum for NaN. If that is the term, the test need
+    # not wait for the step before.
+    is_extreme = all(is_op(each, "min", "max") for each in reduction.monoid.combined)
+    first, second = (terms, totals) if is_extreme else (totals, terms)
+    pairs = zip(combine(reduction.monoid, first, second), totals, strict=True)
     grown = tuple(make.select(stage.term_guard, new, old) for new, old in pairs)
     if stage.plan.instruction is None:
         return stage.scheduled_loops(inner, block([faults, Store(totals, grown)]), stage.term_guard)
