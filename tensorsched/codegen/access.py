@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from tensorsched.codegen import shuffles
+from tensorsched.codegen.gathers import gathered_together, neighbouring_gathers
 from tensorsched.codegen.interleaving import Weave, weaves_in
 from tensorsched.codegen.lanes import Access, access_of
 from tensorsched.codegen.permutes import load_nearby
@@ -30,6 +31,7 @@ class Memory:
         self.streamed = False
         self._access_of = cache(access_of)  # A tile's totals recur in every statement.
         self._blocks: dict[Read, tuple[Access, Sequence[Read]]] = {}
+        self._runs: dict[Read, Sequence[Read]] = {}
         self.weaves: dict[Read, Weave] = {}
 
     def address(self, buffer: Buffer, access: Access, shift: int = 0) -> Val:
@@ -104,7 +106,27 @@ class Memory:
             first = self.address(buffer, access, access.offsets[0])
             loaded = code.call("llvm.masked.load", zeros, aligned(first, size), mask, zeros)
             return _fenced(code, loaded, size) if self.target.has("avx512f") else loaded
-        return shuffles.gathered(code, self._lane_addresses(buffer, access), zeros, size, mask)
+        if not (run := self._runs.get(place)):
+            return shuffles.gathered(code, self._lane_addresses(buffer, access), zeros, size, mask)
+        pointers = self._lane_addresses(buffer, self._access_of(run[0], self.values.lane))
+        return self._shared(
+            place, run, gathered_together(code, pointers, zeros, size, mask, len(run))
+        )
+
+    def _shared(self, place: Read, reads: Sequence[Read], vectors: Sequence[Val]) -> Val:
+        """Gives the vector for `place`, and remembers those that were loaded with it."""
+        for read, vector in zip(reads, vectors, strict=True):
+            if read is not place:
+                is_bool = read.dtype is BOOL
+                self.values.remember(
+                    read, self.code.compare("icmp ne", vector, 0) if is_bool else vector
+                )
+        return vectors[reads.index(place)]
+
+    def find_neighbouring_gathers(self, reads: Sequence[Read]) -> None:
+        lane = self.values.lane
+        from_data = [x for x in reads if any(lane in y.vars and _has_data(y) for y in x.indices)]
+        self._runs = neighbouring_gathers({x: self._access_of(x, lane) for x in from_data})
 
     def find_transposes(self, reads: Sequence[Read]) -> None:
         """Finds strided reads of neighbouring columns. Loading those as a block and transposing
@@ -151,13 +173,7 @@ class Memory:
         else:
             rows = [(self._row(start, element, access, n), 0) for n in range(len(access.active))]
         vectors = shuffles.transposed(self.code, rows, element, size, len(block))
-        for read, vector in zip(block, vectors, strict=True):
-            if read is not place:
-                is_bool = read.dtype is BOOL
-                self.values.remember(
-                    read, self.code.compare("icmp ne", vector, 0) if is_bool else vector
-                )
-        return vectors[block.index(place)]
+        return self._shared(place, block, vectors)
 
     def _row(self, start: Val, element: str, access: Access, lane: int) -> Val:
         """One lane's address, where sizes decide it or its mask."""
@@ -261,6 +277,10 @@ class Memory:
     def prefetch(self, place: Read) -> None:
         pointer = self.address(place.buffer, self._access_of(place, self.values.lane))
         self.code.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 3, i32 1)")
+
+
+def _has_data(position: Expr) -> bool:
+    return any(is_op(atom, "clamp") for atom in index.terms_of(position)[0])
 
 
 def _fenced(code: Code, loaded: Val, size: int) -> Val:

@@ -163,7 +163,9 @@ class _Writer(Writer):
         reads: list[Read] = []
         if values.lane is not NO_LANE:
             reads = reads_in(expr for each in statements for expr in expressions(each))
-        self.memory.find_transposes([read for read in reads if read.buffer not in written])
+        steady = [read for read in reads if read.buffer not in written]
+        self.memory.find_transposes(steady)
+        self.memory.find_neighbouring_gathers(steady)
         unread = written - {read.buffer for read in reads_in(_values_of(statements))}
         any_order = unread if reads and not self._nest.is_update else set()
         unordered = [place for place in places if place.buffer in any_order]

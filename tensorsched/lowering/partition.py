@@ -60,8 +60,16 @@ from tensorsched.ir.stmt import (
     statements_in,
     when,
 )
+from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import reads_in, rewrite
-from tensorsched.lowering.tiles import can_roll_up, costly_clamps, lanes_in, nodes_of, rolled_up
+from tensorsched.lowering.tiles import (
+    can_roll_up,
+    costly_clamps,
+    has_padding,
+    lanes_in,
+    nodes_of,
+    rolled_up,
+)
 from tensorsched.lowering.unroll import unrolled_size
 
 # The copies of one tile may add up to this many nodes, which bounds the time that LLVM takes.
@@ -112,9 +120,9 @@ def _decided(node: Expr, facts: Facts, is_in_a_store: bool) -> Expr:
         for low, high in node.args, node.args[::-1]:
             if facts.proves(index.sub(high, low)):
                 return low if is_op(node, "min") else high
-        moving, end = sorted(node.args, key=lambda arg: not arg.vars)
-        if not end.vars:
-            return make.rebuild(node, (facts.pinned(moving), end))
+    if is_in_a_store and node.dtype is INDEX and is_op(node, "min", "max", "select"):
+        pinned = (facts.pinned(arg) if arg.dtype is INDEX else arg for arg in node.args)
+        return make.rebuild(node, tuple(pinned))
     return node
 
 
@@ -162,6 +170,8 @@ def _versions(tile: Stmt, context: _Context, budget: int) -> Stmt:
     if 2 ** len(tests) <= budget and (test := _pinning(tests, context)):
         both = context.given(test), context.given(make.op("not", test))
         return when(test, *(_versions(_simplify(tile, p.facts), p, budget // 2) for p in both))
+    if can_roll_up(tile) and has_padding(tile) and not any(test.sizes for test in tests):
+        return _bordered(tile, context)
     is_full = make.all_of(tests)
     full = context.given(is_full)
     return when(is_full, _descend(_simplify(tile, full.facts), full), _edge(tile, context))
@@ -177,7 +187,7 @@ def _pinning(tests: Mapping[Expr, list[Expr]], context: _Context) -> Expr | None
 
 
 def _bordered(tile: Stmt, context: _Context, ends: int = 2, is_edge: bool = False) -> Stmt:
-    """A tile with clamps has many copies of a long statement, so its edges are rolled up.
+    """A stencil's tile has many copies of a long statement, so its edges are rolled up.
 
     At each of a row's two `ends` the lanes' clamps become constant shuffles, if that end is a
     single iteration.

@@ -12,6 +12,7 @@ from tensorsched.ir.walk import replace_nodes
 from tensorsched.language.definition import Computation
 from tensorsched.lowering.arithmetic import expand_arithmetic
 from tensorsched.lowering.checks import add_checks
+from tensorsched.lowering.data_indices import share_data_indices
 from tensorsched.lowering.fma import fuse_multiply_adds
 from tensorsched.lowering.math import expand_math
 from tensorsched.lowering.narrow_floats import computes_in_16_bits, widen_narrow_floats
@@ -63,8 +64,12 @@ def passes_for(target: Target, checked: bool) -> list[Pass]:
         # Masks cost a GPU little, so it keeps them and has one version of each tile.
         on_loops = [unrolling, Pass("simplify", on_statements(simplify))]
     else:
-        narrowing = Pass("narrow_integers", on_expressions(lambda es, _: narrow_integers(es)))
-        on_loops = [narrowing, Pass("partition", on_statements(partition)), unrolling]
+        on_loops = [
+            Pass("data_indices", on_expressions(lambda es, _: share_data_indices(es))),
+            Pass("narrow_integers", on_expressions(lambda es, _: narrow_integers(es))),
+            Pass("partition", on_statements(partition)),
+            unrolling,
+        ]
         on_loops += [Pass("checks", add_checks)] if checked else []
     return [
         *on_loops,

@@ -8,6 +8,7 @@ from tensorsched.ir.expr import Expr, Linear, Var
 from tensorsched.ir.stmt import Accumulator, For, Stmt, Store, expressions, statements_in
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
+from tensorsched.lowering.costs import is_guard
 
 
 def _stores_in(tile: Stmt) -> list[Store]:
@@ -39,6 +40,13 @@ def costly_clamps(tile: Stmt) -> list[Expr]:
     nested = {var for each in shifted for arg in each.args if is_choice(arg) for var in arg.vars}
     costly = lanes_in(tile) | (nested & _loops_in(tile, "unrolled"))
     return [each for each in clamps if not costly.isdisjoint(each.vars)]
+
+
+def has_padding(tile: Stmt) -> bool:
+    """Whether a test of the lanes' indices chooses between a read and something else."""
+    lanes = lanes_in(tile)
+    guards = (node for node in nodes_of(tile) if is_guard(node) and node.reads)
+    return any(not lanes.isdisjoint(guard.args[0].vars) for guard in guards)
 
 
 def can_roll_up(tile: Stmt) -> bool:

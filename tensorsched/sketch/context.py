@@ -43,6 +43,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.state, self._asked = self.schedule._state, Counter[tuple[int, str]]()
+        self.has_updates = any(plan.definition.update for plan in self.state.plans.values())
         self.constant.update(array for array in self.state.arrays if array.data is not None)
         for number in self.state.stages():
             definition = self.definition(number)

@@ -14,7 +14,7 @@ from tensorsched.sketch.column_reductions import find_columns, schedule_columns
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
-from tensorsched.sketch.inlining import inline_stages
+from tensorsched.sketch.inlining import inline_at_the_root, inline_stages
 from tensorsched.sketch.pipelines import find_pipeline, schedule_pipeline
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
@@ -66,6 +66,8 @@ def cpu_rules(context: Context) -> None:
         if may_split and (partial := split_reduction(context, number)) is not None:
             pending.append(partial)
             _schedule_stage(StageLoops(context, number))
+            continue
+        if definition.is_map and number in rank and inline_at_the_root(context, number):
             continue
         if pipeline := find_pipeline(context, number, rank):
             schedule_pipeline(StageLoops(context, number), pipeline, _schedule_stage)

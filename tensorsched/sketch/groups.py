@@ -36,6 +36,8 @@ from tensorsched.sketch.splitting import MAX_TERMS
 _MAX_MEMBERS, _MAX_READS = 24, 24
 # On a CPU, producers that are read through a stencil are left to `pipelines.py`.
 _MAX_GPU_HALO = 16
+# In the last round of pieces, at most one thread may be idle for so many pieces.
+_MOST_IDLE = 5
 # A piece of a contraction needs this many rows to fill one or two register tiles.
 MIN_PIECE_ROWS = 12
 
@@ -213,7 +215,9 @@ def _may_narrow(context: Context, head: Definition, member: Definition, kept: li
         pieces //= costs.CACHE_LINE // head.outputs[0].dtype.bytes
     # Losing the outermost axis makes pieces strided, which only a member with much work repays.
     is_worth_it = kept[0] is axes[0] or 2 * costs.points(member) >= math.prod(head.shape)
-    return is_worth_it and pieces >= max(context.target.threads, 2)
+    threads = context.target.threads
+    is_balanced = pieces >= _MOST_IDLE * (-pieces % threads) or bool(context.target.gpu)
+    return is_worth_it and pieces >= max(threads, 2) and is_balanced
 
 
 def _match_axes(context: Context, group: Group, number: int, max_halo: int) -> AxisMap:

@@ -30,7 +30,9 @@ from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
+from tensorsched.sketch.groups import is_contraction
 from tensorsched.sketch.maps import load_cost
+from tensorsched.sketch.pipeline_tiles import cycles_per_byte
 from tensorsched.sketch.scans import is_one_row
 from tensorsched.sketch.updates import vector_axis
 
@@ -48,6 +50,8 @@ _STORE_COST_IN_MEMORY = 24.0
 # Up to the first extra cost a stage is always inlined, and above the second never. Between them,
 # the tuner may try both.
 _SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
+# The tuner may inline a stage at the root if that costs at most this many times what it saves.
+_ROOT_TOLERANCE = 2
 # A guard costs something only in the edge tiles, unless it differs between the lanes of a vector.
 _GUARD_COST, _LANE_GUARD_COST = 0.06, 2.0
 # An update or a scan that is not vectorized would do more operations than this faster in a stage
@@ -74,6 +78,41 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     for number in stages:
         if is_free(number) and _has_epilogue(context, number):
             context.stage(number).inline()
+
+
+def inline_at_the_root(context: Context, number: int) -> bool:
+    """Inlines a stage that no consumer has taken in, if storing all of it would cost more.
+
+    `inline_stages` assumes that a stored stage stays in a cache, but here it does not.
+    """
+    producer, target = context.definition(number), context.target
+    size = sum(array.bytes for array in producer.outputs)
+    if size <= target.l2_bytes * target.threads or not context.can_attach(number):
+        return False
+    consumers = [context.definition(each) for each in context.state.consumers(number)]
+    if any(each.update or each.scan_var or is_contraction(each) for each in consumers):
+        return False
+    if (repeats := _recomputations(context, number)) is None or context.has_updates:
+        return False
+
+    def traffic(array: Array) -> float:
+        return array.bytes * float(cycles_per_byte(array.bytes, target))
+
+    extra = repeats * _cost_beyond_a_load(producer)
+    extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
+    added = extra * math.prod(producer.shape) / lanes_for(producer, target) / costs.PER_CYCLE
+    for array in producer.inputs:
+        source = context.state.producers.get(array)
+        is_private = source is not None and context.state.consumers(source) == [number]
+        # A private producer could have been attached to this stage, and will now be stored.
+        added += traffic(array) * (len(consumers) - 1 + 3 * is_private)
+    saved = sum(map(traffic, producer.outputs)) * (2 + len(consumers))
+    if added > _ROOT_TOLERANCE * saved or not context.knob(
+        number, "inline", [False, True], added < saved
+    ):
+        return False
+    context.stage(number).inline()
+    return True
 
 
 def _is_intermediate(context: Context, number: int) -> bool:

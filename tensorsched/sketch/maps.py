@@ -34,6 +34,8 @@ _SHORT_ROW_VECTORS = 16
 # How many vectors an iteration computes by default, and at most, over all its unrolled rows.
 _USUAL_VECTORS, _MAX_VECTORS = 4, 8
 _STENCIL_ROWS = 4
+# The most loads that an iteration may have, before those of neighbouring rows are shared.
+_UNROLLED_LOADS = 128
 # Unrolling makes no difference to a stage that is smaller or lighter, so it gets no knob.
 _MIN_TUNED_ELEMENTS, _MIN_TUNED_OPERATIONS = 1024, 4
 # With this many operations for each element, a stage is slow enough to hide a prefetch.
@@ -45,13 +47,14 @@ _LANES_TOLERANCE = 2
 def schedule_map(loops: StageLoops, threads: int) -> None:
     dims, phases, period = _with_lanes_last(loops)
     planes = [dim for dim in dims[:-1] if _shares_reads(loops, dim)][-1:]
+    budget = _most_copies(loops, dims[-1])
     if planes and loops.max_unroll >= planes[0].extent * size_of(phases):
         planes *= loops.knob("planes", [False, True], True)
     else:
         planes = []
     dims, copies = [dim for dim in dims if dim not in planes], size_of([*planes, *phases]) * period
-    rows = _stencil_rows(loops, dims[-2], loops.max_unroll // copies) if len(dims) > 1 else 1
-    most = max(min(loops.max_unroll, _MAX_VECTORS) // (rows * copies), 1)
+    rows = _stencil_rows(loops, dims[-2], budget // copies) if len(dims) > 1 else 1
+    most = max(min(budget, _MAX_VECTORS) // (rows * copies), 1)
     width = loops.lanes * period * _vectors(loops, dims[-1], most)
     if rows > 1:
         dims[-2], row = loops.split(dims[-2], rows)
@@ -69,8 +72,14 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
         loops.stage.unroll(each.axis)
     loops.stage.vectorize(vector.axis)
     maybe_stream(loops, default=True)
-    if not loops.is_root:
+    if not loops.is_root and not loops.is_in_a_pipeline:
         _prefetch_next_piece(loops, chunks, size_of(dims))
+
+
+def _most_copies(loops: StageLoops, lanes: Dim) -> int:
+    """Unrolling gains little in a stage that waits for shuffles or gathers, and compiles slowly."""
+    loads = sum(load_cost(read, lanes.vars[-1], loops.lanes) for read in loops.reads)
+    return max(min(loops.max_unroll, _UNROLLED_LOADS // max(loads, 1)), 1)
 
 
 def _tasks(loops: StageLoops) -> int:
@@ -204,6 +213,8 @@ def _in_the_interior(read: Read) -> Read:
 def _vectors(loops: StageLoops, dim: Dim, most: int) -> int:
     """How many vectors one iteration of the innermost loop computes."""
     vectors, default = costs.ceil_div(dim.extent, loops.lanes), min(most, _USUAL_VECTORS)
+    if loops.has_border_along(dim):  # The first and the last iteration of a row are slower.
+        default = min(default, costs.floor_power_of_two(vectors / _SHORT_ROW_VECTORS))
     if vectors <= default:
         return vectors
     is_small = loops.definition.outputs[0].size < _MIN_TUNED_ELEMENTS

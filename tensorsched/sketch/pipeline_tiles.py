@@ -30,8 +30,9 @@ _LAUNCH_CYCLES, _START_CYCLES, _ROW_CYCLES = 3000, 60, 150
 _EDGE_VECTORS = 2
 # With one task for each thread, the slowest thread takes this much longer than the average.
 _IMBALANCE = 0.12
-# A step of one row shares no loads between rows, which costs about this share of the time.
-_SHORT_STEP = 0.25
+# A step of one row shares no loads between rows, which costs about this share of the time. Longer
+# steps lose less, up to this many rows.
+_SHORT_STEP, _SHARING_ROWS = 0.25, 4
 _STEPS, _STRIPS = (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32, 64)
 _OUTER_TILES, _LEAST_COLUMNS = (1, 8, 16, 32, 64), 64
 # Each task's windows are at most this long, however long a row of a symbolic length gets.
@@ -128,7 +129,7 @@ class Tilings:
         each = np.ceil(self.task_count / threads)
         share = each / self.task_count * (1 + _IMBALANCE / each * (threads > 1))
         rows = self.steps[:, long_axes(self.shape)[-2:][0]]
-        work = self.work * (1 + _SHORT_STEP / np.minimum(rows, 4) ** 2)
+        work = self.work * (1 + _SHORT_STEP / np.minimum(rows, _SHARING_ROWS) ** 2)
         return np.asarray((work + self.moved * cycles_per_byte(self.live, self.target)) * share)
 
 
@@ -144,8 +145,10 @@ def cycles_alone(stage: Definition, target: Target, threads: int) -> float:
     """For a stage at the root: its work, and the traffic of its result and its inputs."""
     arrays = (*stage.inputs, *stage.outputs, *stage.outputs)  # A store reads its cache line first.
     traffic = sum(x.bytes * float(cycles_per_byte(x.bytes, target)) for x in arrays)
-    work = costs.cycles(stage, lanes_for(stage, target))
-    return (work + traffic) / threads + _LAUNCH_CYCLES * (threads > 1)
+    lanes, row = lanes_for(stage, target), [*(stage.shape[n] for n in long_axes(stage.shape))]
+    work = costs.cycles(stage, lanes) * (1 + _EDGE_VECTORS * lanes / max([*row[-1:], 1]))
+    slowdown = 1 + _SHORT_STEP / _SHARING_ROWS**2
+    return (work + traffic) * slowdown / threads + _LAUNCH_CYCLES * (threads > 1)
 
 
 def _sizes(n: int, shape: tuple[int, ...], slide: int, columns: int, stretches: bool) -> list[int]:

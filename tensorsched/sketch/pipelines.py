@@ -180,6 +180,7 @@ def schedule_pipeline(
     for number in anchor.number, *members:
         loops = anchor if number == anchor.number else StageLoops(context, number)
         loops.local, loops.is_planar, loops.sliding = local, is_planar, windows.get(number)
+        loops.is_in_a_pipeline = True
         schedule_stage(loops)
     # The stages run in turns, so memory would be idle while the later ones compute.
     room, at = context.target.l2_bytes * threads, step._loop

@@ -93,7 +93,7 @@ class StageLoops:
         # In a pipeline: the axis along which the stage's window slides and by how much in a step,
         # and whether the local buffers have a plane for each channel.
         self.sliding: tuple[Var, int] | None = None
-        self.is_planar = False
+        self.is_in_a_pipeline = self.is_planar = False
         self._bounded, self._outer = set[Axis](), set[Axis]()
 
     def knob(self, name: str, options: Iterable[_Kind], default: _Kind) -> _Kind:
@@ -172,14 +172,18 @@ class StageLoops:
         variables = tuple(var for dim in dims for var in dim.vars)
         return Dim(self.stage.fuse(*axes), variables, size_of(dims))
 
+    def has_border_along(self, dim: Dim) -> bool:
+        """Whether a read's index is clamped, mirrored or guarded at the ends of the loop."""
+        borders = filter(is_choice, postorder(self.exprs))
+        return any(not each.vars.isdisjoint(dim.vars) for each in borders)
+
     def is_contiguous(self, outer: Dim, inner: Dim) -> bool:
         """Whether every read would keep a constant stride if the two loops were fused."""
         if inner.extent != math.prod(var.extent for var in inner.vars):
             return False
         if self.sliding and self.sliding[0] in outer.vars:
             return False
-        borders = filter(is_choice, postorder(self.reads))
-        if any(not each.vars.isdisjoint(inner.vars) for each in borders):
+        if self.has_border_along(inner):
             return False
         for read in self.reads:
             inner_stride, outer_stride = stride(read, inner), stride(read, outer)
