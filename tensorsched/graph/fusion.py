@@ -16,7 +16,7 @@ between them. Work that runs at load time is never merged with work that runs in
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from tensorsched.graph.in_place import readers_first, with_hazards_stored
@@ -37,7 +37,9 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction
 from tensorsched.sketch.inlining import MAX_NODES, inline_stages
+from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.sizes import usual_aim
+from tensorsched.sketch.windows import expand_windows
 from tensorsched.target import Target
 
 # Each output is a stream of stores, and a core can follow only a few. This limit is set by hand.
@@ -111,6 +113,7 @@ def _cpu_groups(
     reshaped_products = {
         source for stage in graph.definitions if (source := _reshaped_product(graph, stage))
     }
+    expand_windows(context)
     inline_stages(context, {context.state.producers[array] for array in reshaped_products})
     rank = {number: n for n, number in enumerate(context.state.stages())}
     groups: dict[int, list[Definition]] = {}
@@ -118,13 +121,18 @@ def _cpu_groups(
         if anchor not in context.scheduled:
             stage = context.definition(anchor)
             is_alone = costs.points(stage) < TINY or reshaped_from(stage) in reshaped_products
-            members = [anchor] if is_alone else list(find_group(context, anchor, rank).axes)
+            members = [anchor] if is_alone else _nest_of(context, anchor, rank)
             context.scheduled.update(members)
             # An update's start is no operator of the graph, so it stays in the update's kernel.
             update = context.state.update_started_by(anchor)
             group = groups.setdefault(anchor if update is None else update, [])
             group[:0] = map(context.definition, reversed(members))
     return list(groups.values())[::-1]
+
+
+def _nest_of(context: Context, anchor: int, rank: Mapping[int, int]) -> list[int]:
+    pipeline = find_pipeline(context, anchor, rank)
+    return list(pipeline.stages if pipeline else find_group(context, anchor, rank).axes)
 
 
 def _reshaped_product(graph: Graph, stage: Definition) -> Array | None:

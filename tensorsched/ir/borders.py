@@ -18,6 +18,8 @@ from tensorsched.ir.walk import postorder, replace_nodes, rewrite
 
 # An index with more pieces than this gets its numeric bounds. A mirror at both ends has three.
 _MOST_PIECES = 32
+# A shorter period has no interior that would fill a vector.
+_LEAST_PERIOD = 16
 
 
 def is_choice(node: Expr) -> bool:
@@ -50,6 +52,31 @@ def interior(expr: Expr) -> Expr:
         return then if usual_peak(test) >= usual_peak(index.sub(-1, test)) else otherwise
 
     return rewrite([expr], usual, lambda node: bool(node.vars) and not isinstance(node, Read))[0]
+
+
+def wraps_as_choices(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Writes a periodic border, such as `(i + 1) % 100`, as a choice between linear pieces.
+
+    A remainder that goes round and round stays, and so does one that has its quotient beside it.
+    """
+    nodes = postorder(exprs)
+    quotients = {node.args for node in nodes if is_op(node, "floordiv")}
+
+    def unwrapped(node: Expr) -> Expr:
+        if not is_op(node, "mod") or node.dtype is not INDEX or node.args in quotients:
+            return node
+        value, n = node.args[0], node.args[1].lo
+        if n < _LEAST_PERIOD or value.hi - value.lo > n + n // 2 or value.reads or value.sizes:
+            return node
+        first, last = value.lo // n, value.hi // n
+        found = index.sub(value, first * n)
+        for turn in range(first + 1, last + 1):
+            piece = index.sub(value, turn * n)
+            found = make.select(index.nonneg(piece), piece, found)
+        # The clamp changes no value. It only gives the choice the remainder's bounds.
+        return index.minimum(index.maximum(found, 0), n - 1)
+
+    return rewrite(exprs, unwrapped) if any(is_op(x, "mod") for x in nodes) else tuple(exprs)
 
 
 def distance(expr: Expr, start: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> range:

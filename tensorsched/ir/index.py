@@ -176,12 +176,12 @@ def nonneg(expr: Expr) -> Expr:
     while expr.lo < 0 <= expr.hi:
         terms, offset = terms_of(expr)
         factor = math.gcd(*terms.values())
-        first, sign = next(iter(terms.items()))
         if factor > 1:
             expr = weighted_sum(((a, c // factor) for a, c in terms.items()), offset // factor)
-        elif len(terms) == 1 and is_op(first, "floordiv"):
-            n = first.args[1].lo
-            expr = weighted_sum(((first.args[0], sign),), offset * n + (n - 1) * (sign < 0))
+        elif quotient := _sole_quotient(terms):
+            sign, n = terms.pop(quotient), quotient.args[1].lo
+            parts = [(quotient.args[0], sign), *((a, c * n) for a, c in terms.items())]
+            expr = weighted_sum(parts, offset * n + (n - 1) * (sign < 0))
         elif expr.sizes and (undivided := polynomials.undivided(expr)):
             expr = undivided
         elif expr.sizes and inequalities.is_nonneg(expr):
@@ -191,6 +191,16 @@ def nonneg(expr: Expr) -> Expr:
         else:
             return Op("nonneg", BOOL, (expr,))
     return TRUE if expr.lo >= 0 else FALSE
+
+
+def _sole_quotient(terms: Terms) -> Expr | None:
+    """A division that a test is linear without. Beside other terms, only that of a split loop."""
+    found = [a for a, c in terms.items() if is_op(a, "floordiv") and abs(c) == 1]
+    if len(terms) == 1 or len(found) != 1:
+        return found[0] if len(found) == 1 else None
+    others = [atom for atom in terms if atom is not found[0]]
+    is_apart = all(x.vars.isdisjoint(found[0].vars) and not x.sizes for x in others)
+    return found[0] if is_apart and len(found[0].vars) > 1 and not found[0].sizes else None
 
 
 def less(a: Index, b: Index) -> Expr:

@@ -77,6 +77,8 @@ from tensorsched.lowering.unroll import unrolled_size
 # last rows and its last columns can both be edges.
 _NODE_BUDGET = 6_000
 _MOST_VERSIONS = 16
+# In an edge's copy, these get the outer loops' known values, so that the lanes' are constants.
+_PINNED = "min", "max", "select", "floordiv", "mod"
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,16 @@ def _decided(node: Expr, facts: Facts, is_in_a_store: bool) -> Expr:
         return facts.decide(node)
     if is_in_a_store and is_choice(node):
         for low, high in node.args, node.args[::-1]:
-            if facts.proves(index.sub(high, low)):
+            if _is_proved(index.at_most(low, high), facts):
                 return low if is_op(node, "min") else high
-    if is_in_a_store and node.dtype is INDEX and is_op(node, "min", "max", "select"):
+    if is_in_a_store and node.dtype is INDEX and is_op(node, *_PINNED):
         pinned = (facts.pinned(arg) if arg.dtype is INDEX else arg for arg in node.args)
         return make.rebuild(node, tuple(pinned))
     return node
+
+
+def _is_proved(test: Expr, facts: Facts) -> bool:
+    return test is TRUE or (test is not FALSE and facts.proves(test.args[0]))
 
 
 def _is_rolled(stmt: Stmt) -> bool:

@@ -48,8 +48,8 @@ def _element_sizes(definition: Definition, on_gpu: bool) -> list[int]:
     reduction = definition.reduction
     exprs = reduction.terms if reduction else definition.results
     nodes = postorder(exprs if reduction or on_gpu else narrow_integers(exprs))
-    # An index from data is cast to 64 bits, but is computed with no more than it needs.
-    positions = {x.args[0] for x in nodes if is_op(x, "clamp") and is_op(x.args[0], "cast")}
+    # An index from data has 64 bits, but becomes an address with no more than it needs.
+    positions = {x.args[0] for x in nodes if is_op(x, "clamp")}
     least = 1 if on_gpu else 4  # A CPU computes 16-bit floats as float32.
     sizes = [
         max(node.dtype.bytes, least * node.dtype.is_float)

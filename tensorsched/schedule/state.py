@@ -9,6 +9,7 @@ from typing import Any
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
+from tensorsched.ir.borders import wraps_as_choices
 from tensorsched.ir.expr import Buffer, Expr, SizeVar, is_op
 from tensorsched.ir.extents import as_extent, sizes_in
 from tensorsched.ir.printer import quote
@@ -53,7 +54,7 @@ class State:
         self._journal: list[tuple[int, Plan | None]] = []
         self._depth = 0
         for definition in definitions_of(outputs):
-            self.add(self._with_numbered_faults(definition))
+            self.add(self._with_numbered_faults(definition).map_expressions(wraps_as_choices))
         self._journal.clear()
         # In an order that depends on structure alone, since a trace knows them by number.
         self.sizes = sizes_in(x for plan in self.plans.values() for x in plan.definition.sizes)

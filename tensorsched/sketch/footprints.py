@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorsched.ir import index
 from tensorsched.ir.borders import interior, without_data
 from tensorsched.ir.expr import Buffer, Expr, Linear, Var, is_op
-from tensorsched.ir.walk import reads_in
+from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Definition
 
 Numbers = NDArray[np.float64]
@@ -39,7 +40,7 @@ class Reach(NamedTuple):
     def extent(self, tiles: Numbers, whole: int) -> Numbers:
         """For each row of `tiles`, which has a size for each of the anchor's axes."""
         moved = tiles[:, self.axis or 0] * float(self.scale)
-        return np.clip(np.floor(moved + self.halo), 1, whole)
+        return np.clip(np.floor(moved + self.halo), 1, max(whole, 1))
 
 
 Footprint = tuple[Reach, ...]
@@ -59,7 +60,7 @@ def footprints_read(stage: Definition, own: Footprint) -> dict[Buffer, Footprint
     reaches: dict[Expr, Reach] = {}
     for read in reads_in(stage.expressions):
         for x in set(read.indices) - reaches.keys():
-            reaches[x] = _reach(interior(without_data(x) if x.reads else x), known)
+            reaches[x] = _with_borders(without_data(x) if x.reads else x, known)
         found.setdefault(read.buffer, []).append(tuple(map(reaches.__getitem__, read.indices)))
     return {array: union(each, array.shape) for array, each in found.items()}
 
@@ -73,6 +74,17 @@ def union(footprints: Iterable[Footprint], shape: Sequence[int]) -> Footprint:
             lo, hi = min(each.lo for each in reaches), max(each.hi for each in reaches)
             found.append(reaches[0]._replace(lo=lo, hi=hi))
     return tuple(found)
+
+
+def _with_borders(position: Expr, known: Mapping[Var, Reach]) -> Reach:
+    """A clamp strays from its interior by a few elements, and a periodic border by all of them."""
+    usual = interior(position)
+    reach = _reach(usual, known)
+    if usual is position:
+        return reach
+    ends = ({x: index.as_index(x.hi * is_last) for x in position.vars} for is_last in (0, 1))
+    strays = [0, *(substitute([index.sub(position, usual)], end)[0].lo for end in ends)]
+    return reach._replace(lo=reach.lo + min(strays), hi=reach.hi + max(strays))
 
 
 def _reach(position: Expr, known: Mapping[Var, Reach]) -> Reach:

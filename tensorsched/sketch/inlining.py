@@ -230,7 +230,7 @@ def _cost_of_shuffles(context: Context, producer: Definition, consumer: Definiti
         return 0
     lanes, loads = lanes_for(consumer, context.target), len(reads_in(producer.results))
     each = sum(load_cost(read, lane, lanes) - 1 for read in _reads_of(producer, consumer.results))
-    return each * (loads - 1) * math.prod(consumer.shape) / math.prod(producer.shape)
+    return each * (loads - 1) * math.prod(consumer.shape) / max(math.prod(producer.shape), 1)
 
 
 def _cost_beyond_a_load(producer: Definition) -> float:

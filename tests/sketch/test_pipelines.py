@@ -14,13 +14,13 @@ from tests.lowering.test_borders import BORDERS
 
 def bordered(rng, source):
     """A reader of `source` at any row and column."""
-    name = rng.choice(["clamp", "clamp", "mirror", "symmetric", "zero"])
+    name = rng.choice(["clamp", "clamp", "mirror", "symmetric", "zero", "wrap"])
 
     def read(at, axis):
         i, n = at[axis], source.shape[axis]
         if name == "zero":
             return ts.where((i >= 0) & (i < n), source[tuple(at)], 0)
-        i = catalog.clamp(BORDERS[name](ts, i, n), 0, n - 1)
+        i = i % n if name == "wrap" else catalog.clamp(BORDERS[name](ts, i, n), 0, n - 1)
         return source[(*at[:axis], i, *at[axis + 1 :])]
 
     return read
@@ -42,7 +42,7 @@ def random_stage(rng, sources, spatial, channel):
         shape[axis] = (shape[axis] + 1) // 2 if kind == "down" else shape[axis] * 2
         moved = (lambda i, d: 2 * i + d) if kind == "down" else (lambda i, d: (i + d) // 2)
         return ts.compute(shape, lambda *i: sum(at(i, moved(i[axis], d)) for d in taps))
-    if kind == "both" and (like := [x for x in sources[:-1] if x.shape == source.shape]):
+    if kind == "both" and (like := [x for x in sources[:-1] if str(x.shape) == str(source.shape)]):
         other = rng.choice(like)
         return ts.compute(shape, lambda *i: at(i, i[axis] + taps[0]) - other[i])
     if kind == "mix" and channel is not None:
@@ -66,6 +66,8 @@ def random_pipeline(seed):
     if channel is not None:
         shape.insert(channel, rng.choice([2, 3, 4]))
     spatial = [n for n in range(len(shape)) if n != channel]
+    for n in spatial[-2:] if rng.random() < 0.2 else ():
+        shape[n] = ts.size("hw"[n == spatial[-1]]) if rng.random() < 0.7 else shape[n]
     stages = [ts.placeholder(shape, rng.choice(["uint8", "int16", "int32", "float32", "float64"]))]
     for _ in range(rng.randint(1, 5)):
         stages.append(random_stage(rng, stages, spatial, channel))
@@ -77,7 +79,8 @@ def check_random_pipeline(seed):
     target, options = rng.choice(RUNNING), {"threads": 2, "seed": seed}
     options |= {"cache_divisor": rng.choice([1, 16, 256]), "percent": rng.choice([0, 30, 100])}
     s = sketch_point([result], target, **options)
-    check([(image, 255)], [result], s, target=target, checked=rng.random() < 0.2)
+    calls = [{"h": rng.randint(1, 70), "w": rng.randint(1, 150)} for _ in range(2)]
+    check([(image, 255)], [result], s, target=target, checked=rng.random() < 0.2, calls=calls)
 
 
 @pytest.mark.parametrize("seed", range(16))

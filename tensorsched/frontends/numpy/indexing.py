@@ -13,6 +13,7 @@ from tensorsched.frontends.numpy.masks import Selection, is_traced_mask
 from tensorsched.frontends.numpy.measuring import as_length, typical_number
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.operands import array, failing_where
+from tensorsched.frontends.numpy.progressions import progression
 from tensorsched.frontends.numpy.variables import (
     Variable,
     View,
@@ -144,7 +145,15 @@ class _Picks:
         return [at[n] for n in range(self._x.ndim)]
 
     def read(self) -> Variable:
-        return variable(compute(self.shape, lambda *i: self._x[self._place(i)], name="gather"))
+        def element(*i: Value) -> Value:
+            place = self._place(i)
+            for axis, table in self.tables.items():
+                size = self._x.shape[axis]
+                if is_number(size) and (formula := progression(table._array.data, size)):
+                    place[axis] = formula(*i[self._front : self._end])
+            return self._x[place]
+
+        return variable(compute(self.shape, element, name="gather"))
 
     def write(self, value: Any, combine: Any = None) -> None:
         values = _fitted(value, self.shape, self._x.dtype)
