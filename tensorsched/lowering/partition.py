@@ -230,7 +230,8 @@ def _edge(tile: Stmt, context: _Context) -> Stmt:
         nest.append(inner)
     # The loop over vectors goes outermost, so that the rows inside it still share their loads.
     has_vectors = isinstance(inner, For) and inner.kind == "vectorized"
-    for rolled in dict.fromkeys([nest[-1], tile] if has_vectors else [tile]):
+    may_move = has_vectors and _writes_apart(nest[-1], tile)
+    for rolled in dict.fromkeys([nest[-1], tile] if may_move else [tile]):
         body = inner
         for each in reversed(nest):
             body = body if each is rolled else replace(each, body=body)
@@ -244,6 +245,25 @@ def _edge(tile: Stmt, context: _Context) -> Stmt:
                 body = when(live, _versions(_simplify(body, facts), inside, 2))
             return _tests_to_bounds(replace(rolled, kind="serial"), rolled.start, rolled.stop, body)
     return _descend(tile, context)
+
+
+def _writes_apart(moved: For, tile: Stmt) -> bool:
+    """Whether each iteration of a loop has elements of its own, so that it may go outermost.
+
+    A scan's steps do not, nor do an update's colliding writes. Totals may be added in any order.
+    """
+    parts = list(statements_in(tile))
+    others = [each.var for each in parts if isinstance(each, For) and each is not moved]
+
+    def separates(position: Expr) -> bool:
+        rest = index.separate(position, others)[1]
+        return abs(index.stride(position, moved.var) or 0) > rest.hi - rest.lo
+
+    return all(
+        any(map(separates, [*place.indices, index.flatten(place.indices, place.buffer.strides)]))
+        for place in (x for each in parts if isinstance(each, Store) for x in each.places)
+        if type(place.buffer) is not Accumulator
+    )
 
 
 def _test_of_life(var: Var, body: Stmt, context: _Context) -> Expr | None:

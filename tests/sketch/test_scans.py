@@ -73,6 +73,20 @@ def test_a_single_row_leaves_its_operand_to_a_vectorized_stage():
     assert len(schedule.stages) == 2
 
 
+@pytest.mark.parametrize("kind", ["scan", "update"])
+def test_unrolled_steps_keep_their_order_at_a_symbolic_edge(kind):
+    x = ts.placeholder((4, ts.size("n")))
+    y = ts.scan(x.shape, lambda previous, i, j: previous * 0.5 + x[i, j], axis=1)
+    if kind == "update":
+        zeros = ts.compute((4, 5), lambda i, j: 0.0)
+        y = ts.update(zeros, x.shape, lambda i, j: ((i, j % 5), x[i, j]))
+    s = ts.Schedule(y)
+    for part in s[y].split(s[y].split(s[y].axes[1], 8)[1], 2):
+        s[y].unroll(part)
+    s[y].vectorize(s[y].axes[0])
+    assert_as_evaluated(x, y, (4, 15), schedule=s)
+
+
 def test_steps_that_a_split_adds_leave_the_state_alone():
     x = ts.placeholder((5, 20))
     y = smoothed(x)
