@@ -165,8 +165,8 @@ def accumulate(
         return block([])
     active = make.op("and", stage.element_guard, stage.term_guard)
     faults, terms = stage.lowered(reduction.terms, active)
-    # x86 tests the first operand of a minimum or maximum for NaN. If that is the term, the test need
-    # not wait for the step before.
+    # x86 tests the first operand of a minimum or maximum for NaN. If that is the term, the test
+    # need not wait for the step before.
     is_extreme = all(is_op(each, "min", "max") for each in reduction.monoid.combined)
     first, second = (terms, totals) if is_extreme else (totals, terms)
     pairs = zip(combine(reduction.monoid, first, second), totals, strict=True)

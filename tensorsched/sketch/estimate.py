@@ -21,6 +21,8 @@ from tensorsched.target import Target
 # combine one vector of totals with the others, to load and store one vector, and to work out the
 # bounds of a loop over terms or over an edge.
 _START_CYCLES, _FOLD_CYCLES, _MOVE_CYCLES, _BOUNDS_CYCLES = 40, 6, 2, 10
+# To gather one element and scatter its result, as measured on a Zen 5.
+_GATHER_CYCLES = 4
 
 
 def estimated_cycles(state: State, sizes: Mapping[SizeVar, int], target: Target) -> float:
@@ -58,7 +60,8 @@ def _stage_cycles(
         used = math.prod(_used(plan, x, extents[x], n, lanes) for x, n in tile.items())
         each = costs.operations_per_point(definition) / costs.PER_CYCLE + _MOVE_CYCLES
         edge = _BOUNDS_CYCLES if used < vectors else 0
-        return runs * (steps * (used * each + edge) + _START_CYCLES)
+        gathered = _gathered_elements(plan, extents, tile) * _GATHER_CYCLES
+        return runs * (steps * (used * each + edge) + gathered + _START_CYCLES)
     totals = math.prod(n for x, n in tile.items() if not x.is_reduction or x is plan.vector_loop)
     step = vectors * costs.operations_per_term(definition) / costs.PER_CYCLE
     results = math.prod(extents[x] for x in rolled if not x.is_reduction)
@@ -67,6 +70,16 @@ def _stage_cycles(
     term_loops = sum(x.is_reduction and general[stage].extents[x] != 1 for x in rolled)
     each = totals * finish + term_loops * _BOUNDS_CYCLES
     return runs * (steps * max(step, latency) + results * each + _START_CYCLES)
+
+
+def _gathered_elements(plan: Plan, extents: Mapping[Loop, int], tile: Mapping[Loop, int]) -> int:
+    """A scan along rows transposes whole blocks of steps. It gathers the steps that are left."""
+    definition = plan.definition
+    block = math.prod(n for x, n in tile.items() if x in plan.sequential)
+    if definition.kind.scan_axis is None or block == 1:
+        return 0
+    steps = extents[plan.axes[definition.kind.scan_axis]]
+    return math.prod(extents[x] for x in plan.axes) // steps * (steps % block)
 
 
 def _used(plan: Plan, loop: Loop, extent: int, whole: int, lanes: int) -> int:

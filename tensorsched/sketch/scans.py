@@ -10,7 +10,7 @@ then unrolled, so that code generation moves whole blocks and transposes them in
                                                  for ii in vectorized(8):
                                                    y[i, j] = y[i, j - 1] + x[i, j]
 
-A scan with a single row runs one element at a time.
+A scan with a single row runs one element at a time. So do rows that a size makes very short.
 """
 
 import math
@@ -45,7 +45,8 @@ def schedule_scan(loops: StageLoops, threads: int) -> None:
     others = [dim for dim in loops.spatial if dim.vars[0] is not along]
     steps = [dim for dim in loops.spatial if dim.vars[0] is along]
     at = loops.spatial.index(steps[0]) if steps else 0
-    if not others:
+    if not others or (at == len(others) and _is_all_edge(loops, steps[0])):
+        loops.place_tasks(others, threads)
         loops.place_inner(steps)
     elif at and _are_channels(loops, others[at:]):
         _along_rows(loops, others[:at], steps[0], others[at:], threads)
@@ -53,6 +54,12 @@ def schedule_scan(loops: StageLoops, threads: int) -> None:
         _along_rows(loops, others, steps[0], [], threads)
     else:
         _down_columns(loops, others, steps, threads)
+
+
+def _is_all_edge(loops: StageLoops, steps: Dim) -> bool:
+    """Whether a size makes the rows shorter than a block, and the step cannot repay gathers."""
+    is_short = not loops.context.symbolic.isdisjoint(steps.vars) and steps.extent < _MAX_STEPS
+    return is_short and costs.arithmetic(loops.exprs) < _MANY_OPERATIONS
 
 
 def _are_channels(loops: StageLoops, dims: list[Dim]) -> bool:
