@@ -37,6 +37,8 @@ _MIN_TERMS = 8
 _VECTORS, _HEAVY_VECTORS, _HEAVY_OPERATIONS = 8, 4, 16
 # Each row of a pass is a stream for the hardware to prefetch, so there are fewer beyond L3.
 _ROWS_IN_A_PASS, _ROWS_FROM_MEMORY = 16, 8
+# The terms are unrolled if they and the tile come to no more vectors than this.
+_UNROLLED_VECTORS = 16
 _PARTS_PER_THREAD = 2
 # Each partial result takes at least this many terms, so that combining them costs little.
 _TERMS_IN_A_PARTIAL = 64
@@ -190,6 +192,9 @@ def schedule_columns(loops: StageLoops, columns: Columns) -> None:
         depth = loops.knob("depth", costs.around(usual, least, depth), usual)
     passes, rows = loops.strip_mine(loops.reducing, depth)
     loops.place_inner([*passes, tiles, *rows, vector])
+    is_fixed = rows and context.symbolic.isdisjoint(rows[-1].vars)
+    if is_fixed and rows[-1].extent * vectors <= min(_UNROLLED_VECTORS, loops.max_unroll):
+        loops.stage.unroll(rows[-1].axis)
     loops.stage.vectorize(vector.axis)
 
 

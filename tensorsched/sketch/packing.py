@@ -8,12 +8,15 @@ that is 16 columns wide:
                                        C[i, j] += A[i, k] * B.local[j // 16, k, j % 16]
 
 A constant is packed once, at build time. Any other operand is usually packed a block at a time, by
-the task that uses it, even if the same array is also the other operand. Only one operand is packed,
-and only if the column variable alone is one of its indices, which rules out `x[j + k]`. If the
-lanes are contiguous already, the copy is skipped when the operand is one panel, when the terms are
-few, or when too few rows would reuse it.
+the task that uses it, even if the same array is also the other operand. Only one vector operand is
+packed, and only if the column variable alone is one of its indices, which rules out `x[j + k]`. If
+the lanes are contiguous already, the copy is skipped when the operand is one panel, when the terms
+are few, or when too few rows would reuse it. The scalar operand is read in place, unless it is
+large and stored by columns.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensorsched import limits
@@ -25,7 +28,7 @@ from tensorsched.schedule import Axis, Stage
 from tensorsched.sketch.context import Packing
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
-from tensorsched.sketch.stage_loops import StageLoops, size_of, stride
+from tensorsched.sketch.stage_loops import StageLoops, size_of, stride, varies_with
 
 # The arguments of `compute_at`: a stage and one of its loops.
 AttachPoint = tuple[Stage, Axis]
@@ -38,6 +41,11 @@ _MAX_INLINED_DEPTH = 100
 # The hardware does not prefetch short runs that lie this far apart, so the copy does.
 _FAR_STRIDE_BYTES = 16 * costs.CACHE_LINE
 _PREFETCHED_ROWS = 8
+# On a Zen 5, a scalar operand slows a product by up to 60% if its terms lie this far apart, or a
+# multiple of `_FAR_STRIDE_BYTES`. Copying it pays from about this many columns on.
+_SLOW_STRIDE_BYTES, _COLUMNS_TO_PACK_ROWS = 2048, 128
+# The L1 cache has at least this many ways, so that many rows stay in it whatever their stride is.
+_COPIED_ROWS = 8
 
 
 def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
@@ -85,7 +93,6 @@ def sole_reader(loops: StageLoops, read: Read) -> list[Stage | Axis] | None:
 def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tensor:
     """Add and schedule the copy. With no loop to attach it `at`, the whole operand is copied."""
     loops, context, width = tiling.loops, tiling.loops.context, tile.vectors * tiling.lanes
-    assert isinstance(read.buffer, Array)
     column = read.indices.index(tiling.columns.vars[-1])
     # For each index, the level of the innermost reduction loop that it uses, or 0 for none.
     loop_levels = {dim.vars[0]: n for n, dim in enumerate(loops.reducing, 1)}
@@ -102,14 +109,67 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
         within_group = [i[grouped or 0] % group] if group > 1 else []
         return [*batches, i[column] // width, *terms, i[column] % width, *within_group]
 
-    source = context.state.producers.get(read.buffer, -1)
-    is_private = source in loops.private_producers() and read.buffer not in loops.local
     packing = Packing(column, width, layout)
     if context.packings is not None and read.buffer in context.constant:
         earlier = context.packings.setdefault(read.buffer, packing)
         packing = earlier if earlier is tiling.packing else packing
-    source_tensor, readers = Tensor(read.buffer), sole_reader(loops, read) or [loops.stage]
-    copy = context.schedule.cache_read(source_tensor, layout=packing.layout, readers=readers)
+    copy = _add_copy(loops, read, packing.layout, at)
+    _schedule_copy(StageLoops(context, context.schedule[copy]._number), group)
+    return copy
+
+
+def pack_rows(tiling: Tiling, tile: Tile) -> None:
+    """Copy the scalar operand too, if it is stored by columns, as in `a.T @ b`.
+
+    In place, a tile would use a few elements of a new page for each term.
+    """
+    loops, context, along = tiling.loops, tiling.loops.context, tiling.loops.reducing[-1]
+    if tile.fuses_rows or tile.rows == 1 or tiling.instruction or not loops.is_root:
+        return
+    row = tiling.rows[-1].vars[-1]
+    for read in loops.reads:
+        is_by_columns = read.indices[-1:] == (row,) and not any(
+            row in x.vars for x in read.indices[:-1]
+        )
+        is_scalar = is_by_columns and not varies_with(read, tiling.columns)
+        if not is_scalar or read.buffer in context.constant or len(read.indices) == limits.RANK:
+            continue
+        distance = abs(stride(read, along) or 0) * read.dtype.bytes
+        is_far = distance >= _FAR_STRIDE_BYTES and read.buffer.bytes > loops.target.l1_bytes
+        if is_far and along.extent >= _MIN_TERMS and sole_reader(loops, read):
+            is_slow = distance >= _SLOW_STRIDE_BYTES or distance % _FAR_STRIDE_BYTES == 0
+            pays = is_slow and tiling.columns.extent >= _COLUMNS_TO_PACK_ROWS
+            if loops.knob("pack_rows", [False, True], pays):
+                copy = _add_copy(loops, read, partial(_by_tiles, tile.rows), None)
+                _schedule_rows_copy(StageLoops(context, context.schedule[copy]._number))
+            return
+
+
+def _by_tiles(rows: int, *i: Any) -> list[Any]:
+    return [i[-1] // rows, *i[:-1], i[-1] % rows]
+
+
+def _schedule_rows_copy(loops: StageLoops) -> None:
+    """A task reads a few whole rows of the source, and writes a short run of every panel."""
+    if len(loops.spatial) < 3 or loops.spatial[0].vars[0] is not loops.definition.axes[0]:
+        schedule_elementwise(loops)
+        return
+    panels, *others, terms, vector = loops.spatial
+    blocks, terms = loops.split(terms, _COPIED_ROWS)
+    loops.place_tasks([*others, blocks], loops.choose_threads())
+    loops.place_inner([panels, terms, vector])
+    loops.stage.unroll(terms.axis)
+    loops.stage.vectorize(vector.axis)
+
+
+def _add_copy(
+    loops: StageLoops, read: Read, layout: Callable[..., Any], at: AttachPoint | None
+) -> Tensor:
+    assert isinstance(read.buffer, Array)
+    context, readers = loops.context, sole_reader(loops, read) or [loops.stage]
+    source = context.state.producers.get(read.buffer, -1)
+    is_private = source in loops.private_producers() and read.buffer not in loops.local
+    copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=readers)
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)
@@ -118,7 +178,6 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
     is_private = is_private and read.buffer not in context.definition(loops.number).inputs
     if is_private and max(x.depth for x in context.definition(source).results) < _MAX_INLINED_DEPTH:
         context.stage(source).inline()  # The operand is then computed as it is packed.
-    _schedule_copy(StageLoops(context, stage._number), group)
     return copy
 
 

@@ -22,7 +22,7 @@ from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
 from tensorsched.sketch.blocking import choose_blocks
 from tensorsched.sketch.elementwise import schedule_elementwise
-from tensorsched.sketch.packing import AttachPoint, pack, panel_to_pack, sole_reader
+from tensorsched.sketch.packing import AttachPoint, pack, pack_rows, panel_to_pack, sole_reader
 from tensorsched.sketch.register_tile import Tile, Tiling, choose_tile
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 
@@ -93,6 +93,7 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
         _prefetch_next_block(loops, panel, copy, is_whole, block[1], threads)
     elif blocks.streams_rows and term_blocks and loops.is_root:
         _prefetch_next_rows(tiling, term_blocks[-1].axis)
+    pack_rows(tiling, tile)
     if loops.is_root:
         _attach_producers(loops, task, column_blocks.extent, size_of([*batches, *row_blocks]))
 

@@ -62,7 +62,13 @@ def test_one_array_as_both_operands_is_packed_as_two_are(subscripts):
     a, b = operands((300, 300), (300, 300))
     one, two = (derived(ops.einsum(subscripts, a, other)) for other in (a, b))
     assert (steps(one[0]), one[1]) == (steps(two[0]), two[1])
-    assert program([a], ops.einsum(subscripts, a, a)).temporaries == ()
+
+
+def test_a_scalar_operand_that_is_stored_by_columns_is_packed():
+    a, array = ts.placeholder((37, 515)), np.arange(37 * 515, dtype="float32").reshape(37, -1) % 7
+    gram = ops.einsum("ki,kj->ij", a, a)
+    assert derived(gram)[1]["pack_rows"]
+    np.testing.assert_array_equal(ts.build([a], gram, log=False)(array), array.T @ array)
 
 
 def test_a_dense_layer_is_one_nest_with_its_weights_packed_at_build_time():
