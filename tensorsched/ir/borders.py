@@ -36,9 +36,15 @@ def sides(choice: Expr) -> tuple[Expr, Expr, Expr]:
     return (index.sub(a, b) if is_op(choice, "max") else index.sub(b, a)), a, b
 
 
-def usual_peak(value: Expr) -> int:
-    """The highest that an index gets, at the typical sizes."""
-    return most(typical(as_extent(bound(value, upper=True)))) if value.sizes else value.hi
+def usual_peak(value: Expr) -> tuple[int, int]:
+    """A key by which, of two opposite tests `value >= 0`, the one that holds more often is greater.
+
+    That is the one which a large size makes true, or else the one that gets higher.
+    """
+    if not value.sizes:
+        return 0, value.hi
+    signs = {1 if c > 0 else -1 for x, c in index.terms_of(value)[0].items() if x.is_of_sizes}
+    return sum(signs), most(typical(as_extent(bound(value, upper=True))))
 
 
 @remembered

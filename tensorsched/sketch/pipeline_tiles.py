@@ -35,8 +35,6 @@ _IMBALANCE = 0.12
 _SHORT_STEP, _SHARING_ROWS = 0.25, 4
 _STEPS, _STRIPS = (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32, 64)
 _OUTER_TILES, _LEAST_COLUMNS = (1, 8, 16, 32, 64), 64
-# Each task's windows are at most this long, however long a row of a symbolic length gets.
-_MOST_COLUMNS = 4096
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:
@@ -57,12 +55,11 @@ class Tilings:
     live: Numbers  # the bytes of all the windows
 
     @staticmethod
-    def of(shape: tuple[int, ...], target: Target, stretchy: set[int]) -> "Tilings":
-        """`stretchy` has the axes that may be much longer than they seem."""
+    def of(shape: tuple[int, ...], target: Target) -> "Tilings":
         *outer, columns = long_axes(shape)
         rows = []
         for slide in outer or [columns]:
-            sizes = [_sizes(n, shape, slide, columns, n in stretchy) for n in range(len(shape))]
+            sizes = [_sizes(n, shape, slide, columns) for n in range(len(shape))]
             for task in itertools.product(*sizes):
                 lengths = [x for x in _STEPS if x <= task[slide]] if outer else [task[slide]]
                 for step in lengths:
@@ -141,25 +138,28 @@ def cycles_per_byte(working_set: Numbers | int, target: Target) -> Numbers:
     return np.asarray(np.interp(working_set, sizes, prices))
 
 
-def cycles_alone(stage: Definition, target: Target, threads: int) -> float:
-    """For a stage at the root: its work, and the traffic of its result and its inputs."""
+def cycles_alone(stage: Definition, target: Target, growth: int) -> float:
+    """For a stage at the root: its work, and the traffic of its result and its inputs.
+
+    The arrays are taken to come from the cache that would hold `growth` times their size.
+    """
+    threads = target.threads
     arrays = (*stage.inputs, *stage.outputs, *stage.outputs)  # A store reads its cache line first.
-    traffic = sum(x.bytes * float(cycles_per_byte(x.bytes, target)) for x in arrays)
+    traffic = sum(x.bytes * float(cycles_per_byte(x.bytes * growth, target)) for x in arrays)
     lanes, row = lanes_for(stage, target), [*(stage.shape[n] for n in long_axes(stage.shape))]
     work = costs.cycles(stage, lanes) * (1 + _EDGE_VECTORS * lanes / max([*row[-1:], 1]))
     slowdown = 1 + _SHORT_STEP / _SHARING_ROWS**2
     return (work + traffic) * slowdown / threads + _LAUNCH_CYCLES * (threads > 1)
 
 
-def _sizes(n: int, shape: tuple[int, ...], slide: int, columns: int, stretches: bool) -> list[int]:
+def _sizes(n: int, shape: tuple[int, ...], slide: int, columns: int) -> list[int]:
     """The sizes that a task may have along one axis."""
     extent = shape[n]
     if n > columns:
         return [extent]
     if n == columns:
         parts = (costs.even_part(extent, extent >> k, _LEAST_COLUMNS) for k in range(1, 20))
-        sizes = {extent, *(x for x in parts if x < extent)}
-        return sorted(x for x in sizes if x <= _MOST_COLUMNS or not stretches)
+        return sorted({extent, *(x for x in parts if x < extent)})
     if n == slide:
         return sorted({costs.ceil_div(extent, parts) for parts in _STRIPS})
     return sorted({extent, *(x for x in _OUTER_TILES if x < extent)})

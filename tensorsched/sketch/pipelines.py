@@ -38,6 +38,8 @@ from tensorsched.sketch.stage_loops import Dim, StageLoops
 _MOST_MEMBERS, _MOST_LONG_AXES = 32, 4
 # The tuner may try any choice whose estimate is within this factor of the best.
 _TOLERANCE = 1.6
+# An axis that may be much longer than it seems counts as this many times as long, for the caches.
+_STRETCH = 4
 # An anchor with this many operations for each element is slow enough to hide a prefetch.
 _OPERATIONS_TO_PREFETCH = 4
 
@@ -77,15 +79,15 @@ def find_pipeline(context: Context, anchor: int, rank: Mapping[int, int]) -> Pip
     has_members = _has_stencil(context, anchor, rank)
     if not has_members and not _outgrows_a_cache(context, head):
         return None
-    stretchy = {n for n, axis in enumerate(head.axes) if axis in context.stretchy}
-    empty = Pipeline({}, {}, Tilings.of(head.shape, context.target, stretchy))
+    growth = _STRETCH ** len(context.symbolic.intersection(head.axes))
+    empty = Pipeline({}, {}, Tilings.of(head.shape, context.target))
     pipeline = empty.with_stage(anchor, head, own_footprint(head))
     best, pending = pipeline.cycles(threads).min(), _Producers(context, rank, anchor)
     while len(pipeline.stages) <= _MOST_MEMBERS and (number := pending.next()) is not None:
         member = context.definition(number)
         larger = pipeline.with_stage(number, member, _needed(member, pipeline.arrays))
         joined = larger.cycles(threads).min()
-        apart = best + cycles_alone(member, context.target, threads)
+        apart = best + cycles_alone(member, context.target, growth)
         may_pay, pays = joined < _TOLERANCE * apart, bool(joined < apart)
         if may_pay and context.knob(number, "join", [False, True], pays):
             pipeline, best = larger, joined
@@ -232,9 +234,10 @@ def _cut(
 ) -> tuple[Axis, Axis]:
     """Places the anchor's loops over tasks and over steps, and gives those two."""
     axes, tasks, steps, inside = anchor.definition.axes, list[Dim](), list[Dim](), list[Dim]()
+    columns = long_axes(anchor.definition.shape)[-1]
     for dim in anchor.spatial:
         n = axes.index(dim.vars[0])
-        if sizes[n] < dim.extent or n == slide or anchor.stretches(dim):
+        if sizes[n] < dim.extent or n == slide or (anchor.stretches(dim) and n < columns):
             outer, dim = anchor.split(dim, sizes[n])
             tasks.append(outer)
         if n == slide and rows < dim.extent:
