@@ -195,7 +195,7 @@ class Memory:
         value = code.splat(code.convert("zext", value, memory_type(place.dtype)), lanes)
         stores = [(self._access_of(place, lane), value)]
         if weave := self.weaves.get(place):
-            stores = weave.add(code, place, value, lane)
+            stores = weave.add(code, place, value, lane, streaming)
         for access, vector in stores:
             self._store(place.buffer, access, vector, streaming)
 
@@ -264,7 +264,8 @@ class Memory:
 
     def _stream(self, first: Val, value: Val, size: int, streams: Expr) -> None:
         """A non-temporal store must be aligned. The caller's array may not be, so test it."""
-        code, width, self.streamed = self.code, value.lanes * size, True
+        code, self.streamed = self.code, True
+        width = min(value.lanes * size, self.target.vector_bytes)
         low_bits = code.binary("and", code.convert("ptrtoint", first, "i64"), width - 1)
         if streams is not TRUE:
             low_bits = code.select(self.values(streams), low_bits, low_bits.like(1))

@@ -14,7 +14,7 @@ from tensorsched.codegen import shuffles
 from tensorsched.codegen.lanes import Access
 from tensorsched.codegen.text import Code, Val
 from tensorsched.ir import index
-from tensorsched.ir.expr import Read, Var
+from tensorsched.ir.expr import TRUE, Read, Var
 from tensorsched.ir.walk import substitute
 
 # Each vector that is stored takes a shuffle for each of the strided ones.
@@ -29,19 +29,27 @@ class Weave:
     first: Access
     _values: dict[Read, Val] = field(default_factory=dict)
 
-    def add(self, code: Code, place: Read, value: Val, lane: Var) -> list[tuple[Access, Val]]:
-        """Takes one channel's value. After the last, it gives the contiguous stores to make."""
+    def add(
+        self, code: Code, place: Read, value: Val, lane: Var, streaming: bool
+    ) -> list[tuple[Access, Val]]:
+        """Takes one channel's value. After the last, it gives the contiguous stores to make.
+
+        LLVM has its best shuffles for one long store. A mask or a streaming store needs vectors.
+        """
         self._values[place], ways, lanes = value, len(self.places), lane.extent
         if len(self._values) < ways:
             return []
         whole, stores = shuffles.joined(code, [self._values[x] for x in self.places]), []
-        for start in range(0, ways * lanes, lanes):
-            sources = [divmod(start + n, ways) for n in range(lanes)]
+        is_plain = self.first.varying is TRUE and all(self.first.active)
+        is_one = is_plain and not (streaming and ways & (ways - 1))
+        length = ways * lanes if is_one else lanes
+        for start in range(0, ways * lanes, length):
+            sources = [divmod(start + n, ways) for n in range(length)]
             pixel = index.floordiv(index.add(lane, start), ways)
             access = self.first._replace(
                 shift=self.first.shift + start,
                 spread=lane,
-                offsets=tuple(range(lanes)),
+                offsets=tuple(range(length)),
                 active=tuple(self.first.active[n] for n, _ in sources),
                 varying=substitute([self.first.varying], {lane: pixel})[0],
             )

@@ -253,9 +253,10 @@ class Values:
         return code.resize(result, self.index_type(lanes, node.lo, node.hi))
 
     def _clamp(self, node: Op) -> Val:
-        code, x, extent = self.code, self.code.freeze(self(node.args[0])), node.args[1]
+        code, x, extent = self.code, self(node.args[0]), node.args[1]
         last, known = index.maximum(index.sub(extent, 1), 0), interval_of(node.args[0])
         x = code.resize(x, self.index_type(x.lanes, int(known.lo), int(known.hi), extent.hi))
+        x = code.freeze(x)
         size, highest = (self._index(n, x.element, x.lanes) for n in (index.add(last, 1), last))
         if known.lo >= 0 and (x.lanes or known.hi < extent.lo):
             # Even an index that is known to fit needs this, as an idle lane may be undefined.

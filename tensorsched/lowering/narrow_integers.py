@@ -54,7 +54,14 @@ def _narrowed(node: Op, args: tuple[Expr, ...], found: dict[Expr, Interval]) -> 
     if not dtype.is_integer or dtype is INDEX or dtype.bits == 8:
         return None
     if node.name == "cast":
-        return make.cast(_unwidened(args[0]), node.dtype)
+        source = _unwidened(args[0])
+        if (
+            is_op(source, "cast")
+            and source.args[0].dtype is INDEX
+            and found[node.args[0]].fits(INT32)
+        ):
+            source = make.cast(source.args[0], INT32) if source.dtype.bits > 32 else source
+        return make.cast(source, node.dtype)
     if node.name not in _ON_ANY_WIDTH and node.name not in _FROM_16_BITS:
         return None
     first = int(node.name == "select")

@@ -111,6 +111,11 @@ class Tilings:
         work = read.prod(axis=1) * self.task_count * each
         return replace(self, work=self.work + work, live=self.live + size * kept.prod(axis=1))
 
+    def with_gathers(self, array: Buffer) -> "Tilings":
+        """Adds an array whose indices come from data. It is taken to be read once in all."""
+        traffic = array.bytes * cycles_per_byte(array.bytes, self.target)
+        return replace(self, work=self.work + traffic)
+
     def _extents(self, own: Footprint, shape: tuple[int, ...]) -> tuple[Numbers, Numbers]:
         """What a task computes, and what a step needs, along each of a tensor's axes."""
         computed, kept = np.ones((2, len(self.tasks), len(shape)))

@@ -21,7 +21,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorsched.ir.expr import Buffer, Var
+from tensorsched.ir.expr import Buffer, Var, is_op
+from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.tensor import Tensor
@@ -51,6 +52,7 @@ class Pipeline:
     stages: dict[int, Footprint]
     arrays: dict[Buffer, Footprint]
     tilings: Tilings
+    gathered: frozenset[Buffer] = frozenset()  # A task may read any part of these, but not all.
 
     def with_stage(self, number: int, stage: Definition, own: Footprint) -> "Pipeline":
         arrays = {x: used for x, used in self.arrays.items() if x not in stage.outputs}
@@ -60,13 +62,18 @@ class Pipeline:
         if not self.stages:
             for array in stage.outputs:
                 tilings = tilings.with_array(array, own)
-        return Pipeline({**self.stages, number: own}, arrays, tilings)
+        reads = reads_in(stage.expressions)
+        gathered = {x.buffer for x in reads if any(is_op(y, "clamp") for y in postorder(x.indices))}
+        return Pipeline({**self.stages, number: own}, arrays, tilings, self.gathered | gathered)
 
     def cycles(self, threads: int) -> Numbers:
         """The estimate for each tiling."""
         tilings = self.tilings
         for array, used in self.arrays.items():
-            tilings = tilings.with_array(array, used)
+            is_anywhere = array in self.gathered and all(x.axis is None for x in used)
+            tilings = (
+                tilings.with_gathers(array) if is_anywhere else tilings.with_array(array, used)
+            )
         return tilings.cycles(threads)
 
 
@@ -189,6 +196,7 @@ def schedule_pipeline(
     in_steps = [anchor.definition, *map(context.definition, context.state.attached[at])]
     read = {array for each in in_steps for array in each.inputs}
     large = [x for x in pipeline.arrays if isinstance(x, Array) and x in read and x.bytes > room]
+    large = [x for x in large if x not in pipeline.gathered]
     if large and step is not task:
         pays = bool(members) and costs.arithmetic(anchor.exprs) >= _OPERATIONS_TO_PREFETCH
         for array in large if anchor.knob("fetch_step", [False, True], pays) else ():
