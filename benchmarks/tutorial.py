@@ -1,10 +1,11 @@
-"""`python -m benchmarks.tutorial` runs the tutorial's code, which prints each step's speed."""
+"""`python -m benchmarks.tutorial [PAGE]` runs a tutorial's code, which prints each step's speed."""
 
 import re
+import sys
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "tutorial.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 if __name__ == "__main__":
-    blocks = re.findall(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-    exec("\n".join(blocks), {})
+    page = (DOCS / (sys.argv[1:] or ["tutorial.md"])[0]).read_text("utf-8")
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)), {})

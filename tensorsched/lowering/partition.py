@@ -19,7 +19,8 @@ becomes
 The pass finds each tile, and derives tests on the outer loops that decide the tile's masks. It
 copies the tile for each outcome and simplifies the copies. Then it turns a test that surrounds a
 loop's whole body into that loop's bounds. A clamp or a mirror along the lanes is treated like a
-mask, so the full tiles load plain vectors and only the edge tiles gather.
+mask, so the full tiles load plain vectors. A stencil's edge tiles have their rows rolled up again,
+which keeps the code short.
 
 Along a symbolic extent, an edge may have any length, so its masks stay. An unrolled loop there
 becomes a serial one that stops at the edge. A tile of totals cannot be rolled up so. It reads its

@@ -3,6 +3,7 @@
 import random
 import re
 
+import numpy as np
 import pytest
 
 import tensorsched as ts
@@ -121,3 +122,32 @@ def test_channels_that_are_treated_alike_need_no_shuffles():
     image = ts.placeholder((64, 128, 3))
     smooth = ts.compute((64, 127, 3), lambda y, x, c: image[y, x, c] + image[y, x + 1, c])
     assert "x_c" in ts.lower([image], smooth, log=False)
+
+
+def shifted(a, axis, d, border):
+    n = a.shape[axis]
+    at = np.arange(n) + d
+    places = {"clip": np.clip(at, 0, n - 1), "mirror": n - 1 - abs(n - 1 - abs(at)), "wrap": at % n}
+    return a.take(places.get(border, at * at % n), axis)
+
+
+@pytest.mark.parametrize("border", ["clip", "mirror", "wrap", "no progression"])
+def test_lists_of_indices_that_are_shifts_become_expressions(border):
+    def blur(a):
+        across = sum(shifted(a, 1, d, border) for d in range(-2, 3))
+        return sum(shifted(across, 0, d, border) for d in range(-2, 3))
+
+    image, compiled = np.arange(40 * 70, dtype="int32").reshape(40, 70), ts.jit(blur, log=False)
+    assert np.array_equal(compiled(image), blur(image))
+    is_gathered = "clamp(" in compiled.graph(image).source("loops")
+    assert is_gathered == (border == "no progression")
+
+
+def test_only_a_reduction_of_a_fixed_length_expands():
+    x, k = ts.placeholder(n := ts.size("n")), ts.reduce_axis(n)
+    total = ts.compute((), lambda: ts.sum(x[k], axis=k))
+    twice = ts.compute((), lambda: total[()] * 2)
+    s = ts.Schedule([total, twice])
+    for stage, why in (total, "a fixed number of terms"), (twice, "no reduction"):
+        with pytest.raises(ts.ScheduleError, match=why):
+            s[stage].expand()

@@ -173,7 +173,7 @@ class Variable(Tensor):
             state = _State(self._held, self._lost_at, self._other_owner, self.writes)
             scope.saved.setdefault(id(self), (self, state))
 
-    def take(self, array: Array) -> None:
+    def receive(self, array: Array) -> None:
         """Get new contents from a region, whose bodies have already dealt with the twins."""
         self._remember()
         self._held = array

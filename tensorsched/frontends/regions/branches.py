@@ -79,7 +79,7 @@ class _Side:
         """Of a value from before the branch, as this side leaves it."""
         with measuring.entered(self.scope):
             for n, (x, _) in self.scope.saved.items():
-                x.take(self.objects[n]) if n in self.objects else x.lose()
+                x.receive(self.objects[n]) if n in self.objects else x.lose()
             return _snapshot(value)
 
 
@@ -140,7 +140,7 @@ class _Branch:
             given = tuple(self._inits), tuple(self._outputs), bodies, (self._test,)
             measuring.add_step(Branch(*given, self._place))
         for x, array in objects:
-            x.take(array)
+            x.receive(array)
         for x in self._lost.values():
             x.lose()
         self._made: list[tuple[Variable, list[list[Variable]]]] = []

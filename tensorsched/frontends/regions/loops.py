@@ -146,7 +146,7 @@ class LoopTracer:
         self._object_params = {}
         for n, x in self._objects.items():
             self._object_params[n] = Array(x.name, x._held.shape, x._held.dtype)
-            x.take(self._object_params[n])
+            x.receive(self._object_params[n])
         for x in self._lost.values():
             x.lose()
         return given
@@ -266,7 +266,7 @@ class LoopTracer:
         rest = iter(outputs)
         results = [each.kind.holding(next(rest)) for each in self._carried]
         for x in self._objects.values():
-            x.take(next(rest))
+            x.receive(next(rest))
         trips = None if self._has_test else span.trips
         least = trips or int(self._first is True and span.has_trips() is True)
         count = _COUNT.holding(next(rest)) if self._sharing.order else None
