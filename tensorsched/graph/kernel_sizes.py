@@ -22,7 +22,7 @@ from tensorsched.graph.structure import can_fault
 from tensorsched.ir import index
 from tensorsched.ir.expr import ZERO, Buffer, Expr, Read, SizeVar, Var
 from tensorsched.ir.extents import as_extent, is_fixed, typical
-from tensorsched.ir.walk import replace_nodes, rewrite
+from tensorsched.ir.walk import reads_in, replace_nodes, rewrite
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.local_sizes import LocalSize
 from tensorsched.language.resizing import Resizer
@@ -130,6 +130,11 @@ def _joined_stage(stage: Definition, pair: Pair, arrays: dict[Buffer, Array]) ->
     if stage.scan_var or stage.update or can_fault(stage):
         return None
     axes, over = joined_axes(stage.axes), joined_axes(stage.reduce_axes)
+    # In `b[k, j]` the pair's axes are different loops. With one flat index, `b` cannot be packed.
+    for read in reads_in(stage.expressions):
+        for at in (read.indices[n : n + 2] for n in _places(read.buffer.shape, pair)):
+            if at not in whole and all(isinstance(each, Var) and each.vars for each in at):
+                return None
     new = stage.map_expressions(lambda exprs: rewrite(exprs, joined_read, lambda x: x.reads))
     parts = {var for each in whole for var in each}
     if any(not parts.isdisjoint(expr.vars) for expr in new.expressions):
