@@ -139,7 +139,7 @@ def test_lists_of_indices_that_are_shifts_become_expressions(border):
 
     image, compiled = np.arange(40 * 70, dtype="int32").reshape(40, 70), ts.jit(blur, log=False)
     assert np.array_equal(compiled(image), blur(image))
-    is_gathered = "clamp(" in compiled.graph(image).source("loops")
+    is_gathered = "clamp(" in compiled.graph(image).source("graph")
     assert is_gathered == (border == "no progression")
 
 
