@@ -1,6 +1,6 @@
 """Jitted functions beside NumPy and `jax.jit`, and what a graph costs to call and to compile.
 
-python -m benchmarks.graphs [FUNCTION ...] [--rounds N]
+python -m benchmarks.graphs [FUNCTION ...] [--rounds N] [--directions]
 python -m benchmarks.graphs --overheads calls
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import functions
+from benchmarks import directions, functions
 from benchmarks.families.base import aligned
 from benchmarks.process import Worker
 from benchmarks.worker import median_seconds, serve
@@ -43,7 +43,8 @@ class Server:
         self.system = system
 
     def prepare(self, name):
-        function, arguments = functions.FUNCTIONS[name], _mapped(aligned, functions.arguments(name))
+        source = directions if name in directions.FUNCTIONS else functions
+        function, arguments = source.FUNCTIONS[name], _mapped(aligned, source.arguments(name))
         wanted = function(np, *_mapped(np.float64, arguments))
         run = functools.partial(function, np)
         if self.system == "jax":
@@ -78,7 +79,7 @@ def _asked(worker, request, **arguments):
 
 def compare(names, rounds):
     """Each system in a process of its own, in short interleaved rounds of which the best counts."""
-    print(f"{'µs':<20}" + "".join(f"{x:>10}" for x in (*SYSTEMS, "speed-up", "fusion")))
+    print(f"{'µs':<26}" + "".join(f"{x:>10}" for x in (*SYSTEMS, "speed-up", "fusion")))
     ratios = []
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         workers = {each: Worker(each, Path(cache), module="benchmarks.graphs") for each in SYSTEMS}
@@ -94,7 +95,7 @@ def compare(names, rounds):
             ratios.append(min(best[peer] for peer in PEERS) / best["untuned"])
             times = "".join(f"{seconds * 1e6:10.0f}" for seconds in best.values())
             gain = best["unfused"] / best["untuned"]
-            print(f"{name:<20}{times}{ratios[-1]:10.2f}{gain:10.2f}", flush=True)
+            print(f"{name:<26}{times}{ratios[-1]:10.2f}{gain:10.2f}", flush=True)
     print(f"geometric mean of the speed-ups: {statistics.geometric_mean(ratios):.2f}")
 
 
@@ -195,10 +196,12 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="FUNCTION", help=", ".join(functions.FUNCTIONS))
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--directions", action="store_true", help="the list in directions.py")
     parser.add_argument("--overheads", choices=OVERHEADS)
     options = parser.parse_args()
     if not options.overheads:
-        return compare(options.names or functions.FUNCTIONS, options.rounds)
+        source = directions if options.directions else functions
+        return compare(options.names or source.FUNCTIONS, options.rounds)
     with tempfile.TemporaryDirectory() as os.environ["TENSORSCHED_CACHE_DIR"]:
         return OVERHEADS[options.overheads]()
 
