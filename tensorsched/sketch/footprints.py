@@ -40,7 +40,7 @@ class Reach(NamedTuple):
     def extent(self, tiles: Numbers, whole: int) -> Numbers:
         """For each row of `tiles`, which has a size for each of the anchor's axes."""
         moved = tiles[:, self.axis or 0] * float(self.scale)
-        return np.clip(np.floor(moved + self.halo), 1, max(whole, 1))
+        return np.clip(np.floor(moved + float(self.halo)), 1, max(whole, 1))
 
 
 Footprint = tuple[Reach, ...]
