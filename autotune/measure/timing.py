@@ -16,7 +16,8 @@ GROUP_SECONDS, DEVICE_GROUP_SECONDS = 20e-6, 500e-6
 LONG_CALL_SECONDS = 0.008
 ROUND_SECONDS = 0.003
 # A race ends after round n if the challenger is slower than its rival by more than the nth ratio.
-GIVE_UP_RATIOS = (1.3, 1.08, 1.01)
+# The first is generous, since the first calls after the builders have run are often slow.
+GIVE_UP_RATIOS = (1.6, 1.1, 1.01)
 # A winner must then win again in fresh rounds, except for a share of them. Slow kernels get fewer
 # rounds, so that this takes about `CONFIRMING_SECONDS`.
 CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
@@ -122,8 +123,8 @@ def race(challenger: Runnable, rival: Runnable) -> tuple[list[float], float]:
         ratios.append(play_round())
         if min(ratios[-1], min(ours) / min(theirs)) > give_up:
             break
-    if statistics.median(ratios) >= 1:
-        return ours, statistics.median(ratios)
+    if statistics.median_low(ratios) >= 1:
+        return ours, statistics.median_low(ratios)
     rounds = max(min(int(CONFIRMING_SECONDS / (ours[-1] + theirs[-1])), CONFIRMING_ROUNDS), 3)
     spare, ratios = int(LOSING_SHARE * rounds), []
     while len(ratios) < rounds and sum(ratio >= 1 for ratio in ratios) <= spare:

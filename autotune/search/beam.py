@@ -121,7 +121,7 @@ class Beam:
             self._changes.learn(change, WORST_CHANGE, WORST_CHANGE)
             return None
         gains: dict[str, Option] = {}
-        for part, share in _effects(move, parent.estimate, child.estimate):
+        for part, share in effects(move, parent.estimate, child.estimate):
             label = min(math.log(max(1 + share, 1e-3)), WORST_CHANGE)
             noise = CHANGE_NOISE + CHANGE_NOISE_SHARE * abs(label)
             self._changes.learn(change := self._change(parent, part), label, noise)
@@ -161,7 +161,7 @@ def _weights(estimate: Estimate) -> dict[int, float]:
     }
 
 
-def _effects(move: Point, before: Estimate, after: Estimate) -> list[tuple[Point, float]]:
+def effects(move: Point, before: Estimate, after: Estimate) -> list[tuple[Point, float]]:
     """The independent parts of a move, each with the share of the time that it has added.
 
     Parts are independent if their stages share no nest, either before the move or after it.

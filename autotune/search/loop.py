@@ -38,7 +38,7 @@ FINALISTS, FINALIST_RATIO = 4, 1.15
 # they are fewer, so that each is chosen with as many results known as can be.
 BATCH_PER_SLOT, SLOW_BATCH_PER_SLOT, SLOW_SECONDS = 2.5, 1.5, 0.4
 # Until one has been built, that is taken to last this many times as long as to derive and lower it.
-BUILD_PER_ESTIMATE = 6
+BUILD_PER_ESTIMATE = 4
 # With less than this left, reading earlier runs or probing the machine would not pay.
 LEARNING_SECONDS, LEARNING_TRIALS = 6.0, 12
 # Reading earlier runs for the cost model gets this share of the budget, up to this many seconds.
@@ -48,10 +48,12 @@ TRAINING_SHARE, LONGEST_TRAINING_SECONDS = 0.05, 3.0
 FINAL_CALLS, FINAL_SECONDS_EACH, FINAL_SHARE = 12, 0.12, 0.15
 # Choosing a candidate may take this share of the time that building it takes, but at least so long.
 RANKING_SHARE, LEAST_RANKING_SECONDS = 0.25, 0.015
+# Nor may it take more than this share of the budget.
+LONGEST_RANKING_SHARE = 0.03
 # Kept back for stopping the workers and loading the winner.
 CLOSING_SECONDS = 0.15
 # The machine's peak is measured again whenever the number of trials has grown by this factor.
-PROBE_GROWTH = 1.4
+PROBE_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Search:
         if sampler is None and self._has_trials_left():
             self._guide.start(self._pending.values())
             self._expect_builds_of(
-                BUILD_PER_ESTIMATE * (time.thread_time() - start) / (len(self._pending) + 1)
+                BUILD_PER_ESTIMATE * (time.thread_time() - start) / len(self._pending)
             )
         # The workers start and compile while this process imports.
         from autotune.search.study import Trials
@@ -133,8 +135,8 @@ class Search:
         space = self._space
         for record in history.tried(space.probes):
             self._board.claim(trace_text(record.trace), record.seconds)
-        self._submit(space.untuned())
-        own_default = space.at({})
+        self._submit(untuned := space.untuned())
+        own_default = untuned if untuned.knobs else space.at({})
         if own_default is None and space.refusal:
             raise space.refusal
         remembered = [recall(space, record) for record in history.best(RESTORED)]
@@ -170,8 +172,8 @@ class Search:
         per_slot = SLOW_BATCH_PER_SLOT if self._build_seconds > SLOW_SECONDS else BATCH_PER_SLOT
         while len(self._pending) < per_slot * self._measurer.slots and self._has_trials_left():
             # A candidate that cannot be built in time would only slow down those that can.
-            build = self._baseline.outcome.build_seconds if self._baseline else 0
-            if self._seconds_left() < build * (1 + len(self._pending) / self._measurer.slots):
+            builds = 1 + len(self._pending) / self._measurer.slots
+            if self._seconds_left() < self._build_seconds * builds:
                 return
             self._guide.has_idle_workers = self._measurer.has_idle_workers
             if (candidate := propose()) is None:
@@ -181,7 +183,8 @@ class Search:
     def _expect_builds_of(self, seconds: float) -> None:
         share = RANKING_SHARE * min(2 / self._measurer.slots, 1)
         self._build_seconds = seconds
-        self._guide.seconds_per_proposal = max(seconds * share, LEAST_RANKING_SECONDS)
+        allowed = min(seconds * share, self._budget.seconds * LONGEST_RANKING_SHARE)
+        self._guide.seconds_per_proposal = max(allowed, LEAST_RANKING_SECONDS)
 
     def _has_trials_left(self) -> bool:
         return self._trials + len(self._pending.keys() - self._restored) < self._budget.trials
