@@ -25,12 +25,13 @@ from autotune.measure.inputs import example_inputs
 from autotune.measure.timing import ROUND_SECONDS, interleave
 from autotune.training.programs import random_program
 from benchmarks.cases import CASES
+from benchmarks.pipelines import PIPELINES
 from tensorsched import records
 from tensorsched.language.tensor import computation_of
 
 SEARCHERS = {"guided": None, "TPE": TPESampler, "random": RandomSampler}
 # The model is trained on random programs whose seeds count from 0, far below these.
-WORKLOADS = [f"random_{100_000 + n}" for n in range(30)]
+WORKLOADS = ["harris", "opening", "heat", *(f"random_{100_000 + n}" for n in range(50))]
 NEAR, WORTH_TUNING = 1.05, 1.15
 SCOUT_SEED = 100
 RETIMING_ROUNDS = 7
@@ -39,6 +40,8 @@ RETIMING_ROUNDS = 7
 def declare(workload: str):
     if workload in CASES:
         return CASES[workload].declare()
+    if workload in PIPELINES:
+        return PIPELINES[workload].declare(*PIPELINES[workload].size)
     return random_program(int(workload.removeprefix("random_")), stages=(1, 4))[:2]
 
 
@@ -162,8 +165,7 @@ def main() -> None:
     parser.add_argument(
         "--cases", nargs="+", default=WORKLOADS, help="operators, pipelines or random_SEED"
     )
-    parser.add_argument("--seconds", type=float, default=7, help="for each run")
-    parser.add_argument("--guided-seconds", type=float, default=4, help="for each guided one")
+    parser.add_argument("--seconds", type=float, default=5, help="for each run")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--enough", type=int, default=10, help="workloads that are worth tuning")
     parser.add_argument("--limit", type=float, default=math.inf, help="seconds for this command")
@@ -177,8 +179,7 @@ def main() -> None:
         runs: dict[str, list[Run]] = {searcher: [] for searcher in SEARCHERS}
         for seed in range(options.seeds):  # in turns, so that a noisy minute hits all alike
             for searcher, each in runs.items():
-                seconds = options.seconds if SEARCHERS[searcher] else options.guided_seconds
-                each.append(folder.run(workload, searcher, seed, seconds))
+                each.append(folder.run(workload, searcher, seed, options.seconds))
         every = [scout, *(run for each in runs.values() for run in each)]
         traces = [trace for run in every for trace in (*run.leaders, run.winner)]
         times = folder.retimed(workload, traces)

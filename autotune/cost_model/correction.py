@@ -16,7 +16,7 @@ from autotune.cost_model.regression import Regression, Row, difference
 _SPEED, _MIX, _SIGNATURE, _SLOPE = 10.0, 0.3, 0.12, 0.25
 # A time is known to within `_NOISE`. Slow schedules are slow for reasons of their own and matter
 # little, so their times count as less sure, by this share of their distance from the best.
-_NOISE, _NOISE_OF_SLOWNESS = 0.03, 0.15
+_NOISE, _NOISE_OF_SLOWNESS = 0.05, 0.15
 # An earlier run, perhaps of another computation, counts as so many times noisier.
 _EARLIER_RUN_NOISE = 3
 # A failure counts as a schedule that is this many times slower than it was thought to be.

@@ -29,21 +29,23 @@ Figures = dict[str, float]
 # What takes time, each with a first guess at its cycles. Training fits better ones.
 COSTS = {
     # Instructions. `issue` is the cycles of whichever kind of simple ones is the most.
-    **{"issue": 0.5, "arithmetic": 0.2, "choices": 0.4, "conversions": 0.4, "divisions": 4},
-    **{"math": 10, "indexing": 0.5, "loads": 0.2, "broadcasts": 0.1, "split_accesses": 0.4},
-    **{"shuffles": 0.5, "gathers": 1.2, "edge_gathers": 1, "stores": 0.3, "interleavings": 1},
-    **{"scatters": 2, "masked": 1, "streamed": 0.1, "prefetches": 0.5, "spills": 1, "stalls": 1},
+    **{"issue": 0.4, "arithmetic": 0.2, "choices": 0.3, "conversions": 0.3, "divisions": 3},
+    **{"math": 6, "indexing": 0.5, "loads": 0.15, "broadcasts": 0.1, "split_accesses": 0.2},
+    **{"shuffles": 0.5, "permutes": 6, "lookups": 0.6, "near_gathers": 0.5, "gathers": 1.2},
+    **{"stores": 0.3, "interleavings": 1, "scatters": 1.5, "prefetches": 1, "spills": 0.6},
+    **{"stalls": 0.7, "masked": 1, "edge_loads": 4, "edge_work": 0.3},
     # Loops and threads.
-    **{"turns": 0.5, "loop_entries": 3, "launches": 3000, "tasks": 20},
-    # Bytes that come into each cache, those of them that must be written back, and cold starts.
-    **{"l1_traffic": 0.015, "l2_traffic": 0.04, "l3_traffic": 0.1, "l2_written": 0.02},
-    **{"l3_written": 0.05, "run_starts": 10},
+    **{"turns": 0.5, "loop_entries": 3, "launches": 5000, "tasks": 20},
+    # Bytes that come into each cache, are written back or bypass the caches, and cold starts.
+    **{"l1_traffic": 0.008, "l2_traffic": 0.02, "l3_traffic": 0.1, "l2_written": 0.01},
+    **{"l3_written": 0.05, "streamed": 0.05, "streamed_apart": 0.2, "run_starts": 5},
 }
 # What decides how far those costs hold. The first three lines are of the stage's slowest tile.
 TRAITS = (
     *("lanes", "vector_fill", "copies", "tile_cycles", "inner_turns", "depth", "is_reduction"),
     *("element_bytes", "longest_step", "shortest_step", "store_step", "pages", "aliased"),
-    *("edge_share", "code", "is_attached", "tasks_per_thread", "imbalance", "nest_stages"),
+    *("store_run", "store_runs", "edge_share"),
+    *("code", "is_attached", "tasks_per_thread", "imbalance", "nest_stages"),
     *("nest_code", "task_fill", "nest_fill", "program_fill", "vector_bytes"),
 )
 _INSTRUCTIONS = "arithmetic", "choices", "conversions", "divisions", "math", "loads", "stores"
@@ -133,14 +135,14 @@ class _NestWalker:
         threads = np.array([self._share, self._share, 1])  # Each has its own L1 and L2.
         for buffer, use in self.uses.items():
             between = self._bytes if buffer in program.temporaries else program_bytes
-            first = np.minimum(use.footprint * self._share, use.traffic)
+            first = np.minimum(use.footprint * use.own_share, use.traffic)
             kept: Levels = first * (1 - missed(between * threads, self._capacities))
             traffic, stages = use.traffic - kept, use.readers | use.writers
             for stage in stages:
                 figures = self.stages[stage]
                 for level, amount in zip(LEVELS, traffic / len(stages), strict=True):
                     figures[f"{level}_traffic"] += amount
-                    if stage in use.writers and not figures["streamed"]:
+                    if stage in use.writers and not figures["streamed"] + figures["streamed_apart"]:
                         figures[f"{level}_written"] += amount
                 figures["run_starts"] += (
                     use.starts * traffic[1] / (use.traffic[1] + 1) / len(stages)
@@ -232,7 +234,7 @@ class _NestWalker:
         steps, (pages, aliased) = tile.steps(tile.reads, innermost), tile.streams()
         return {
             "lanes": loops.lanes,
-            "vector_fill": loops.lanes * tile.widest / target.vector_bytes,
+            "vector_fill": min(loops.lanes * tile.widest / target.vector_bytes, 1),
             "copies": loops.copies,
             "tile_cycles": cycles_of(tile.counts),
             "inner_turns": innermost.extent if innermost else 1,
@@ -242,6 +244,8 @@ class _NestWalker:
             "longest_step": max(steps, default=0),
             "shortest_step": min(steps, default=0),
             "store_step": max(tile.steps(tile.writes, innermost), default=0),
+            "store_run": tile.store_run,
+            "store_runs": tile.store_runs,
             "pages": pages,
             "aliased": aliased,
             "tasks_per_thread": place.tasks,

@@ -30,6 +30,10 @@ from tensorsched.target import Target
 
 # Addresses that are a multiple of this apart compete for a few sets of the L1 cache.
 ALIASING_BYTES = 1024
+# A table of at most this size is read by permuting registers, or else from the nearest cache.
+SMALL_TABLE_BYTES = 1024
+# A gather whose lanes are at most this far apart shares its cache lines with its neighbours.
+NEAR_STRIDE = 8
 _KINDS = {
     **dict.fromkeys(MATH_FUNCTIONS, "math"),
     **dict.fromkeys(("div", "sqrt", "floordiv", "mod"), "divisions"),
@@ -75,6 +79,7 @@ class Tile:
         self._loops, self._target, self._interiors = loops, target, interiors
         extents = [var.extent for var in loops.unrolled]
         copies = zip(loops.unrolled, np.indices(extents, sparse=True), strict=True)
+        self._outer = (*loops.rolled, *loops.unrolled)
         self._at = Values(typical_iteration(loops.rolled) | dict(copies) | _first(loops.lane))
         self.counts: dict[str, float] = defaultdict(float)
         self.edge_counts: dict[str, float] = defaultdict(float)
@@ -89,7 +94,14 @@ class Tile:
         self._count_values(nodes)
         for place in self.writes:
             self._count_access(place, loops.copies, "stores")
-        self.counts["streamed"] = self.counts["stores"] * store.streaming
+        self.store_run, self.store_runs = self._runs_written()
+        if (
+            store.streaming
+        ):  # The chip combines such stores well only into long runs of whole lines.
+            kind = "streamed" if self.store_run > costs.CACHE_LINE else "streamed_apart"
+            self.counts[kind] = self.store_run * self.store_runs
+        if self.edge_counts.get("edge_loads"):  # The rows of an edge tile share nothing.
+            self.edge_counts["edge_work"] = sum(node.reads for node in nodes) * loops.copies
         every = postorder([*store.places, *store.values])
         self._count_indices(every)
         self.is_full = self._tests_of_fullness(every)
@@ -114,6 +126,16 @@ class Tile:
             pages += 1 + int(np.count_nonzero(np.diff(lines) >= len(sets)))
             sets = np.maximum(sets, np.bincount(lines % len(sets), minlength=len(sets)))
         return pages, int(sets.max())
+
+    def _runs_written(self) -> tuple[float, int]:
+        """The bytes of each contiguous run that the tile writes, and how many runs there are."""
+        if not self.writes:
+            return 0, 0
+        place, lanes = self.writes[0], self._loops.lanes
+        starts = np.unique(self._addresses[place])
+        reach = lanes * (self._stride(place, self._loops.lane) or 1)
+        runs = 1 + int(np.count_nonzero(np.diff(starts) > reach))
+        return len(starts) * lanes * place.dtype.bytes / runs, runs * len(self.writes)
 
     def _address(self, access: Read) -> Any:
         pairs = zip(access.indices, access.buffer.strides, strict=True)
@@ -168,7 +190,8 @@ class Tile:
         is_vector = self._loops.lane in node.vars
         if is_element_operation(node):
             self.counts["element_operations"] += count * (self._loops.lanes if is_vector else 1)
-        if is_vector:
+        # Elsewhere integers are narrowed until the lanes fit one register.
+        if is_vector and self.is_reduction:
             count *= self._vectors(max(x.dtype.bytes for x in (node, *node.args[:1])))
         # A sum's multiplication and addition become one instruction.
         is_fused = self.is_reduction and is_op(node, "mul") and node.dtype.is_float
@@ -188,14 +211,14 @@ class Tile:
         form, pieces = self._spreads[key]
         if form:
             self.counts[form] += count * pieces
-        if form not in ("gathers", "scatters"):
+        if form not in ("gathers", "near_gathers", "lookups", "scatters"):
             self.counts[kind] += count * max(pieces, self._vectors(size))
             start = int(np.ravel(self._addresses[access])[0]) * size
             width = self._loops.lanes * size
             if start % min(width, costs.CACHE_LINE) and not self._target.gpu:
                 self.counts["split_accesses"] += count * min(width / costs.CACHE_LINE, 1)
             if any(x is not None and self._interiors[x] is not x for x in moving):
-                self.edge_counts["edge_gathers"] += count * self._loops.lanes
+                self.edge_counts["edge_loads"] += self._loops.copies
         if lane in access.mask.vars:
             self.edge_counts["masked"] += count
 
@@ -212,7 +235,14 @@ class Tile:
             return ("", 1) if is_near else (apart, min(lanes, WARP))
         if step == 1:
             return "", 1
-        offsets = table_of(index.separate(self._flat(access), [lane])[1], lane)
+        spread = index.separate(self._flat(access), [lane])[1]
+        if (offsets := table_of(spread, lane)) is None and kind == "loads":
+            if spread.reads:
+                is_small = (spread.hi - spread.lo) * access.dtype.bytes < SMALL_TABLE_BYTES
+                return "lookups" if is_small else apart, lanes
+            ends = Values(typical_iteration(self._outer) | {lane: np.array([0, lane.hi])})
+            if (width := int(np.ptp(ends(spread)))) < shuffles.WIDEST_SPAN * lanes:
+                return "permutes", 1 + width // lanes
         if offsets is None:
             return apart, lanes
         span = max(offsets) - min(offsets) + 1
@@ -223,7 +253,10 @@ class Tile:
             return "shuffles" if kind == "loads" else "interleavings", costs.ceil_div(span, lanes)
         if kind == "loads" and together * access.dtype.bytes >= shuffles.BLOCK_BYTES:
             return "shuffles", max(lanes * access.dtype.bytes / shuffles.BLOCK_BYTES, 1)
-        return ("shuffles", 2) if kind == "loads" and shuffles.runs_in(offsets) else (apart, lanes)
+        if kind == "loads" and shuffles.runs_in(offsets):
+            return "shuffles", 2
+        is_near = kind == "loads" and span <= NEAR_STRIDE * lanes
+        return "near_gathers" if is_near else apart, lanes
 
     def _flat(self, access: Read) -> Expr:
         return index.flatten([self._interiors[x] for x in access.indices], access.buffer.strides)
@@ -233,7 +266,7 @@ class Tile:
         for position, step in zip(access.indices, access.buffer.strides, strict=True):
             if var is not None and var in position.vars:
                 if (own := index.stride(self._interiors[position], var)) is None:
-                    return None
+                    return index.stride(self._flat(access), var)  # A fused loop's parts may rejoin.
                 total += own * step
         return total
 
@@ -265,17 +298,20 @@ class Tile:
         operations = counts["arithmetic"] + counts["choices"] + counts["conversions"]
         loads = counts["loads"] + counts["broadcasts"]
         counts["issue"] = max(max(operations, loads) / costs.PER_CYCLE, counts["stores"])
-        live = counts.pop("hoisted", 0)
+        live, terms = counts.pop("hoisted", 0), 1
         if self.is_reduction:
-            live += self._loops.copies * sum(self._vectors(x.dtype.bytes) for x in store.places)
-            live += min(np.size(self._addresses[read]) for read in self.reads) + 1
-            counts["stalls"] = max(costs.LATENCY - counts["issue"], 0)
+            # Unrolled terms follow each other on the same totals, and need no more registers.
+            across = [var for var in self._loops.unrolled if var in store.places[0].vars]
+            terms = self._loops.copies // (totals := math.prod(var.extent for var in across))
+            live += totals * sum(self._vectors(x.dtype.bytes) for x in store.places) + 1
+            live += min(math.prod(v.extent for v in across if v in x.vars) for x in self.reads)
+            counts["stalls"] = max(costs.LATENCY * terms - counts["issue"], 0)
         # A scan reads back what the turn before has stored, if its axis is the innermost loop.
         for read in (each for each in self.reads if each.buffer in written):
             gap = np.ravel(self._addresses[self.writes[0]] - self._addresses[read])[0]
             if self._loops.rolled and gap == self._stride(read, self._loops.rolled[-1]):
                 counts["stalls"] = max(2 * costs.LATENCY - counts["issue"], 0)
-        counts["spills"] = max(live - self._target.vector_registers, 0)
+        counts["spills"] = max(live - self._target.vector_registers, 0) * terms
 
 
 def is_element_operation(node: Expr) -> bool:

@@ -48,6 +48,7 @@ class Use:
     writers: set[int] = field(default_factory=set)
     footprint: int = 0
     run: int = 0
+    own_share: float = 1.0  # of the footprint, for the busiest thread
     traffic: Levels = field(default_factory=lambda: np.zeros(len(LEVELS)))
     # The sum over the traffic into the L2 cache of one over its run, since each run starts cold.
     starts: float = 0.0
@@ -109,7 +110,8 @@ class Traffic:
         for buffer, use in self.uses.items():
             if var in use.variables:
                 use.footprint, use.run = _footprint(buffer, use.boxes, self.varying)
-            once = use.footprint * (share if var in use.variables else 1)
+                use.own_share *= share
+            once = use.footprint * use.own_share
             turns = var.extent * share
             use.traffic = (1 - lost) * once + lost * turns * use.traffic
             starts = (1 - lost[0]) * once / use.run + lost[0] * turns * use.starts

@@ -24,6 +24,8 @@ from tensorsched.frontends.inspection import BoundKernel, GraphCall
 _SECONDS, _LEAST_ROUNDS = 0.2, 3
 # The printed profile gives the reasons only of kernels that take this share of the time.
 _LEAST_EXPLAINED_SHARE = 0.03
+# A kernel that reaches this share of its roofline is not slow, and gets no reasons.
+_AT_ROOFLINE = 0.85
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,15 @@ def profile_of(calls: Sequence[GraphCall]) -> Profile:
 
 def explained(kernels: Sequence[BoundKernel]) -> tuple[KernelTime, ...]:
     """Their times, with the reasons for them."""
-    distinct = {(each.key, each.target): each for each in kernels}
+    rows = timed(kernels)
+    slow = (x for x, row in zip(kernels, rows, strict=True) if (row.roofline or 0) < _AT_ROOFLINE)
+    distinct = {(each.key, each.target): each for each in slow}
     reasons = {
         key: reasons_for(each.computation, each.schedule(), each.target, each.sizes)
         for key, each in distinct.items()
     }
-    pairs = zip(timed(kernels), kernels, strict=True)
-    return tuple(replace(row, reasons=reasons[each.key, each.target]) for row, each in pairs)
+    pairs = zip(rows, kernels, strict=True)
+    return tuple(replace(row, reasons=reasons.get((x.key, x.target), ())) for row, x in pairs)
 
 
 def explanations(kernels: Sequence[KernelTime]) -> list[str]:

@@ -31,12 +31,16 @@ LEAST_SHARE = 0.1
 # Halos and edge tiles add some work to any good schedule. Beyond this factor it is worth a word.
 NOTABLE_FACTOR = 1.25
 MOST_NAMES = 3
-_FAR_TRAFFIC = "l2_traffic", "l3_traffic", "l2_written", "l3_written", "run_starts"
+_FAR_TRAFFIC = [kind for kind in COSTS if kind.startswith(("l2_", "l3_", "streamed", "run_"))]
 # Kinds of work that a better schedule can mostly avoid, and the words for them.
 _AVOIDABLE = {
-    ("gathers",): "gathered lanes: {} loads vectors one element at a time",
+    (
+        "gathers",
+        "near_gathers",
+        "lookups",
+    ): "gathered lanes: {} loads vectors one element at a time",
     ("scatters",): "scattered lanes: {} stores vectors one element at a time",
-    ("edge_gathers", "masked"): "edge tiles: {} gathers or masks its lanes near the borders",
+    ("masked", "edge_loads", "edge_work"): "edge tiles: {} is often near a border",
     ("spills",): "spills: the tile of {} has more values than there are registers",
     ("stalls",): "latency: each step of {} waits for the one before",
     ("turns", "loop_entries", "indexing"): "loop overhead: {} does little in each iteration",

@@ -5,6 +5,7 @@ keeps the work, so the command goes on where it stopped.
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import time
@@ -12,27 +13,27 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from autotune.cost_model.model import SHIPPED
-from autotune.training.samples import Sample, compile_sample, time_sample
+from autotune.training.samples import Builders, Sample, compile_sample, time_sample
 from tensorsched.errors import Error
 
 STEPS = "compile", "time", "fit"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m autotune.training", description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--programs", type=int, default=300, metavar="N")
-    parser.add_argument(
+def parser() -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser("python -m autotune.training", description=__doc__)
+    made.add_argument("folder", type=Path)
+    made.add_argument("--programs", type=int, default=300, metavar="N")
+    made.add_argument(
         "--targets", nargs="+", default=["cpu"], metavar="TARGET", help="programs take turns"
     )
-    parser.add_argument("--steps", nargs="+", default=STEPS, choices=STEPS)
-    parser.add_argument(
+    made.add_argument("--steps", nargs="+", default=STEPS, choices=STEPS)
+    made.add_argument(
         "--seconds", type=float, default=math.inf, metavar="S", help="start no program after this"
     )
-    parser.add_argument(
+    made.add_argument(
         "--output", type=Path, default=SHIPPED, metavar="FILE", help="by default, the model in use"
     )
-    return parser
+    return made
 
 
 def train(options: argparse.Namespace) -> None:
@@ -46,8 +47,10 @@ def train(options: argparse.Namespace) -> None:
                 sys.exit(f"Time is up, before the step {step!r} of program {seed}. Run it again.")
             yield seed
 
-    for seed in in_time("compile", (n for n, path in paths.items() if not path.exists())):
-        compile_sample(seed, options.targets[seed % len(options.targets)], paths[seed])
+    with contextlib.closing(Builders()) as builders:
+        for seed in in_time("compile", (n for n, path in paths.items() if not path.exists())):
+            target = options.targets[seed % len(options.targets)]
+            compile_sample(seed, target, paths[seed], builders)
     found = {seed: path for seed, path in paths.items() if path.exists()}
     for seed in in_time("time", (n for n, path in found.items() if not Sample.read(path).seconds)):
         time_sample(paths[seed])
@@ -58,12 +61,13 @@ def train(options: argparse.Namespace) -> None:
         if not samples:
             raise Error("no program has been timed. Run the steps compile and time first.")
         fit([(each.features, each.seconds) for each in samples]).save(options.output)
+        programs = f"{len(samples):,} program{'s' * (len(samples) > 1)}"
         count = sum(len(each.seconds) for each in samples)
-        print(f"Fitted {options.output} to {count:,} schedules of {len(samples):,} programs.")
+        print(f"Fitted {options.output} to {count:,} schedules of {programs}.")
 
 
 if __name__ == "__main__":
     try:
-        train(_parser().parse_args())
+        train(parser().parse_args())
     except (Error, OSError) as error:
         sys.exit(str(error))

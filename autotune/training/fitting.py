@@ -18,12 +18,12 @@ from autotune.cost_model.model import CALL_CYCLES, CYCLES_PER_SECOND, CostModel
 # The features and the time of each schedule of one program.
 Measured = tuple[Sequence[Features], Sequence[float]]
 
-# These were chosen by how well programs that were held out are ranked.
-TREES, DEPTH, LEARNING_RATE = 600, 6, 0.05
-FEATURE_SHARE, PROGRAM_SHARE, LEAST_LEAF_WEIGHT = 0.25, 0.6, 0.003
+# These are set by hand. More or deeper trees ranked held-out programs no better.
+TREES, DEPTH, LEARNING_RATE = 300, 5, 0.05
+FEATURE_SHARE, PROGRAM_SHARE, LEAST_LEAF_WEIGHT = 0.25, 0.6, 0.005
 COST_STEPS = 200
-# A cost stays within this factor of its first guess, so that a rare one is not fitted to noise.
-COST_RANGE = 8
+# A cost's first guess weighs as much as so many schedules, which keeps a rare one from noise.
+GUESS_WEIGHT = 1.0
 # Only the order within a program matters, so this share of a program's mean error is forgiven. The
 # rest keeps the times of different kinds of stage comparable.
 FORGIVEN = 0.85
@@ -54,12 +54,12 @@ class _Errors:
         return errors[self._schedules], cycles * (weights / totals)[self._schedules]
 
 
-def fit(programs: Sequence[Measured], trees: int = TREES) -> CostModel:
+def fit(programs: Sequence[Measured]) -> CostModel:
     table, rng = _Errors(programs), np.random.RandomState(0)
     model = CostModel.without_trees(_fitted_costs(table))
     cycles, rows = map(np.concatenate, zip(*map(model.inputs, table.features), strict=True))
     made = []
-    for _ in range(trees):
+    for _ in range(TREES):
         errors, weights = table.of(cycles, FORGIVEN)
         taken = (rng.random(len(programs)) < PROGRAM_SHARE)[table.programs]
         taken = taken if taken.any() else ~taken
@@ -82,8 +82,8 @@ def _fitted_costs(table: _Errors) -> Vector:
         parts = counts * costs
         errors, weights = table.of(cycles := parts.sum(axis=1) + 1, FORGIVEN / 2)
         shares = parts * (weights / cycles)[:, None]
-        costs = costs * np.exp((shares * errors[:, None]).sum(axis=0) / (shares.sum(axis=0) + 1))
-        costs = costs.clip(guesses / COST_RANGE, guesses * COST_RANGE)
+        pull = (shares * errors[:, None]).sum(axis=0) + GUESS_WEIGHT * np.log(guesses / costs)
+        costs = costs * np.exp(pull / (shares.sum(axis=0) + GUESS_WEIGHT))
     return costs
 
 

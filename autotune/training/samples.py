@@ -7,7 +7,9 @@ other work. They are timed in a later step, which may not.
 
 import functools
 import json
+import math
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,19 +19,25 @@ import numpy as np
 
 import tensorsched as ts
 from autotune.cost_model.features import COSTS, TRAITS, Features
-from autotune.measure import timing
+from autotune.measure import TraceText, timing
 from autotune.measure.inputs import example_inputs
+from autotune.measure.process import Failure, Worker
 from autotune.search.beam import Beam, Node
 from autotune.search.moves import Moves
 from autotune.search.space import Space
 from autotune.training.programs import RandomProgram, random_program
+from tensorsched.builder import module_key
+from tensorsched.codegen.module import Module
+from tensorsched.language import serial
+from tensorsched.language.definition import Computation
 from tensorsched.language.tensor import computation_of
+from tensorsched.runtime.cache import cached_module, decode_module
 from tensorsched.target import resolve_target
 
 # All of these are set by hand.
 # Of each program's schedules, so many are the model's own favourites after so many steps of the
 # beam. Those show where the model is too hopeful. The others are random.
-SCHEDULES, FAVOURITES, BEAM_STEPS = 16, 5, 20
+SCHEDULES, FAVOURITES, BEAM_STEPS = 16, 4, 12
 # A random schedule is so many moves from the untuned one, or from a favourite.
 MOVE_COUNTS = 1, 1, 2, 2, 3, 4, 6, 10
 # A schedule is left out if it seems this many times slower than the untuned one, or has so much
@@ -37,14 +45,17 @@ MOVE_COUNTS = 1, 1, 2, 2, 3, 4, 6, 10
 MOST_SLOWDOWN, MOST_CODE_GROWTH, SMALL_CODE = 8, 2, 400
 # Every so many programs, one is too large for the caches.
 LARGE_EVERY, LARGE_SECONDS = 3, (1.5e-3, 8e-3)
-STAGES = 1, 6
-ROUNDS, MOST_SECONDS = 5, 2.0
+# Most are short, since those compile quickly and leave less doubt about which stage took the time.
+LONG_EVERY, LONG_STAGES, SHORT_STAGES = 5, (3, 6), (1, 3)
+# The most processor time for one build. A program is timed in so many rounds, if they fit in this.
+BUILD_SECONDS, ROUNDS, TIMING_SECONDS = 6.0, 5, 2.0
 
 
 def training_program(seed: int) -> RandomProgram:
+    stages = SHORT_STAGES if seed % LONG_EVERY else LONG_STAGES
     if seed % LARGE_EVERY:
-        return random_program(seed, stages=STAGES)
-    return random_program(seed, stages=STAGES, seconds=LARGE_SECONDS)
+        return random_program(seed, stages=stages)
+    return random_program(seed, stages=stages, seconds=LARGE_SECONDS)
 
 
 @dataclass
@@ -79,14 +90,40 @@ class Sample:
             yield ts.build(program.inputs, program.outputs, target=self.target, schedule=schedule)
 
 
-def compile_sample(seed: int, target: str, path: Path) -> None:
-    program = training_program(seed)
-    space = Space(computation_of(program.inputs, program.outputs), resolve_target(target), None)
-    traces = [node.candidate.trace for node in _chosen(space, random.Random(seed))]
-    tables = [[part.tolist() for part in space.features(trace)[0][0]] for trace in traces]
-    sample = Sample(seed, target, [*COSTS, *TRAITS], [*map(json.loads, traces)], tables, [])
-    for _ in sample.kernels(program):
-        pass
+class Builders:
+    """Compiles in a worker process, and starts another if that one hangs or crashes."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    def build(self, computation: Computation, target: str, trace: TraceText) -> Module:
+        if self._worker is None or not self._worker.alive:
+            self.close()
+            self._worker = Worker()
+        task = {"computation": serial.to_json(computation), "target": target, "instructions": []}
+        code, _ = self._worker.ask("build", math.inf, **task, trace=trace, seconds=BUILD_SECONDS)
+        return decode_module(code)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+
+def compile_sample(seed: int, target_name: str, path: Path, builders: Builders) -> None:
+    """A schedule that the compiler fails on is reported and left out."""
+    program, target = training_program(seed), resolve_target(target_name)
+    space = Space(computation := computation_of(program.inputs, program.outputs), target, None)
+    sample = Sample(seed, target_name, [*COSTS, *TRAITS], [], [], [])
+    for node in _chosen(space, random.Random(seed)):
+        steps = json.loads(trace := node.candidate.trace)
+        try:
+            key = module_key(computation, steps, target, checked=False)
+            cached_module(key, functools.partial(builders.build, computation, target_name, trace))
+        except Failure as failure:
+            print(f"Program {seed} with {node.candidate.overrides}: {failure}", file=sys.stderr)
+            continue
+        sample.traces.append(steps)
+        sample.tables.append([part.tolist() for part in space.features(trace)[0][0]])
     sample.write(path)
 
 
@@ -95,7 +132,7 @@ def time_sample(path: Path) -> None:
     program = training_program(sample.seed)
     arrays = example_inputs(computation_of(program.inputs, program.outputs), sample.seed)
     calls = [functools.partial(kernel, *arrays) for kernel in sample.kernels(program)]
-    sample.seconds = quiet_times(calls)
+    sample.seconds = quiet_times(calls) if calls else []
     sample.write(path)
 
 
@@ -107,7 +144,7 @@ def quiet_times(calls: Sequence[timing.Runnable]) -> list[float]:
         return min(timing.time_kernel(call, timing.ROUND_SECONDS))
 
     rounds = [[*map(timed, calls)]]
-    count = min(max(int(MOST_SECONDS / (3 * sum(rounds[0]))), 2), ROUNDS)
+    count = min(max(int(TIMING_SECONDS / (3 * sum(rounds[0]))), 2), ROUNDS)
     rounds += [[*map(timed, calls)] for _ in range(count - 1)]
     return [timing.quiet_seconds(times) for times in zip(*rounds, strict=True)]
 
@@ -138,6 +175,6 @@ def _chosen(space: Space, rng: random.Random) -> list[Node]:
         candidate = space.at(point)
         if candidate and (node := beam.add(candidate)) and is_plausible(node):
             chosen[node] = None
-        if len(chosen) == SCHEDULES:
+        if len(chosen) >= SCHEDULES:
             break
-    return list(chosen)
+    return list(chosen)[:SCHEDULES]

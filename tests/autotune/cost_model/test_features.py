@@ -76,9 +76,9 @@ def test_the_unrolled_rows_of_a_stencil_share_their_loads():
     assert map_figures(body, rows=4)["loads"] == 6 / 4 * VECTORS
 
 
-def test_a_clamp_gathers_only_in_the_edge_tiles():
+def test_a_clamp_costs_only_in_the_edge_tiles():
     found = map_figures(lambda x, i, j: x[i, ts.maximum(j - 1, 0)])
-    assert (found["loads"], found["gathers"], found["edge_gathers"]) == (VECTORS, 0, 64 * 8)
+    assert (found["loads"], found["gathers"], found["edge_loads"]) == (VECTORS, 0, 64)
 
 
 @pytest.mark.parametrize(

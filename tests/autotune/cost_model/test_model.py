@@ -32,10 +32,11 @@ def spread(guesses, schedules):
     return np.std([math.log(x / true_seconds(y)) for x, y in zip(guesses, schedules, strict=True)])
 
 
-def test_the_stages_times_are_learnt_from_their_sums_and_survive_a_file(tmp_path):
+def test_the_stages_times_are_learnt_from_their_sums_and_survive_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.training.fitting.TREES", 80)
     rng = np.random.default_rng(0)
     *seen, unseen = ([two_stages(rng) for _ in range(20)] for _ in range(7))
-    fit([(each, [*map(true_seconds, each)]) for each in seen], trees=80).save(tmp_path / "m.npz")
+    fit([(each, [*map(true_seconds, each)]) for each in seen]).save(tmp_path / "m.npz")
     fitted = CostModel.load(tmp_path / "m.npz")
     assert spread([fitted.estimate([(each, 1)]).seconds for each in unseen], unseen) < 0.15
 
