@@ -15,7 +15,8 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_at_the_root, inline_stages
-from tensorsched.sketch.pipelines import find_pipeline, schedule_pipeline
+from tensorsched.sketch.pipeline_loops import schedule_pipeline
+from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
 from tensorsched.sketch.register_tile import Tiling
 from tensorsched.sketch.row_reductions import row_cycles, schedule_rows

@@ -19,7 +19,7 @@ schedule it.
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tensorsched.ir import index
@@ -153,31 +153,45 @@ def _is_better_whole(context: Context, definition: Definition, rows: Var) -> boo
     return is_heavy and is_contraction(definition)
 
 
-def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
-    """Add producers greedily. `contractions` says whether members may be contractions.
+class Producers:
+    """Gives each stage that could be attached to an anchor, if all its consumers were taken.
 
-    The latest producer is tried first, so all its consumers have been decided by then.
+    The latest producer comes first, so all its consumers have been decided by then.
     """
-    state, head = context.state, context.definition(anchor)
+
+    def __init__(self, context: Context, rank: Mapping[int, int], anchor: int) -> None:
+        self._context, self._rank = context, rank
+        self._taken, self._seen, self._heap = set[int](), set[int](), list[tuple[int, int]]()
+        self.take(anchor)
+
+    def take(self, number: int) -> None:
+        self._taken.add(number)
+        for producer in set(self._context.producers(number)) - self._seen:
+            self._seen.add(producer)
+            if producer in self._rank and self._context.can_attach(producer):
+                heapq.heappush(self._heap, (-self._rank[producer], producer))
+
+    def next(self, suits: Callable[[Definition], object]) -> int | None:
+        while self._heap:
+            _, number = heapq.heappop(self._heap)
+            is_private = self._taken.issuperset(self._context.state.consumers(number))
+            if is_private and suits(self._context.definition(number)):
+                return number
+        return None
+
+
+def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contractions: bool) -> Group:
+    """Add producers greedily. `contractions` says whether members may be contractions."""
+    head = context.definition(anchor)
     scanned = head.scan_var
     max_halo = _MAX_GPU_HALO if context.target.gpu and not contractions else 0
     axes = _batches_first(head) if contractions else head.axes
     all_axes = [axis for axis in axes if axis.extent > 1 and axis is not scanned]
     group = Group(all_axes, {anchor: {axis: MatchedAxis(axis) for axis in all_axes}})
-    pending, seen, number = list[tuple[int, int]](), set[int](), anchor
-    while len(group.axes) <= _MAX_MEMBERS:
-        if number in group.axes:
-            for producer in set(context.producers(number)) - seen:
-                seen.add(producer)
-                if producer in rank and context.can_attach(producer):
-                    heapq.heappush(pending, (-rank[producer], producer))
-        if not pending:
-            break
-        _, number = heapq.heappop(pending)
+    pending = Producers(context, rank, anchor)
+    while len(group.axes) <= _MAX_MEMBERS and (number := pending.next(costs.points)) is not None:
         member = context.definition(number)
         terms = math.prod(axis.extent for axis in member.reduce_axes)
-        if not set(state.consumers(number)) <= set(group.axes) or not costs.points(member):
-            continue
         if terms > MAX_TERMS or (is_contraction(member) and not contractions):
             continue
         if needs_whole_rows(context, member):
@@ -197,6 +211,7 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
             if is_open and not context.knob(number, "attach_to_group", [False, True], True):
                 continue
             group.shared, group.axes[number] = kept, matches
+            pending.take(number)
     return group
 
 

@@ -46,12 +46,7 @@ _LANES_TOLERANCE = 2
 
 def schedule_map(loops: StageLoops, threads: int) -> None:
     dims, phases, period = _with_lanes_last(loops)
-    planes = [dim for dim in dims[:-1] if _shares_reads(loops, dim)][-1:]
-    budget = _most_copies(loops, dims[-1])
-    if planes and loops.max_unroll >= planes[0].extent * size_of(phases):
-        planes *= loops.knob("planes", [False, True], True)
-    else:
-        planes = []
+    planes, budget = _planes(loops, dims[:-1], size_of(phases)), _most_copies(loops, dims[-1])
     dims, copies = [dim for dim in dims if dim not in planes], size_of([*planes, *phases]) * period
     rows = _stencil_rows(loops, dims[-2], budget // copies) if len(dims) > 1 else 1
     most = max(min(budget, _MAX_VECTORS) // (rows * copies), 1)
@@ -74,6 +69,14 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
     maybe_stream(loops, default=True)
     if not loops.is_root and not loops.is_in_a_pipeline:
         _prefetch_next_piece(loops, chunks, size_of(dims))
+
+
+def _planes(loops: StageLoops, outer: list[Dim], copies: int) -> list[Dim]:
+    """The short outer loop to unroll, if any, in a statement that has so many copies already."""
+    for dim in reversed(outer):
+        if _shares_reads(loops, dim) and dim.extent * copies <= loops.max_unroll:
+            return [dim] if loops.knob("planes", [False, True], True) else []
+    return []
 
 
 def _most_copies(loops: StageLoops, lanes: Dim) -> int:
