@@ -192,6 +192,8 @@ def grow_group(context: Context, anchor: int, rank: Mapping[int, int], contracti
     while len(group.axes) <= _MAX_MEMBERS and (number := pending.next(costs.points)) is not None:
         member = context.definition(number)
         terms = math.prod(axis.extent for axis in member.reduce_axes)
+        if number in context.stored_whole:
+            continue
         if terms > MAX_TERMS or (is_contraction(member) and not contractions):
             continue
         if needs_whole_rows(context, member):

@@ -255,7 +255,8 @@ def maybe_stream(loops: StageLoops, default: bool) -> None:
     nest = [state.plans[number].definition for number in state.inside(loops.number)]
     inputs = {array for each in nest for array in each.inputs} - loops.local
     is_evicted = output.bytes + sum(array.bytes for array in inputs) >= target.l3_bytes * 3 // 4
-    is_evicted = is_evicted and state.is_output(loops.number)
+    # A pipeline writes in bursts, and would wait in each for the old contents of its cache lines.
+    is_evicted = is_evicted and len(nest) > 1 and state.is_output(loops.number)
     is_large = output.bytes >= target.l3_bytes // (4 if is_evicted else 2)
     default = default and whole_lines and is_large
     if loops.knob("stream", [False, True], default):

@@ -86,7 +86,7 @@ class Tilings:
         lanes, row = lanes_for(stage, self.target), (long_axes(stage.shape) or [-1])[-1]
         work = elements * costs.cycles(stage, lanes) / math.prod(stage.shape)
         if stage.shape:
-            work *= 1 + _EDGE_VECTORS * lanes / computed[:, row]
+            work *= 1 + _EDGE_VECTORS * lanes / kept[:, row]
         work += step_count * _START_CYCLES
         size = 0 if is_anchor else sum(array.dtype.bytes for array in stage.outputs)
         return replace(
@@ -121,9 +121,10 @@ class Tilings:
         computed, kept = np.ones((2, len(self.tasks), len(shape)))
         for n, (reach, size) in enumerate(zip(own, shape, strict=True)):
             computed[:, n], kept[:, n] = (reach.extent(x, size) for x in (self.tasks, self.steps))
-            if reach.axis is not None:  # A window slides only by whole rows.
+            if reach.axis is not None:  # A window slides only by whole rows, and not along them.
                 repeats = self.tasks[:, reach.axis] / self.steps[:, reach.axis]
                 is_stuck = self.steps[:, reach.axis] % reach.scale.denominator > 0
+                is_stuck |= n in long_axes(shape)[-1:]
                 computed[:, n] = np.where(is_stuck, kept[:, n] * repeats, computed[:, n])
         return computed, kept
 

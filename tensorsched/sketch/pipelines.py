@@ -81,6 +81,8 @@ def find_pipeline(context: Context, anchor: int, rank: Mapping[int, int]) -> Pip
         if may_pay and context.knob(number, "join", [False, True], pays):
             pipeline, best = larger, joined
             pending.take(number)
+        else:
+            context.stored_whole.add(number)
     if len(pipeline.stages) > 1:
         return pipeline
     if _outgrows_a_cache(context, head) and context.knob(anchor, "tiled", [False, True], True):
