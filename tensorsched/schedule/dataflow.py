@@ -1,5 +1,6 @@
 """The primitives that move, remove or add stages. `Stage` and `Schedule` document them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -136,10 +137,16 @@ def expand(state: State, stage: int) -> None:
             f"{problem}: that takes a fixed number of terms, with at most "
             f"{limits.UNROLLED_NODES:,} operations in all. Unroll a part of the loop instead."
         )
-    totals: Sequence[Expr] = reduction.monoid.identity
-    for point in itertools.product(*map(range, extents)):
-        place = dict(zip(reduction.axes, map(index.as_index, point), strict=True))
-        totals = _accumulated(reduction.monoid, totals, substitute(reduction.terms, place))
+    points = itertools.product(*(map(index.as_index, range(extent)) for extent in extents))
+    places = (dict(zip(reduction.axes, point, strict=True)) for point in points)
+    terms: list[Sequence[Expr]] = [substitute(reduction.terms, place) for place in places]
+    add = functools.partial(_accumulated, reduction.monoid)
+    if terms and len(extents) > 1 and not is_op(reduction.terms[0], "mul"):
+        # With no weights, the windows of neighbouring rows have whole rows of terms in common.
+        rows = (terms[n : n + extents[-1]] for n in range(0, len(terms), extents[-1]))
+        terms = [functools.reduce(add, row) for row in rows]
+    start: Sequence[Expr] = reduction.monoid.identity
+    totals = functools.reduce(add, terms, start)
     results = substitute(definition.results, dict(zip(reduction.state, totals, strict=True)))
     written_out = _not_too_deep(replace(definition, results=results, kind=MAP))
     state.put(replace(without_reduction(state, plan, "expand"), definition=written_out))
@@ -151,6 +158,9 @@ def _accumulated(monoid: Monoid, totals: Sequence[Expr], terms: Sequence[Expr]) 
     is_product = not others and is_op(term, "mul") and term.dtype.is_float and term.dtype.bits > 16
     if is_product and is_op(grown[0], "add") and grown[0].args == (totals[0], term):
         return [make.op("muladd", *term.args, totals[0])]
+    if not others and is_op(grown[0], "min", "max") and not isinstance(totals[0], Const):
+        # The first operand is the one that is tested for NaN, which then need not wait.
+        return [make.rebuild(grown[0], grown[0].args[::-1])]
     return grown
 
 

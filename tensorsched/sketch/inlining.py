@@ -31,9 +31,10 @@ from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.groups import is_contraction
-from tensorsched.sketch.maps import load_cost
+from tensorsched.sketch.maps import is_stencil, load_cost
 from tensorsched.sketch.pipeline_tiles import cycles_per_byte
 from tensorsched.sketch.scans import is_one_row
+from tensorsched.sketch.stage_loops import stride_in
 from tensorsched.sketch.updates import vector_axis
 
 # The size of a merged expression is capped, so that a long chain is scheduled in linear time.
@@ -73,7 +74,8 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     # In `x * tanh(x)`, the first sweep saw two consumers of `x`. Now that they are one stage,
     # inlining `x` repeats nothing.
     for number in reversed(stages):
-        if is_free(number) and _recomputations(context, number) == 0:
+        is_once = is_free(number) and _recomputations(context, number) == 0
+        if is_once and not _is_shuffled_stencil(context, number):
             context.stage(number).inline()
     for number in stages:
         if is_free(number) and _has_epilogue(context, number):
@@ -95,12 +97,17 @@ def inline_at_the_root(context: Context, number: int) -> bool:
     if (repeats := _recomputations(context, number)) is None or context.has_updates:
         return False
 
+    # The consumers' loops were chosen for reads that run along the stage's last axis.
+    lanes = lanes_for(producer, target)
+    if any(stride_in(x, producer.axes[-1]) not in (0, 1, None) for x in reads_in(producer.results)):
+        return False
+
     def traffic(array: Array) -> float:
         return array.bytes * float(cycles_per_byte(array.bytes, target))
 
     extra = repeats * _cost_beyond_a_load(producer)
     extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
-    added = extra * math.prod(producer.shape) / lanes_for(producer, target) / costs.PER_CYCLE
+    added = extra * math.prod(producer.shape) / lanes / costs.PER_CYCLE
     for array in producer.inputs:
         source = context.state.producers.get(array)
         is_private = source is not None and context.state.consumers(source) == [number]
@@ -209,18 +216,24 @@ def _inlining_pays(context: Context, number: int) -> bool:
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
-    if repeats > 0:
+    if repeats > 0 or (repeats == 0 and is_stencil(producer)):
         extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
     # As a reduction's epilogue, the stage is stored in place of the totals, at no extra cost.
     is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.producers(number))
     if extra > _SURELY_COSTLY or (extra <= _SURELY_CHEAP and not is_epilogue):
         return extra <= _SURELY_COSTLY
-    is_stencil = not any(each.reduction for each in consumers) and len(consumers) == 1
-    pays = extra <= (_STORE_COST_IN_STENCILS if is_stencil else _STORE_COST) and not is_epilogue
+    is_shared = not any(each.reduction for each in consumers) and len(consumers) == 1
+    pays = extra <= (_STORE_COST_IN_STENCILS if is_shared else _STORE_COST) and not is_epilogue
     is_large = producer.outputs[0].bytes > context.target.l3_bytes // 4
     if is_large and not is_epilogue and any(needs_whole_rows(context, x) for x in consumers):
         pays = extra <= _STORE_COST_IN_MEMORY
     return context.knob(number, "inline", [False, True], pays)
+
+
+def _is_shuffled_stencil(context: Context, number: int) -> bool:
+    producer, consumers = context.definition(number), context.state.consumers(number)
+    shuffles = (_cost_of_shuffles(context, producer, context.definition(x)) for x in consumers)
+    return is_stencil(producer) and any(shuffles)
 
 
 def _cost_of_shuffles(context: Context, producer: Definition, consumer: Definition) -> float:

@@ -16,6 +16,7 @@ An upsampled row, which reads at `x // 2`, is treated as if it had two channels.
 """
 
 import math
+from collections import Counter
 
 from tensorsched.ir import index
 from tensorsched.ir.borders import interior
@@ -34,6 +35,10 @@ _SHORT_ROW_VECTORS = 16
 # How many vectors an iteration computes by default, and at most, over all its unrolled rows.
 _USUAL_VECTORS, _MAX_VECTORS = 4, 8
 _STENCIL_ROWS = 4
+# A stage that reads one tensor in this many places is a stencil.
+_STENCIL_READS = 4
+# A row of this many vectors is not worth fusing with the next if there is a border between rows.
+_BORDERED_ROW_VECTORS = 3
 # The most loads that an iteration may have, before those of neighbouring rows are shared.
 _UNROLLED_LOADS = 128
 # Unrolling makes no difference to a stage that is smaller or lighter, so it gets no knob.
@@ -115,8 +120,15 @@ def _with_lanes_last(loops: StageLoops) -> tuple[list[Dim], list[Dim], int]:
     while dims and loops.gains_by_fusing(last) and loops.is_contiguous(dims[-1], last):
         if last.extent >= _SHORT_ROW_VECTORS * loops.lanes and not loops.stretches(last):
             break
+        if last.extent >= _BORDERED_ROW_VECTORS * loops.lanes and loops.has_border_along(dims[-1]):
+            break
         last = loops.fuse([dims.pop(), last])
     return [*dims, last], [], 1
+
+
+def is_stencil(stage: Definition) -> bool:
+    reads = Counter(read.buffer for read in reads_in(stage.results))
+    return max(reads.values(), default=0) >= _STENCIL_READS
 
 
 def can_join_channels(stage: Definition) -> bool:

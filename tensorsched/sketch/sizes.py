@@ -9,7 +9,6 @@ result clearly faster than the schedule that would otherwise serve the range, it
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,8 +16,6 @@ from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.expr import Buffer, SizeVar, Var
 from tensorsched.ir.extents import evaluated, sizes_in
-from tensorsched.ir.walk import reads_in
-from tensorsched.language.definition import Definition
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
@@ -30,6 +27,7 @@ from tensorsched.sketch.context import Context, Packing
 from tensorsched.sketch.cpu import cpu_rules
 from tensorsched.sketch.estimate import estimated_cycles
 from tensorsched.sketch.knobs import Knobs
+from tensorsched.sketch.maps import is_stencil
 from tensorsched.target import Target
 
 Trace = list[list[Any]]
@@ -55,8 +53,6 @@ _ENOUGH_WORK, _MAX_AIM = 16, 1 << 22
 # A version must save this share of the time, and so many cycles, to be worth compiling.
 _LEAST_GAIN, _LEAST_CYCLES = 0.08, 1_000
 _MAX_VERSIONS = 4
-# A stage that reads one tensor in this many places is a stencil.
-_STENCIL_READS = 4
 
 
 class _Version(NamedTuple):
@@ -77,6 +73,7 @@ def sized_rules(schedule: Schedule, knobs: Knobs, target: Target) -> None:
     # A size that only moves a place, as a loop's index may, makes no difference to a schedule.
     in_extents = sizes_in(costs.points(plan.definition) for plan in state.plans.values())
     extents = [size for size in aims if size in in_extents]
+    # A stencil's code is long, and gains too little at small sizes to be compiled again.
     varied = [] if rules.has_stencils else extents
     versions = [found for size in varied for found in _versions(rules, aims, size, main)]
     kept = sorted(versions, key=lambda version: -version.gain)[:_MAX_VERSIONS]
@@ -144,19 +141,13 @@ class _Rules:
         )  # fmt: skip
         cpu_rules(context)
         self._has_run = True
-        self.has_stencils |= any(_is_stencil(x.definition) for x in stand_in.plans.values())
+        self.has_stencils |= any(is_stencil(x.definition) for x in stand_in.plans.values())
         return stand_in.trace
 
     def cycles(self, trace: Trace, sizes: Mapping[SizeVar, int]) -> float:
         state = self._state.resized({})
         _replay(state, trace)
         return estimated_cycles(state, sizes, self._target)
-
-
-def _is_stencil(stage: Definition) -> bool:
-    """Such a stage's code is long, and gains too little at small sizes to be compiled again."""
-    reads = Counter(read.buffer for read in reads_in(stage.results))
-    return max(reads.values(), default=0) >= _STENCIL_READS
 
 
 def usual_aim(size: SizeVar, default: int = _RANGES[-1].aim) -> int:
