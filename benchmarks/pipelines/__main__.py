@@ -48,6 +48,7 @@ def main():
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS")
     parser.add_argument("--target", default="cpu", help="ours; HL_TARGET names Halide's")
     parser.add_argument("--keep", metavar="FOLDER", help="saves Halide's schedules, or reuses them")
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     given = parser.parse_args()
     gains = {x: {} for x in ["untuned", "tuned"][: 1 + bool(given.tune)]}
     columns = [*PEERS, *gains, *(f"Speed-up, {x}" for x in gains), "Build, s"]
@@ -56,7 +57,7 @@ def main():
         for name in given.pipelines or PIPELINES:
             kept = str(Path(given.keep or scratch, name))
             options = {"seconds": given.tune, "target": given.target, "kept": kept}
-            best, builds = measured(name, [*gains, *PEERS], Path(scratch), **options)
+            best, builds = measured(name, [*gains, *given.peers], Path(scratch), **options)
             cells = [f"{best[x] * 1e3:,.2f}" if x in best else "-" for x in (*PEERS, *gains)]
             for system, found in gains.items():
                 found[name] = min(best[x] for x in PEERS if x in best) / best[system]

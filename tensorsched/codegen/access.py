@@ -237,6 +237,8 @@ class Memory:
             self._store_prefix(first, value, size, count)
         else:
             mask = self._mask(access, access.varying)
+            if self.target.has("avx512f") and value.element in ("i8", "i16", "i32"):
+                value = _fenced(code, value, size)
             code.do(f"call void @llvm.masked.store({value}, {aligned(first, size)}, {mask})")
 
     def _prefix(self, access: Access) -> Val | None:
@@ -285,10 +287,11 @@ def _has_data(position: Expr) -> bool:
 
 
 def _fenced(code: Code, loaded: Val, size: int) -> Val:
-    """Keeps a masked load an instruction of its own, at no cost.
+    """Keeps a masked load or store an instruction of its own, at no cost.
 
-    LLVM 22 folds one into an AVX-512 instruction that has the same mask. To save a register copy,
+    LLVM 22 folds a load into an AVX-512 instruction that has the same mask. To save a register copy,
     it may later take the load out again, without its mask, and so read past the end of the array.
+    It also folds a truncation into a store, then writes a single active lane too wide.
     """
     lanes = max(loaded.lanes, shuffles.BLOCK_BYTES // size)
     padded = code.shuffle(loaded, None, [min(n, loaded.lanes) for n in range(lanes)])

@@ -114,3 +114,12 @@ def test_a_remainder_by_an_empty_size_reads_nothing(target):
     s = ts.Schedule(y)
     s[y].unroll(*s[y].axes)
     check([(x, 3)], [y], s, target=target, optimized=False, calls=[{"n": 0}, {"n": 4}])
+
+
+@pytest.mark.parametrize(
+    "wide, narrow", [("int32", "int16"), ("int32", "int8"), ("int64", "int32")]
+)
+def test_a_last_vector_of_one_truncated_lane_writes_one_element(target, wide, narrow):
+    x = ts.placeholder((3, 33), wide)
+    halved = ts.compute(x.shape, lambda i, j: (x[i, j] >> 1).astype(narrow))
+    check([(x, 1000)], [halved], vectorized(halved, 32), target=target)
