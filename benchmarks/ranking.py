@@ -1,12 +1,13 @@
 """How well the shipped cost model picks: `python -m benchmarks.ranking FOLDER`.
 
-It measures nothing: the schedules and times are those of the runs that `benchmarks.search` left in
-FOLDER. Top-k is the true best time over the best among k picks. The model has seen none of these
-workloads, and gets no measurement of them.
+The schedules are those of the runs that `benchmarks.search` left in FOLDER. Top-k is the best time
+of all over the best among k picks. The model has seen none of these workloads, and gets no
+measurement of them. A log's times are noisy, so the picks and the log's fastest are timed again.
 """
 
 import argparse
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from autotune.search.space import Space
-from benchmarks.search import WORTH_TUNING
+from benchmarks.search import WORTH_TUNING, Folder
 from tensorsched import records
 from tensorsched.language import serial
 from tensorsched.target import resolve_target
@@ -24,7 +25,7 @@ PICKS = 1, 5
 # The guided runs chose their schedules by this model, so they are in neither set. TPE's lie nearer
 # to the best than random ones do, and are harder to tell apart.
 SETS = {"random": ("random",), "random and TPE": ("random", "TPE")}
-SHUFFLES = 200
+FASTEST, SHUFFLES = 8, 200
 
 
 def times_of(logs: Iterable[Path]) -> dict[str, float]:
@@ -37,22 +38,35 @@ def times_of(logs: Iterable[Path]) -> dict[str, float]:
     return {trace: statistics.median(times) for trace, times in found.items()}
 
 
-def top_scores(times: Sequence[float], guesses: Iterable[float]) -> list[float]:
-    ordered = np.array(times)[np.argsort([*guesses], kind="stable")]
-    return [ordered.min() / ordered[:count].min() for count in PICKS]
+def top_scores(in_order: Sequence[float], best: float) -> list[float]:
+    return [best / min(in_order[:count]) for count in PICKS]
 
 
-def scores_of(folder: Path, workload: str) -> list[float]:
-    """For each set: its size, the model's scores and those of chance."""
+def sets_of(folder: Path, workload: str) -> list[dict[str, float]]:
+    """Each set's logged times, in the model's order. Lowering is slow, so that order is kept."""
+    path = folder / f"{workload}.estimates"
+    estimates = json.loads(path.read_text()) if path.exists() else {}
     record = records.read(next(folder.glob(f"{workload}-random-*.jsonl")))[0]
     space = Space(serial.outline(record.computation), resolve_target(record.target), None)
-    rng, estimates, row = np.random.default_rng(0), {}, []
+    sets = []
     for searchers in SETS.values():
-        found = times_of(log for x in searchers for log in folder.glob(f"{workload}-{x}-*.jsonl"))
+        logs = [log for x in searchers for log in sorted(folder.glob(f"{workload}-{x}-*.jsonl"))]
+        found = times_of(logs)
         estimates |= {x: space.estimate(x).seconds for x in found if x not in estimates}
-        times = list(found.values())
-        chance = [top_scores(times, rng.random(len(times))) for _ in range(SHUFFLES)]
-        row += [len(times), *top_scores(times, map(estimates.get, found)), *np.mean(chance, axis=0)]
+        sets.append({trace: found[trace] for trace in sorted(found, key=estimates.get)})
+    path.write_text(json.dumps(estimates))
+    return sets
+
+
+def scores_of(folder: Path, workload: str, timer: Folder) -> list[float]:
+    """For each set: its size, the model's scores, and those of chance by the logged times."""
+    sets, rng, row = sets_of(folder, workload), np.random.default_rng(0), []
+    wanted = [[*[*each][: max(PICKS)], *sorted(each, key=each.get)[:FASTEST]] for each in sets]
+    retimed = timer.retimed(workload, [trace for traces in wanted for trace in traces], "picks")
+    for logged in sets:
+        known, times = [retimed[x] for x in logged if x in retimed], list(logged.values())
+        chance = [top_scores(rng.permutation(times), min(times)) for _ in range(SHUFFLES)]
+        row += [len(times), *top_scores(known, min(known)), *np.mean(chance, axis=0)]
     return row
 
 
@@ -63,9 +77,12 @@ def show(label: str, row: Iterable[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for this command")
+    options = parser.parse_args()
+    folder, timer = options.folder, Folder(options.folder, options.limit)
     retimed = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.times"))}
-    workloads = [x for x, ratios in retimed.items() if min(ratios.values()) * WORTH_TUNING <= 1]
+    times = {workload: list(by_trace.values()) for workload, by_trace in retimed.items()}
+    workloads = [x for x, each in times.items() if each[0] >= WORTH_TUNING * min(each)]
     if not workloads:
         parser.error("the folder has no workload that was worth tuning, from benchmarks.search")
     headings = ["schedules", *(f"top-{count}" for count in PICKS), *["by chance"] * len(PICKS)]
@@ -73,7 +90,7 @@ def main() -> None:
     print(f"{'':18}" + "".join(f"{heading:>10}" for heading in headings) * len(SETS))
     rows = []
     for workload in workloads:
-        rows.append(scores_of(folder, workload))
+        rows.append(scores_of(folder, workload, timer))
         show(workload, rows[-1])
     show("mean", np.mean(rows, axis=0))
 

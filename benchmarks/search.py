@@ -22,7 +22,7 @@ from optuna.samplers import RandomSampler, TPESampler
 import autotune
 import tensorsched as ts
 from autotune.measure.inputs import example_inputs
-from autotune.measure.timing import ROUND_SECONDS, interleave
+from autotune.measure.timing import benchmark
 from autotune.training.programs import random_program
 from benchmarks.cases import CASES
 from benchmarks.pipelines import PIPELINES
@@ -31,10 +31,16 @@ from tensorsched.language.tensor import computation_of
 
 SEARCHERS = {"guided": None, "TPE": TPESampler, "random": RandomSampler}
 # The model is trained on random programs whose seeds count from 0, far below these.
-WORKLOADS = ["harris", "opening", "heat", *(f"random_{100_000 + n}" for n in range(50))]
+_RANDOM = [f"random_{100_000 + n}" for n in range(100)]
+# The pipelines are those that compile quickly, so that a short run gets some trials.
+WORKLOADS = [
+    *("harris", "opening", "heat", *_RANDOM[:25]),
+    *("unsharp", "rgb_to_ycbcr", "resize", "median", "edges", "yuv420_to_rgba", "lanczos"),
+    *("matmul_skinny", "conv_5x5_s2", "depthwise", "transpose_odd", *_RANDOM[25:]),
+]
 NEAR, WORTH_TUNING = 1.05, 1.15
 SCOUT_SEED = 100
-RETIMING_ROUNDS = 7
+RETIMING_SECONDS = 0.15
 
 
 def declare(workload: str):
@@ -97,25 +103,20 @@ class Folder:
             untuned.seconds / finals[0].seconds,
         )
 
-    def retimed(self, workload: str, traces: list[str]) -> dict[str, float]:
-        """Times from different runs do not compare, so all are timed again beside the first."""
-        path = self._path / f"{workload}.times"
-        ratios = json.loads(path.read_text()) if path.exists() else {}
-        if missing := [trace for trace in dict.fromkeys(traces) if trace not in ratios]:
+    def retimed(self, workload: str, traces: list[str], suffix: str) -> dict[str, float]:
+        """Times from different runs do not compare, so all are timed again in the same rounds."""
+        path, traces = self._path / f"{workload}.{suffix}", list(dict.fromkeys(traces))
+        if not path.exists() or list(json.loads(path.read_text())) != traces:
             inputs, outputs = declare(workload)
-            arrays = example_inputs(computation_of(inputs, outputs), 0)
-
-            def call_of(trace: str) -> functools.partial[object]:
-                schedule = ts.Schedule(outputs, trace=json.loads(trace))
-                return functools.partial(ts.build(inputs, outputs, schedule=schedule), *arrays)
-
-            yardstick, seconds = call_of(traces[0]), 4 * RETIMING_ROUNDS * ROUND_SECONDS
-            for trace in missing:
+            arrays, calls = example_inputs(computation_of(inputs, outputs), 0), []
+            for trace in traces:
                 self._check_time()
-                own, other = interleave([call_of(trace), yardstick], RETIMING_ROUNDS, seconds)
-                ratios[trace] = statistics.median(a / b for a, b in zip(own, other, strict=True))
-                path.write_text(json.dumps(ratios))
-        return ratios
+                schedule = ts.Schedule(outputs, trace=json.loads(trace))
+                kernel = ts.build(inputs, outputs, schedule=schedule)
+                calls.append(functools.partial(kernel, *arrays))
+            times = benchmark(calls, RETIMING_SECONDS)
+            path.write_text(json.dumps(dict(zip(traces, times, strict=True))))
+        return json.loads(path.read_text())
 
 
 class Score(NamedTuple):
@@ -182,7 +183,7 @@ def main() -> None:
                 each.append(folder.run(workload, searcher, seed, options.seconds))
         every = [scout, *(run for each in runs.values() for run in each)]
         traces = [trace for run in every for trace in (*run.leaders, run.winner)]
-        times = folder.retimed(workload, traces)
+        times = folder.retimed(workload, traces, "times")
         untuned = times[traces[0]] / min(times.values())
         scores = {searcher: score_of(each, times) for searcher, each in runs.items()}
         show(f"{workload}: the untuned schedule takes {untuned:.2f} of the best known time", scores)
