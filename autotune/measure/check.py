@@ -12,6 +12,7 @@ from tensorsched.ir.expr import Op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
 from tensorsched.ir.walk import postorder
+from tensorsched.language import serial
 from tensorsched.language.definition import Array, Computation
 from tensorsched.language.overlaps import colliding_axes
 from tensorsched.language.reference import sample, values_at
@@ -19,6 +20,8 @@ from tensorsched.language.reference import sample, values_at
 SAMPLED_ELEMENTS = 96
 SUSPECT_ELEMENTS = 32
 _CHUNK = 1 << 16
+# How often the literals are nudged, and by how many units in the last place at most.
+_LITERAL_NUDGES, _LITERAL_ULPS = 4, 8
 
 
 class Checker:
@@ -75,10 +78,14 @@ class Checker:
     def _judge(self, output: Array, flat: Values, wanted: Values) -> str | None:
         got = self._results[output].reshape(-1)[flat]
         off = ~self._close(output, got, wanted)
+        if self._trusted:  # An element that was excused once need not be looked into again.
+            off &= ~self._close(output, got, self._trusted[output][flat])
         if not off.any():
             return None
         flat, got, wanted = flat[off], got[off], wanted[off]
         off = ~self._within_sensitivity(output, flat, got, wanted)
+        if off.any() and output.dtype.is_float:
+            off &= ~self._within_own_rounding(output, flat, got, wanted)
         if not off.any():
             return None
         n = int(np.argmax(off))
@@ -119,6 +126,30 @@ class Checker:
                     excused |= _same(got, moved) | ((shift > 0) & (error <= 2 * shift))
         return excused
 
+    def _within_own_rounding(
+        self, output: Array, flat: Values, got: Values, wanted: Values
+    ) -> Values:
+        """Whether literals off by a rounding error would move the reference as far.
+
+        That excuses what is computed from indices alone, such as the place at which an image is
+        interpolated. Such a nudge may also carry a `floor` past a whole number, which would excuse
+        anything, so only small errors count.
+        """
+        picks = [flat if each is output else flat[:0] for each in self._computation.outputs]
+        exact, shift = wanted.astype("f8"), np.zeros(flat.size)
+        for _ in range(_LITERAL_NUDGES):
+            nudged = _with_nudged_literals(self._computation, self._rng)
+            with contextlib.suppress(IndexError), np.errstate(all="ignore"):
+                found = values_at(
+                    nudged, self._arrays, dict(zip(nudged.outputs, picks, strict=True))
+                )
+                shift = np.fmax(
+                    shift, np.abs(found[self._computation.outputs.index(output)] - exact)
+                )
+        with np.errstate(all="ignore"):
+            small = math.sqrt(self._tolerance) * (np.abs(exact) + self._typical[output])
+            return np.asarray(np.abs(got.astype("f8") - exact) <= np.minimum(2 * shift, small))
+
     def _nudged(self, array: Values, dtype: DType, signs: Values) -> Values:
         if not dtype.is_float:
             return array
@@ -133,6 +164,15 @@ class Checker:
         outputs = self._computation.outputs
         picks = {each: flat if each is output else flat[:0] for each in outputs}
         return values_at(self._computation, arrays or self._arrays, picks)[outputs.index(output)]
+
+
+def _with_nudged_literals(computation: Computation, rng: np.random.Generator) -> Computation:
+    data = serial.to_json(computation)
+    for stage in data["stages"]:
+        for node in stage["nodes"]:
+            if node[0] == "const" and node[1] in ("float32", "float64") and type(node[2]) is float:
+                node[2] *= 1 + _LITERAL_ULPS * float(np.finfo(node[1]).eps) * rng.uniform(-1, 1)
+    return serial.outline(data, computation.constant_values)
 
 
 def relative_tolerance(computation: Computation) -> float:

@@ -77,3 +77,17 @@ def test_nan_and_infinity_must_stand_where_the_reference_has_them():
     judge, _ = checker_for([a], ts.compute(4, lambda i: 1 / ts.sqrt(a[i])), [x])
     assert judge([np.nan, np.inf, 1, 0.5]) is None
     assert judge([0, np.inf, 1, 0.5]) and judge([np.nan, 1e30, 1, 0.5])
+
+
+def test_a_rounding_error_in_a_place_computed_from_indices_is_excused():
+    row = ts.placeholder(4096)
+
+    def sample(i):
+        place = i.astype("float32") * 0.93 + 3000.0
+        left, weight = place.astype("int32"), place - ts.floor(place)
+        return row[left] + (row[left + 1] - row[left]) * weight
+
+    judge, (x,) = checker_for([row], ts.compute(64, sample))
+    unrounded = np.interp(np.arange(64) * float(np.float32(0.93)) + 3000, np.arange(4096), x)
+    assert judge(unrounded + 0.05) is not None
+    assert judge(unrounded) is None
