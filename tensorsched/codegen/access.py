@@ -289,9 +289,9 @@ def _has_data(position: Expr) -> bool:
 def _fenced(code: Code, loaded: Val, size: int) -> Val:
     """Keeps a masked load or store an instruction of its own, at no cost.
 
-    LLVM 22 folds a load into an AVX-512 instruction that has the same mask. To save a register copy,
-    it may later take the load out again, without its mask, and so read past the end of the array.
-    It also folds a truncation into a store, then writes a single active lane too wide.
+    LLVM 22 folds a load into an AVX-512 instruction that has the same mask. To save a register
+    copy, it may later take the load out again, without its mask, and so read past the end of the
+    array. It also folds a truncation into a store, and then writes a single active lane too wide.
     """
     lanes = max(loaded.lanes, shuffles.BLOCK_BYTES // size)
     padded = code.shuffle(loaded, None, [min(n, loaded.lanes) for n in range(lanes)])
