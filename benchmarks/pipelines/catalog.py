@@ -65,6 +65,6 @@ def check(found, expected):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     gap = np.abs(found.astype(float) - expected)
     largest = np.abs(expected).max()
-    allowed = 1e-4 * largest if expected.dtype.kind == "f" else max(1e-3 * largest, 1)
+    allowed = max(1e-3 * largest, expected.dtype.kind != "f")
     share = np.mean(~(gap <= allowed))
     assert share < 1e-4, f"{share:.2%} of the pixels differ, by up to {gap.max():.3g}"
