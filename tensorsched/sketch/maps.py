@@ -41,6 +41,8 @@ _STENCIL_READS = 4
 _BORDERED_ROW_VECTORS = 3
 # The most loads that an iteration may have, before those of neighbouring rows are shared.
 _UNROLLED_LOADS = 128
+# Counted in the same way, a stencil's tile may have this many loads for each vector register.
+_LOADS_PER_REGISTER = 2
 # Unrolling makes no difference to a stage that is smaller or lighter, so it gets no knob.
 _MIN_TUNED_ELEMENTS, _MIN_TUNED_OPERATIONS = 1024, 4
 # With this many operations for each element, a stage is slow enough to hide a prefetch.
@@ -55,7 +57,7 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
     dims, copies = [dim for dim in dims if dim not in planes], size_of([*planes, *phases]) * period
     rows = _stencil_rows(loops, dims[-2], budget // copies) if len(dims) > 1 else 1
     most = max(min(budget, _MAX_VECTORS) // (rows * copies), 1)
-    width = loops.lanes * period * _vectors(loops, dims[-1], most)
+    width = loops.lanes * period * _vectors(loops, dims[-1], most, rows)
     if rows > 1:
         dims[-2], row = loops.split(dims[-2], rows)
         planes.append(row)
@@ -225,9 +227,13 @@ def _in_the_interior(read: Read) -> Read:
     return Read(read.buffer, tuple(map(interior, read.indices)))
 
 
-def _vectors(loops: StageLoops, dim: Dim, most: int) -> int:
+def _vectors(loops: StageLoops, dim: Dim, most: int, rows: int) -> int:
     """How many vectors one iteration of the innermost loop computes."""
     vectors, default = costs.ceil_div(dim.extent, loops.lanes), min(most, _USUAL_VECTORS)
+    if rows > 1:  # The loads that the rows share stay in registers, or else are spilled.
+        room = _LOADS_PER_REGISTER * loops.target.vector_registers
+        loads = rows * max(sum(varies_with(read, dim) for read in loops.reads), 1)
+        default = min(default, costs.floor_power_of_two(room / loads))
     if loops.has_border_along(dim):  # The first and the last iteration of a row are slower.
         default = min(default, costs.floor_power_of_two(vectors / _SHORT_ROW_VECTORS))
     if vectors <= default:

@@ -5,7 +5,9 @@ import pytest
 from tests.frontends import control_programs, hard_programs, programs, write_programs
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize(
+    "first", [0, 20, 40, *(pytest.param(n, marks=pytest.mark.long) for n in (60, 80, 100))]
+)
 def test_random_programs_agree_with_numpy(first):
     for seed in range(first, first + 20):
         programs.check(seed)

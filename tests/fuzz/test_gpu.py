@@ -13,6 +13,7 @@ SEEDED_CASES = 200
 PERCENT_OPTIMIZED = 20
 
 
+@pytest.mark.long
 def test_seeded_cases_agree_with_the_reference_and_try_everything():
     tally = Counter()
     try:

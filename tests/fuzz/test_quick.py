@@ -39,6 +39,7 @@ def test_seeded_cases_agree_with_the_reference_and_try_everything():
 
 # Hypothesis favours extremes and repeats parts of its examples, as even dice do not. Its own
 # shrinking would compile thousands of cases, so the report's does instead.
+@pytest.mark.long
 @settings(
     max_examples=DRAWN_CASES,
     derandomize=True,

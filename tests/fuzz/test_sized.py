@@ -13,6 +13,7 @@ PERCENT_OPTIMIZED = 15
 @pytest.mark.parametrize(
     ("seed", "kinds", "cases"), [("sized", SIZED_KINDS, 45), ("updates", UPDATE_KINDS, 30)]
 )
+@pytest.mark.long
 def test_seeded_cases_agree_with_the_reference(seed, kinds, cases):
     try:
         for number in range(cases):
