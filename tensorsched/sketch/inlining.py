@@ -147,6 +147,10 @@ class _Writes:
         context = self._context
         producer, consumers = context.definition(number), context.state.consumers(number)
         for consumer in map(context.definition, consumers):
+            # A scan along rows has a row in each lane, so it transposes each of its reads.
+            is_across = consumer.axes and consumer.scan_var is consumer.axes[-1]
+            if is_across and is_stencil(producer):
+                return True
             is_scalar = is_one_row(consumer) or (consumer.update and vector_axis(consumer) is None)
             is_costly = is_scalar and costs.arithmetic(producer.results) > _SCALAR_OPERATIONS
             if is_costly and costs.points(consumer) >= _LEAST_VECTORIZED_POINTS:
@@ -216,6 +220,8 @@ def _inlining_pays(context: Context, number: int) -> bool:
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     extra = repeats * _cost_beyond_a_load(producer)
+    if repeats > 0 and all(each.is_map and is_stencil(each) for each in consumers):
+        extra = repeats * _cost_in_stencils(context, producer, consumers)
     if repeats > 0 or (repeats == 0 and is_stencil(producer)):
         extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
     # As a reduction's epilogue, the stage is stored in place of the totals, at no extra cost.
@@ -228,6 +234,15 @@ def _inlining_pays(context: Context, number: int) -> bool:
     if is_large and not is_epilogue and any(needs_whole_rows(context, x) for x in consumers):
         pays = extra <= _STORE_COST_IN_MEMORY
     return context.knob(number, "inline", [False, True], pays)
+
+
+def _cost_in_stencils(context: Context, producer: Definition, consumers: list[Definition]) -> float:
+    """Each tap would repeat a transpose, and a wide type would leave the stencil fewer lanes."""
+    cost, lanes = _cost_beyond_a_load(producer), lanes_for(producer, context.target)
+    for read in reads_in(producer.results) if producer.axes else ():
+        if abs(stride_in(read, producer.axes[-1]) or 0) > MOST_CHANNELS:
+            cost += lanes
+    return cost * max(1, *(lanes_for(each, context.target) / lanes for each in consumers))
 
 
 def _is_shuffled_stencil(context: Context, number: int) -> bool:
