@@ -1,13 +1,8 @@
 """`python -m benchmarks.models`: each system in a process of its own, in interleaved rounds."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotune.measure.machine import multiply_add_peak
+from benchmarks.models.processes import FOLDER, WORKER, answered, model_file, start
 from benchmarks.models.zoo import MODELS
-from benchmarks.process import ROOT, Worker
+from benchmarks.process import Worker
 
 REFERENCE = "onnxruntime"
 # The last four are ours, and all but "tuned" use no records.
@@ -30,21 +26,7 @@ SYSTEMS = {
     "winograd": "Winograd",
 }
 TIMES = "\N{MULTIPLICATION SIGN}"
-WORKER = "benchmarks.models.worker"
 TOLERANCE = 1e-4
-
-
-def model_file(name: str, folder: Path) -> Path:
-    if not (folder / f"{name}.npz").exists():
-        command = [sys.executable, "-m", "benchmarks.models.zoo", str(folder), name]
-        subprocess.run(command, cwd=ROOT, check=True)
-    return folder / f"{name}.onnx"
-
-
-def answered(reply: dict[str, Any]) -> dict[str, Any]:
-    if "error" in reply:
-        raise SystemExit(reply.get("trace") or reply["error"])
-    return reply
 
 
 class Race(NamedTuple):
@@ -78,15 +60,6 @@ def race(path: Path, systems: list[str], rounds: int, tuning: dict[str, Any]) ->
             for worker in workers.values():
                 worker.close()
     return Race(times, errors, flops / peak)
-
-
-def start(system: str, path: Path, cache: str) -> tuple[float, int]:
-    """Seconds from starting a process to its first answer, and its peak memory."""
-    began = time.time()
-    command = [sys.executable, "-m", WORKER, system, str(path)]
-    environment = os.environ | {"TENSORSCHED_CACHE_DIR": cache}
-    facts = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    return facts["answered"] - began, facts["peak_bytes"]
 
 
 def print_starts(paths: list[Path]) -> None:
@@ -125,7 +98,7 @@ def print_times(races: dict[str, Race], systems: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*MODELS][:3], help=", ".join(MODELS))
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/tensorsched-models")
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=[*SYSTEMS])
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--tune", type=float, default=0, help="seconds for each model")

@@ -26,6 +26,14 @@ def onnxruntime_call(path: Path, inputs: dict[str, np.ndarray]) -> Call:
     return lambda: session.run(None, inputs)[0]
 
 
+def openvino_call(path: Path, inputs: dict[str, np.ndarray]) -> Call:
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": CORES}
+    request = openvino.compile_model(path, "CPU", settings).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
 def our_call(
     path: Path, inputs: dict[str, np.ndarray], log: Any = False, tune: float = 0, **options: Any
 ) -> Call:
@@ -71,6 +79,8 @@ def call_for(system: str, path: Path, **options: Any) -> Call:
         inputs = dict(arrays)
     if system == "onnxruntime":
         return onnxruntime_call(path, inputs)
+    if system == "openvino":
+        return openvino_call(path, inputs)
     if system in ("untuned", "tuned"):
         return our_call(path, inputs, **options)
     if system == "winograd":

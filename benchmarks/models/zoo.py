@@ -12,7 +12,7 @@ TOKENS = 128
 
 
 class Model(NamedTuple):
-    repository: str
+    repository: str | None  # Without one, the weights are random.
     inputs: tuple[str, ...]
     onnx_repository: str | None = None  # Without one, the file is exported from PyTorch.
 
@@ -26,6 +26,7 @@ MODELS = {
     "resnet50": Model("microsoft/resnet-50", ("pixel_values",)),
     "distilgpt2": Model("distilbert/distilgpt2", ("input_ids",)),
     "vit": Model("google/vit-base-patch16-224", ("pixel_values",)),
+    "mobilenet": Model(None, ("pixel_values",)),
 }
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +40,8 @@ PROMPT = [
 ]  # fmt: skip
 
 
-def inputs_of(name: str) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
+def inputs_of(name: str, seed: int = 0) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(seed)
     choices = {
         "input_ids": random.integers(1000, 30000, (1, TOKENS)),
         "attention_mask": np.ones((1, TOKENS), np.int64),
@@ -48,6 +49,23 @@ def inputs_of(name: str) -> dict[str, np.ndarray]:
         "pixel_values": random.standard_normal((1, 3, 224, 224), np.float32),
     }
     return {each: choices[each] for each in MODELS[name].inputs}
+
+
+def random_mobilenet():
+    """MobileNetV2. Its batch norms have seen a batch, so each layer's values have a usual range."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(tf_padding=False))
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            torch.nn.init.uniform_(module.weight, 0.2, 0.6)
+            torch.nn.init.uniform_(module.bias, 0.0, 0.8)
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model
 
 
 def torch_module(name: str):
@@ -58,7 +76,8 @@ def torch_module(name: str):
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model = transformers.AutoModel.from_pretrained(MODELS[name].repository)
+            repository, load = MODELS[name].repository, transformers.AutoModel.from_pretrained
+            self.model = load(repository) if repository else random_mobilenet()
             self.model.config.use_cache = False
 
         def forward(self, *arrays):
