@@ -39,6 +39,7 @@ COSTS = {
     # Bytes that come into each cache, are written back or bypass the caches, and cold starts.
     **{"l1_traffic": 0.008, "l2_traffic": 0.02, "l3_traffic": 0.1, "l2_written": 0.01},
     **{"l3_written": 0.05, "streamed": 0.05, "streamed_apart": 0.2, "run_starts": 5},
+    **{"shared_spills": 0.6, "jumps": 5},
 }
 # What decides how far those costs hold. The first three lines are of the stage's slowest tile.
 TRAITS = (
@@ -47,6 +48,7 @@ TRAITS = (
     *("store_run", "store_runs", "edge_share"),
     *("code", "is_attached", "tasks_per_thread", "imbalance", "nest_stages"),
     *("nest_code", "task_fill", "nest_fill", "program_fill", "vector_bytes"),
+    *("register_fill", "row_alignment"),
 )
 _INSTRUCTIONS = "arithmetic", "choices", "conversions", "divisions", "math", "loads", "stores"
 # How often a loop whose length comes from data is taken to run.
@@ -144,6 +146,7 @@ class _NestWalker:
                     figures[f"{level}_traffic"] += amount
                     if stage in use.writers and not figures["streamed"] + figures["streamed_apart"]:
                         figures[f"{level}_written"] += amount
+                figures["jumps"] += traffic[1] / (use.inner_run or use.run) / len(stages)
                 figures["run_starts"] += (
                     use.starts * traffic[1] / (use.traffic[1] + 1) / len(stages)
                 )
@@ -205,7 +208,7 @@ class _NestWalker:
         traffic = self._visit(loop.body, inside)
         if inside.share != place.share:
             self._task_bytes = traffic.footprint
-        traffic.repeat(var, share, self._capacities)
+        traffic.repeat(var, share, self._capacities, var in inside.loops.rolled)
         return traffic
 
     def _store(self, store: Store, place: _Place) -> Traffic:
@@ -246,6 +249,8 @@ class _NestWalker:
             "store_step": max(tile.steps(tile.writes, innermost), default=0),
             "store_run": tile.store_run,
             "store_runs": tile.store_runs,
+            "register_fill": tile.register_fill,
+            "row_alignment": tile.row_alignment(),
             "pages": pages,
             "aliased": aliased,
             "tasks_per_thread": place.tasks,

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from autotune.cost_model.iterations import Values, typical_iteration
+from autotune.cost_model.registers import pressure_of
 from tensorsched.codegen import shuffles
 from tensorsched.codegen.lanes import table_of
 from tensorsched.ir import index
@@ -25,6 +26,7 @@ from tensorsched.ir.stmt import Accumulator, Shared, Store
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder
 from tensorsched.lowering import costs
+from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.schedule.threads import WARP
 from tensorsched.target import Target
 
@@ -91,13 +93,12 @@ class Tile:
         self.is_reduction = not self.writes and bool(self.reads)
         self.widest = max(x.dtype.bytes for x in (*store.places, *nodes) if x.dtype is not INDEX)
         self._addresses = {x: self._address(x) for x in (*self.reads, *store.places)}
-        self._count_values(nodes)
+        hashes = self._count_values(nodes)
         for place in self.writes:
             self._count_access(place, loops.copies, "stores")
         self.store_run, self.store_runs = self._runs_written()
-        if (
-            store.streaming
-        ):  # The chip combines such stores well only into long runs of whole lines.
+        # The chip combines such stores well only into long runs of whole lines.
+        if store.streaming:
             kind = "streamed" if self.store_run > costs.CACHE_LINE else "streamed_apart"
             self.counts[kind] = self.store_run * self.store_runs
         if self.edge_counts.get("edge_loads"):  # The rows of an edge tile share nothing.
@@ -105,7 +106,7 @@ class Tile:
         every = postorder([*store.places, *store.values])
         self._count_indices(every)
         self.is_full = self._tests_of_fullness(every)
-        self._count_stalls(store)
+        self._count_stalls(store, hashes)
 
     def steps(self, accesses: Sequence[Read], var: Var | None) -> list[int]:
         """For each distinct stream of `accesses`, the bytes that it moves when `var` counts on."""
@@ -114,6 +115,12 @@ class Tile:
             costs.CACHE_LINE if step is None else abs(step) * buffer.dtype.bytes
             for buffer, step in moves
         ]
+
+    def row_alignment(self) -> int:
+        """The largest power of two, up to a cache line, at which all the result's rows start."""
+        buffers = [place.buffer for place in self.writes]
+        rows = [n * x.dtype.bytes for x in buffers for n in x.strides if n > MOST_CHANNELS]
+        return math.gcd(costs.CACHE_LINE, *rows)
 
     def streams(self) -> tuple[int, int]:
         """How many pages the tile touches, and the most of those that compete for a cache set."""
@@ -141,7 +148,8 @@ class Tile:
         pairs = zip(access.indices, access.buffer.strides, strict=True)
         return sum((self._at(position) * step for position, step in pairs), np.int64(0))
 
-    def _count_values(self, nodes: Sequence[Expr]) -> None:
+    def _count_values(self, nodes: Sequence[Expr]) -> dict[Expr, Any]:
+        """Gives each node's hashes."""
         hashes: dict[Expr, Any] = {}
         # The nodes of one group cost the same, and only they can be copies of each other.
         groups: dict[object, list[Expr]] = defaultdict(list)
@@ -172,6 +180,7 @@ class Tile:
             for read in members:
                 assert isinstance(read, Read)
                 self._count_access(read, each, "loads")
+        return hashes
 
     def _vectors(self, size: int) -> int:
         """How many registers the lanes of a value take."""
@@ -292,7 +301,7 @@ class Tile:
                     margins[moving] = min(margins.get(moving, least), least)
         return [index.nonneg(index.add(moving, least)) for moving, least in margins.items()]
 
-    def _count_stalls(self, store: Store) -> None:
+    def _count_stalls(self, store: Store, hashes: dict[Expr, Any]) -> None:
         """What the counts alone do not tell: too many live values, or too few to hide latency."""
         counts, written = self.counts, {place.buffer for place in self.writes}
         operations = counts["arithmetic"] + counts["choices"] + counts["conversions"]
@@ -311,7 +320,12 @@ class Tile:
             gap = np.ravel(self._addresses[self.writes[0]] - self._addresses[read])[0]
             if self._loops.rolled and gap == self._stride(read, self._loops.rolled[-1]):
                 counts["stalls"] = max(2 * costs.LATENCY - counts["issue"], 0)
-        counts["spills"] = max(live - self._target.vector_registers, 0) * terms
+        registers = self._target.vector_registers
+        counts["spills"] = max(live - registers, 0) * terms
+        if not self.is_reduction and not self._target.gpu:
+            pressure = pressure_of(hashes, [var.extent for var in self._loops.unrolled], registers)
+            counts["shared_spills"], live = pressure.spills, live + pressure.peak
+        self.register_fill = live / registers
 
 
 def is_element_operation(node: Expr) -> bool:

@@ -9,11 +9,12 @@ So the model applies to any number of stages, and tells which of them take the t
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from autotune.cost_model.features import COSTS, TRAITS, Features, Vector
@@ -28,6 +29,8 @@ CALL_CYCLES = 1500
 # Added to each trait before its logarithm is taken, so that 0 stays finite and below 1.
 _LOG_OFFSET = 2**-4
 _LEVELS = np.array([[name.startswith(f"l{n}_") for n in (1, 2, 3)] for name in COSTS], np.float32)
+# The trees see the mix of costs, the nest's traffic at each level, the traits and two totals.
+_INPUTS = len(COSTS) + _LEVELS.shape[1] + len(TRAITS) + 2
 # A schedule's signature has this many random waves over its stages' inputs. Over a distance of
 # `_WAVELENGTH` in those, two stages cease to be alike.
 _WAVES, _WAVELENGTH = 64, 8.0
@@ -66,13 +69,37 @@ class CostModel:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        with np.load(path, allow_pickle=False) as data:
-            if data["version"] != VERSION or data["names"].tolist() != [*COSTS, *TRAITS]:
-                raise Error(
-                    f"the cost model {str(path)!r} was made for other features than this "
-                    "release has. Train it again with python -m autotune.training."
-                )
-            return cls(data["costs"], data["columns"], data["thresholds"], data["leaves"])
+        def refusal(cause: str) -> Error:
+            return Error(
+                f"the cost model {str(path)!r} {cause}. Train it again with "
+                "python -m autotune.training, or reinstall tensorsched."
+            )
+
+        try:
+            with path.open("rb") as file, NpzFile(file, allow_pickle=False) as data:
+                made_for = data["version"].tolist(), data["names"].tolist()
+                model = cls(*(data[field.name] for field in fields(cls)))
+        except OSError as error:
+            raise refusal(f"cannot be read: {error.strerror or error}") from None
+        except Exception as error:  # zipfile, zlib and NumPy each have errors of their own.
+            raise refusal(f"is damaged: {error}") from None
+        if made_for != (VERSION, [*COSTS, *TRAITS]):
+            raise refusal("was made for other features than this release has")
+        if not model._is_whole():
+            raise refusal("is damaged: its arrays do not describe costs and trees")
+        return model
+
+    def _is_whole(self) -> bool:
+        if any(x.dtype.kind not in "fu" or not np.isfinite(x).all() for x in vars(self).values()):
+            return False
+        count, inner = self.columns.shape if self.columns.ndim == 2 else (-1, 0)
+        shapes = self.costs.shape, self.thresholds.shape, self.leaves.shape
+        return (
+            shapes == ((len(COSTS),), (count, inner), (count, inner + 1))
+            and not inner & (inner + 1)
+            and self.columns.dtype.kind == "u"
+            and bool((self.columns < _INPUTS).all() and (self.costs >= 0).all())
+        )
 
     def save(self, path: Path) -> None:
         with path.open("wb") as file:

@@ -48,6 +48,7 @@ class Use:
     writers: set[int] = field(default_factory=set)
     footprint: int = 0
     run: int = 0
+    inner_run: int = 0  # as far as the innermost rolled loop that moves, which a prefetcher follows
     own_share: float = 1.0  # of the footprint, for the busiest thread
     traffic: Levels = field(default_factory=lambda: np.zeros(len(LEVELS)))
     # The sum over the traffic into the L2 cache of one over its run, since each run starts cold.
@@ -97,13 +98,14 @@ class Traffic:
             # What one statement has just used is taken to be in the caches for the next, unless
             # their common loop turns out not to fit.
             use.boxes = theirs.boxes | use.boxes
+            use.inner_run = use.inner_run or theirs.inner_run
             use.variables |= theirs.variables
             use.readers |= theirs.readers
             use.writers |= theirs.writers
             use.footprint, use.run = max((use.footprint, use.run), (theirs.footprint, theirs.run))
             use.traffic, use.starts = use.traffic + theirs.traffic, use.starts + theirs.starts
 
-    def repeat(self, var: Var, share: float, capacities: Levels) -> None:
+    def repeat(self, var: Var, share: float, capacities: Levels, is_rolled: bool) -> None:
         """Put the statement in a loop, of which the busiest thread runs this share."""
         lost = missed(self.footprint, capacities)
         self.varying.add(var)
@@ -111,6 +113,8 @@ class Traffic:
             if var in use.variables:
                 use.footprint, use.run = _footprint(buffer, use.boxes, self.varying)
                 use.own_share *= share
+                if is_rolled and not use.inner_run:
+                    use.inner_run = use.run
             once = use.footprint * use.own_share
             turns = var.extent * share
             use.traffic = (1 - lost) * once + lost * turns * use.traffic
@@ -135,8 +139,10 @@ def _footprint(buffer: Buffer, boxes: _Boxes, varying: Set[Var]) -> tuple[int, i
     largest = CACHE_LINE, CACHE_LINE
     for moving, constants in boxes.items():
         run, runs, is_whole = buffer.dtype.bytes, 1, True
-        dimensions = zip(moving, constants, buffer.shape, strict=True)
-        for position, offsets, extent in reversed([*dimensions]):
+        dimensions = zip(moving, constants, buffer.shape, buffer.strides, strict=True)
+        for position, offsets, extent, step in reversed([*dimensions]):
+            if step * buffer.dtype.bytes <= CACHE_LINE:  # One channel brings the others with it.
+                run, is_whole = step * buffer.dtype.bytes, True
             reach = _reach(position, varying) + 1
             if not is_whole:  # Rows that a stride skips are not touched.
                 reach = min(reach, math.prod(var.extent for var in position.vars & varying))

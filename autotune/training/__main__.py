@@ -60,7 +60,7 @@ def train(options: argparse.Namespace) -> None:
         samples = [sample for sample in map(Sample.read, found.values()) if sample.seconds]
         if not samples:
             raise Error("no program has been timed. Run the steps compile and time first.")
-        fit([(each.features, each.seconds) for each in samples]).save(options.output)
+        fit([(each.features(), each.seconds) for each in samples]).save(options.output)
         programs = f"{len(samples):,} program{'s' * (len(samples) > 1)}"
         count = sum(len(each.seconds) for each in samples)
         print(f"Fitted {options.output} to {count:,} schedules of {programs}.")

@@ -2,12 +2,12 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorsched as ts
 from autotune.measure.roofline import flops_and_bytes
-from autotune.training import steps
+from autotune.training import photo_steps, steps
 from autotune.training.steps import Draft, Step, Value
 from tensorsched.language.tensor import computation_of
 
@@ -24,6 +24,13 @@ _IMAGE: Mapping[Step, float] = {
     **{steps.pointwise: 3, steps.convert: 1.5, steps.lookup: 1.5, steps.combine: 4},
     **{steps.mix_channels: 3, steps.transpose: 1, steps.broadcast: 0.5, steps.scan: 0.7},
     **{steps.reduction: 0.4, steps.normalization: 0.4},
+}
+_PHOTO: Mapping[Step, float] = {
+    **{photo_steps.rank_filter: 2, photo_steps.selective_blur: 1.5, photo_steps.envelope: 2},
+    **{photo_steps.rescale: 1.5, photo_steps.rotate: 0.4, photo_steps.colour_space: 5},
+    **{steps.stencil: 2, steps.separable: 4, steps.morphology: 3, steps.gradients: 2},
+    **{steps.downsample: 1.5, steps.upsample: 1, steps.mix_channels: 3, steps.combine: 2},
+    **{steps.pointwise: 1, steps.convert: 0.5},
 }
 _VOLUME: Mapping[Step, float] = {
     **{steps.star: 5, steps.separable: 2, steps.stencil: 1, steps.pointwise: 1, steps.combine: 3},
@@ -53,6 +60,9 @@ _FAMILIES = (
     _Family(2.5, _MATRIX, 2, (0,), ("float32", "float32", "float32", "float64")),
     _Family(1.5, _NETWORK, 2, (3, 8, 16, 32, 64), ("float32",)),
 )
+_PHOTOS = (
+    _Family(1, _PHOTO, 2, (0, 0, 3, 3, 4), ("uint8", "uint8", "uint16", "float32", "float32")),
+)
 
 
 class RandomProgram(NamedTuple):
@@ -62,25 +72,30 @@ class RandomProgram(NamedTuple):
 
 
 def random_program(
-    seed: int, *, stages: tuple[int, int] = (1, 8), seconds: tuple[float, float] = (1e-4, 2e-3)
+    seed: int,
+    *,
+    stages: tuple[int, int] = (1, 8),
+    seconds: tuple[float, float] = (1e-4, 2e-3),
+    is_photo: bool = False,
 ) -> RandomProgram:
     """The same program for the same arguments.
 
     It has about as many stages as `stages` allows, and a good schedule of it takes very roughly a
-    time within `seconds`.
+    time within `seconds`. A program for photos has non-linear filters and resampling too.
     """
     rng = random.Random(seed)
     count, wanted = rng.randint(*stages), math.exp(rng.uniform(*map(math.log, seconds)))
     elements, structure = float(_FIRST_ELEMENTS), rng.getrandbits(64)
+    families = _PHOTOS if is_photo else _FAMILIES
     for _ in range(_RESIZINGS):
-        elements *= wanted / _estimated_seconds(_drawn(structure, count, elements))
+        elements *= wanted / _estimated_seconds(_drawn(families, structure, count, elements))
         elements = min(max(elements, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
-    return _drawn(structure, count, elements)
+    return _drawn(families, structure, count, elements)
 
 
-def _drawn(seed: int, stages: int, elements: float) -> RandomProgram:
+def _drawn(families: Sequence[_Family], seed: int, stages: int, elements: float) -> RandomProgram:
     draft = Draft(rng := random.Random(seed))
-    (family,) = rng.choices(_FAMILIES, [each.odds for each in _FAMILIES])
+    (family,) = rng.choices(families, [each.odds for each in families])
     x = _first_value(draft, family, elements)
     words = [f"{x.dtype}{list(x.shape)}"]
     while draft.stages < stages and x.shape:

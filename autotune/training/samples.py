@@ -1,8 +1,9 @@
-"""Collects the training data: some schedules of each random program, with features and times.
+"""Collects the training data: some schedules of each random program, with their times.
 
 Each program has a JSON file in the work folder, so collecting can stop and go on at any program.
 Its schedules are first chosen and compiled into the kernel cache, which may share the machine with
-other work. They are timed in a later step, which may not.
+other work. They are timed in a later step, which may not. The features are
+computed from the traces for each fit, so a folder still serves after the features have changed.
 """
 
 import functools
@@ -11,20 +12,18 @@ import math
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 import tensorsched as ts
-from autotune.cost_model.features import COSTS, TRAITS, Features
+from autotune.cost_model.features import Features
 from autotune.measure import TraceText, timing
 from autotune.measure.inputs import example_inputs
 from autotune.measure.process import Failure, Worker
 from autotune.search.beam import Beam, Node
 from autotune.search.moves import Moves
-from autotune.search.space import Space
+from autotune.search.space import Space, trace_text
 from autotune.training.programs import RandomProgram, random_program
 from tensorsched.builder import module_key
 from tensorsched.codegen.module import Module
@@ -37,22 +36,27 @@ from tensorsched.target import resolve_target
 # All of these are set by hand.
 # Of each program's schedules, so many are the model's own favourites after so many steps of the
 # beam. Those show where the model is too hopeful. The others are random.
-SCHEDULES, FAVOURITES, BEAM_STEPS = 16, 4, 12
-# A random schedule is so many moves from the untuned one, or from a favourite.
-MOVE_COUNTS = 1, 1, 2, 2, 3, 4, 6, 10
+SCHEDULES, FAVOURITES, BEAM_STEPS = 14, 3, 8
+# A random schedule is so many moves from the untuned one, or from a favourite. This share
+# of them lies anywhere in the space.
+MOVE_COUNTS, ANYWHERE = (1, 1, 2, 2, 3, 4, 6), 0.4
 # A schedule is left out if it seems this many times slower than the untuned one, or has so much
 # more code. The search would never choose it, and it takes long to compile or to time.
-MOST_SLOWDOWN, MOST_CODE_GROWTH, SMALL_CODE = 8, 2, 400
+MOST_SLOWDOWN, MOST_CODE_GROWTH, SMALL_CODE = 5, 2, 400
 # Every so many programs, one is too large for the caches.
 LARGE_EVERY, LARGE_SECONDS = 3, (1.5e-3, 8e-3)
+# Three in seven are for photos, which have a few million pixels.
+PHOTO_EVERY, PHOTO_TURNS, PHOTO_SECONDS = 7, (1, 3, 5), (3e-4, 2.5e-3)
 # Most are short, since those compile quickly and leave less doubt about which stage took the time.
-LONG_EVERY, LONG_STAGES, SHORT_STAGES = 5, (3, 6), (1, 3)
+LONG_EVERY, LONG_STAGES, SHORT_STAGES = 5, (3, 5), (1, 3)
 # The most processor time for one build. A program is timed in so many rounds, if they fit in this.
-BUILD_SECONDS, ROUNDS, TIMING_SECONDS = 6.0, 5, 2.0
+BUILD_SECONDS, ROUNDS, TIMING_SECONDS = 3.0, 7, 1.5
 
 
 def training_program(seed: int) -> RandomProgram:
     stages = SHORT_STAGES if seed % LONG_EVERY else LONG_STAGES
+    if seed % PHOTO_EVERY in PHOTO_TURNS:
+        return random_program(seed, stages=stages, seconds=PHOTO_SECONDS, is_photo=True)
     if seed % LARGE_EVERY:
         return random_program(seed, stages=stages)
     return random_program(seed, stages=stages, seconds=LARGE_SECONDS)
@@ -64,25 +68,26 @@ class Sample:
 
     seed: int
     target: str
-    names: list[str]
     traces: list[Any]
-    tables: list[Any]
     seconds: list[float]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        sample = cls(**json.loads(path.read_text("utf-8")))
-        if sample.names != [*COSTS, *TRAITS]:
-            raise ts.Error(f"{str(path)!r} has other features than this release. Use a new folder.")
-        return sample
+        try:
+            found = json.loads(path.read_text("utf-8"))
+            return cls(*(found[field.name] for field in fields(cls)))
+        except (ValueError, KeyError, TypeError):
+            raise ts.Error(f"{str(path)!r} is not a training sample. Delete it.") from None
 
     def write(self, path: Path) -> None:
         path.with_suffix(".part").write_text(json.dumps(asdict(self)), "utf-8")
         path.with_suffix(".part").replace(path)
 
-    @property
     def features(self) -> list[Features]:
-        return [Features(*map(np.array, tables)) for tables in self.tables]
+        program = training_program(self.seed)
+        computation = computation_of(program.inputs, program.outputs)
+        space = Space(computation, resolve_target(self.target), None)
+        return [space.features(trace_text(trace))[0][0] for trace in self.traces]
 
     def kernels(self, program: RandomProgram) -> Iterator[Any]:
         for trace in self.traces:
@@ -113,7 +118,7 @@ def compile_sample(seed: int, target_name: str, path: Path, builders: Builders) 
     """A schedule that the compiler fails on is reported and left out."""
     program, target = training_program(seed), resolve_target(target_name)
     space = Space(computation := computation_of(program.inputs, program.outputs), target, None)
-    sample = Sample(seed, target_name, [*COSTS, *TRAITS], [], [], [])
+    sample = Sample(seed, target_name, [], [])
     for node in _chosen(space, random.Random(seed)):
         steps = json.loads(trace := node.candidate.trace)
         try:
@@ -123,7 +128,6 @@ def compile_sample(seed: int, target_name: str, path: Path, builders: Builders) 
             print(f"Program {seed} with {node.candidate.overrides}: {failure}", file=sys.stderr)
             continue
         sample.traces.append(steps)
-        sample.tables.append([part.tolist() for part in space.features(trace)[0][0]])
     sample.write(path)
 
 
@@ -172,7 +176,7 @@ def _chosen(space: Space, rng: random.Random) -> list[Node]:
         moves, point = Moves(parent, [parent], beam.weight_of, rng), dict(parent.overrides)
         for _ in range(rng.choice(MOVE_COUNTS)):
             point |= moves.draw()
-        candidate = space.at(point)
+        candidate = space.unvisited(rng) if rng.random() < ANYWHERE else space.at(point)
         if candidate and (node := beam.add(candidate)) and is_plausible(node):
             chosen[node] = None
         if len(chosen) >= SCHEDULES:

@@ -19,9 +19,9 @@ import tensorsched as ts
 
 # An axis shorter than this is not filtered or resampled.
 _SHORTEST_AXIS = 16
-_BORDERS = ("clamped", "clamped", "mirrored", "zero-padded", "valid")
+BORDERS = ("clamped", "clamped", "mirrored", "zero-padded", "valid")
 # The type in which sums of each type are taken.
-_WIDER = {"uint8": "int16", "int16": "int32"}
+_WIDER = {"uint8": "int16", "int16": "int32", "uint16": "int32"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ Step = Callable[[Draft, Value], Made]
 _Window = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
-def _put(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+def put(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
@@ -102,11 +102,11 @@ def _insert(items: Sequence[Any], axis: int, new: Any) -> tuple[Any, ...]:
     return (*items[:axis], new, *items[axis:])
 
 
-def _total(terms: Sequence[Any]) -> Any:
+def total_of(terms: Sequence[Any]) -> Any:
     return functools.reduce(operator.add, terms)
 
 
-def _window(
+def window_of(
     x: Value, axes: Sequence[int], width: int, border: str, stride: int = 1
 ) -> tuple[_Window, list[int]]:
     """A function from a position and an offset in its window to an element, and the new shape."""
@@ -135,14 +135,14 @@ def _filter(
     draft: Draft, x: Value, axes: Sequence[int], width: int, border: str, stride: int = 1
 ) -> Value:
     """A weighted mean of a window: written out if it is small, or else as a reduction."""
-    read, shape = _window(x, axes, width, border, stride)
+    read, shape = window_of(x, axes, width, border, stride)
     taps = list(itertools.product(range(width), repeat=len(axes)))
     if len(taps) <= 9 and draft.rng.random() < 0.75:
         factors = [draft.rng.choice((1, 1, 2, 3)) for _ in taps]
 
         def written_out(*at: Any) -> Any:
             terms = [read(at, tap) * factor for tap, factor in zip(taps, factors, strict=True)]
-            return x.mean(_total(terms), sum(factors))
+            return x.mean(total_of(terms), sum(factors))
 
         return draft.stage(x, "filter", written_out, shape)
     weights = draft.weights([width] * len(axes), _WIDER.get(x.dtype, x.dtype))
@@ -157,7 +157,7 @@ def _filter(
 def stencil(draft: Draft, x: Value) -> Made:
     if not (axes := x.long_axes[-2:]):
         return None
-    width, border = draft.rng.choice((3, 3, 3, 5, 7)), draft.rng.choice(_BORDERS)
+    width, border = draft.rng.choice((3, 3, 3, 5, 7)), draft.rng.choice(BORDERS)
     return _filter(draft, x, axes, width, border), f"{border} stencil of {width}"
 
 
@@ -165,12 +165,12 @@ def star(draft: Draft, x: Value) -> Made:
     """A finite difference along every long axis, as in a heat equation."""
     if len(axes := x.long_axes) < 2:
         return None
-    radius, border = draft.rng.choice((1, 1, 2)), draft.rng.choice(_BORDERS)
-    read, shape = _window(x, axes, 2 * radius + 1, border)
+    radius, border = draft.rng.choice((1, 1, 2)), draft.rng.choice(BORDERS)
+    read, shape = window_of(x, axes, 2 * radius + 1, border)
     centre = [radius] * len(axes)
-    taps = sorted({_put(centre, n, k) for n in range(len(axes)) for k in range(2 * radius + 1)})
+    taps = sorted({put(centre, n, k) for n in range(len(axes)) for k in range(2 * radius + 1)})
     y = draft.stage(
-        x, "star", lambda *at: x.mean(_total([read(at, tap) for tap in taps]), len(taps)), shape
+        x, "star", lambda *at: x.mean(total_of([read(at, tap) for tap in taps]), len(taps)), shape
     )
     return y, f"{border} star of {len(taps)} points"
 
@@ -178,7 +178,7 @@ def star(draft: Draft, x: Value) -> Made:
 def separable(draft: Draft, x: Value) -> Made:
     if not (axes := x.long_axes):
         return None
-    width, border = draft.rng.choice((3, 3, 5, 5, 7, 9, 13)), draft.rng.choice(_BORDERS)
+    width, border = draft.rng.choice((3, 3, 5, 5, 7, 9, 13)), draft.rng.choice(BORDERS)
     for axis in draft.rng.sample(axes, len(axes)):
         x = _filter(draft, x, [axis], width, border)
     return x, f"{border} separable filter of {width}"
@@ -187,11 +187,11 @@ def separable(draft: Draft, x: Value) -> Made:
 def morphology(draft: Draft, x: Value) -> Made:
     if not (axes := x.long_axes[-2:]):
         return None
-    width, border = draft.rng.choice((3, 5, 7)), draft.rng.choice(_BORDERS)
+    width, border = draft.rng.choice((3, 5, 7)), draft.rng.choice(BORDERS)
     extreme = draft.rng.choice((ts.max, ts.min))
 
     def along(x: Value, axes: Sequence[int]) -> Value:
-        read, shape = _window(x, axes, width, border)
+        read, shape = window_of(x, axes, width, border)
         over = [ts.reduce_axis(width) for _ in axes]
         return draft.stage(
             x, "extreme", lambda *at: extreme(read(at, over), axis=over).astype(x.dtype), shape
@@ -205,7 +205,7 @@ def morphology(draft: Draft, x: Value) -> Made:
 def downsample(draft: Draft, x: Value) -> Made:
     if not (axes := x.long_axes[-2:]):
         return None
-    width, border = draft.rng.choice((2, 3, 4, 5)), draft.rng.choice(_BORDERS)
+    width, border = draft.rng.choice((2, 3, 4, 5)), draft.rng.choice(BORDERS)
     for group in [axes] if width < 4 else [[axis] for axis in axes]:
         x = _filter(draft, x, group, width, border, stride=2)
     return x, f"{border} downsampling of {width}"
@@ -214,14 +214,14 @@ def downsample(draft: Draft, x: Value) -> Made:
 def _doubled(draft: Draft, x: Value, axis: int, extent: int, is_linear: bool) -> Value:
     def body(*at: Any) -> Any:
         def read(i: Any) -> Any:
-            return x.wide(*_put(at, axis, ts.minimum(ts.maximum(i, 0), x.shape[axis] - 1)))
+            return x.wide(*put(at, axis, ts.minimum(ts.maximum(i, 0), x.shape[axis] - 1)))
 
         near, odd = at[axis] // 2, at[axis] % 2
         if not is_linear:
             return read(near).astype(x.dtype)
         return x.mean(read(near) * 3 + read(near - 1 + 2 * odd), 4)
 
-    return draft.stage(x, "up", body, _put(x.shape, axis, extent))
+    return draft.stage(x, "up", body, put(x.shape, axis, extent))
 
 
 def upsample(draft: Draft, x: Value) -> Made:
@@ -247,7 +247,7 @@ def pool(draft: Draft, x: Value) -> Made:
     if not (axes := x.long_axes[-2:]):
         return None
     width, border = draft.rng.choice(((2, "valid"), (3, "valid"), (3, "zero-padded")))
-    read, shape = _window(x, axes, width, border, stride=2)
+    read, shape = window_of(x, axes, width, border, stride=2)
     over = [ts.reduce_axis(width) for _ in axes]
     y = draft.stage(x, "pool", lambda *at: ts.max(read(at, over), axis=over).astype(x.dtype), shape)
     return y, f"{border} pool of {width}"
@@ -310,14 +310,14 @@ def mix_channels(draft: Draft, x: Value) -> Made:
 
         def grey(*at: Any) -> Any:
             terms = [x.wide(*_insert(at, axis, c)) * (c + 1) for c in range(count)]
-            return x.mean(_total(terms), 2 * count)
+            return x.mean(total_of(terms), 2 * count)
 
-        return Value(draft.stage(x, "grey", grey, _put(x.shape, axis)).tensor), "grey"
+        return Value(draft.stage(x, "grey", grey, put(x.shape, axis)).tensor), "grey"
     matrix = draft.weights([count, count], _WIDER.get(x.dtype, x.dtype))
 
     def mixed(*at: Any) -> Any:
-        terms = [x.wide(*_put(at, axis, c)) * matrix[at[axis], c] for c in range(count)]
-        return x.mean(_total(terms), 2 * count)
+        terms = [x.wide(*put(at, axis, c)) * matrix[at[axis], c] for c in range(count)]
+        return x.mean(total_of(terms), 2 * count)
 
     return draft.stage(x, "colour", mixed), "colour matrix"
 
@@ -351,8 +351,8 @@ def gradients(draft: Draft, x: Value) -> Made:
     """Two differences, which are smoothed and multiplied, as corner detectors do."""
     if len(axes := x.long_axes[-2:]) < 2:
         return None
-    border = draft.rng.choice(_BORDERS)
-    read, shape = _window(x, axes, 3, border)
+    border = draft.rng.choice(BORDERS)
+    read, shape = window_of(x, axes, 3, border)
     dy = draft.stage(x, "dy", lambda *at: x.mean(read(at, (2, 1)) - read(at, (0, 1)), 2), shape)
     dx = draft.stage(x, "dx", lambda *at: x.mean(read(at, (1, 2)) - read(at, (1, 0)), 2), shape)
     if draft.rng.random() < 0.5:
@@ -446,17 +446,17 @@ def convolution(draft: Draft, x: Value) -> Made:
         draft.rng.choice(("zero-padded", "valid")),
         draft.rng.choice((8, 16, 24, 32, 64)),
     )
-    read, shape = _window(x, axes, width, border, stride)
+    read, shape = window_of(x, axes, width, border, stride)
     c, over = ts.reduce_axis(x.shape[axis]), [ts.reduce_axis(width) for _ in axes]
     way = -1 if axis else 1  # The filters' output channels are last if the image's are.
     filters = draft.weights([count, x.shape[axis], *[width] * len(axes)][::way], x.dtype)
 
     def body(*at: Any) -> Any:
-        product = read(_put(at, axis, c), over) * filters[(at[axis], c, *over)[::way]]
+        product = read(put(at, axis, c), over) * filters[(at[axis], c, *over)[::way]]
         total = ts.sum(product, axis=[c, *over][::way])
         return ts.maximum(total * (1 / (x.shape[axis] * width ** len(axes))), 0)
 
-    y = draft.stage(x, "convolution", body, _put(shape, axis, count))
+    y = draft.stage(x, "convolution", body, put(shape, axis, count))
     return y, f"{border} convolution of {width} to {count} channels"
 
 

@@ -1,6 +1,7 @@
 """Fitting the model, keeping it in a file, and correcting it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,6 +47,28 @@ def test_a_model_of_another_version_is_refused(monkeypatch):
     monkeypatch.setattr(model, "VERSION", 2)
     with pytest.raises(ts.Error, match="Train it again"):
         CostModel.load(model.SHIPPED)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[: len(x) // 2], lambda x: x[:900] + bytes(99) + x[999:]]
+)
+def test_a_damaged_file_is_refused(tmp_path, damage):
+    (tmp_path / "m.npz").write_bytes(damage(model.SHIPPED.read_bytes()))
+    with pytest.raises(ts.Error, match=r"m\.npz' is damaged.*reinstall"):
+        CostModel.load(tmp_path / "m.npz")
+
+
+@pytest.mark.parametrize("name", ["costs", "columns", "thresholds", "leaves"])
+def test_arrays_that_do_not_fit_each_other_are_refused(tmp_path, name):
+    shipped = cost_model(False)
+    replace(shipped, **{name: getattr(shipped, name)[1:]}).save(tmp_path / "m.npz")
+    with pytest.raises(ts.Error, match="do not describe costs and trees"):
+        CostModel.load(tmp_path / "m.npz")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ts.Error, match="cannot be read: No such file"):
+        CostModel.load(tmp_path / "m.npz")
 
 
 @pytest.mark.parametrize("is_earlier", [False, True])
