@@ -160,10 +160,19 @@ def _reach(atom: Expr, lane: Var, rank: int) -> int:
         halfway = {x: np.arange(x.extent) if x is lane else np.array(x.hi // 2) for x in atom.vars}
         return int(np.ptp(interpret([atom], halfway)[0])) + 1
     # A list of positions that serves every row most likely rises evenly, as for a resize.
-    tables = [read.buffer for read in reads_in([atom])]
-    if rank > 1 and all(len(each.shape) == 1 and is_fixed(each.size) for each in tables):
-        return math.ceil(lane.extent * whole / max(tables[0].size, 1)) + 1
+    # It may have a few positions for each element, as the taps of a filter do.
+    lists = [_list_length(read, lane) for read in reads_in([atom])]
+    if rank > 1 and all(lists):
+        return math.ceil(lane.extent * whole / lists[0]) + 1
     return whole
+
+
+def _list_length(read: Read, lane: Var) -> int:
+    """The extent of the one axis along which a read of a table moves, or else 0."""
+    moving = [n for x, n in zip(read.indices, read.buffer.shape, strict=True) if x.vars]
+    is_list = len(read.indices) == 1 or (len(moving) == 1 and lane in read.vars)
+    length = (moving or read.buffer.shape)[0] if is_list else 0
+    return length if is_fixed(length) else 0
 
 
 def _permuted(

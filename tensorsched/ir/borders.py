@@ -90,7 +90,8 @@ def distance(expr: Expr, start: Expr, outer: Set[Var], given: Sequence[Expr] = (
 
     `start` uses only the `outer` variables.
     """
-    gap = index.sub(expr, start)
+    gap, usual = index.sub(expr, start), interior(expr)
+    usual_lo, usual_hi = _ends(usual, start, outer)
     lows, highs, pending = list[int](), list[int](), [(expr, Facts(given))]
     while pending:
         piece, facts = pending.pop()
@@ -101,16 +102,24 @@ def distance(expr: Expr, start: Expr, outer: Set[Var], given: Sequence[Expr] = (
             for holds, value in (test, then), (index.sub(-1, test), otherwise):
                 if not facts.proves(index.sub(-1, holds)):
                     (chosen,) = replace_nodes([piece], {choice: value})
-                    pending.append((chosen, facts.given(index.nonneg(holds))))
+                    pending.append((chosen, facts.with_nonnegative(holds)))
             continue
         # The span sees through divisions, and the facts say how near the border a piece is.
-        covered = span(piece, outer)
-        first = index.sub(covered.start, start)
-        last = index.add(first, covered.extent - 1)
-        lows.append(max(first.lo, facts.lowest(index.sub(piece, start))))
-        highs.append(min(last.hi, -facts.lowest(index.sub(start, piece))))
+        first, last = _ends(piece, start, outer)
+        if piece is not usual:  # The facts have the interior's quotients, which `start` may lack.
+            first = max(first, usual_lo + facts.lowest(index.sub(piece, usual)))
+            last = min(last, usual_hi - facts.lowest(index.sub(usual, piece)))
+        lows.append(max(first, facts.lowest(index.sub(piece, start))))
+        highs.append(min(last, -facts.lowest(index.sub(start, piece))))
     low = max(min(lows, default=0), gap.lo)
     return range(low, max(min(max(highs, default=0), gap.hi), low) + 1)
+
+
+def _ends(expr: Expr, start: Expr, outer: Set[Var]) -> tuple[int, int]:
+    """The least and the most that `expr - start` can be, judged by its span."""
+    covered = span(expr, outer)
+    first = index.sub(covered.start, start)
+    return first.lo, index.add(first, covered.extent - 1).hi
 
 
 def steady_span(expr: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> Span:
@@ -124,6 +133,12 @@ def steady_span(expr: Expr, outer: Set[Var], given: Sequence[Expr] = ()) -> Span
     return Span(index.add(start, found.start), found.stop - found.start)
 
 
+@remembered
+def has_data(expr: Expr) -> bool:
+    """Whether an index has a part that was read from memory, or was computed as an element."""
+    return expr.reads or any(is_op(node, "clamp") for node in postorder([expr]))
+
+
 def without_data(expr: Expr) -> Expr:
     """An index that takes every value that `expr` can, with fresh variables in the place of data.
 
@@ -131,7 +146,7 @@ def without_data(expr: Expr) -> Expr:
     """
     found: dict[Expr, Expr] = {}
     for node in postorder([expr], lambda node: node.dtype.is_integer):
-        if node.dtype is INDEX and not node.reads:
+        if node.dtype is INDEX and not has_data(node):
             found[node] = node
             continue
         limits = (node.lo, node.hi) if node.dtype is INDEX else _limits(node.dtype)

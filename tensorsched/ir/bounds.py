@@ -100,6 +100,10 @@ class Facts:
         found = [part.args[0] for part in conjuncts(condition) if is_op(part, "nonneg")]
         return Facts((*self._nonnegative, *found))
 
+    def with_nonnegative(self, expr: Expr) -> "Facts":
+        """Keeps `expr` as it is too, since its condition may have lost a division."""
+        return Facts((*self._nonnegative, expr)).given(index.nonneg(expr))
+
     def __bool__(self) -> bool:
         return bool(self._nonnegative)
 

@@ -13,7 +13,7 @@ from tensorsched import limits
 from tensorsched.errors import ComputeError
 from tensorsched.ir import index, make
 from tensorsched.ir.expr import Const, Expr, Read
-from tensorsched.ir.extents import is_fixed
+from tensorsched.ir.extents import is_fixed, typical
 from tensorsched.ir.printer import format_buffer, quote
 from tensorsched.ir.types import INDEX, INT64, UINT64
 from tensorsched.language.arguments import refuse_hidden_sizes
@@ -21,9 +21,12 @@ from tensorsched.language.definition import Array, Computation, copy_of
 from tensorsched.language.promotion import element_type
 from tensorsched.language.sizes import extent_of, for_users
 from tensorsched.language.snapshots import snapshot
+from tensorsched.language.tables import near_a_line
 from tensorsched.language.value import Operand, Value, as_value
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
+
+_LEAST_ROW = 16
 
 # While a front end traces a function, new handles are of its subclass. Not so within an element.
 traced_as: ContextVar[type[Tensor] | None] = ContextVar("traced_as", default=None)
@@ -75,6 +78,8 @@ class Tensor:
         checks: list[tuple[Expr, ...]] = []
         for axis, (each, extent) in enumerate(zip(given, self._array.shape, strict=True)):
             expr = index_operand(each, axis, self.name)
+            if expr.dtype is not INDEX and self._array.producer and self._has_rows_along(axis):
+                expr = near_a_line(expr, extent) or expr
             if expr.dtype is not INDEX:
                 checks.append((expr, size := index.as_index(extent), index.as_index(axis)))
                 expr = make.op("clamp", expr, size)
@@ -83,6 +88,10 @@ class Tensor:
         for check in checks:
             element = make.op("checked", element, *check)
         return Value(element)
+
+    def _has_rows_along(self, axis: int) -> bool:
+        """Whether more than a pixel lies behind each index of the axis."""
+        return typical(self._array.strides[axis]) >= _LEAST_ROW
 
 
 def index_operand(given: Operand, axis: int, tensor: str) -> Expr:

@@ -29,7 +29,7 @@ from functools import cache, reduce
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
-from tensorsched.ir.borders import interior, steady_span, without_data
+from tensorsched.ir.borders import has_data, interior, steady_span, without_data
 from tensorsched.ir.bounds import Span, is_shorter, span
 from tensorsched.ir.expr import ZERO, Expr, Var
 from tensorsched.ir.extents import is_fixed, most, typical
@@ -169,7 +169,7 @@ class Geometry:
     ) -> tuple[Span, Span]:
         (expr,) = substitute([place], position)
         tight = span(expr, fixed)
-        if expr.reads:
+        if has_data(expr):
             tight = _shorter(tight, span(expr := without_data(expr), fixed))
         if interior(expr) is expr:
             return tight, tight

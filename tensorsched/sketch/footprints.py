@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsched.ir import index
-from tensorsched.ir.borders import interior, without_data
+from tensorsched.ir.borders import has_data, interior, without_data
 from tensorsched.ir.expr import Buffer, Expr, Linear, Var, is_op
 from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.language.definition import Definition
@@ -60,7 +60,7 @@ def footprints_read(stage: Definition, own: Footprint) -> dict[Buffer, Footprint
     reaches: dict[Expr, Reach] = {}
     for read in reads_in(stage.expressions):
         for x in set(read.indices) - reaches.keys():
-            reaches[x] = _with_borders(without_data(x) if x.reads else x, known)
+            reaches[x] = _with_borders(without_data(x) if has_data(x) else x, known)
         found.setdefault(read.buffer, []).append(tuple(map(reaches.__getitem__, read.indices)))
     return {array: union(each, array.shape) for array, each in found.items()}
 

@@ -55,7 +55,9 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
     dims, phases, period = _with_lanes_last(loops)
     planes, budget = _planes(loops, dims[:-1], size_of(phases)), _most_copies(loops, dims[-1])
     dims, copies = [dim for dim in dims if dim not in planes], size_of([*planes, *phases]) * period
-    rows = _stencil_rows(loops, dims[-2], budget // copies) if len(dims) > 1 else 1
+    if len(dims) > 1 and _shares_columns(loops, dims[-2], dims[-1]):
+        budget = _most_copies(loops, dims[-1], across=dims[-2])
+    rows = _stencil_rows(loops, dims[-2], dims[-1], budget // copies) if len(dims) > 1 else 1
     most = max(min(budget, _MAX_VECTORS) // (rows * copies), 1)
     width = loops.lanes * period * _vectors(loops, dims[-1], most, rows)
     if rows > 1:
@@ -86,9 +88,13 @@ def _planes(loops: StageLoops, outer: list[Dim], copies: int) -> list[Dim]:
     return []
 
 
-def _most_copies(loops: StageLoops, lanes: Dim) -> int:
-    """Unrolling gains little in a stage that waits for shuffles or gathers, and compiles slowly."""
-    loads = sum(load_cost(read, lanes.vars[-1], loops.lanes) for read in loops.reads)
+def _most_copies(loops: StageLoops, lanes: Dim, across: Dim | None = None) -> int:
+    """Unrolling gains little in a stage that waits for shuffles or gathers, and compiles slowly.
+
+    Copies `across` a loop repeat only the reads that change along it.
+    """
+    reads = [read for read in loops.reads if across is None or varies_with(read, across)]
+    loads = sum(load_cost(read, lanes.vars[-1], loops.lanes) for read in reads)
     return max(min(loops.max_unroll, _UNROLLED_LOADS // max(loads, 1)), 1)
 
 
@@ -207,8 +213,8 @@ def _shares_reads(loops: StageLoops, dim: Dim) -> bool:
     return any(dim.vars[0] in each.args[0].vars for each in guards)
 
 
-def _stencil_rows(loops: StageLoops, dim: Dim, most: int) -> int:
-    """How many rows to unroll: more than one only if neighbouring rows read the same elements."""
+def _stencil_rows(loops: StageLoops, dim: Dim, lanes: Dim, most: int) -> int:
+    """How many rows to unroll: more than one only if neighbouring rows share loads or indices."""
     row, plain = (
         dim.vars[-1],
         [x for x in map(_in_the_interior, loops.reads) if varies_with(x, dim)],
@@ -216,11 +222,18 @@ def _stencil_rows(loops: StageLoops, dim: Dim, most: int) -> int:
     is_upsampled = any(
         is_op(x, "floordiv", "mod") and _is_divided(x, row) for x in postorder(loops.exprs)
     )
-    if set(plain).isdisjoint(substitute(plain, {row: index.add(row, 1)})) and not is_upsampled:
+    shares_loads = not set(plain).isdisjoint(substitute(plain, {row: index.add(row, 1)}))
+    if not (shares_loads or is_upsampled or _shares_columns(loops, dim, lanes)):
         return 1
     step = loops.sliding[1] if loops.sliding and loops.sliding[0] is row else 0
     options = [n for n in (1, 2, 4, 8) if n <= min(max(most, 1), dim.extent) and step % n == 0]
     return loops.knob("rows", options, max(n for n in options if n <= _STENCIL_ROWS))
+
+
+def _shares_columns(loops: StageLoops, rows: Dim, lanes: Dim) -> bool:
+    """Whether all rows gather from the same computed columns, as in a resize."""
+    indices = (x for read in loops.reads if varies_with(read, rows) for x in read.indices)
+    return any(is_op(x, "clamp") and x.vars and x.vars.issubset(lanes.vars) for x in indices)
 
 
 def _in_the_interior(read: Read) -> Read:
