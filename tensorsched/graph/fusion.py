@@ -37,6 +37,7 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction
 from tensorsched.sketch.inlining import MAX_NODES, inline_stages
+from tensorsched.sketch.narrow_tile import find_block_sums
 from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.sizes import usual_aim
 from tensorsched.sketch.windows import expand_windows
@@ -131,6 +132,8 @@ def _cpu_groups(
 
 
 def _nest_of(context: Context, anchor: int, rank: Mapping[int, int]) -> list[int]:
+    if sums := find_block_sums(context, anchor):
+        return [anchor, sums.number]
     pipeline = find_pipeline(context, anchor, rank)
     return list(pipeline.stages if pipeline else find_group(context, anchor, rank).axes)
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError
 from tensorsched.graph.devices import ANYWHERE, DeviceSpec
-from tensorsched.graph.structure import can_fault, redirected
+from tensorsched.graph.structure import redirected
 from tensorsched.ir.expr import Buffer, Expr, Read
 from tensorsched.ir.printer import format_buffer, format_exprs, quote
 from tensorsched.ir.walk import reads_in, rewrite
 from tensorsched.language.definition import Array, Computation, Definition
 from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor, output_arrays
+from tensorsched.lowering.setup import may_run_at_load
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,7 @@ class Graph(Computation):
         """The constants, and the arrays that can be computed from them when the graph is loaded."""
         known, outputs = set(self.constants), set(self.outputs)
         for stage in self.definitions:
-            runs_at_load = known.issuperset(stage.inputs) and outputs.isdisjoint(stage.outputs)
-            if runs_at_load and not can_fault(stage) and not stage.sizes:
+            if outputs.isdisjoint(stage.outputs) and may_run_at_load(stage, known):
                 known.update(stage.outputs)
         return known
 

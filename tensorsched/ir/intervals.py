@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorsched.ir.expr import Const, Expr, Op
+from tensorsched.ir.expr import Const, Expr, Op, is_op
 from tensorsched.ir.types import INDEX, DType
 from tensorsched.ir.walk import postorder
 
@@ -60,6 +60,15 @@ def interval_from(node: Expr, args: Sequence[Interval]) -> Interval:
     largest, magnitude = _LARGEST_FLOAT[dtype.bits], max(-found.lo, found.hi)
     error = magnitude * _ROUNDING[dtype.bits] + 1 / largest
     return Interval(found.lo - error, found.hi + error) if magnitude < largest else anything
+
+
+def unwidened(expr: Expr) -> Expr:
+    """The integer that `expr` is a wider copy of, or else `expr`."""
+    while is_op(expr, "cast") and (source := expr.args[0].dtype).is_integer:
+        if not Interval(source.lowest, source.highest).fits(expr.dtype) or source is INDEX:
+            break
+        expr = expr.args[0]
+    return expr
 
 
 _MONOTONE: dict[str, Callable[[float, float], float]] = {

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Op, Read, is_op
-from tensorsched.ir.intervals import Interval, interval_from
+from tensorsched.ir.intervals import Interval, interval_from, unwidened
 from tensorsched.ir.stmt import Accumulator
 from tensorsched.ir.types import BOOL, INDEX, INT16, INT32, UINT8, UINT16, UINT32, DType
 from tensorsched.ir.walk import postorder
@@ -54,7 +54,7 @@ def _narrowed(node: Op, args: tuple[Expr, ...], found: dict[Expr, Interval]) -> 
     if not dtype.is_integer or dtype is INDEX or dtype.bits == 8:
         return None
     if node.name == "cast":
-        source = _unwidened(args[0])
+        source = unwidened(args[0])
         if (
             is_op(source, "cast")
             and source.args[0].dtype is INDEX
@@ -65,7 +65,7 @@ def _narrowed(node: Op, args: tuple[Expr, ...], found: dict[Expr, Interval]) -> 
     if node.name not in _ON_ANY_WIDTH and node.name not in _FROM_16_BITS:
         return None
     first = int(node.name == "select")
-    operands = [_unwidened(arg) for arg in args[first:]]
+    operands = [unwidened(arg) for arg in args[first:]]
     least = max((x.dtype.bits for x in operands if not isinstance(x, Const)), default=dtype.bits)
     values = [found[each] for each in (*node.args[first:], node)]
     for narrow in _CANDIDATES[dtype.kind][node.name in _FROM_16_BITS :]:
@@ -80,12 +80,3 @@ def _narrowed(node: Op, args: tuple[Expr, ...], found: dict[Expr, Interval]) -> 
 def _may_wrap(node: Op, values: Sequence[Interval], narrow: DType) -> bool:
     """A shift by the type's whole width or more is an operator of its own."""
     return node.name in ("shl", "shr") and values[1].hi >= narrow.bits
-
-
-def _unwidened(expr: Expr) -> Expr:
-    """The integer that `expr` is a wider copy of, or else `expr`."""
-    while is_op(expr, "cast") and (source := expr.args[0].dtype).is_integer:
-        if not Interval(source.lowest, source.highest).fits(expr.dtype) or source is INDEX:
-            break
-        expr = expr.args[0]
-    return expr

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from tensorsched.errors import ScheduleError
-from tensorsched.ir.expr import TRUE, Buffer, Expr, Read, is_op
+from tensorsched.ir.expr import TRUE, Buffer, Expr, Read
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import Nest, Program, Stmt, Version
-from tensorsched.ir.walk import postorder, rewrite
+from tensorsched.ir.walk import rewrite
 from tensorsched.language.definition import Array, Computation, Definition, meaning_of
 from tensorsched.lowering import costs
 from tensorsched.lowering.in_place import copied_by, shared_buffers
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.screening import screened
+from tensorsched.lowering.setup import may_run_at_load
 from tensorsched.lowering.stages import nest_statement
 from tensorsched.lowering.vectors import fit_vectors
 from tensorsched.schedule.regions import Geometry, infer
@@ -108,8 +109,11 @@ class _Versions:
             if source and same.get(source) is same[outputs[0]]:
                 continue
             is_kept = state.is_output(stage) or state.is_written_in_place(stage)
-            runs_once = bool(read) and read <= known and not is_kept
-            if runs_once := runs_once and all(map(_may_run_before_a_call, definitions)):
+            at_hand = {
+                x for each in definitions for x in each.inputs if x in known or x not in read
+            }
+            runs_once = bool(read) and not is_kept
+            if runs_once := runs_once and all(may_run_at_load(x, at_hand) for x in definitions):
                 known.update(outputs)
             if any(x in self._set_up or (runs_once and x in self.made) for x in outputs):
                 # Versions share an array that has no sizes, but only one may set up its buffer.
@@ -147,9 +151,3 @@ def _meaning(stage: Definition, same: Mapping[Buffer, Buffer]) -> Hashable:
         return Read(same[node.buffer], node.indices) if is_shared else node  # type: ignore[attr-defined]
 
     return meaning_of(stage.map_expressions(lambda exprs: rewrite(exprs, shared)))
-
-
-def _may_run_before_a_call(definition: Definition) -> bool:
-    """A stage that checks indices runs in the call, so that it is the call that raises."""
-    nodes = postorder(definition.expressions)
-    return not definition.sizes and not any(is_op(node, "checked") for node in nodes)

@@ -33,7 +33,7 @@ from collections.abc import Callable, Sequence
 
 from tensorsched import limits
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Op, Read, Var, is_op
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Op, Read, Var, is_op
 from tensorsched.ir.extents import most
 from tensorsched.ir.stmt import Accumulator, Prefetch, Stmt, Store, block, loop, when
 from tensorsched.ir.types import UINT16
@@ -41,7 +41,7 @@ from tensorsched.ir.walk import replace_nodes, substitute
 from tensorsched.language.definition import combine
 from tensorsched.language.kinds import Reduction
 from tensorsched.lowering.loops import LoopBuilder
-from tensorsched.schedule.custom_instruction import Instruction, operands_in
+from tensorsched.schedule.custom_instruction import Instruction, operands_in, takes_short_groups
 from tensorsched.schedule.plan import Loop
 
 # After a pass with fewer terms than this, the saved totals are still in cache and need no prefetch.
@@ -179,26 +179,41 @@ def accumulate(
 
 
 def _by_instruction(stage: LoopBuilder, instruction: Instruction, total: Read, grown: Expr) -> Expr:
-    """`total` after a group of terms. An incomplete last group is added one term at a time."""
+    """`total` after a group of terms.
+
+    In a sum of integer products, the terms that an incomplete group lacks get a factor of zero. Any
+    other incomplete group is added one term at a time.
+    """
     term, _, lane = (stage.geometry.variables[each] for each in stage.plan.order[-3:])
     operands = operands_in(stage.definition, instruction)
     assert operands is not None
     _, operands = stage.lowered(operands, make.op("and", stage.element_guard, stage.term_guard))
-    wide = Var("lane", lane.extent * term.extent)
-    spread = {lane: index.floordiv(wide, term.extent), term: index.mod(wide, term.extent)}
-    given = [
-        make.bitcast(each, UINT16) if each.dtype.is_float and each.dtype.bits == 16 else each
-        for each in substitute(operands, spread)
-    ]
+    width = instruction.group // instruction._steps
+    wide, given = Var("lane", lane.extent * width), list[Expr]()
+    for step in range(instruction._steps):
+        position = index.add(index.mod(wide, width), step * width)
+        spread = {lane: index.floordiv(wide, width), term: index.minimum(position, term.hi)}
+        guard, *values = substitute([stage.term_guard, *operands], spread)
+        if takes_short_groups(instruction):
+            # That is done to the operand which the rows of a tile share.
+            n, is_there = int(lane in operands[1].vars), index.less(position, term.extent)
+            values[n] = make.select(
+                make.op("and", guard, is_there), values[n], Const(0, values[n].dtype)
+            )
+        given += [
+            make.bitcast(x, UINT16) if x.dtype.is_float and x.dtype.bits == 16 else x
+            for x in values
+        ]
+    at_once = Op(f"@{instruction.name}", total.dtype, (total, wide, *given))
+    if takes_short_groups(instruction):
+        return at_once
     stepwise: Expr = total
     whole: Expr = TRUE
     for n in range(term.extent):
-        step, term_guard = substitute([grown, stage.term_guard], {term: index.as_index(n)})
-        (stepwise,) = replace_nodes([step], {total: stepwise})
+        one, term_guard = substitute([grown, stage.term_guard], {term: index.as_index(n)})
+        (stepwise,) = replace_nodes([one], {total: stepwise})
         whole = make.op("and", whole, term_guard)
-    return make.select(
-        whole, Op(f"@{instruction.name}", total.dtype, (total, wide, *given)), stepwise
-    )
+    return make.select(whole, at_once, stepwise)
 
 
 def _fold_lanes(

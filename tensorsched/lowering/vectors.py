@@ -30,7 +30,7 @@ from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Definition
 from tensorsched.lowering.narrow_integers import narrow_integers
-from tensorsched.schedule.custom_instruction import runs_on
+from tensorsched.schedule.custom_instruction import runs_on, takes_short_groups
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.target import Target
 
@@ -70,7 +70,9 @@ def fit_vectors(
     size = most(extents[loop])
     lanes = min(lanes_for(plan.definition, target), 1 << (size - 1).bit_length())
     if instruction:
-        fits = size <= instruction.lanes and extents[plan.order[-2]] == instruction.group
+        terms = extents[plan.order[-2]]
+        is_short = takes_short_groups(instruction) and most(terms) < instruction.group
+        fits = size <= instruction.lanes and (terms == instruction.group or is_short)
         usable = fits and instruction.lanes > 1 and runs_on(instruction, target)
         lanes, instruction = (instruction.lanes, instruction) if usable else (lanes, None)
     kinds: dict[Loop, LoopKind] = {each: k for each, k in plan.kinds.items() if each is not loop}

@@ -1,14 +1,18 @@
 """`ts.instruction`, and the built-in instructions. A trace refers to one by its name."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
 from tensorsched.errors import ComputeError, ScheduleError
+from tensorsched.ir.intervals import Interval
 from tensorsched.ir.printer import quote
+from tensorsched.ir.types import INT16
 from tensorsched.ir.walk import reads_in
 from tensorsched.language import Tensor, compute, placeholder, reduce_axis, serial, sum
 from tensorsched.language.tensor import checked_name, computation_of
@@ -20,18 +24,27 @@ _defined: dict[str, Instruction] = {}
 
 
 def instruction(
-    inputs: Sequence[Tensor], output: Tensor, *, name: str, llvm: str, features: Sequence[str] = ()
+    inputs: Sequence[Tensor],
+    output: Tensor,
+    *,
+    name: str,
+    llvm: str,
+    features: Sequence[str] = (),
+    terms_within: tuple[int, int] | None = None,
 ) -> Instruction:
     """Define an instruction for `tensorize` by what it computes.
 
     `output[l]` is a reduction over `r` of the `inputs`, each of which is read at `[l, r]`.
     `llvm` is the body of a function that returns `%total` combined with that, and gets the
     inputs flattened, as the vectors `%x0`, `%x1` and so on. It is used on targets that have
-    all of `features`, by LLVM's names.
+    all of `features`, by LLVM's names. With `terms_within`, it serves only a stage whose terms are
+    known to lie from the first number to the second.
     """
     if checked_name(name) in built_in() | tensor_cores():
         raise ComputeError(f"there is a built-in instruction {quote(name)}. Use another name.")
     made = _define(inputs, output, name, llvm, features)
+    if terms_within is not None:
+        made = replace(made, _terms_within=_checked_range(terms_within))
     text = llvm_function(made, "@instruction")
     try:
         with binding.create_context() as context, binding.parse_assembly(text, context) as module:
@@ -43,6 +56,14 @@ def instruction(
         ) from None
     _defined[name] = made
     return made
+
+
+def _checked_range(given: Any) -> Interval:
+    with suppress(TypeError):
+        ends = Interval(*map(operator.index, given))
+        if ends.lo <= ends.hi:
+            return ends
+    raise ComputeError(f"terms_within is {given!r}. Give the least term and the greatest, as ints.")
 
 
 def _define(
@@ -74,17 +95,23 @@ def _define(
 def defined_by_users() -> list[list[Any]]:
     """The users' instructions as JSON, for cache keys and for other processes."""
     return [
-        [serial.to_json(each._meaning), name, each._llvm, sorted(each._features)]
+        [
+            serial.to_json(each._meaning),
+            name,
+            each._llvm,
+            sorted(each._features),
+            each._terms_within,
+        ]
         for name, each in _defined.items()
     ]
 
 
 def define_again(definitions: Sequence[Sequence[Any]]) -> None:
     """Defines the instructions that `defined_by_users` listed in another process."""
-    for data, name, llvm, features in definitions:
+    for data, name, llvm, features, within in definitions:
         meaning = serial.outline(data)
         inputs, (output,) = [*map(Tensor, meaning.inputs)], map(Tensor, meaning.outputs)
-        instruction(inputs, output, name=name, llvm=llvm, features=features)
+        instruction(inputs, output, name=name, llvm=llvm, features=features, terms_within=within)
 
 
 def instruction_named(name: object) -> Instruction:
@@ -99,13 +126,15 @@ def instruction_named(name: object) -> Instruction:
 
 @cache
 def built_in() -> dict[str, Instruction]:
-    """The CPUs' instructions. If several fit a stage and a target, the first is fastest."""
+    """The CPUs' instructions. Of those that are equally fast, the rules take the first."""
     found = {}
-    for name, left, right, lanes, group, features, llvm in (*_x86(), *_arm()):
+    for entry in (*_x86(), *_pmaddubsw(), *_arm()):
+        name, left, right, lanes, group, features, llvm, operations, steps, within = entry
         a, b = (placeholder((lanes, group), t, name=n) for t, n in ((left, "a"), (right, "b")))
         meaning = _dot_products(a, b, "float32" if left == "bfloat16" else "int32")
         full_name = f"{name}.{left}.{right}.{lanes}"
-        found[full_name] = _define([a, b], meaning, full_name, llvm, features.split())
+        made = _define([a, b], meaning, full_name, llvm, features.split())
+        found[full_name] = replace(made, _terms_within=within, _steps=steps, _operations=operations)
     return found
 
 
@@ -125,8 +154,17 @@ def _dot_products(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     return compute(a.shape[:1], lambda n: sum(a[n, r].astype(dtype) * b[n, r].astype(dtype), r))
 
 
-# Name, the two operands' types, lanes, group, features and code.
-_Entry = tuple[str, str, str, int, int, str, str]
+class _Entry(NamedTuple):
+    name: str
+    left: str
+    right: str
+    lanes: int
+    group: int
+    features: str
+    llvm: str
+    operations: float | None = 1
+    steps: int = 1
+    terms_within: Interval | None = None
 
 
 def _x86() -> Iterator[_Entry]:
@@ -134,20 +172,21 @@ def _x86() -> Iterator[_Entry]:
         total, octets = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
         dot = f"call {total} @llvm.x86.avx512.vpdpbusd.{32 * lanes}({total}"
         code = f"%r = {dot} %total, {octets} %x0, {octets} %x1)\nret {total} %r"
-        yield "vpdpbusd", "uint8", "int8", lanes, 4, vnni, code
-        # The first operand must be unsigned: a * b is (a + 128) * b - 128 * b.
+        yield _Entry("vpdpbusd", "uint8", "int8", lanes, 4, vnni, code)
+        # The first operand must be unsigned: a * b is (a + 128) * b - 128 * b. The rules rather
+        # store one operand with that offset, which leaves no subtraction in the loop.
         code = f"""%a = xor {octets} %x0, splat (i8 -128)
             %over = {dot} %total, {octets} %a, {octets} %x1)
             %excess = {dot} zeroinitializer, {octets} splat (i8 -128), {octets} %x1)
             %r = sub {total} %over, %excess
             ret {total} %r"""
-        yield "vpdpbusd", "int8", "int8", lanes, 4, vnni, code
+        yield _Entry("vpdpbusd", "int8", "int8", lanes, 4, vnni, code, operations=3)
     code = """%a = bitcast <32 x i16> %x0 to <32 x bfloat>
         %b = bitcast <32 x i16> %x1 to <32 x bfloat>
         %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
             <16 x float> %total, <32 x bfloat> %a, <32 x bfloat> %b)
         ret <16 x float> %r"""
-    yield "vdpbf16ps", "bfloat16", "bfloat16", 16, 2, "avx512bf16", code
+    yield _Entry("vdpbf16ps", "bfloat16", "bfloat16", 16, 2, "avx512bf16", code)
     widen = {"int16": "bitcast <{} x i16>", "int8": "sext <{} x i8>", "uint8": "zext <{} x i8>"}
     for lanes, feature, intrinsic in (
         (16, "avx512bw", "avx512.pmaddw.d.512"),
@@ -161,7 +200,34 @@ def _x86() -> Iterator[_Entry]:
                 %pairs = call {total} @llvm.x86.{intrinsic}({words} %a, {words} %b)
                 %r = add {total} %total, %pairs
                 ret {total} %r"""
-            yield "pmaddwd", left, right, lanes, 2, feature, code
+            # The form for int16 serves 8 bits too, and lets the rules widen an operand beforehand.
+            operations = 2 if left == "int16" else None
+            yield _Entry("pmaddwd", left, right, lanes, 2, feature, code, operations)
+
+
+def _pmaddubsw() -> Iterator[_Entry]:
+    """It adds pairs of products in 16 bits, and saturates. The smaller the products are, the more
+    of its results can be added in 16 bits too, before they are widened."""
+    for lanes, feature, pairs, widen in (
+        (16, "avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+        (8, "avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        (4, "ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    ):
+        total, words, octets = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+        for steps in 1, 2, 4, 8:
+            lines = [f"%sum0 = bitcast {words} zeroinitializer to {words}"]
+            for n in range(steps):
+                operands = f"{octets} %x{2 * n}, {octets} %x{2 * n + 1}"
+                lines.append(f"%pairs{n} = call {words} @llvm.x86.{pairs}({operands})")
+                lines.append(f"%sum{n + 1} = add {words} %sum{n}, %pairs{n}")
+            operands = f"{words} %sum{steps}, {words} splat (i16 1)"
+            lines.append(f"%wide = call {total} @llvm.x86.{widen}({operands})")
+            lines += [f"%r = add {total} %total, %wide", f"ret {total} %r"]
+            within = Interval(INT16.lowest // (2 * steps), INT16.highest // (2 * steps))
+            yield _Entry(
+                "pmaddubsw" + f"_x{steps}" * (steps > 1), "uint8", "int8", lanes, 4 * steps,
+                feature, "\n".join(lines), 2 * steps + 1, steps, within,
+            )  # fmt: skip
 
 
 def _arm() -> Iterator[_Entry]:
@@ -173,10 +239,10 @@ def _arm() -> Iterator[_Entry]:
         code = f"""%r = call <4 x i32> @llvm.aarch64.neon.{name}.v4i32.v16i8(
                 <4 x i32> %total, <16 x i8> %x0, <16 x i8> %x1)
             ret <4 x i32> %r"""
-        yield name, left, right, 4, 4, feature, code
+        yield _Entry(name, left, right, 4, 4, feature, code)
     code = """%a = bitcast <8 x i16> %x0 to <8 x bfloat>
         %b = bitcast <8 x i16> %x1 to <8 x bfloat>
         %r = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(
             <4 x float> %total, <8 x bfloat> %a, <8 x bfloat> %b)
         ret <4 x float> %r"""
-    yield "bfdot", "bfloat16", "bfloat16", 4, 2, "bf16", code
+    yield _Entry("bfdot", "bfloat16", "bfloat16", 4, 2, "bf16", code)

@@ -7,10 +7,12 @@ from typing import Any
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.language.definition import Computation
+from tensorsched.language.promotion import element_type
 from tensorsched.language.tensor import Tensor, arrays_of, output_arrays
 from tensorsched.language.value import Value, as_value
 from tensorsched.schedule.display import format_schedule
 from tensorsched.schedule.layout import digits_of
+from tensorsched.schedule.operands import AS_IT_IS, UINT4, checked_part
 from tensorsched.schedule.stage import Axis, AxisLike, Stage, known_array
 from tensorsched.schedule.state import State
 from tensorsched.schedule.trace import replay, specialize, take_step
@@ -98,6 +100,33 @@ class Schedule:
         ]
         made = take_step(self._state, "cache_read", array, scope, digits_of(layout, array), named)
         return Stage(self._state, made).outputs[0]
+
+    def cache_operand(
+        self,
+        stage: StageKey,
+        tensors: Tensor | Sequence[Tensor],
+        *,
+        dtype: object = None,
+        layout: Callable[..., Any] | None = None,
+    ) -> Tensor:
+        """Add a stage that computes one operand of a reduction's terms, and give its tensor.
+
+        The operand is the largest part of the terms that reads `tensors` and nothing else, and that
+        `dtype` is known to hold exactly, perhaps with an offset. `layout` is as in `cache_read`,
+        and gets the operand's indices in the order of the stage's own axes.
+
+        With the dtype "uint4", the 2, 4 or 8 elements along the layout's last axis share a word.
+        """
+        state, number = self._state, self[stage]._number
+        listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+        arrays = [known_array(state, each) for each in listed]
+        is_nibble = isinstance(dtype, str) and dtype == UINT4.name
+        stored = AS_IT_IS if dtype is None else (UINT4 if is_nibble else element_type(dtype)).name
+        digits = digits_of(
+            layout, checked_part(state.plans[number].definition, arrays, stored).array
+        )
+        made = take_step(state, "cache_operand", number, arrays, stored, digits)
+        return Stage(state, made).outputs[0]
 
     def cache_write(self, tensor: StageKey, *, scope: str = "local") -> Any:
         """Add a stage that computes `tensor`, which then only copies from it. Gives its tensor."""

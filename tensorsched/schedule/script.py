@@ -8,6 +8,7 @@ from typing import Any
 from tensorsched.ir.expr import SizeVar
 from tensorsched.language.definition import Array
 from tensorsched.schedule.layout import Digit
+from tensorsched.schedule.operands import AS_IT_IS, checked_part
 from tensorsched.schedule.plan import Loop
 from tensorsched.schedule.schedule import Schedule
 from tensorsched.schedule.state import State
@@ -78,7 +79,13 @@ class _Script:
                 self._loop(x) if isinstance(x, Loop) else self._stage(x) for x in readers
             )
             options = f"scope={scope!r}, layout={layout}" + f", readers=[{listed}]" * bool(readers)
-            return f"{self._handle}.cache_read({self._names[first]}, {options})"
+            return f"{self._handle}.cache_read({self._tensor(first)}, {options})"
+        if primitive == "cache_operand":
+            tensors, dtype, digits = rest
+            rank = len(checked_part(self._state.plans[first].definition, tensors, dtype).axes)
+            listed = ", ".join(map(self._tensor, tensors))
+            options = f"dtype={dtype!r}, " * (dtype != AS_IT_IS) + f"layout={_layout(digits, rank)}"
+            return f"{self._handle}.cache_operand({self._key(first)}, [{listed}], {options})"
         if primitive == "cache_write":
             return f"{self._handle}.cache_write({self._key(first)}, scope={rest[0]!r})"
         if primitive == "rfactor" and isinstance(first, list):
@@ -87,7 +94,7 @@ class _Script:
         if primitive == "rfactor":
             return f"{self._handle}.rfactor({self._key(first.stage)}, {self._loop(first)})"
         if primitive == "prefetch":
-            given = f"{self._names[first]}, {self._loop(rest[0])}, {rest[1]}"
+            given = f"{self._tensor(first)}, {self._loop(rest[0])}, {rest[1]}"
             return f"{self._stage(rest[0].stage)}.prefetch({given})"
         if isinstance(first, int):
             at = [
@@ -104,6 +111,10 @@ class _Script:
         elif primitive == "bind":
             rest = [repr(rest[0])]
         return f"{self._stage(loops[0].stage)}.{primitive}({', '.join(map(str, parts + rest))})"
+
+    def _tensor(self, array: Array) -> str:
+        """A step may make a second tensor, which has no variable."""
+        return self._names.get(array) or f"{self._stage(self._state.producers[array])}.outputs[0]"
 
     def _key(self, stage: int) -> str:
         definition = self._state.plans[stage].definition

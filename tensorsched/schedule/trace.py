@@ -17,7 +17,7 @@ from tensorsched.errors import ScheduleError
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from tensorsched.language.definition import Array
-from tensorsched.schedule import dataflow, gpu, loops, online, partials, versions
+from tensorsched.schedule import dataflow, gpu, loops, online, operands, partials, versions
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.instruction_set import instruction_named
 from tensorsched.schedule.layout import Digit
@@ -28,6 +28,7 @@ from tensorsched.schedule.state import Ranges, State
 # The kinds of argument that are one of a few words.
 _WORDS: dict[str, tuple[str, ...]] = {
     "scope": ("local", "shared", "global"),
+    "stored type": (operands.AS_IT_IS, *operands.STORED_TYPES),
     "GPU index": (*BLOCK_INDICES, *THREAD_INDICES),
 }
 
@@ -50,6 +51,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "compute_root": (dataflow.compute_root, ("stage",)),
     "store_at": (dataflow.store_at, ("stage", "loop")),
     "cache_read": (dataflow.cache_read, ("tensor", "scope", "layout", "readers")),
+    "cache_operand": (operands.cache_operand, ("stage", "tensors", "stored type", "layout")),
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
     "rfactor": (partials.rfactor, ("loop or loops",)),
     "online_softmax": (online.online_softmax, ("stage", "count")),
@@ -145,6 +147,8 @@ def _decode(state: State, kind: str, value: Any) -> Any:
         return [_reader(state, each) for each in _items(value, "a list of stages and axes")]
     if kind == "tensor":
         return state.arrays[_number(value, "a tensor", 0, len(state.arrays) - 1)]
+    if kind == "tensors":
+        return [_decode(state, "tensor", x) for x in _items(value, "a list of tensors", least=1)]
     if kind == "loop or loops":
         is_list = isinstance(_items(value, "a loop", least=1)[0], list | tuple)
         return _decode(state, "loops" if is_list else "loop", value)

@@ -71,7 +71,7 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
     """`packs` says that the panels are read from a copy, and `repacks` that each task makes it."""
     loops, target = tiling.loops, tiling.loops.target
     terms, height = size_of(loops.reducing), size_of(tiling.rows)
-    element_bytes = max((read.dtype.bytes for read in loops.reads), default=4)
+    element_bytes = tiling.element_bytes
     tile_width = tile.vectors * tiling.lanes
     column_tiles = costs.ceil_div(tiling.columns.extent, tile_width)
     row_tiles = costs.ceil_div(height, tile.rows)
@@ -79,7 +79,7 @@ def choose_blocks(tiling: Tiling, tile: Tile, threads: int, packs: bool, repacks
 
     vector_reads = [
         read
-        for read in loops.reads
+        for read in tiling.reads
         if varies_with(read, tiling.columns) and read.buffer not in loops.local
     ]
     exceeds_l2 = any(read.buffer.bytes > target.l2_bytes for read in vector_reads)

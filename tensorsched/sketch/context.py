@@ -15,11 +15,15 @@ _Kind = TypeVar("_Kind", bound=Option)
 
 
 class Packing(NamedTuple):
-    """How a constant is packed: along which of its axes, in panels how wide, by which layout."""
+    """How a constant is packed: along which of its axes, in panels how wide, by which layout.
+
+    A narrow product's constants have several layouts, which follow from the width. It gives none,
+    and the axis is its own.
+    """
 
     axis: int
     width: int
-    layout: Callable[..., Any]
+    layout: Callable[..., Any] | None
 
 
 @dataclass

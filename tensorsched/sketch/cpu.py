@@ -5,6 +5,7 @@ so that a consumer can take its producers into its own loops before they are sch
 """
 
 import math
+from collections.abc import Sequence
 
 from tensorsched.ir.expr import Buffer
 from tensorsched.language.ranges import is_unbounded
@@ -15,6 +16,8 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_at_the_root, inline_stages
+from tensorsched.sketch.narrow_products import schedule_narrow
+from tensorsched.sketch.narrow_tile import NarrowTiling, find_block_sums, narrow_tiling
 from tensorsched.sketch.pipeline_loops import schedule_pipeline
 from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged
@@ -64,6 +67,9 @@ def cpu_rules(context: Context) -> None:
             continue
         # A stage of partial results has no rank, and so is not split again.
         may_split = definition.reduction is not None and number in rank
+        if find_block_sums(context, number):
+            _schedule_stage(StageLoops(context, number))
+            continue
         if may_split and (partial := split_reduction(context, number)) is not None:
             pending.append(partial)
             _schedule_stage(StageLoops(context, number))
@@ -88,23 +94,41 @@ def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -
     if is_a_short_gather(loops):
         schedule_ragged(loops)
         return
-    if loops.spatial and (columns := find_columns(loops.context, loops.definition)):
+    is_in_blocks = find_block_sums(loops.context, loops.number)
+    if (
+        loops.spatial
+        and not is_in_blocks
+        and (columns := find_columns(loops.context, loops.definition))
+    ):
         schedule_columns(loops, columns)
         return
     if loops.is_root:
         loops.split_divided_indices()
-    tilings = {f"axis {n}": Tiling(loops, dim) for n, dim in enumerate(loops.spatial)}
+    tilings = {f"axis {n}": tiling for n, tiling in enumerate(_tilings(loops)) if tiling}
     cycles = {name: tiling.cycles for name, tiling in reversed(tilings.items())}
-    cycles["terms"] = row_cycles(loops)
+    if not any(isinstance(x, NarrowTiling) and x.needs_tiles for x in tilings.values()):
+        cycles["terms"] = row_cycles(loops)
     if shared := {name: cycles[name] for name in tilings if tilings[name].packing}:
         cycles = shared
     best = min(cycles, key=cycles.__getitem__)
     options = [name for name in cycles if cycles[name] <= _LANES_TOLERANCE * cycles[best]]
     chosen = loops.knob("lanes", options, best)
-    if chosen in tilings:
-        schedule_tiles(tilings[chosen], enclosing)
-    else:
+    if chosen not in tilings:
         schedule_rows(loops)
+    elif isinstance(tiling := tilings[chosen], NarrowTiling):
+        for number in schedule_narrow(tiling, enclosing):
+            _schedule_stage(StageLoops(loops.context, number))
+    else:
+        schedule_tiles(tiling, enclosing)
+
+
+def _tilings(loops: StageLoops) -> Sequence[Tiling | None]:
+    """For each loop over results, the tiling that vectorizes it, unless that is out of the race."""
+    sums = find_block_sums(loops.context, loops.number)
+    narrow = [narrow_tiling(loops, dim, sums) for dim in loops.spatial]
+    if any(each and each.needs_tiles for each in narrow):
+        return narrow
+    return [each or Tiling(loops, dim) for each, dim in zip(narrow, loops.spatial, strict=True)]
 
 
 def _schedule_group(anchor: StageLoops, group: Group) -> None:

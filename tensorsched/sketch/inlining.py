@@ -11,7 +11,8 @@ reduction is merged with a consumer that only finishes each total, which is call
 
 If a matmul read `e`, it would compute each `exp` once for every column, so there `e` stays stored.
 Outputs and scans are never inlined. Nor is a stage that would make its consumer's expression too
-large, or one that reads only constants and can run once at build time.
+large, or one that reads only constants and can run once at build time. But a stage that widens the
+operand of a product always is, so that narrow weights stay narrow in memory.
 
 Inlining moves a stage's reads to where its consumers run. If an update has overwritten that array
 by then, the update needs a copy of all of it. So a small reader of an update's base stays stored.
@@ -19,15 +20,17 @@ by then, the update needs a copy of all of it. So a small reader of an update's 
 
 import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import may_write_over, reshaped_from
 from tensorsched.lowering import costs
+from tensorsched.lowering.setup import is_better_inlined, is_cheap, widens
 from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.schedule.operands import factors_of
 from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.groups import is_contraction
@@ -68,6 +71,14 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     def is_free(number: int) -> bool:
         return _is_intermediate(context, number) and not writes.need_stored(number)
 
+    # The rules for products keep an operand narrow, and convert it where that suits them best.
+    has_narrow = any(array.dtype.bytes < 4 for array in context.state.arrays)
+    for number in (
+        _unpacking_stages(context, stages) if has_narrow and not context.target.gpu else ()
+    ):
+        is_wider = is_free(number) and widens(context.definition(number))
+        if is_wider and _recomputations(context, number) is not None:
+            context.stage(number).inline()
     for number in stages:
         if is_free(number) and _inlining_pays(context, number):
             context.stage(number).inline()
@@ -178,14 +189,28 @@ def _reads_of(producer: Definition, exprs: tuple[Expr, ...]) -> list[Read]:
     return [read for read in reads_in(exprs) if read.buffer in producer.outputs]
 
 
+def _unpacking_stages(context: Context, stages: Sequence[int]) -> list[int]:
+    """The cheap stages that read only constants, or that lead only to sums of products."""
+    found: dict[int, None] = {}
+
+    def takes_narrow(number: int) -> bool:
+        reduction = context.definition(number).reduction
+        return number in found or bool(reduction and factors_of(reduction))
+
+    for number in reversed(stages):
+        stage, consumers = context.definition(number), context.state.consumers(number)
+        is_operand = bool(consumers) and all(map(takes_narrow, consumers))
+        if (is_operand or stage.outputs[0] in context.constant) and is_cheap(stage):
+            found[number] = None
+    return list(reversed(found))
+
+
 def _moves_work_into_calls(context: Context, producer: Definition, consumer: Definition) -> bool:
     """Whether work that could be done once, at build time, would be done in every call."""
     loses_constant = (
         producer.outputs[0] in context.constant and consumer.outputs[0] not in context.constant
     )
-    # A broadcast is cheaper to compute than to read back, so it is inlined all the same.
-    expands = producer.outputs[0].size > 2 * sum(array.size for array in producer.inputs)
-    return loses_constant and not expands
+    return loses_constant and not is_better_inlined(producer)
 
 
 def _recomputations(context: Context, number: int) -> float | None:

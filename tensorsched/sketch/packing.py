@@ -25,7 +25,7 @@ from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Axis, Stage
-from tensorsched.sketch.context import Packing
+from tensorsched.sketch.context import Context, Packing
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
 from tensorsched.sketch.stage_loops import StageLoops, size_of, stride, varies_with
@@ -57,7 +57,7 @@ def panel_to_pack(tiling: Tiling, tile: Tile, reuse: int) -> Read | None:
             continue
         if read.buffer in loops.local and not sole_reader(loops, read):
             continue
-        if stride(read, tiling.columns) != 1 or tiling.instruction:
+        if stride(read, tiling.columns) != 1:
             return read
         if loops.context.follows and read.buffer in loops.context.constant:
             return read if loops.context.packing_of(read.buffer) else None
@@ -98,23 +98,18 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
     loop_levels = {dim.vars[0]: n for n, dim in enumerate(loops.reducing, 1)}
     level = [max((loop_levels.get(var, 0) for var in x.vars), default=0) for x in read.indices]
     others = sorted((n for n in range(len(level)) if n != column), key=level.__getitem__)
-    # A dot-product instruction wants each lane's `group` consecutive terms side by side.
-    innermost = loops.reducing[-1].vars[0]
-    grouped = others[-1] if others and read.indices[others[-1]] is innermost else None
-    group = tiling.instruction.group if tiling.instruction and grouped is not None else 1
 
     def layout(*i: Any) -> list[Any]:
         batches = [i[n] for n in others if not level[n]]
-        terms = [i[n] // group if n == grouped else i[n] for n in others if level[n]]
-        within_group = [i[grouped or 0] % group] if group > 1 else []
-        return [*batches, i[column] // width, *terms, i[column] % width, *within_group]
+        terms = [i[n] for n in others if level[n]]
+        return [*batches, i[column] // width, *terms, i[column] % width]
 
     packing = Packing(column, width, layout)
     if context.packings is not None and read.buffer in context.constant:
         earlier = context.packings.setdefault(read.buffer, packing)
         packing = earlier if earlier is tiling.packing else packing
     copy = _add_copy(loops, read, packing.layout, at)
-    _schedule_copy(StageLoops(context, context.schedule[copy]._number), group)
+    schedule_copy(StageLoops(context, context.schedule[copy]._number))
     return copy
 
 
@@ -124,7 +119,7 @@ def pack_rows(tiling: Tiling, tile: Tile) -> None:
     In place, a tile would use a few elements of a new page for each term.
     """
     loops, context, along = tiling.loops, tiling.loops.context, tiling.loops.reducing[-1]
-    if tile.fuses_rows or tile.rows == 1 or tiling.instruction or not loops.is_root:
+    if tile.fuses_rows or tile.rows == 1 or not loops.is_root:
         return
     row = tiling.rows[-1].vars[-1]
     for read in loops.reads:
@@ -163,26 +158,37 @@ def _schedule_rows_copy(loops: StageLoops) -> None:
 
 
 def _add_copy(
-    loops: StageLoops, read: Read, layout: Callable[..., Any], at: AttachPoint | None
+    loops: StageLoops, read: Read, layout: Callable[..., Any] | None, at: AttachPoint | None
 ) -> Tensor:
     assert isinstance(read.buffer, Array)
     context, readers = loops.context, sole_reader(loops, read) or [loops.stage]
-    source = context.state.producers.get(read.buffer, -1)
-    is_private = source in loops.private_producers() and read.buffer not in loops.local
     copy = context.schedule.cache_read(Tensor(read.buffer), layout=layout, readers=readers)
     stage = context.schedule[copy]
     if read.buffer in context.constant:
         context.constant.add(copy._array)
     if at:
         stage.compute_at(*at)
-    is_private = is_private and read.buffer not in context.definition(loops.number).inputs
-    if is_private and max(x.depth for x in context.definition(source).results) < _MAX_INLINED_DEPTH:
-        context.stage(source).inline()  # The operand is then computed as it is packed.
+    if read.buffer not in loops.local:
+        inline_source(context, read.buffer, stage._number)
     return copy
 
 
-def _schedule_copy(loops: StageLoops, group: int) -> None:
-    """Copy in the source's order, since the source is in a slower cache than the copy."""
+def inline_source(context: Context, array: Array, copy: int) -> None:
+    """If an element-wise stage computes `array` only for the copy, it does so as it is copied."""
+    source = context.state.producers.get(array, -1)
+    if source not in context.state.plans or context.state.consumers(source) != [copy]:
+        return
+    stage = context.definition(source)
+    is_shallow = max(x.depth for x in stage.results) < _MAX_INLINED_DEPTH
+    if stage.is_map and is_shallow and context.can_attach(source) and costs.points(stage):
+        context.stage(source).inline()
+
+
+def schedule_copy(loops: StageLoops, group: int = 1) -> None:
+    """Copy in the source's order, since the source is in a slower cache than the copy.
+
+    For a dot-product instruction, each lane has a `group` of terms side by side.
+    """
     inner = loops.spatial[-2:] if group > 1 else loops.spatial[-1:]
     outer = loops.spatial[: -len(inner)]
     if not outer or not loops.reads or inner[-1].vars[0] is not loops.definition.axes[-1]:

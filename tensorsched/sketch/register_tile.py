@@ -23,8 +23,6 @@ from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Read
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.lowering import costs
-from tensorsched.schedule.custom_instruction import Instruction, operands_in, runs_on
-from tensorsched.schedule.instruction_set import built_in
 from tensorsched.sketch.context import Packing
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, varies_with
 
@@ -70,6 +68,11 @@ class _Load(NamedTuple):
     row_shift: int | None
 
 
+def step_cycles_of(arithmetic: float, loads: float) -> float:
+    bottleneck = max(arithmetic, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
+    return bottleneck + _CYCLES_PER_LOAD * loads + _LOOP_CYCLES
+
+
 @dataclass(frozen=True)
 class Tiling:
     """The tiles that are possible, and their costs, if the loop `columns` is vectorized."""
@@ -78,10 +81,14 @@ class Tiling:
     columns: Dim
 
     @cached_property
+    def reads(self) -> list[Read]:
+        return self.loops.reads
+
+    @cached_property
     def panels(self) -> list[Read]:
         """The vector reads that some other spatial loop reuses, as B in a matmul."""
         others = [dim for dim in self.loops.spatial if dim is not self.columns]
-        vectors = [read for read in self.loops.reads if varies_with(read, self.columns)]
+        vectors = [read for read in self.reads if varies_with(read, self.columns)]
         return [
             read
             for read in vectors
@@ -90,7 +97,8 @@ class Tiling:
 
     def _packing_of(self, read: Read) -> Packing | None:
         found = self.loops.context.packing_of(read.buffer)
-        return found if found and read.indices[found.axis] is self.columns.vars[-1] else None
+        is_along = found and found.layout and read.indices[found.axis] is self.columns.vars[-1]
+        return found if is_along else None
 
     @cached_property
     def packing(self) -> Packing | None:
@@ -129,31 +137,24 @@ class Tiling:
         return found
 
     @cached_property
-    def instruction(self) -> Instruction | None:
-        """A built-in dot-product instruction for narrow operands, if the target has one."""
-        loops = self.loops
-        if not any(read.dtype.bytes < 4 for read in loops.reads) or self.window:
-            return None
-        for each in built_in().values():
-            fits = runs_on(each, loops.target) and loops.reducing[-1].extent >= each.group
-            if fits and self.panels and operands_in(loops.definition, each):
-                return each
-        return None
+    def lanes(self) -> int:
+        return self.loops.lanes
 
     @cached_property
-    def lanes(self) -> int:
-        return self.instruction.lanes if self.instruction else self.loops.lanes
+    def element_bytes(self) -> int:
+        """What one term takes in the caches, for one row or one column."""
+        return max((read.dtype.bytes for read in self.reads), default=4)
 
     @cached_property
     def _own_operations(self) -> int:
         """The operations that each total needs for each term."""
         whole = costs.operations_per_term(self.loops.definition)
-        return 1 if self.instruction else max(whole - self._shared_operations, 1)
+        return max(whole - self._shared_operations, 1)
 
     @cached_property
     def _shared_operations(self) -> int:
         """Operations on one operand alone, such as casts, which a whole row or column shares."""
-        if self.instruction or not self.rows:
+        if not self.rows:
             return 0
         both = {self.columns.vars[-1], self.rows[-1].vars[-1]}
         return costs.arithmetic(x for x in postorder(self.loops.exprs) if len(both & x.vars) == 1)
@@ -193,8 +194,7 @@ class Tiling:
         # The shared operations are taken to be half on the rows' operand, half on the columns'.
         shared = (rows + vectors) * self._shared_operations / 2
         arithmetic = rows * vectors * self._own_operations + shared
-        bottleneck = max(arithmetic, loads, costs.LATENCY * costs.PER_CYCLE) / costs.PER_CYCLE
-        return bottleneck + _CYCLES_PER_LOAD * loads + _LOOP_CYCLES
+        return step_cycles_of(arithmetic, loads)
 
     def sweep_cycles(self, rows: int, vectors: int, height: int) -> float:
         """The cycles to add one term to `height` whole rows, edge tiles included."""
@@ -223,7 +223,7 @@ class Tiling:
             reserved = (shared + vectors) * taps
         else:
             # Beside the vectors that the rows share, one register holds a broadcast scalar.
-            temporaries = 2 if self._own_operations > 1 or self.instruction else 0
+            temporaries = 2 if self._own_operations > 1 else 0
             reserved = (shared if height > 1 else 0) + 1 + temporaries
         totals = (loops.target.vector_registers - reserved) // len(loops.exprs)
         return min(min(totals, loops.max_unroll // taps) // vectors, height)
@@ -245,19 +245,23 @@ class Tiling:
         return width % panel == 0 or panel % width == 0 or width >= self.columns.extent
 
     @cached_property
+    def transposed_panels(self) -> list[Read]:
+        """Those that each call has to transpose as it packs them."""
+        return [
+            read
+            for read in self.panels
+            if self.can_pack(read)
+            and stride(read, self.columns) != 1
+            and read.buffer not in self.loops.context.constant
+        ]
+
+    @cached_property
     def cycles(self) -> float:
         """The cycles for one result with the best tile, to compare with other vector loops."""
         loops, height = self.loops, size_of(self.rows[-2:])
         terms = size_of(loops.reducing)
         sweep = min(self.shapes(height).values()) * terms / (height * self.columns.extent)
-        transposed = [
-            read
-            for read in self.panels
-            if self.can_pack(read)
-            and stride(read, self.columns) != 1
-            and read.buffer not in loops.context.constant
-        ]
-        packing = _TRANSPOSE_CYCLES * len(transposed) * terms / size_of(self.rows)
+        packing = _TRANSPOSE_CYCLES * len(self.transposed_panels) * terms / size_of(self.rows)
         is_contiguous = self.columns.vars[-1] is loops.spatial[-1].vars[-1]
         accesses = 1 + len(reads_in(loops.definition.results))  # the store and the epilogue's reads
         return sweep + packing + (1 / self.lanes if is_contiguous else _SCATTER_CYCLES) * accesses

@@ -20,7 +20,7 @@ from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
-from tensorsched.sketch.blocking import choose_blocks
+from tensorsched.sketch.blocking import Blocks, choose_blocks
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.packing import AttachPoint, pack, pack_rows, panel_to_pack, sole_reader
 from tensorsched.sketch.register_tile import Tile, Tiling, choose_tile
@@ -51,6 +51,19 @@ class EnclosingLoop:
     rows: int
 
 
+@dataclass(frozen=True)
+class TileNest:
+    """The loops of a tiled reduction. Only the loop over tasks has its place yet."""
+
+    task: Axis
+    block: Axis  # An iteration of it reads one block of the panels.
+    outer: list[Dim]  # From there down to one tile.
+    terms: list[Dim]
+    tile: list[Dim]  # Its rows, if it has any, and its vector.
+    column_tasks: int
+    row_tasks: int
+
+
 def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> None:
     loops = tiling.loops
     cycles = max(
@@ -68,6 +81,23 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
     repacks = panel is not None and not is_whole and not hoisted
     blocks = choose_blocks(tiling, tile, threads, panel is not None, repacks)
 
+    nest = place_tiles(tiling, tile, blocks, threads, _SHORT_LOOP)
+    _place_microkernel(tiling, tile, nest)
+
+    if panel is not None:
+        at = hoisted.at if hoisted else (loops.stage, nest.block)
+        copy = pack(tiling, tile, panel, None if is_whole else at)
+        _prefetch_next_block(loops, panel, copy, is_whole, nest.block, threads)
+    elif blocks.streams_rows and nest.block != nest.task and loops.is_root:
+        _prefetch_next_rows(tiling, nest.block)
+    pack_rows(tiling, tile)
+    if loops.is_root:
+        attach_producers(loops, nest)
+
+
+def place_tiles(tiling: Tiling, tile: Tile, blocks: Blocks, threads: int, step: int) -> TileNest:
+    """Splits the loops and places the tasks. A block has a multiple of `step` terms."""
+    loops = tiling.loops
     batches = [dim for dim in loops.spatial if dim is not tiling.columns and dim not in tiling.rows]
     rows, row_blocks = list(tiling.rows), list[Dim]()
     if tile.fuses_rows:
@@ -77,25 +107,21 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
     column_blocks, columns = loops.split(tiling.columns, blocks.width)
     task = loops.place_tasks([*batches, column_blocks, *row_blocks], threads)
     assert task is not None
-    group = tiling.instruction.group if tiling.instruction else 1
-    term_blocks, terms = loops.strip_mine(loops.reducing, blocks.depth, max(group, _SHORT_LOOP))
+    term_blocks, terms = loops.strip_mine(loops.reducing, blocks.depth, step)
     tile_rows = []
     if rows:
         rows[-1], row = loops.split(rows[-1], tile.rows)
         tile_rows = [row]
     column_tiles, vector = loops.split(columns, tile.vectors * tiling.lanes)
-    _place_microkernel(tiling, tile, [*term_blocks, *rows, column_tiles], terms, tile_rows, vector)
-
-    if panel is not None:
-        block = loops.stage, term_blocks[-1].axis if term_blocks else task
-        at = hoisted.at if hoisted else block
-        copy = pack(tiling, tile, panel, None if is_whole else at)
-        _prefetch_next_block(loops, panel, copy, is_whole, block[1], threads)
-    elif blocks.streams_rows and term_blocks and loops.is_root:
-        _prefetch_next_rows(tiling, term_blocks[-1].axis)
-    pack_rows(tiling, tile)
-    if loops.is_root:
-        _attach_producers(loops, task, column_blocks.extent, size_of([*batches, *row_blocks]))
+    return TileNest(
+        task=task,
+        block=term_blocks[-1].axis if term_blocks else task,
+        outer=[*term_blocks, *rows, column_tiles],
+        terms=terms,
+        tile=[*tile_rows, vector],
+        column_tasks=column_blocks.extent,
+        row_tasks=size_of([*batches, *row_blocks]),
+    )
 
 
 def _is_packed_whole(loops: StageLoops, panel: Read) -> bool:
@@ -103,34 +129,25 @@ def _is_packed_whole(loops: StageLoops, panel: Read) -> bool:
     return panel.buffer in loops.context.constant or not sole_reader(loops, panel)
 
 
-def _place_microkernel(
-    tiling: Tiling, tile: Tile, outer: list[Dim], terms: list[Dim], rows: list[Dim], vector: Dim
-) -> None:
-    """Order the loops that update one tile, inside `outer`, and unroll and vectorize them."""
-    loops, instruction = tiling.loops, tiling.instruction
+def _place_microkernel(tiling: Tiling, tile: Tile, nest: TileNest) -> None:
+    """Order the loops that update one tile, and unroll and vectorize them."""
+    loops, terms, (*rows, vector) = tiling.loops, nest.terms, nest.tile
     max_unroll = max(loops.max_unroll // (tile.rows * tile.vectors), 1)
     is_fixed = loops.context.stretchy.isdisjoint(terms[-1].vars)
-    if instruction:
-        terms[-1], group = loops.split(terms[-1], instruction.group)
-        vectors, lanes = loops.split(vector, instruction.lanes)
-        unrolled, inner = [*rows, vectors], [lanes, group]
-    elif tiling.window and len(terms) > 1:
+    if tiling.window and len(terms) > 1:
         # The window goes inside the rows, so that only one row's window of vectors is live.
-        unrolled, inner = [*rows, terms.pop()], [vector]
+        unrolled = [*rows, terms.pop()]
     elif tiling.window or (is_fixed and terms[-1].extent <= min(_SHORT_LOOP, max_unroll)):
-        unrolled, inner = [terms.pop(), *rows], [vector]
+        unrolled = [terms.pop(), *rows]
     else:
         extent, options = terms[-1].extent, [n for n in (1, 2, 4) if n <= max_unroll]
         default = max(n for n in options if extent % n == 0 or extent > _LONG_LOOP * n)
         terms[-1], steps = loops.split(terms[-1], loops.knob("unroll", options, default))
-        unrolled, inner = [steps, *rows], [vector]
-    loops.place_inner([*outer, *terms, *unrolled, *inner])
+        unrolled = [steps, *rows]
+    loops.place_inner([*nest.outer, *terms, *unrolled, vector])
     for dim in unrolled:
         loops.stage.unroll(dim.axis)
-    if instruction:
-        loops.stage.tensorize(inner[0].axis, instruction)
-    else:
-        loops.stage.vectorize(vector.axis)
+    loops.stage.vectorize(vector.axis)
 
 
 def _prefetch_next_block(
@@ -157,12 +174,10 @@ def _prefetch_next_rows(tiling: Tiling, block: Axis) -> None:
             loops.stage.prefetch(Tensor(matrix), block)
 
 
-def _attach_producers(loops: StageLoops, task: Axis, repeats: int, parts: int) -> None:
-    """Let each task compute its own part of an element-wise operand, such as a padded image.
-
-    The tasks divide the operand into `parts` parts, and `repeats` tasks need each of them.
-    """
-    context = loops.context
+def attach_producers(loops: StageLoops, nest: TileNest) -> None:
+    """Let each task compute its own part of an element-wise operand, such as a padded image."""
+    # The tasks divide the operand into `parts` parts, and `repeats` tasks need each of them.
+    context, repeats, parts = loops.context, nest.column_tasks, nest.row_tasks
     for number in loops.private_producers():
         producer = context.definition(number)
         reads = [read for read in loops.reads if read.buffer in producer.outputs]
@@ -176,5 +191,5 @@ def _attach_producers(loops: StageLoops, task: Axis, repeats: int, parts: int) -
         fits = producer.outputs[0].bytes / parts <= room
         pays = fits and overhead < _ATTACH_BY_DEFAULT
         if overhead < _ATTACH_AT_MOST and context.knob(number, "attach", [False, True], pays):
-            context.stage(number).compute_at(loops.stage, task)
+            context.stage(number).compute_at(loops.stage, nest.task)
             schedule_elementwise(StageLoops(context, number))

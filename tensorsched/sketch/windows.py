@@ -13,7 +13,8 @@ stays a reduction, since a register tile reuses its loads across those.
 
 import math
 
-from tensorsched.ir.expr import Var
+from tensorsched.ir import index
+from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.lowering import costs
@@ -25,6 +26,8 @@ from tensorsched.sketch.context import Context
 _USUAL_OPERATIONS, _MOST_OPERATIONS = 260, 700
 # A smaller stage has too few vectors to repay the longer code.
 _LEAST_RESULTS = 256
+# A block of this many terms fills a vector by itself.
+_LEAST_BLOCK = 16
 
 
 def expand_windows(context: Context) -> None:
@@ -45,7 +48,18 @@ def expand_windows(context: Context) -> None:
 def _is_window(stage: Definition, terms: int) -> bool:
     indices = [x for read in reads_in(stage.expressions) for x in read.indices]
     sliding = (x for x in indices if not x.vars.isdisjoint(stage.reduce_axes))
-    return terms <= MOST_CHANNELS or any(not x.vars.isdisjoint(stage.axes) for x in sliding)
+    windows = (x for x in sliding if not x.vars.isdisjoint(stage.axes))
+    return terms <= MOST_CHANNELS or not all(_is_block(x, stage) for x in windows)
+
+
+def _is_block(position: Expr, stage: Definition) -> bool:
+    """Whether an index is like `b * 32 + k`, with long runs of terms that do not overlap.
+
+    Where two terms share a byte, it is like `b * 16 + k // 2`.
+    """
+    terms = math.prod(axis.extent for axis in stage.reduce_axes if axis in position.vars)
+    steps = (index.stride(position, axis) for axis in position.vars.intersection(stage.axes))
+    return terms >= _LEAST_BLOCK and all(abs(step or 0) * 2 >= terms for step in steps)
 
 
 def _reuses_loads(stage: Definition) -> bool:

@@ -19,11 +19,15 @@ from tensorsched.target import Target, resolve_target
 # The second adds the int8 and bfloat16 dot products.
 AVX512_TARGETS = {"cpu:x86-64-v4": 3, "cpu:znver4": 2}
 
-_DOT_PRODUCT = re.compile(r"<(\d+) x \w+> @llvm\.(x86\.[\w.]*(pmadd|vpdpbusd|dpbf16ps)[\w.]*)")
+_DOT_PRODUCT = re.compile(
+    r"<(\d+) x \w+> @llvm\.(x86\.avx512\w*\.(pmaddubs|pmaddw|vpdpbusd|dpbf16ps)[\w.]*)"
+)
+_PERMUTE = re.compile(r"(<(\d+) x (i\d+)>) @llvm\.(x86\.avx512\.permvar[\w.]*)")
 # LLVM cannot split an intrinsic, so each is written out. These are the type of its totals, the type
 # of its operands, how each of the two is widened, and how many products go into a lane.
 _MEANINGS = {
-    "pmadd": ("i32", "i16", ("sext", "sext"), 2),
+    "pmaddubs": ("i32", "i8", ("zext", "sext"), 2),
+    "pmaddw": ("i32", "i16", ("sext", "sext"), 2),
     "vpdpbusd": ("i32", "i8", ("zext", "sext"), 4),
     "dpbf16ps": ("float", "i16", ("zext", "zext"), 2),
 }
@@ -63,7 +67,26 @@ def _portable(llvm_ir):
     for lanes, name, meaning in sorted(set(_DOT_PRODUCT.findall(llvm_ir))):
         llvm_ir = llvm_ir.replace(f"@llvm.{name}(", f"@{name}(")
         llvm_ir += _dot_product(name, int(lanes), meaning)
+    for vector, lanes, bits, name in sorted(set(_PERMUTE.findall(llvm_ir))):
+        llvm_ir = llvm_ir.replace(f"@llvm.{name}(", f"@{name}(")
+        llvm_ir += _permute(name, vector, int(lanes), bits)
     return llvm_ir
+
+
+def _permute(name, vector, lanes, element):
+    """A function that picks lanes of its first operand by the low bits of its second."""
+    lines = [f"%low = and {vector} %picks, splat ({element} {lanes - 1})"]
+    for n in range(lanes):
+        before = f"%result{n - 1}" if n else "poison"
+        lines += [
+            f"%pick{n} = extractelement {vector} %low, i32 {n}",
+            f"%lane{n} = extractelement {vector} %x, {element} %pick{n}",
+            f"%result{n} = insertelement {vector} {before}, {element} %lane{n}, i32 {n}",
+        ]
+    body = "\n".join([*lines, f"ret {vector} %result{lanes - 1}"])
+    return (
+        f"\ndefine internal {vector} @{name}({vector} %x, {vector} %picks) noinline {{\n{body}\n}}"
+    )
 
 
 def _dot_product(name, lanes, meaning):
@@ -82,7 +105,7 @@ def _dot_product(name, lanes, meaning):
             f"%wide_{each} = bitcast {integers} %bits_{each} to {products}",
         ]
     lines.append(f"%products = {multiply} {products} %wide_a, %wide_b")
-    if meaning == "pmadd":  # It alone takes no totals.
+    if meaning.startswith("pmadd"):  # These take no totals.
         lines.append(f"%sum0 = freeze {totals} zeroinitializer")
     else:
         parameters.insert(0, f"{totals} %sum0")
@@ -93,5 +116,12 @@ def _dot_product(name, lanes, meaning):
             f"<{lanes} x i32> <{picks}>",
             f"%sum{n + 1} = {add} {totals} %sum{n}, %term{n}",
         ]
-    body = "\n".join([*lines, f"ret {totals} %sum{group}"])
+    result = f"%sum{group}"
+    if meaning == "pmaddubs":  # It saturates.
+        for name, end in ("smin", 32767), ("smax", -32768):
+            arguments = f"{totals} {result}, {totals} splat (i32 {end})"
+            lines.append(f"{(result := f'%{name}')} = call {totals} @llvm.{name}({arguments})")
+        lines.append(f"%words = trunc {totals} {result} to <{lanes} x i16>")
+        totals, result = f"<{lanes} x i16>", "%words"
+    body = "\n".join([*lines, f"ret {totals} {result}"])
     return f"\ndefine internal {totals} @{name}({', '.join(parameters)}) noinline {{\n{body}\n}}"

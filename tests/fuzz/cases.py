@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorsched.target import resolve_target
 from tests.export.toolchain import CHIPS, HOST
-from tests.fuzz import sized, updates
+from tests.fuzz import quantized, sized, updates
 from tests.fuzz.avx512 import AVX512_TARGETS
 from tests.fuzz.bound import BoundSteps
 from tests.fuzz.families import FAMILIES, narrow_product
@@ -25,9 +25,10 @@ KINDS = {"random": 10, "shaped": 4, "sketch": 6, "huge": 1}
 GPU_KINDS = {"bound": 3, "gpu-sketch": 1}
 SIZED_KINDS = {"sized": 3, "sized-sketch": 1}
 UPDATE_KINDS = {"updates": 3, "updates-sketch": 1}
+QUANTIZED_KINDS = {"quantized": 1, "quantized-sketch": 2}
 ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10, "avx512": 10} | SIZED_KINDS
-ALL_KINDS |= UPDATE_KINDS
-SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch", "updates-sketch")
+ALL_KINDS |= UPDATE_KINDS | QUANTIZED_KINDS
+SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch", "updates-sketch", "quantized-sketch")
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
 # An export is called from C: mostly for the other architecture, and then under qemu.
@@ -52,11 +53,12 @@ def make_case(dice, kind, percent_optimized=100):
     `GPU_KINDS` are the same for a GPU, and an "exported" case is any that is checked on a CPU.
     So is an "avx512" case, with fixed shapes, whose vectors LLVM splits for this machine. The
     `SIZED_KINDS` have symbolic sizes, and each kernel is called with several. The
-    `UPDATE_KINDS` have updates, and a third of them sizes too.
+    `UPDATE_KINDS` have updates, and a third of them sizes too. So do the `QUANTIZED_KINDS`,
+    which are products of narrow operands.
     """
     script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
     if way := kind if kind in _OWN_TARGETS else None:
-        kinds = {x: KINDS[x] for x in KINDS if x != "huge"}
+        kinds = {x: KINDS[x] for x in KINDS if x != "huge"} | QUANTIZED_KINDS
         kind = dice.weighted(kinds | SIZED_KINDS if way == "exported" else kinds)
         targets = _OWN_TARGETS[way]
     target = dice.weighted(targets)
@@ -70,10 +72,12 @@ def make_case(dice, kind, percent_optimized=100):
 def _write(script, kind, target, optimized, way, tried):
     dice, exact = script.dice, True
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
-    has_sizes = kind in SIZED_KINDS or (kind in UPDATE_KINDS and dice.chance(33))
+    has_sizes = kind in SIZED_KINDS or (kind in UPDATE_KINDS | QUANTIZED_KINDS and dice.chance(33))
     sizes = sized.declare_sizes(script) if has_sizes else []
     if kind in UPDATE_KINDS:
         exact = updates.random_program(script, sizes)
+    elif kind in QUANTIZED_KINDS:
+        exact = quantized.product(script, sizes)
     elif sizes:
         exact = dice.weighted(sized.PROGRAMS)(script, sizes)
     elif kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
@@ -86,7 +90,7 @@ def _write(script, kind, target, optimized, way, tried):
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
     if kind in SKETCHED:
         tried.append(("sketch point", True))
-        keeps_target = kind in GPU_KINDS or way == "avx512"
+        keeps_target = kind in GPU_KINDS or way == "avx512" or (way and kind in QUANTIZED_KINDS)
         meant = target if keeps_target else dice.pick((target, target, *TARGETS))
         divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"

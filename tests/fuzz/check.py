@@ -73,6 +73,10 @@ def _pairs_instruction():
 PAIRS = _pairs_instruction()
 
 
+# With this bound, most arrays of bytes hold only the ends of their type's range.
+AT_THE_ENDS = 255
+
+
 def random_array(shape, dtype, bound, seed, special=False):
     """Whole numbers up to `bound` in size; with `special`, floats get a NaN or an infinity."""
     rng = np.random.default_rng(seed)
@@ -81,6 +85,8 @@ def random_array(shape, dtype, bound, seed, special=False):
     if "int" in dtype:
         info = np.iinfo(dtype)
         ends = max(-bound, info.min), min(bound, info.max)
+        if bound == AT_THE_ENDS and (choices := [ends, ends[:1], ends[1:], ()][rng.integers(4)]):
+            return np.asarray(rng.choice(choices, shape), dtype)
         return np.asarray(rng.integers(*ends, shape, dtype, endpoint=True))
     array = np.asarray(rng.integers(-bound, bound + 1, shape)).astype(dtype)
     if special and array.size:

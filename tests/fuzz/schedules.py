@@ -11,6 +11,7 @@ from tensorsched.language.sizes import extent_of
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule.custom_instruction import operands_in, runs_on
 from tensorsched.schedule.instruction_set import built_in
+from tensorsched.schedule.operands import STORED_TYPES, find_part
 from tensorsched.schedule.regions import infer
 from tests.fuzz.check import PAIRS
 from tests.fuzz.script import LineFailed
@@ -24,7 +25,7 @@ SINK = "t.reorder(*(each for each in t.loops if each not in both), *both)"
 PRIMITIVES = (
     *("split", "tile", "fuse", "reorder", "vectorize", "unroll", "parallel", "tensorize"),
     *("prefetch", "stream", "inline", "compute_at", "store_at", "compute_root"),
-    *("cache_read", "cache_write", "rfactor", "expand"),
+    *("cache_read", "cache_operand", "cache_write", "rfactor", "expand"),
 )
 _MULTIPLYING = ("inline", "compute_at", "compute_root", "unroll", "vectorize", "tensorize")
 _MULTIPLYING += ("expand",)
@@ -75,6 +76,7 @@ class Steps:
         dice = self.dice
         return [
             *[("inline", 20), ("cache_write", 10 * growing), ("cache_read", 14 * growing)],
+            *[("cache_operand", 30 * growing)] * 2,
             *[("compute_at", 70), ("store_at", 60), ("tensorize", 50), ("registers", 15)],
             ("tile", 15),
             *[(dice.pick(("split", "split", "fuse", "reorder")), 55) for _ in range(3)],
@@ -284,6 +286,27 @@ class Steps:
             at = dice.below(len(stage.axes) + len(stage.reduce_axes))
             return f"{call}, readers=[(*t.axes, *t.reduce_axes)[{at}]])"
         return f"{call}, readers=[t])" if dice.chance(70) else f"{call})"
+
+    def cache_operand(self, stage):
+        dice, definition = self.dice, stage._plan.definition
+        if not stage.inputs or not (self.wild or definition.reduction):
+            return None
+        numbers = dice.shuffled(range(len(stage.inputs)))[: dice.pick((1, 1, 2))]
+        arrays = [stage.inputs[n]._array for n in numbers]
+        types = dice.shuffled([None, "uint4", "uint4", "int8", "uint8", "int16", "float16"])
+        parts = ((x, find_part(definition, arrays, STORED_TYPES.get(x))) for x in types)
+        dtype, part = next(((x, part) for x, part in parts if part), (types[0], None))
+        call = f"s.cache_operand(t, [t.inputs[n] for n in {numbers}], dtype={dtype!r}"
+        if part is None or not part.axes:
+            return f"{call})" if self.wild else None
+        if not self._is_new(part.array.name) or not self._is_new(f"{stage.name}.excess"):
+            return None
+        axes, n = [f"i{n}" for n in range(len(part.axes))], dice.pick(FACTORS)
+        cut, *digits = dice.shuffled(axes)
+        word = dice.pick((2, 4, 8)) if dtype == "uint4" else 1
+        digits = dice.shuffled([*digits, f"{cut} // {n * word}", f"{cut} % {n}"])
+        digits += [f"{cut} // {n} % {word}"] * (word > 1)
+        return f"{call}, layout=lambda {', '.join(axes)}: ({', '.join(digits)}))"
 
     def cache_write(self, stage):
         return "s.cache_write(t)" if self._is_new(f"{stage.name}.local") else None

@@ -33,7 +33,15 @@ def product(instruction):
     """Ragged in both of the instruction's loops, with the operands the other way round."""
     _, left, right, _ = instruction.name.split(".")
     A, B = ts.placeholder((3, 23), right, name="A"), ts.placeholder((23, 21), left, name="B")
-    C = ts.ops.matmul(A, B, out_dtype="float32" if "float" in left else "int32", name="C")
+    k, total = ts.reduce_axis(23), "float32" if "float" in left else "int32"
+    # The widest weights with which an instruction that saturates is still exact.
+    most = 64 // (instruction.group // 4) if "pmaddubsw" in instruction.name else None
+
+    def element(i, j):
+        a = ts.minimum(ts.maximum(A[i, k], -most), most) if most else A[i, k]
+        return ts.sum(a.astype(total) * B[k, j].astype(total), axis=k)
+
+    C = ts.compute((3, 21), element, name="C")
     return tensorized(scheduled([A, B], C), instruction)
 
 
@@ -49,7 +57,7 @@ def test_a_built_in_instruction_is_selected_on_a_chip_that_has_it(name):
     x = product(instruction)
     assembly = ts.build(x.inputs, x.C, schedule=x.s, target=target.name).source("asm")
     # With VNNI, LLVM joins pmaddwd and the addition after it.
-    assert name.split(".")[0] in assembly.replace("vpdpwssd", "pmaddwd")
+    assert name.split(".")[0].split("_")[0] in assembly.replace("vpdpwssd", "pmaddwd")
 
 
 def test_the_two_loops_must_stay_innermost():

@@ -32,6 +32,10 @@ TRACE = [
     ["prefetch", 0, [1, 4], 1],
 ]
 EXPANDING_TRACE = [["expand", 0], ["inline", 0]]
+OPERAND_TRACE = [
+    ["cache_operand", 0, [1], "uint8", [[0, 8, 0], [1, 1, 0], [0, 1, 8]]],
+    ["cache_operand", 0, [0], "same", [[0, 1, 0], [1, 1, 0]]],
+]
 # For an attention.
 GPU_TRACE = [
     ["inline", 4],
@@ -55,8 +59,10 @@ def layer(rows=5, names="ABCD"):
 
 
 def test_a_stored_trace_of_every_primitive_replays():
-    assert {step[0] for step in TRACE + EXPANDING_TRACE + GPU_TRACE} == set(PRIMITIVES)
-    for trace in TRACE, EXPANDING_TRACE:
+    assert {step[0] for step in TRACE + EXPANDING_TRACE + OPERAND_TRACE + GPU_TRACE} == {
+        *PRIMITIVES
+    }
+    for trace in TRACE, EXPANDING_TRACE, OPERAND_TRACE:
         x = layer()
         x.s = ts.Schedule(x.output, trace=trace)
         assert x.s.trace == trace

@@ -143,7 +143,7 @@ def test_long_sums_stay_accurate(along_rows):
 )
 def test_narrow_products_use_the_targets_instruction(name, dtype, total, instruction):
     product = ops.matmul(*operands((100, 200), (200, 300), dtype=dtype), out_dtype=total)
-    assert "cache_read" in steps(derived(product, chip(name))[0])
+    assert "cache_operand" in steps(derived(product, chip(name))[0])
     used = [step[2] for step in derived(product, chip(name))[0].trace if step[0] == "tensorize"]
     assert [each.partition(".")[0] for each in used] == ([instruction] if instruction else [])
 

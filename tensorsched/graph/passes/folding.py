@@ -11,6 +11,7 @@ from tensorsched.ir.expr import Const, Expr, Read
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.stages import Grid, compute_stage
 from tensorsched.lowering import costs
+from tensorsched.lowering.setup import is_better_inlined
 
 # Folding uses the NumPy evaluator, which is slow. This limit is set by hand.
 _MAX_POINTS = 2**16
@@ -37,9 +38,8 @@ def _folded(stage: Definition) -> Sequence[Array] | None:
 def _is_small(stage: Definition) -> bool:
     if stage.sizes:
         return False
-    # A broadcast costs less as an expression than as an array.
-    grows = stage.outputs[0].size > 2 * sum(array.size for array in stage.inputs) + 1
-    return max(costs.points(stage), stage.outputs[0].size) <= _MAX_POINTS and not grows
+    is_small = max(costs.points(stage), stage.outputs[0].size) <= _MAX_POINTS
+    return is_small and not is_better_inlined(stage)
 
 
 def _literal(node: Expr) -> Expr:
