@@ -1,11 +1,16 @@
 """What an operator's index expressions tell about it, and small ways to change them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
-from tensorsched.language.definition import Array, Definition
+from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.elementwise import Values
+from tensorsched.language.kinds import Reduction
+from tensorsched.language.reductions import monoid_of
+from tensorsched.language.stages import Grid, compute_stage
+from tensorsched.lowering import costs
 
 
 def changed(stage: Definition, rule: Callable[[Expr], Expr]) -> Definition:
@@ -34,6 +39,27 @@ def declared(name: str, shape: Sequence[int], element: Callable[[tuple[Var, ...]
     """Declare an element-wise operator, and give its output."""
     axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(shape))
     return Definition(name, axes, (element(axes),)).with_new_outputs().outputs[0]
+
+
+def stored(name: str, axes: Sequence[Var], element: Expr) -> Read:
+    """`element` as a read of a new operator, which has those of `axes` that it uses."""
+    used = tuple(axis for axis in axes if axis in element.vars)
+    shape = [axis.extent for axis in used]
+    array = declared(
+        name, shape, lambda i: substitute([element], dict(zip(used, i, strict=True)))[0]
+    )
+    return Read(array, used)
+
+
+def reduced(
+    name: str, axes: Sequence[Var], term: Expr, over: Sequence[Var], combine: str = "add"
+) -> Read:
+    """Declare a reduction of `term` with these axes, and give its read at them."""
+    own = {var: Var(var.name, var.extent, origin=var.origin) for var in (*axes, *over)}
+    total, terms = Var("total", dtype=term.dtype), substitute([term], own)
+    kind = Reduction(monoid_of(combine, term.dtype), tuple(own[x] for x in over), terms, (total,))
+    stage = Definition(name, tuple(own[x] for x in axes), (total,), kind=kind)
+    return Read(stage.with_new_outputs().outputs[0], tuple(axes))
 
 
 def array_of(read: Read) -> Array:
@@ -80,3 +106,40 @@ def factors_of(stage: Definition) -> tuple[Read, Read] | None:
         return None
     left, right = term.args
     return (left, right) if isinstance(left, Read) and isinstance(right, Read) else None
+
+
+def operands_of(stage: Definition) -> tuple[Read, Read] | None:
+    """As `factors_of`, but each read may be converted first, as integers and 16-bit floats are."""
+    if not is_sum(stage) or not is_op(term := stage.expressions[0], "mul"):
+        return None
+    left, right = (x.args[0] if is_op(x, "cast") else x for x in term.args)
+    return (left, right) if isinstance(left, Read) and isinstance(right, Read) else None
+
+
+def values_of(expr: Expr, axes: Sequence[Var], most: int) -> Values | None:
+    """An expression of constants, with a dimension for each of `axes`, which is 1 if unused.
+
+    None if it depends on anything else, or if it or an operator behind it has over `most` points.
+    """
+    used = [axis for axis in axes if axis in expr.vars]
+    if expr.sizes or not expr.vars <= set(axes) or math.prod(x.extent for x in used) > most:
+        return None
+    last = array_of(stored("values", used, expr))
+    memory: dict[Buffer, Values] = {}
+    pending, order = [last], []
+    while pending:  # It stops at the first operator that rules the expression out.
+        array = pending.pop()
+        if (stage := array.producer) is None:
+            if array.data is None:
+                return None
+            memory[array] = array.data
+        elif stage not in order:
+            if stage.sizes or can_fault(stage) or costs.points(stage) > most:
+                return None
+            order.append(stage)
+            pending += stage.inputs
+    for stage in definitions_of([last]):
+        memory.update(
+            zip(stage.outputs, compute_stage(stage, Grid.over(stage.axes), memory), strict=True)
+        )
+    return memory[last].reshape([axis.extent if axis in expr.vars else 1 for axis in axes])

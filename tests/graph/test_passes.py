@@ -157,7 +157,7 @@ def test_a_pattern_tells_literals_apart(normal):
 def test_bad_passes_are_named(normal):
     with pytest.raises(ts.ComputeError, match=r"in the pass 'cut'.*keep each operator's shape"):
         ts.jit(np.exp, passes={"cut": lambda op: op.output[1:]})(normal(4))
-    with pytest.raises(ts.Error, match=r"'fuse': False.*any of: constant_folding"):
+    with pytest.raises(ts.Error, match=r"'fuse': False.*any of: .*constant_folding"):
         ts.jit(np.exp, passes={"fuse": False})
 
 
@@ -172,8 +172,8 @@ def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path, normal):
     monkeypatch.setenv("TENSORSCHED_DUMP", str(tmp_path))
     ts.jit(lambda x: x * 1 + 2, passes={"my/own": lambda op: None}).graph(normal(4))
     texts = {path.name: path.read_text() for path in tmp_path.glob("*/*")}
-    assert len(texts) == 11 and "multiply" in texts["01-my_own.txt"]
-    assert "multiply" not in texts["03-simplify.txt"]
+    assert len(texts) == 13 and "multiply" in texts["01-my_own.txt"]
+    assert "multiply" not in texts["05-simplify.txt"]
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from tensorsched.errors import Error
 from tensorsched.frontends.onnx.messages import pb
-from tensorsched.frontends.onnx.values import SMALL, Known, Unsupported, numpy_type
+from tensorsched.frontends.onnx.sub_byte import SubByte, sub_byte_type, unpacked
+from tensorsched.frontends.onnx.values import SMALL, Known, Unsupported, numpy_type, type_name
 from tensorsched.frontends.onnx.wire import without_weights
 from tensorsched.runtime.mapped import Snapshot, snapshot
 
@@ -84,21 +85,27 @@ class Files:
                 "again. For a text format, pass what onnx.load gives."
             ) from None
 
-    def array(self, tensor: Any) -> Known:
+    def array(self, tensor: Any) -> Known | SubByte:
         """Of a TensorProto."""
         if hasattr(tensor, "indices"):
             raise Unsupported("sparse tensors are not supported")
-        dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
+        kind, shape = sub_byte_type(tensor.data_type), tuple(tensor.dims)
+        dtype = np.dtype(np.uint8) if kind else numpy_type(tensor.data_type)
+        count = -(-math.prod(shape) * kind.bits // 8) if kind else math.prod(shape)
         try:
             if min(shape, default=0) < 0:
                 raise ValueError("a size is negative")
             if tensor.data_location == tensor.EXTERNAL:
-                return self._external(tensor, dtype, math.prod(shape)).reshape(shape)
-            return np.frombuffer(tensor.raw_data or _listed(tensor, dtype), dtype).reshape(shape)
+                flat = self._external(tensor, dtype, count)
+            else:
+                flat = np.frombuffer(tensor.raw_data or _listed(tensor, dtype), dtype)
+            if kind:
+                return unpacked(flat.reshape(count), shape, kind, tensor.name or "constant")
+            return flat.reshape(shape)
         except ValueError as error:
             raise Error(
-                f"the data of the tensor {tensor.name!r} is not {dtype} of shape {shape}: {error}. "
-                "Export the model again."
+                f"the data of the tensor {tensor.name!r} is not {type_name(tensor.data_type)} of "
+                f"shape {shape}: {error}. Export the model again."
             ) from None
 
     def _external(self, tensor: pb.TensorProto, dtype: np.dtype[np.generic], count: int) -> Known:

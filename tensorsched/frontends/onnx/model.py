@@ -18,7 +18,7 @@ from tensorsched.frontends.captures import Digests
 from tensorsched.frontends.generalization import Names, Place, Shapes, without_extents
 from tensorsched.frontends.jit import Jitted, Signature
 from tensorsched.frontends.numpy.variables import fresh, variable
-from tensorsched.frontends.onnx import limits
+from tensorsched.frontends.onnx import limits, sub_byte
 from tensorsched.frontends.onnx.files import Files
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.operators.random import call_key
@@ -87,6 +87,9 @@ class _ModelFunction:
         values = {name: x.array if type(x) is _Fixed else x for name, x in given.items()}
         refuse_misfits(self._ports, values)
         operands = {name: _operand(x) for name, x in values.items()}
+        for name in values:
+            if kind := sub_byte.TYPES.get(self._ports[name].dtype or ""):
+                operands[name] = sub_byte.SubByte(operands[name], kind)
         if self._ports.get(_KEY.name) is _KEY and _KEY.name not in operands:
             raise Error(
                 f"the model draws random numbers. In a jitted function, give it {_KEY.name}=."
@@ -132,10 +135,19 @@ class Model(Jitted):
         self._ports |= {_KEY.name: _KEY} if reader.needs_key else {}
         self.inputs = tuple(self._ports[name] for name in self._program.inputs)
         self._fixed = frozenset[str]()
+        self._has_sub_byte_outputs = any(port.dtype in sub_byte.TYPES for port in self.outputs)
         self._model = _ModelFunction(self._ports, self._program, options.target)
         super().__init__(self._model, (), options)
         self._names = list(self._program.inputs)
         self.__name__ = self.__qualname__ = proto.graph.name or "model"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = super().__call__(*args, **kwargs)
+        if not self._has_sub_byte_outputs:
+            return found
+        if len(self.outputs) == 1:
+            return sub_byte.as_declared(found, self.outputs[0].dtype)
+        return tuple(map(sub_byte.as_declared, found, (port.dtype for port in self.outputs)))
 
     def __repr__(self) -> str:
         inputs, outputs = ([x.name for x in ports] for ports in (self.inputs, self.outputs))
@@ -231,4 +243,4 @@ def _operand(value: Data) -> Data:
 def _result(value: Data) -> Data:
     if isinstance(value, list):
         return [*map(_result, value)]
-    return None if value is None else fresh(variable(value)).as_array()
+    return None if value is None else fresh(variable(sub_byte.held(value))).as_array()

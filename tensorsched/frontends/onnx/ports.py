@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorsched.frontends.onnx import sub_byte
 from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of, numpy_type
 from tensorsched.ir.types import ELEMENT_TYPES
@@ -39,7 +40,9 @@ def port_of(info: pb.ValueInfoProto) -> Port:
         else each.dim_param or None
         for each in tensor.shape.dim
     )
-    dtype = numpy_type(tensor.elem_type).name if tensor.elem_type else None
+    code = tensor.elem_type
+    is_plain = not is_optional and not is_sequence
+    dtype = ((is_plain and sub_byte.sub_byte_type(code)) or numpy_type(code)).name if code else None
     shape = sizes if tensor.HasField("shape") else None
     return Port(info.name, dtype, shape, is_sequence, is_optional)
 
@@ -48,6 +51,10 @@ def converted(value: Any, port: Port) -> Any:
     """Python's numbers and lists of them take the declared type. Arrays keep their own."""
     if port.is_sequence and isinstance(value, list | tuple):
         return [converted(each, port._replace(is_sequence=False)) for each in value]
+    if kind := sub_byte.TYPES.get(port.dtype or ""):
+        is_narrow = isinstance(value, np.ndarray | np.generic) and value.dtype.name == kind.name
+        held = port._replace(dtype=kind.holder.name)
+        return value.astype(kind.holder) if is_narrow else converted(value, held)
     if not isinstance(value, int | float | list | tuple) or isinstance(value, np.generic):
         return value
     try:
@@ -70,8 +77,9 @@ def refuse_misfits(ports: Mapping[str, Port], values: Mapping[str, Data]) -> Non
         if not isinstance(items, list) or not all(hasattr(each, "ndim") for each in items):
             wanted = "a list of arrays" if port.is_sequence else "an array"
             raise TypeError(f"input {name!r} must be {wanted}, got {type(value).__name__}")
+        kind = sub_byte.TYPES.get(port.dtype or "")
         for each in items:
-            if port.dtype not in (None, dtype_of(each).name):
+            if (kind.holder.name if kind else port.dtype) not in (None, dtype_of(each).name):
                 raise TypeError(
                     f"input {name!r} must be {port.dtype}, got {each.dtype}. Use .astype() first"
                 )

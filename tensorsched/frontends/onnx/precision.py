@@ -53,19 +53,29 @@ _EXACT = """
     Shape Size EyeLike BitCast Range MelWeightMatrix QuantizeLinear DequantizeLinear QLinearMatMul
     If Loop Scan Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceInsert
     SequenceMap SplitToSequence Attention ai.onnx.preview.FlexAttention
+    .QuantizeLinear .DequantizeLinear .MultiHeadAttention .GroupQueryAttention
 """
 _MOVING = """
     Identity Dropout Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Pad
     Trilu DepthToSpace SpaceToDepth ReverseSequence Gather GatherElements GatherND Compress OneHot
     Scatter ScatterElements ScatterND TensorScatter
 """
+_PROMOTING = """
+    Add Sub Mul Div Sum Max Min PRelu Where
+    .MatMulNBits .MatMulBnb4 .GatherBlockQuantized .EmbedLayerNormalization .RotaryEmbedding
+"""
+_PRODUCTS = """
+    MatMul Gemm Einsum Conv ConvTranspose DeformConv RNN GRU LSTM
+    .Attention .FusedMatMul .TransposeMatMul .FusedGemm .FusedConv .GemmFastGelu .NhwcConv
+"""
+# A leading dot stands for ONNX Runtime's own domain.
 _HANDLINGS = {
-    name: handling
+    f"com.microsoft{name}" if name[0] == "." else name: handling
     for handling, names in {
         Handling.EXACT: _EXACT,
         Handling.MOVING: _MOVING,
-        Handling.PROMOTING: "Add Sub Mul Div Sum Max Min PRelu Where",
-        Handling.PRODUCT: "MatMul Gemm Einsum Conv ConvTranspose DeformConv RNN GRU LSTM",
+        Handling.PROMOTING: _PROMOTING,
+        Handling.PRODUCT: _PRODUCTS,
         Handling.CAST: "Cast CastLike",
     }.items()
     for name in names.split()
@@ -145,7 +155,7 @@ def _calculates_wide(
 def _after_cast(source: Data, result: Data, handling: Handling) -> Data:
     """`result` is the cast of the rounded source. A cast to a wide float skips that rounding."""
     wide = source.wide if isinstance(source, Unrounded) else source
-    if not is_float(result) or not _is_float32(wide):
+    if not _is_array(result) or not is_float(result) or not _is_float32(wide):
         return result
     if dtype_of(result).itemsize > 2:
         return result if wide is source else cast(wide, dtype_of(result))

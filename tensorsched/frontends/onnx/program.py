@@ -13,9 +13,10 @@ import numpy as np
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.variables import variable
-from tensorsched.frontends.onnx import limits, precision
+from tensorsched.frontends.onnx import limits, precision, sub_byte
 from tensorsched.frontends.onnx.precision import Handling, Unrounded, rounded
 from tensorsched.frontends.onnx.shape_arithmetic import elements_of, is_table, table_of
+from tensorsched.frontends.onnx.sub_byte import SubByte
 from tensorsched.frontends.onnx.values import SMALL, Data, Unsupported, is_constant, is_small, known
 from tensorsched.graph.devices import requested
 from tensorsched.ir.printer import quote
@@ -102,6 +103,8 @@ class Body:
 
 def _read(scope: Scope, name: str) -> Data:
     value = scope[name]
+    if isinstance(value, SubByte) and isinstance(value.held, Tensor):
+        return SubByte(variable(value.held), value.type)
     return variable(value) if isinstance(value, Tensor) else value
 
 
@@ -127,20 +130,23 @@ def _results(node: Node, scope: Scope) -> list[Data]:
             results = tuple(map(_written_out, results))
         return [_settled(each, is_known and not node.has_body) for each in results]
 
-    constants = [name in node.constant_inputs for name in node.inputs]
+    def typed(given: Sequence[Data]) -> list[Data]:
+        constants = [name in node.constant_inputs for name in node.inputs]
+        return precision.applied(call, given, node.operator, node.handling, constants)
+
     gathered = notes.get()
     around = gathered.label
     gathered.label = around if node.is_standard else quote(node.name)
     try:
         with np.errstate(all="ignore"):
-            return precision.applied(call, operands, node.operator, node.handling, constants)
+            return sub_byte.applied(typed, operands, node.operator, node.handling)
     except ComputeError as error:
         error.args = (f"{node}: {error}",)
         raise
     except MemoryError as error:
         raise ComputeError(f"{node} needs more memory than there is: {error}") from error
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        given = ", ".join(_described(rounded(x)) for x in operands)
+        given = ", ".join(_described(sub_byte.held(rounded(x))) for x in operands)
         raise ComputeError(f"{node} cannot take ({given}) with its attributes: {error}") from error
     finally:
         gathered.label = around
@@ -156,7 +162,7 @@ def _settled(result: Data, is_known: bool) -> Data:
     if isinstance(result, Tensor):
         is_fixed = is_known and is_small(result.shape) and is_constant(result)
         return known(result, "a constant") if is_fixed else result
-    if result is None or isinstance(result, list | Unrounded):
+    if result is None or isinstance(result, list | Unrounded | SubByte):
         return result
     array = np.asarray(result)
     return array if array.size <= SMALL else variable(array)

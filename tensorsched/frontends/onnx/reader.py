@@ -18,6 +18,7 @@ from tensorsched.frontends.onnx.messages import pb
 from tensorsched.frontends.onnx.operators import REFUSED, Translation, random, translation
 from tensorsched.frontends.onnx.precision import Handling, handling_of, rounded
 from tensorsched.frontends.onnx.program import Node, NodeGraph
+from tensorsched.frontends.onnx.sub_byte import SubByte, sub_byte_type
 from tensorsched.frontends.onnx.values import SMALL, Data, Known, Unsupported, numpy_type
 from tensorsched.language.tensor import borrowed_constant
 
@@ -27,10 +28,6 @@ _PLAIN_ATTRIBUTES: dict[int, str] = {
     **{pb.AttributeProto.INT: "i", pb.AttributeProto.INTS: "ints"},
 }
 _NODES_SHOWN = 5
-_FROM_ONNX_RUNTIME = (
-    "\nONNX Runtime's tools write the com.microsoft operators. Take the model from before they "
-    "optimised it, and quantise it with quant_format=QDQ or op_types_to_quantize=['MatMul']."
-)
 
 
 @dataclass(frozen=True)
@@ -72,12 +69,9 @@ class Reader:
             for what, users in self.refusals.items()
         ]
         if lines:
-            is_runtimes = any(what.startswith("com.microsoft.") for what in self.refusals)
             raise Unsupported(
                 f"the model uses what tensorsched cannot compile:{''.join(lines)}\nExport it "
                 "without these, or cut them off with onnx.utils.extract_model."
-                + _FROM_ONNX_RUNTIME
-                * is_runtimes
             )
         return program
 
@@ -146,7 +140,8 @@ class Reader:
         found = _translation(proto, place.opsets)
         attributes = {each.name: self._attribute(each, inside) for each in proto.attribute}
         for code in filter(None, map(attributes.get, _TYPE_ATTRIBUTES)):
-            numpy_type(code)
+            if not (sub_byte_type(code) and proto.op_type in ("Cast", "QuantizeLinear")):
+                numpy_type(code)
         if found and not found.is_partial:
             return node(handling, found.function, found.arguments(inputs, outputs, attributes))
         if any(isinstance(each, NodeGraph) for each in attributes.values()):
@@ -186,7 +181,7 @@ class Reader:
             raise Unsupported(f"the type of the attribute {proto.name!r} is not supported")
         return proto.s.decode(errors="replace")
 
-    def _literal(self, proto: pb.NodeProto, place: _Place) -> Known:
+    def _literal(self, proto: pb.NodeProto, place: _Place) -> Known | SubByte:
         kinds = {
             "value": None,
             "sparse_value": None,
@@ -196,7 +191,8 @@ class Reader:
         names = [each.name.removesuffix("s") for each in proto.attribute]
         if len(names) != 1 or names[0] not in kinds:
             raise Unsupported("it must hold one tensor of numbers")
-        return np.asarray(self._attribute(proto.attribute[0], place), kinds[names[0]])
+        value = self._attribute(proto.attribute[0], place)
+        return value if isinstance(value, SubByte) else np.asarray(value, kinds[names[0]])
 
 
 def _translation(proto: pb.NodeProto, opsets: Mapping[str, int]) -> Translation | None:
@@ -206,6 +202,10 @@ def _translation(proto: pb.NodeProto, opsets: Mapping[str, int]) -> Translation 
     is_usual = not domain and limits.OLDEST_OPSET <= opset <= limits.NEWEST_OPSET
     if is_usual and (found := translation(name, opset)):
         return found
+    if domain == "com.microsoft":  # All of its operators have one version.
+        if found := translation(name, 1):
+            return found
+        raise Unsupported("no translation")
     from tensorsched.frontends.onnx import standard
 
     schema = standard.schema_of(domain, proto.op_type, opset)
@@ -252,8 +252,10 @@ def _fill(nodes: Iterable[pb.NodeProto], values: Mapping[str, pb.AttributeProto]
                 del node.attribute[n]
 
 
-def _constant(array: Known, name: str) -> Data:
-    return array if array.size <= SMALL else borrowed_constant(array, name=name or "constant")
+def _constant(array: Known | SubByte, name: str) -> Data:
+    if isinstance(array, SubByte) or array.size <= SMALL:
+        return array
+    return borrowed_constant(array, name=name or "constant")
 
 
 def _refuse_unknown(names: Iterable[str], defined: Mapping[str, bool], reader: str) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
+from onnx import FunctionProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 from tensorsched.frontends.onnx.limits import OLDEST_OPSET
+from tensorsched.frontends.onnx.sub_byte import SubByte
 from tensorsched.frontends.onnx.values import Data, Unsupported, dtype_of
 from tensorsched.language.sizes import is_number
 
@@ -48,5 +49,8 @@ def definition(schema: Any, opset: int, call: NodeProto, operands: Sequence[Data
 def _type(operand: Data) -> TypeProto:
     if operand is None:
         return TypeProto()
-    code = helper.np_dtype_to_tensor_dtype(dtype_of(operand))
+    if isinstance(operand, SubByte):
+        code, operand = TensorProto.DataType.Value(operand.type.name.upper()), operand.held
+    else:
+        code = helper.np_dtype_to_tensor_dtype(dtype_of(operand))
     return helper.make_tensor_type_proto(code, [n if is_number(n) else None for n in operand.shape])

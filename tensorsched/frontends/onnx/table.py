@@ -4,7 +4,7 @@ from onnx import defs
 
 from tensorsched.frontends.onnx import standard
 from tensorsched.frontends.onnx.limits import NEWEST_OPSET, OLDEST_OPSET
-from tensorsched.frontends.onnx.operators import REFUSED, translation
+from tensorsched.frontends.onnx.operators import REFUSED, TRANSLATIONS, translation
 from tensorsched.frontends.onnx.values import Unsupported
 
 _HEAD = """\
@@ -12,12 +12,24 @@ _HEAD = """\
 
 What [`ts.from_onnx`](onnx.md) does with each operator of the standard's main domain. An expanded
 operator is compiled from the standard's definition of it by other operators. Of other domains,
-only `ai.onnx.preview.FlexAttention` is supported.
+only `ai.onnx.preview.FlexAttention` and [ONNX Runtime's operators](#onnx-runtimes-operators) are
+supported.
 
 This page is the output of `python -m tensorsched.frontends.onnx.table`.
 
 | Operator | Opsets | How | Notes |
 |---|---|---|---|
+"""
+
+
+_RUNTIMES_HEAD = """
+## ONNX Runtime's operators
+
+Its quantisers and optimisers write these. All are in the domain `com.microsoft`, except
+`SimplifiedLayerNormalization`, which it puts in the main one.
+
+| Operator | Notes |
+|---|---|
 """
 
 
@@ -42,7 +54,12 @@ def _row(name: str) -> str:
 
 def page() -> str:
     names = sorted({each.name for each in defs.get_all_schemas() if not each.domain})
-    return _HEAD + "".join(map(_row, names))
+    others = sorted(
+        f"| {name.removeprefix('com.microsoft.')} | {found[0].note} |\n"
+        for name, found in TRANSLATIONS.items()
+        if name.startswith("com.microsoft.") or name == "SimplifiedLayerNormalization"
+    )
+    return "".join([_HEAD, *map(_row, names), _RUNTIMES_HEAD, *others])
 
 
 if __name__ == "__main__":

@@ -11,9 +11,11 @@ from tensorsched.graph.passes.batch_norm import fold_batch_norm
 from tensorsched.graph.passes.custom import UserPass, run_user_pass
 from tensorsched.graph.passes.folding import fold_constants
 from tensorsched.graph.passes.groups import split_groups
+from tensorsched.graph.passes.integer_products import use_integer_products
 from tensorsched.graph.passes.layout import choose_layouts
 from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
+from tensorsched.graph.passes.requantize import fold_scales
 from tensorsched.graph.passes.siblings import merge_reductions
 from tensorsched.graph.passes.winograd import use_winograd
 
@@ -22,6 +24,8 @@ Switches = Mapping[str, bool | UserPass]
 
 FUSION, LAYOUT = "fusion", "layout"
 PASSES: dict[str, Pass] = {
+    "integer_products": use_integer_products,  # Folding would turn small weights into floats.
+    "requantize": fold_scales,
     "constant_folding": fold_constants,
     "simplify": simplify,
     "common_subexpressions": share_subexpressions,

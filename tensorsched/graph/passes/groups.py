@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tensorsched import limits
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import array_of, can_fault, declared, factors_of
+from tensorsched.graph.structure import array_of, can_fault, declared, operands_of
 from tensorsched.ir import index
 from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
@@ -29,7 +29,7 @@ def split_groups(graph: Graph) -> Graph:
 
 
 def _split(stage: Definition) -> Sequence[Array] | None:
-    factors = factors_of(stage)
+    factors = operands_of(stage)
     if not factors or can_fault(stage) or any(len(r.indices) >= limits.RANK for r in factors):
         return None
     for node in postorder(factors):

@@ -20,7 +20,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorsched.graph.ir import Editor, Graph
-from tensorsched.graph.structure import changed, declared, factors_of, is_elementwise
+from tensorsched.graph.structure import changed, declared, is_elementwise, operands_of
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.extents import typical
 from tensorsched.ir.walk import reads_in
@@ -90,7 +90,7 @@ def _wanted_last(graph: Graph, fixed: Set[Definition]) -> dict[Buffer, int]:
     """The channel axis of each convolution's input, and of its element-wise producers."""
     wanted: dict[Buffer, int] = {}
     for stage in reversed(graph.definitions):
-        factors = () if stage in fixed else factors_of(stage) or ()
+        factors = () if stage in fixed else operands_of(stage) or ()
         for image, weights in zip(factors, factors[::-1], strict=True):
             found = [n for n, x in enumerate(image.indices) if x.vars and x.vars <= weights.vars]
             is_image = _has_window(image, stage) and len(found) == 1
@@ -111,14 +111,14 @@ def _has_window(read: Read, stage: Definition) -> bool:
 
 
 def _is_convolution(stage: Definition) -> bool:
-    return any(_has_window(read, stage) for read in factors_of(stage) or ()) and is_contraction(
+    return any(_has_window(read, stage) for read in operands_of(stage) or ()) and is_contraction(
         stage
     )
 
 
 def _filter_axes(stage: Definition) -> list[Var]:
     """The output channel: the only spatial axis that indexes the weights. It may be missing."""
-    for read in factors_of(stage) or ():
+    for read in operands_of(stage) or ():
         moving = [axis for axis in stage.axes if axis in read.vars]
         if len(moving) == 1 and not _has_window(read, stage):
             return moving

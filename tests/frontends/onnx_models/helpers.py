@@ -28,23 +28,28 @@ class Const:
         self.array = np.array(value, dtype)
 
 
-def single(operator, opset, operands, results=1, **attributes):
-    """A model of one node, and its inputs by name. An operand may be None."""
+def single(operator, opset, operands, results=1, /, **attributes):
+    """A model of one node, and its inputs by name. An operand may be None.
+
+    `results` is a number of outputs, or the positions of those that the node has.
+    """
+    domain, _, operator = operator.rpartition(".")
     names = ["" if each is None else f"x{n}" for n, each in enumerate(operands)]
     pairs = list(zip(names, operands, strict=True))
     inputs = {name: x for name, x in pairs if isinstance(x, np.ndarray)}
-    outputs = [f"y{n}" for n in range(results)]
+    wanted = range(results) if isinstance(results, int) else results
+    outputs = [f"y{n}" if n in wanted else "" for n in range(max(wanted) + 1)]
     graph = helper.make_graph(
-        [helper.make_node(operator, names, outputs, **attributes)],
+        [helper.make_node(operator, names, outputs, domain=domain, **attributes)],
         operator,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in inputs.items()
         ],
-        list(map(helper.make_empty_tensor_value_info, outputs)),
+        list(map(helper.make_empty_tensor_value_info, filter(None, outputs))),
         [numpy_helper.from_array(x.array, name) for name, x in pairs if isinstance(x, Const)],
     )
-    opsets = [helper.make_opsetid("", opset)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets), inputs
 
 

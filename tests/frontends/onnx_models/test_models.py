@@ -102,7 +102,7 @@ def test_one_error_lists_all_that_is_unsupported():
         ("y = Softmax<colour = 1>(x)", 13, "Softmax .*'colour'"),
         ("y = Add(x, x, x)", 13, "Add .*too many"),
         ("y = Neg(x, x)", 13, "Neg .*too many"),
-        ("y = com.microsoft.QLinearAdd(x)", 13, "quant_format=QDQ"),
+        ("y = com.microsoft.BeamSearch(x)", 13, "com.microsoft.BeamSearch .no translation"),
         ("y = Concat(x)", 13, "Concat .*'axis'"),
         ("y = Cast<to = 17>(x)", 19, "Cast .the type float8e4m3fn"),
         ("y = Relu(z)", 13, "node 'y' reads 'z', which is no input"),

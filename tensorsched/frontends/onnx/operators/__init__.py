@@ -5,6 +5,7 @@ from tensorsched.frontends.onnx.operators import (  # noqa: F401
     control,
     elementwise,
     indexing,
+    microsoft,
     normalization,
     products,
     quantized,

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorsched import ops
 from tensorsched.frontends.numpy.ufuncs import mapped
+from tensorsched.frontends.onnx import sub_byte
 from tensorsched.frontends.onnx.operators.registry import operator
 from tensorsched.frontends.onnx.values import (
     Data,
@@ -190,12 +191,15 @@ def where(condition: Data, x: Data, y: Data) -> Data:
 @operator("Cast")
 def cast_to(x: Data, *, to: int, saturate: int = 1, round_mode: str = "up") -> Data:
     """The other attributes are for 8-bit floats."""
-    return cast(x, numpy_type(to))
+    kind = sub_byte.sub_byte_type(to)
+    return sub_byte.converted(x, kind) if kind else cast(x, numpy_type(to))
 
 
 @operator("CastLike")
 def cast_like(x: Data, like: Data, *, saturate: int = 1, round_mode: str = "up") -> Data:
-    return cast(x, dtype_of(like))
+    if isinstance(like, sub_byte.SubByte):
+        return sub_byte.converted(sub_byte.held(x), like.type)
+    return cast(sub_byte.held(x), dtype_of(like))
 
 
 @operator("BitCast")

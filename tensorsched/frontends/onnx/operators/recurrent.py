@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Data], tuple[float, ...]]] = {
 }
 
 
-def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
+def activation_named(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
     checks.choice(name.lower(), list(_ACTIVATIONS), "an activation")
     function, defaults = _ACTIVATIONS[name.lower()]
     return functools.partial(function, *map(next, parameters, defaults))
@@ -85,7 +85,9 @@ def _layer(
     initial = [blank if s is None else s.swapaxes(0, 1) if layout else s for s in initial]
     b = broadcast(zero, (ways, 2 * w.shape[1])) if b is None else b
     parameters = iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(name, parameters) for name in activations or usual_activations * ways]
+    functions = [
+        activation_named(name, parameters) for name in activations or usual_activations * ways
+    ]
     if isinstance(lengths, np.ndarray) and is_number(steps) and (lengths == steps).all():
         lengths = None
 

@@ -33,7 +33,7 @@ def _by(name: str) -> Reduce:
     return lambda x, axes, keep: reduced(name, tensor(x), axes, keep, getattr(reductions, name))
 
 
-total, greatest = _by("sum"), _by("max")
+total, greatest, least = _by("sum"), _by("max"), _by("min")
 
 
 def _floats(x: Data) -> Data:
@@ -55,7 +55,7 @@ def _log_sum_exp(x: Data, axes: tuple[int, ...], keep: bool) -> Data:
 
 
 _REDUCTIONS: dict[str, Reduce] = {
-    **{"Sum": total, "Prod": _by("prod"), "Max": greatest, "Min": _by("min")},
+    **{"Sum": total, "Prod": _by("prod"), "Max": greatest, "Min": least},
     "Mean": lambda x, axes, keep: np.mean(tensor(x), axes, keepdims=keep),
     "L1": lambda x, axes, keep: total(abs(x), axes, keep),
     "L2": lambda x, axes, keep: np.sqrt(total(np.square(_floats(x)), axes, keep)),
