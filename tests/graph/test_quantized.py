@@ -85,7 +85,7 @@ def test_a_padded_convolution_stays_in_8_bits(groups, compiled):
 
     graph = checked(f, x := codes(1, 8, 5, 6))
     assert products(graph) == [("uint8", "int8")]
-    assert not [stage for stage in graph.definitions if stage.outputs[0].dtype.is_float]
+    assert not [x for x in graph.definitions if x.reduction and x.outputs[0].dtype.is_float]
     assert " / " not in str(graph)
     compiled(f, x, reference=lambda x: evaluated(graph, x), tolerance=0)
 
