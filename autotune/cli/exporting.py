@@ -8,8 +8,9 @@ import tensorsched as ts
 from autotune.cli import terminal
 from autotune.cli.dimensions import Range
 from autotune.cli.feeding import Feed, Slot, distinct, feed
+from autotune.cli.loss import Loss
 from autotune.cli.model import OpenedModel
-from autotune.cli.workload import Spec, declare
+from autotune.cli.workload import Spec, declare, explaining_bad_indices
 from autotune.report.script import tensors
 from autotune.report.summary import printable
 from tensorsched.codegen.module import Module, Parameter
@@ -76,8 +77,15 @@ def run(
     if name is None:
         name = "model" if spec.names_model else "kernel"
     check_name(name)
+    loss = Loss()
     if spec.names_model:
-        OpenedModel(spec, target, log).graph.export(folder, name=name)
+        opened = OpenedModel(spec, target, log)
+        if opened.inexact_passes and not opened.feed.made_up:
+            with explaining_bad_indices():
+                loss = Loss.of(opened, opened.outputs_here(is_exact=False))
+        elif opened.inexact_passes:
+            terminal.note("to see the error that the passes cost, give every input with --input.")
+        opened.graph.export(folder, name=name)
     else:
         spec.refuse_inputs()
         computation = declare(spec)
@@ -96,7 +104,8 @@ def run(
         }
         about = {"output": str(folder.absolute()), "name": name, "files": files}
         sizes = [{"name": n, "least": x.least, "most": x.most} for n, x in export.ranges.items()]
-        terminal.print_json(about | sides | {"sizes": sizes, "condition": export.condition})
+        served = {"sizes": sizes, "condition": export.condition}
+        terminal.print_json(about | sides | served | loss.as_data())
         return
     terminal.say(f"{export.title} -> {printable(', '.join(map(str, export.outputs)))}", "bold")
     if export.ranges:  # The trace may have narrowed the ranges that were asked for.
@@ -105,3 +114,4 @@ def run(
         terminal.say(printable(f"It serves {listed}{where}."))
     rows = [[f"{(folder / file).stat().st_size:,}", str(folder / file)] for file in files]
     terminal.print_table([">bytes", "file"], rows)
+    loss.print()

@@ -17,7 +17,7 @@ from autotune.report.summary import printable
 from tensorsched import records
 from tensorsched.caching import cached_property
 from tensorsched.frontends import inspection
-from tensorsched.graph.passes import PASSES
+from tensorsched.graph.passes import INEXACT, PASSES
 from tensorsched.language.definition import Computation
 from tensorsched.target import resolve_target
 
@@ -57,6 +57,18 @@ class OpenedModel:
 
     def with_log(self, log: records.Log) -> "Model":
         return ts.from_onnx(self.path, target=self._target_name, log=log, passes=self._passes)
+
+    @property
+    def inexact_passes(self) -> list[str]:
+        return [name for name, is_on in self._passes.items() if is_on and name in INEXACT]
+
+    def outputs_here(self, *, is_exact: bool) -> dict[str, Any]:
+        """Of one call, with or without the inexact passes, on this machine's CPU."""
+        left_out = self.inexact_passes if is_exact else ()
+        passes = {name: is_on for name, is_on in self._passes.items() if name not in left_out}
+        return self.named_outputs(
+            ts.from_onnx(self.path, log=False, passes=passes)(*self.arguments)
+        )
 
     @property
     def title(self) -> str:

@@ -57,7 +57,12 @@ Dims = Annotated[
 ]
 Passes = Annotated[
     list[str] | None,
-    Option("--pass", metavar="NAME", help="Run a pass on a model, such as mixed_precision."),
+    Option(
+        "--pass",
+        metavar="NAME",
+        help="Trade a model's accuracy for speed: int8_weights, int4_weights, int8_activations, "
+        "sparse_weights, mixed_precision or winograd.",
+    ),
 ]
 NoPasses = Annotated[
     list[str] | None, Option("--no-pass", metavar="NAME", help="Skip a pass, such as fusion.")

@@ -13,6 +13,7 @@ import tensorsched as ts
 from autotune.cli import arrays, exporting, terminal
 from autotune.cli.feeding import Feed, distinct, feed_computation, slot_of
 from autotune.cli.lookup import look_up
+from autotune.cli.loss import Loss
 from autotune.cli.model import OpenedModel
 from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
 from autotune.measure.inputs import Values, aligned
@@ -45,6 +46,7 @@ def run(
     output = _destination(output, ".npz", spec)
     if name is not None and not spec.names_export:
         raise typer.BadParameter("it chooses among the exports in a folder.", param_hint="--name")
+    loss = Loss()
     with explaining_bad_indices():
         if spec.names_export:
             if log or target != "cpu":
@@ -57,6 +59,7 @@ def run(
             workload, given = opened.title, opened.feed
             given.report_made_up()
             outputs = opened.named_outputs(opened.runner(opened.model)())
+            loss = Loss.of(opened, outputs)
         else:
             computation, kernel, given, _ = _built(spec, log, target)
             workload = title(computation)
@@ -68,11 +71,12 @@ def run(
     if as_json:
         written = output and str(output.absolute())
         about = {"workload": workload, "made_up": list(given.made_up), "output": written}
-        terminal.print_json(about | {"outputs": rows})
+        terminal.print_json(about | {"outputs": rows} | loss.as_data())
         return
     terminal.say(workload, "bold")
     headings = ["output", ">min", ">max", ">mean", ">not finite", "first values"]
     terminal.print_table(headings, [*map(_cells, rows, outputs.values())])
+    loss.print()
     if output:
         terminal.say(f"Wrote {counted(len(outputs), 'array')} to {output}.")
 

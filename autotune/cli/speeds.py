@@ -13,6 +13,7 @@ import tensorsched as ts
 from autotune.cli import terminal
 from autotune.cli.feeding import calls_to_time, feed_computation
 from autotune.cli.lookup import look_up
+from autotune.cli.loss import Loss
 from autotune.cli.model import OpenedModel
 from autotune.cli.peer import Rival, numpy_seconds, onnxruntime_rival
 from autotune.cli.workload import Spec, explaining_bad_indices
@@ -112,6 +113,7 @@ class ModelSpeeds(NamedTuple):
     rival: Rival
     kernels: int
     recorded: int
+    loss: Loss
 
     @property
     def speeds(self) -> Speeds:
@@ -198,7 +200,9 @@ def measure_model(opened: OpenedModel, log: Path | None, seconds: float) -> Mode
     outputs = opened.named_outputs(result)
     rival = onnxruntime_rival(opened.path, opened.feed.arrays, outputs, threads, seconds)
     tuned = ours[-1] if recorded else None
-    return ModelSpeeds(tuned, ours[0], rival, len(opened.kernels), recorded)
+    return ModelSpeeds(
+        tuned, ours[0], rival, len(opened.kernels), recorded, Loss.of(opened, outputs)
+    )
 
 
 def _is_untuned(computation: Computation, trace: object, target: Target) -> bool:
@@ -217,6 +221,7 @@ def model_data(subject: Subject, target: Target, timed: ModelSpeeds | None) -> d
         "difference": timed and timed.rival.difference,
         "kernels": timed and timed.kernels,
         "recorded": timed and timed.recorded,
+        **(timed.loss.as_data() if timed else {}),
     }
 
 
@@ -227,3 +232,4 @@ def print_model_speeds(subject: Subject, timed: ModelSpeeds) -> None:
     terminal.say(recorded, "dim")
     if (difference := timed.rival.difference) is not None:
         terminal.say(f"The relative difference from ONNX Runtime is {difference:.1e}.", "dim")
+    timed.loss.print()

@@ -29,6 +29,7 @@ from tensorsched.ir.stmt import LoopKind
 from tensorsched.ir.types import INDEX
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Definition
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering.narrow_integers import narrow_integers
 from tensorsched.schedule.custom_instruction import runs_on, takes_short_groups
 from tensorsched.schedule.plan import Loop, Plan
@@ -50,6 +51,8 @@ def _element_sizes(definition: Definition, on_gpu: bool) -> list[int]:
     nodes = postorder(exprs if reduction or on_gpu else narrow_integers(exprs))
     # An index from data has 64 bits, but becomes an address with no more than it needs.
     positions = {x.args[0] for x in nodes if is_op(x, "clamp")}
+    if any(map(is_unbounded, definition.reduce_axes)):  # Its range and its indices are scalars.
+        positions = set(postorder(positions))
     least = 1 if on_gpu else 4  # A CPU computes 16-bit floats as float32.
     sizes = [
         max(node.dtype.bytes, least * node.dtype.is_float)

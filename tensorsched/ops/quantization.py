@@ -1,15 +1,27 @@
-"""Integers of fewer than 8 bits, and products with weights that are quantised in blocks."""
+"""Rounding floats to small integers, and products with weights that are quantised in blocks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorsched.ir.extents import ceil_div
-from tensorsched.language import Tensor, Value, compute, maximum, minimum, reduce_axis, where
+from tensorsched.language import (
+    Tensor,
+    Value,
+    compute,
+    maximum,
+    minimum,
+    reduce_axis,
+    reducer,
+    where,
+)
 from tensorsched.language import functions as f
 from tensorsched.ops.elements import Index, greatest, total, widened, working_type
+from tensorsched.ops.rows import Rows
 
 # Leaving out -128 makes the range symmetric, which some chips' instructions need.
-_LARGEST_ACTIVATION = 127
+_LARGEST = 127
+_span = reducer(lambda a, b: (minimum(a[0], b[0]), maximum(a[1], b[1])), (math.inf, -math.inf))
 
 
 def bit_field(packed: Tensor, indices: Sequence[Index], bits: int) -> Value:
@@ -18,6 +30,67 @@ def bit_field(packed: Tensor, indices: Sequence[Index], bits: int) -> Value:
     count = 8 // bits
     byte: Value = packed[(*others, last // count)]
     return byte if count == 1 else (byte >> bits * (last % count)) & (2**bits - 1)
+
+
+def _nearest(x: Value, low: int, high: int, dtype: str) -> Value:
+    """NaN gives 0. The bounds are written out, so that the rules can see the range."""
+    return minimum(maximum(f.rint(x), low), high).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A tensor as `(codes - zero) * scale`, with a scale and a zero point for each of `rows`."""
+
+    codes: Tensor
+    rows: Rows
+    scale: Tensor
+    zero: Tensor | None = None
+
+    def element(self, indices: Sequence[Index], dtype: str) -> Value:
+        row, code = self.rows.of(indices), self.codes[indices].astype(dtype)
+        centred = code if self.zero is None else code - self.zero[row].astype(dtype)
+        found: Value = centred * self.scale[row].astype(dtype)
+        return found
+
+
+def symmetric(x: Tensor, axes: Sequence[int]) -> Rounded:
+    """In int8, with one scale for all the elements that differ only along `axes`."""
+    rows = Rows(x.shape, axes)
+    peak = rows.reduced(greatest, lambda i: abs(widened(x[i])), f"{x.name}.peak")
+    scale = compute(rows.shape, lambda *i: peak[i] / _LARGEST, name=f"{x.name}.scale")
+
+    def code(*i: Value) -> Value:
+        return _nearest(widened(x[i]) / scale[rows.of(i)], -_LARGEST, _LARGEST, "int8")
+
+    return Rounded(compute(x.shape, code, name=f"{x.name}.rounded"), rows, scale)
+
+
+def with_zero_point(x: Tensor, axes: Sequence[int], highest: int = 255) -> Rounded:
+    """As `symmetric`, but in uint8, with steps that span the elements and 0."""
+    rows = Rows(x.shape, axes)
+
+    def ends(*row: Value) -> tuple[Value, Value]:
+        along = rows.running()
+        value = widened(x[rows.element(row, along)])
+        found: tuple[Value, Value] = _span(
+            (value, value), [k for k in along if isinstance(k, Value)]
+        )
+        return found
+
+    low, high = compute(rows.shape, ends, name=f"{x.name}.span")
+
+    def parameters(*row: Value) -> tuple[Value, Value, Value]:
+        least = minimum(low[row], 0)
+        step = (maximum(high[row], 0) - least) / highest
+        return step, 1 / step, _nearest(-least / step, 0, highest, "uint8")
+
+    scale, inverse, zero = compute(rows.shape, parameters, name=f"{x.name}.scale")
+
+    def code(*i: Value) -> Value:
+        row = rows.of(i)
+        return _nearest(widened(x[i]) * inverse[row] + zero[row], 0, highest, "uint8")
+
+    return Rounded(compute(x.shape, code, name=f"{x.name}.rounded"), rows, scale, zero)
 
 
 @dataclass(frozen=True)
@@ -37,6 +110,28 @@ class BlockWeights:
         centred = self.code(n, k).astype(dtype) - _as(self.zero(n, b), dtype)
         found: Value = centred * self.scale[n, b].astype(dtype)
         return found
+
+
+def in_four_bits(matrix: Tensor, block: int) -> BlockWeights:
+    columns, depth = matrix.shape
+
+    def element(n: Value, b: Value, j: Value) -> Value:
+        return where(b * block + j < depth, matrix[n, b * block + j], 0)
+
+    blocks = compute((columns, ceil_div(depth, block), block), element, name=matrix.name)
+    rounded = with_zero_point(blocks, [2], highest=15)
+    codes, zero = rounded.codes, rounded.zero
+    assert zero is not None
+
+    def pair(n: Value, k: Value) -> Value:
+        low, high = (codes[n, k // (block // 2), k % (block // 2) * 2 + half] for half in (0, 1))
+        found: Value = low | high << 4
+        return found
+
+    packed = compute((columns, blocks.shape[1] * block // 2), pair, name=f"{matrix.name}.packed")
+    return BlockWeights(
+        lambda n, k: bit_field(packed, (n, k), 4), lambda n, b: zero[n, b], rounded.scale, block
+    )
 
 
 def _as(zero: Value | int, dtype: str) -> Value | int:
@@ -64,15 +159,15 @@ def rounded_block_matmul(x: Tensor, weights: BlockWeights, *, name: str = "matmu
         return where(k < depth, widened(x[(*row, k)]), 0)
 
     def step(*i: Value) -> Value:
-        return greatest(abs(filled(i[:-1], i[-1] * size + j)), [j]) / _LARGEST_ACTIVATION
+        return greatest(abs(filled(i[:-1], i[-1] * size + j)), [j]) / _LARGEST
 
     steps = compute((*rows, blocks), step, name=f"{name}.step")
     inverses = compute(steps.shape, lambda *i: 1 / steps[i], name=f"{name}.inverse")
 
     def code(*i: Value) -> Value:
         # A block of zeros gives NaN here, which the conversion turns into 0.
-        scaled = f.rint(filled(i[:-1], i[-1]) * inverses[(*i[:-1], i[-1] // size)])
-        return minimum(maximum(scaled, -_LARGEST_ACTIVATION), _LARGEST_ACTIVATION).astype("int8")
+        scaled = filled(i[:-1], i[-1]) * inverses[(*i[:-1], i[-1] // size)]
+        return _nearest(scaled, -_LARGEST, _LARGEST, "int8")
 
     codes = compute((*rows, blocks * size), code, name=f"{name}.rounded")
 

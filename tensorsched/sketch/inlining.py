@@ -26,6 +26,7 @@ from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import may_write_over, reshaped_from
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.setup import is_better_inlined, is_cheap, widens
 from tensorsched.lowering.storage import MOST_CHANNELS
@@ -162,6 +163,9 @@ class _Writes:
             is_across = consumer.axes and consumer.scan_var is consumer.axes[-1]
             if is_across and is_stencil(producer):
                 return True
+            # A sparse product reads rows that its data picks, so it cannot pack them itself.
+            if any(map(is_unbounded, consumer.reduce_axes)) and _transposes(producer):
+                return True
             is_scalar = is_one_row(consumer) or (consumer.update and vector_axis(consumer) is None)
             is_costly = is_scalar and costs.arithmetic(producer.results) > _SCALAR_OPERATIONS
             if is_costly and costs.points(consumer) >= _LEAST_VECTORIZED_POINTS:
@@ -183,6 +187,11 @@ class _Writes:
         )
         inlined = [x for place in places for x in substitute(producer.expressions, place)]
         return not may_write_over(stage, array, inlined)
+
+
+def _transposes(stage: Definition) -> bool:
+    last = stage.axes[-1:] if stage.is_map else ()
+    return any(stride_in(x, axis) not in (0, 1) for axis in last for x in reads_in(stage.results))
 
 
 def _reads_of(producer: Definition, exprs: tuple[Expr, ...]) -> list[Read]:
@@ -311,6 +320,9 @@ def _has_epilogue(context: Context, number: int) -> bool:
     first, *others = _reads_of(producer, consumer.results)
     varying = [axis for axis in consumer.axes if axis.extent > 1]
     indices = [x for x in first.indices if x.lo != x.hi]
+    # A range from data needs its own axes outermost, so the epilogue must not reorder them.
+    if any(map(is_unbounded, producer.reduce_axes)) and indices != varying:
+        return False
     return (
         all(read.indices == first.indices for read in others)
         and all(x.lo >= 0 and x.hi < n for x, n in zip(first.indices, producer.shape, strict=True))

@@ -14,9 +14,11 @@ from tensorsched.graph.passes.groups import split_groups
 from tensorsched.graph.passes.integer_products import use_integer_products
 from tensorsched.graph.passes.layout import choose_layouts
 from tensorsched.graph.passes.precision import mix_precision
+from tensorsched.graph.passes.quantization import round_activations, round_weights
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.requantize import fold_scales
 from tensorsched.graph.passes.siblings import merge_reductions
+from tensorsched.graph.passes.sparsity import skip_zero_weights
 from tensorsched.graph.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
@@ -32,13 +34,19 @@ PASSES: dict[str, Pass] = {
     "dead_code": drop_dead_results,
     "batch_norm": fold_batch_norm,
     "attention": divide_late,
+    "sparse_weights": skip_zero_weights,
+    "int8_activations": round_activations,
+    "int8_weights": partial(round_weights, bits=8),
+    "int4_weights": partial(round_weights, bits=4),
     LAYOUT: choose_layouts,
     "groups": split_groups,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,
     FUSION: merge_reductions,  # The rest of fusion is in `graph/fusion.py`.
 }
-_ONLY_ON_REQUEST = {"mixed_precision", "winograd"}
+# These change a result by more than the order of its sums would, so they run only on request.
+INEXACT = {"mixed_precision", "winograd", "sparse_weights"}
+INEXACT |= {"int8_activations", "int8_weights", "int4_weights"}
 
 
 def chosen(switches: Switches | None) -> dict[str, Pass]:
@@ -55,8 +63,13 @@ def chosen(switches: Switches | None) -> dict[str, Pass]:
                 f"passes has {name!r}: {switch!r}. Give a function under a name of your own, or "
                 f"True or False for any of: {', '.join(PASSES)}."
             )
-    wanted = [name for name in PASSES if switches.get(name, name not in _ONLY_ON_REQUEST)]
-    return own | {name: PASSES[name] for name in wanted}
+    wanted = [name for name in PASSES if switches.get(name, name not in INEXACT)]
+    passes = own | {name: PASSES[name] for name in wanted}
+    if "int4_weights" in passes and "int8_weights" in passes:
+        raise Error("the passes int8_weights and int4_weights exclude each other. Choose one.")
+    if "int4_weights" in passes and "int8_activations" in passes:
+        passes["int8_activations"] = partial(round_activations, weight_bits=4)
+    return passes
 
 
 def optimized(
