@@ -2,15 +2,39 @@
 
 import logging
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.models import zoo
 from benchmarks.models.processes import model_file
 
 CALIBRATION_INPUTS = 8
+SIDE = 224
+IMAGENET_MEAN, IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+def real_inputs(model: str, seed: int = 0) -> dict[str, np.ndarray]:
+    """A piece of a photograph, or the Zen of Python. On noise, rounding costs a model far more."""
+    if "pixel_values" in (inputs := zoo.inputs_of(model)):
+        from sklearn.datasets import load_sample_images
+
+        photo = load_sample_images().images[seed % 2]
+        top, left = np.random.default_rng(seed).integers(np.subtract(photo.shape[:2], SIDE))
+        piece = photo[top : top + SIDE, left : left + SIDE] / np.float32(255)
+        pixels = (piece - IMAGENET_MEAN) / IMAGENET_DEVIATION
+        return {"pixel_values": pixels.transpose(2, 0, 1)[None].copy()}
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(zoo.MODELS[model].repository, "tokenizer.json"))
+    tokenizer.enable_truncation(zoo.TOKENS)
+    text = subprocess.check_output([sys.executable, "-m", "this"], text=True)
+    return inputs | {"input_ids": np.array([tokenizer.encode(text).ids])}
 
 
 def published(source: Path, path: Path) -> None:
@@ -48,7 +72,7 @@ def qdq(source: Path, path: Path, reduce_range: bool) -> None:
         seeds = iter(range(1, 1 + CALIBRATION_INPUTS))
 
         def get_next(self):
-            return (seed := next(self.seeds, None)) and zoo.inputs_of(source.stem, seed)
+            return (seed := next(self.seeds, None)) and real_inputs(source.stem, seed)
 
     quantization.quantize_static(
         source,
@@ -83,4 +107,4 @@ if __name__ == "__main__":
     for name in sys.argv[2:]:
         source, path = source_of(name, Path(sys.argv[1])), Path(sys.argv[1], f"{name}.onnx")
         CONVERSIONS[name](source, path)
-        shutil.copyfile(source.with_suffix(".npz"), path.with_suffix(".npz"))
+        np.savez(path.with_suffix(".npz"), **real_inputs(source.stem))

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.models.conversions import CONVERSIONS, source_of
 from benchmarks.models.processes import FOLDER, WORKER, answered, model_file, start
-from benchmarks.models.worker import call_for
+from benchmarks.models.worker import onnxruntime_call
 from benchmarks.process import Worker
 
 SYSTEMS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "untuned": "Untuned"}
@@ -66,7 +66,8 @@ def main() -> None:
     print(f"| File | {' | '.join(SYSTEMS.values())} | Speed-up |\n|---|--:|--:|--:|--:|")
     for name in args.files:
         path = model_file(name, folder, "benchmarks.models.conversions")
-        exact = call_for("onnxruntime", source_of(name, folder))()
+        with np.load(path.with_suffix(".npz")) as inputs:
+            exact = onnxruntime_call(source_of(name, folder), dict(inputs))()
         with tempfile.TemporaryDirectory() as scratch:
             results = race(path, exact, args.cache or Path(scratch), args.rounds, args.memory)
         best = min(result.seconds for system, result in results.items() if system != OURS)

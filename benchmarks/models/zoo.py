@@ -40,8 +40,8 @@ PROMPT = [
 ]  # fmt: skip
 
 
-def inputs_of(name: str, seed: int = 0) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(seed)
+def inputs_of(name: str) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
     choices = {
         "input_ids": random.integers(1000, 30000, (1, TOKENS)),
         "attention_mask": np.ones((1, TOKENS), np.int64),

@@ -25,7 +25,7 @@ from collections.abc import Container, Sequence
 from tensorsched.ir.expr import Expr, Read, Var
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.definition import Array, Definition
-from tensorsched.language.overlaps import may_write_over, reshaped_from
+from tensorsched.language.overlaps import is_in_step, may_write_over, reshaped_from
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.setup import is_better_inlined, is_cheap, widens
@@ -70,7 +70,9 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     writes = _Writes(context)
 
     def is_free(number: int) -> bool:
-        return _is_intermediate(context, number) and not writes.need_stored(number)
+        if not _is_intermediate(context, number) or writes.need_stored(number):
+            return False
+        return not _ends_an_epilogue(context, number)
 
     # The rules for products keep an operand narrow, and convert it where that suits them best.
     has_narrow = any(array.dtype.bytes < 4 for array in context.state.arrays)
@@ -187,6 +189,31 @@ class _Writes:
         )
         inlined = [x for place in places for x in substitute(producer.expressions, place)]
         return not may_write_over(stage, array, inlined)
+
+
+def _ends_an_epilogue(context: Context, number: int) -> bool:
+    """Whether a stage rounds a product's totals to bytes, and its consumer could not go on there.
+
+    Inlining it would then store the totals, which take four times the bytes.
+    """
+    stage, consumers = context.definition(number), context.state.consumers(number)
+    if not stage.is_map or stage.outputs[0].dtype.bits != 8:
+        return False
+
+    def totals_read_by(reader: int) -> bool:
+        sources = (x for x in context.producers(reader) if _multiplies_integers(context.definition(x)))
+        return any(_has_epilogue(context, source) for source in sources)
+
+    if not totals_read_by(number):
+        return False
+    consumer = context.definition(consumers[0])
+    reads = _reads_of(stage, consumer.expressions)
+    is_in_order = consumer.is_map and all(is_in_step(read, consumer) for read in reads)
+    return len(consumers) > 1 or not is_in_order or totals_read_by(consumers[0])
+
+
+def _multiplies_integers(stage: Definition) -> bool:
+    return bool(stage.reduction and stage.outputs[0].dtype.is_integer and factors_of(stage.reduction))
 
 
 def _transposes(stage: Definition) -> bool:
@@ -322,6 +349,9 @@ def _has_epilogue(context: Context, number: int) -> bool:
     indices = [x for x in first.indices if x.lo != x.hi]
     # A range from data needs its own axes outermost, so the epilogue must not reorder them.
     if any(map(is_unbounded, producer.reduce_axes)) and indices != varying:
+        return False
+    # A tile of dot products runs along the last axis, and is slow to store across it.
+    if _multiplies_integers(producer) and indices[-1:] != varying[-1:]:
         return False
     return (
         all(read.indices == first.indices for read in others)
