@@ -22,6 +22,9 @@ from tensorsched.schedule.legality import refusal
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.state import State
 
+# A core overlaps neighbouring elements' chains of up to about this many multiply-adds.
+_LONGEST_CHAIN = 16
+
 
 def movable(state: State, stage: int, action: str) -> Plan:
     plan = state.plans[stage]
@@ -141,8 +144,10 @@ def expand(state: State, stage: int) -> None:
     places = (dict(zip(reduction.axes, point, strict=True)) for point in points)
     terms: list[Sequence[Expr]] = [substitute(reduction.terms, place) for place in places]
     add = functools.partial(_accumulated, reduction.monoid)
-    if terms and len(extents) > 1 and not is_op(reduction.terms[0], "mul"):
+    is_weighted = is_op(reduction.terms[0], "mul")
+    if terms and len(extents) > 1 and (not is_weighted or len(terms) > _LONGEST_CHAIN):
         # With no weights, the windows of neighbouring rows have whole rows of terms in common.
+        # With many weights, one total would make each term wait for the one before.
         rows = (terms[n : n + extents[-1]] for n in range(0, len(terms), extents[-1]))
         terms = [functools.reduce(add, row) for row in rows]
     start: Sequence[Expr] = reduction.monoid.identity

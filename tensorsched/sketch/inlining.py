@@ -22,7 +22,8 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from tensorsched.ir.expr import Expr, Read, Var
+from tensorsched.ir.expr import Expr, Read, Var, is_op
+from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.walk import postorder, reads_in, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import is_in_step, may_write_over, reshaped_from
@@ -59,6 +60,8 @@ _SURELY_CHEAP, _SURELY_COSTLY = _STORE_COST / 8, 64.0
 _ROOT_TOLERANCE = 2
 # A guard costs something only in the edge tiles, unless it differs between the lanes of a vector.
 _GUARD_COST, _LANE_GUARD_COST = 0.06, 2.0
+# A gather loads its lanes one by one.
+_GATHER_COST = 16.0
 # An update or a scan that is not vectorized would do more operations than this faster in a stage
 # that is, if it has enough points.
 _SCALAR_OPERATIONS, _LEAST_VECTORIZED_POINTS = 3, 64
@@ -89,7 +92,7 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     # inlining `x` repeats nothing.
     for number in reversed(stages):
         is_once = is_free(number) and _recomputations(context, number) == 0
-        if is_once and not _is_shuffled_stencil(context, number):
+        if is_once and not _is_slower_inlined(context, number):
             context.stage(number).inline()
     for number in stages:
         if is_free(number) and _has_epilogue(context, number):
@@ -285,6 +288,8 @@ def _inlining_pays(context: Context, number: int) -> bool:
         extra = repeats * _cost_in_stencils(context, producer, consumers)
     if repeats > 0 or (repeats == 0 and is_stencil(producer)):
         extra += sum(_cost_of_shuffles(context, producer, each) for each in consumers)
+    if is_stencil(producer):
+        extra += _cost_of_a_longer_loop(context, producer, consumers)
     # As a reduction's epilogue, the stage is stored in place of the totals, at no extra cost.
     is_epilogue = extra > 0 and any(_has_epilogue(context, x) for x in context.producers(number))
     if extra > _SURELY_COSTLY or (extra <= _SURELY_CHEAP and not is_epilogue):
@@ -306,10 +311,28 @@ def _cost_in_stencils(context: Context, producer: Definition, consumers: list[De
     return cost * max(1, *(lanes_for(each, context.target) / lanes for each in consumers))
 
 
-def _is_shuffled_stencil(context: Context, number: int) -> bool:
-    producer, consumers = context.definition(number), context.state.consumers(number)
-    shuffles = (_cost_of_shuffles(context, producer, context.definition(x)) for x in consumers)
-    return is_stencil(producer) and any(shuffles)
+def _is_slower_inlined(context: Context, number: int) -> bool:
+    """Whether a stage is a stencil that would get shuffled loads, or a slower loop."""
+    if not is_stencil(producer := context.definition(number)):
+        return False
+    consumers = [context.definition(each) for each in context.state.consumers(number)]
+    shuffles = (_cost_of_shuffles(context, producer, each) for each in consumers)
+    return any(shuffles) or _cost_of_a_longer_loop(context, producer, consumers) > 0
+
+
+def _cost_of_a_longer_loop(context: Context, producer: Definition, consumers: list[Definition]) -> float:
+    """What a long stencil loses inside a map, even if nothing is computed twice.
+
+    Narrow integers fill only part of each register there, if the map has wider elements. And a
+    core overlaps the latency of a gather or a math function only between short iterations.
+    """
+    if context.target.gpu or (cost := _cost_beyond_a_load(producer)) <= _STORE_COST_IN_STENCILS:
+        return 0
+    lanes = lanes_for(producer, context.target)
+    fewest = min([lanes, *(lanes_for(each, context.target) for each in consumers if each.is_map)])
+    nodes = postorder(x for each in consumers if each.is_map for x in each.results)
+    waits = cost > _SURELY_COSTLY and any(is_op(x, "clamp", *MATH_FUNCTIONS) for x in nodes)
+    return cost * (lanes / fewest - 1 + waits / 2)
 
 
 def _cost_of_shuffles(context: Context, producer: Definition, consumer: Definition) -> float:
@@ -333,6 +356,8 @@ def _cost_beyond_a_load(producer: Definition) -> float:
             x.vars and not isinstance(x, Var) for x in node.indices
         ):
             cost += _GUARD_COST  # Once inlined, a read with a computed index cannot be packed.
+            if producer.axes and any(x.reads and producer.axes[-1] in x.vars for x in node.indices):
+                cost += _GATHER_COST
     return cost
 
 

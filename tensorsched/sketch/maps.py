@@ -162,7 +162,12 @@ def _along_pixels(loops: StageLoops, pixels: Dim, channels: Dim) -> bool:
     """Whether to run the lanes along the pixels, which makes some reads shuffles or gathers."""
 
     def cost(dim: Dim) -> float:
-        loads = sum(load_cost(read, dim.vars[-1], loops.lanes) for read in loops.reads)
+        # In a planar pipeline, the pixels of a local buffer lie side by side.
+        planar = loops.local if loops.is_planar else ()
+        loads = sum(
+            1 if read.buffer in planar else load_cost(read, dim.vars[-1], loops.lanes)
+            for read in loops.reads
+        )
         store = 1 if dim is channels else 2
         return (loads + costs.arithmetic(loops.exprs) + store) / min(dim.extent, loops.lanes)
 

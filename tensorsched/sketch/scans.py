@@ -107,6 +107,9 @@ def _down_columns(loops: StageLoops, others: list[Dim], steps: list[Dim], thread
     width = loops.lanes * min(loops.max_unroll, _VECTORS)
     fitting = loops.target.l1_bytes // _BYTES_PER_ELEMENT
     piece = min(others[-1].extent, size_of(others) // threads, fitting)
+    if size_of(others[:-1]) < threads:  # The strips of a row must then divide among the threads.
+        strips = costs.ceil_div(costs.ceil_div(others[-1].extent, max(piece, 1)), threads) * threads
+        piece = costs.ceil_div(others[-1].extent, strips * width) * width
     tasks, inside = loops.strip_mine(others, piece, width)
     loops.place_tasks(tasks, threads)
     chunks, vector = loops.split(inside.pop(), width)
