@@ -22,6 +22,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
+from tensorsched.ir.borders import is_choice
 from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.walk import postorder, reads_in, substitute
@@ -321,13 +322,16 @@ def _is_slower_inlined(context: Context, number: int) -> bool:
 
 
 def _cost_of_a_longer_loop(context: Context, producer: Definition, consumers: list[Definition]) -> float:
-    """What a long stencil loses inside a map, even if nothing is computed twice.
+    """What a long stencil loses inside its consumers, even if nothing is computed twice.
 
-    Narrow integers fill only part of each register there, if the map has wider elements. And a
-    core overlaps the latency of a gather or a math function only between short iterations.
+    A reduction's tiles are large, so many of them touch a border. Narrow integers fill only part of
+    each register in a map of wider ones. And a core overlaps the latency of a gather or a math
+    function only between short iterations.
     """
     if context.target.gpu or (cost := _cost_beyond_a_load(producer)) <= _STORE_COST_IN_STENCILS:
         return 0
+    if any(x.reduction for x in consumers) and any(map(is_choice, postorder(producer.results))):
+        return cost
     lanes = lanes_for(producer, context.target)
     fewest = min([lanes, *(lanes_for(each, context.target) for each in consumers if each.is_map)])
     nodes = postorder(x for each in consumers if each.is_map for x in each.results)

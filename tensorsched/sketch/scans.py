@@ -29,6 +29,9 @@ from tensorsched.target import Target
 _VECTORS = 4
 # A scan reads its previous step back, so a task's elements must fit in L1 at this many bytes each.
 _BYTES_PER_ELEMENT = 16
+# Threads that share rows in shorter strips than this are faster with strips of one tile, whose state
+# stays in registers. That was measured on a Zen 3.
+_LONG_STRIP_BYTES = 2048
 # Each step waits for the one before, so a tile takes this many rows for each operation that the
 # state passes through. On a Zen 5 that is about as fast as the L3 cache delivers them.
 _ROWS_PER_OPERATION = 8
@@ -110,6 +113,9 @@ def _down_columns(loops: StageLoops, others: list[Dim], steps: list[Dim], thread
     if size_of(others[:-1]) < threads:  # The strips of a row must then divide among the threads.
         strips = costs.ceil_div(costs.ceil_div(others[-1].extent, max(piece, 1)), threads) * threads
         piece = costs.ceil_div(others[-1].extent, strips * width) * width
+        is_short = piece * loops.definition.outputs[0].dtype.bytes < _LONG_STRIP_BYTES
+        if threads > 1 and piece > width and loops.knob("narrow", [False, True], is_short):
+            piece = width
     tasks, inside = loops.strip_mine(others, piece, width)
     loops.place_tasks(tasks, threads)
     chunks, vector = loops.split(inside.pop(), width)
