@@ -39,7 +39,7 @@ COSTS = {
     # Bytes that come into each cache, are written back or bypass the caches, and cold starts.
     **{"l1_traffic": 0.008, "l2_traffic": 0.02, "l3_traffic": 0.1, "l2_written": 0.01},
     **{"l3_written": 0.05, "streamed": 0.05, "streamed_apart": 0.2, "run_starts": 5},
-    **{"shared_spills": 0.6, "jumps": 5},
+    **{"shared_spills": 0.6, "jumps": 5, "moving_edges": 2, "narrow_edges": 10},
 }
 # What decides how far those costs hold. The first three lines are of the stage's slowest tile.
 TRAITS = (
@@ -48,7 +48,7 @@ TRAITS = (
     *("store_run", "store_runs", "edge_share"),
     *("code", "is_attached", "tasks_per_thread", "imbalance", "nest_stages"),
     *("nest_code", "task_fill", "nest_fill", "program_fill", "vector_bytes"),
-    *("register_fill", "row_alignment"),
+    *("register_fill", "row_alignment", "chain"),
 )
 _INSTRUCTIONS = "arithmetic", "choices", "conversions", "divisions", "math", "loads", "stores"
 # How often a loop whose length comes from data is taken to run.
@@ -251,6 +251,7 @@ class _NestWalker:
             "store_runs": tile.store_runs,
             "register_fill": tile.register_fill,
             "row_alignment": tile.row_alignment(),
+            "chain": tile.chain,
             "pages": pages,
             "aliased": aliased,
             "tasks_per_thread": place.tasks,

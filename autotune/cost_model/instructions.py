@@ -18,14 +18,16 @@ from autotune.cost_model.iterations import Values, typical_iteration
 from autotune.cost_model.registers import pressure_of
 from tensorsched.codegen import shuffles
 from tensorsched.codegen.lanes import table_of
+from tensorsched.codegen.permutes import permute_for
 from tensorsched.ir import index
-from tensorsched.ir.borders import interior, is_choice, sides, usual_peak
+from tensorsched.ir.borders import has_data, interior, is_choice, sides, usual_peak
 from tensorsched.ir.expr import Expr, Op, Read, Var, is_op
 from tensorsched.ir.operators import MATH_FUNCTIONS
 from tensorsched.ir.stmt import Accumulator, Shared, Store
 from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder
 from tensorsched.lowering import costs
+from tensorsched.lowering.narrow_integers import narrow_integers
 from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.schedule.threads import WARP
 from tensorsched.target import Target
@@ -87,7 +89,9 @@ class Tile:
         self.edge_counts: dict[str, float] = defaultdict(float)
         self._spreads: dict[object, tuple[str, float]] = {}
 
-        nodes = postorder(store.values, lambda node: node.reads or node.dtype is not INDEX)
+        values = store.values if target.gpu else narrow_integers(store.values)
+        nodes = postorder(values, lambda node: node.dtype is not INDEX or has_data(node))
+        self.chain = max(value.depth for value in values)
         self.reads = [node for node in nodes if isinstance(node, Read) and _is_in_memory(node)]
         self.writes = [place for place in store.places if _is_in_memory(place)]
         self.is_reduction = not self.writes and bool(self.reads)
@@ -162,13 +166,17 @@ class Tile:
                     hashes[node] = place * _MIXERS[-1] + id(node.buffer)
                     if _is_in_memory(node):
                         groups[node.buffer, node.vars].append(node)
-                elif isinstance(node, Op) and node.reads:
-                    if costs.is_guard(node):  # Partitioning leaves only the side that reads.
+                elif isinstance(node, Op) and (node.reads or _is_from_indices(node)):
+                    if node.reads and costs.is_guard(
+                        node
+                    ):  # Partitioning leaves only the side that reads.
                         hashes[node] = next(hashes[x] for x in node.args if x.reads)
                         continue
                     total = zlib.crc32(node.name.encode())
                     for arg, mixer in zip(node.args, _MIXERS, strict=False):
-                        total = total + mixer * hashes.get(arg, arg.serial)
+                        is_index = arg.dtype is INDEX and arg not in hashes
+                        own = self._at(arg) if is_index else hashes.get(arg, arg.serial)
+                        total = total + mixer * own
                     hashes[node] = total
                     groups[node.name, node.dtype, node.vars].append(node)
         for members in groups.values():
@@ -226,10 +234,18 @@ class Tile:
             width = self._loops.lanes * size
             if start % min(width, costs.CACHE_LINE) and not self._target.gpu:
                 self.counts["split_accesses"] += count * min(width / costs.CACHE_LINE, 1)
-            if any(x is not None and self._interiors[x] is not x for x in moving):
-                self.edge_counts["edge_loads"] += self._loops.copies
+            if bordered := [x for x in moving if x is not None and self._interiors[x] is not x]:
+                self._count_edge(bordered[0], size)
         if lane in access.mask.vars:
             self.edge_counts["masked"] += count
+
+    def _count_edge(self, position: Expr, size: int) -> None:
+        """Partitioning cannot settle a border that several loops move. Each lane then finds its
+        own place, and narrow elements are loaded one by one on a chip with no permute for them."""
+        self.edge_counts["edge_loads"] += self._loops.copies
+        if len(position.vars.intersection(self._loops.rolled)) > 1:
+            is_narrow = size < 4 and not self._target.has("avx512bw")
+            self.edge_counts["narrow_edges" if is_narrow else "moving_edges"] += self._loops.copies
 
     def _spread(self, access: Read, kind: str) -> tuple[str, float]:
         """What else than a plain vector the access is, if anything, and in how many pieces."""
@@ -251,7 +267,8 @@ class Tile:
                 return "lookups" if is_small else apart, lanes
             ends = Values(typical_iteration(self._outer) | {lane: np.array([0, lane.hi])})
             if (width := int(np.ptp(ends(spread)))) < shuffles.WIDEST_SPAN * lanes:
-                return "permutes", 1 + width // lanes
+                can_permute = permute_for(self._target, access.dtype.bytes, lanes, width + 1)
+                return ("permutes", 1 + width // lanes) if can_permute else ("near_gathers", lanes)
         if offsets is None:
             return apart, lanes
         span = max(offsets) - min(offsets) + 1
@@ -332,6 +349,11 @@ def is_element_operation(node: Expr) -> bool:
     """Whether it is arithmetic on data, which no schedule adds or removes but by repeating it."""
     is_on_data = isinstance(node, Op) and node.reads and node.dtype not in (INDEX, BOOL)
     return is_on_data and not is_op(node, "cast", "select", "checked")
+
+
+def _is_from_indices(node: Expr) -> bool:
+    """Whether it is an element that is computed from the loops alone, as a resize's weights are."""
+    return bool(node.vars) and node.dtype not in (INDEX, BOOL)
 
 
 def _first(lane: Var | None) -> dict[Var, int]:

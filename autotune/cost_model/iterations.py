@@ -13,10 +13,13 @@ import numpy as np
 
 from tensorsched.ir.expr import Const, Expr, Linear, Op, Var
 from tensorsched.ir.operators import operator_named
+from tensorsched.ir.types import BOOL, INDEX
 from tensorsched.ir.walk import postorder
+from tensorsched.language.elementwise import meaning
 
 # A guard's odds are exact if its loops have at most so many iterations, and else are sampled.
 MOST_SAMPLES = 2048
+_MIXER, _PRIME = 48271, 2**31 - 1
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -36,16 +39,25 @@ class Values:
 
     def _of(self, node: Expr) -> Any:
         if isinstance(node, Const):
-            return node.value
+            return node.value if node.dtype is INDEX else node.dtype.numpy.type(node.value)
         if isinstance(node, Linear):
             total = node.offset
             for atom, factor in zip(node.args, node.coefficients, strict=True):
                 total = total + factor * self._known[atom]
             return total
-        if isinstance(node, Op) and not node.reads and node.name not in ("cast", "bitcast"):
-            evaluate = operator_named(node.name).evaluate
-            return evaluate(*map(self._known.__getitem__, node.args)) if evaluate else 0
-        return node.serial  # Data may have any value, but different reads have different ones.
+        args = [self._known[arg] for arg in node.args]
+        if isinstance(node, Op) and not node.reads:
+            if evaluate := all(x.dtype in (INDEX, BOOL) for x in (node, *node.args)) and (
+                operator_named(node.name).evaluate
+            ):
+                return evaluate(*args)
+            with np.errstate(all="ignore"):
+                return meaning(node)(*map(np.asarray, args))
+        # Data may have any value, but reads of different places have different ones.
+        total = node.serial
+        for arg in args:
+            total = (total * _MIXER + np.asarray(arg).astype(np.int64)) % _PRIME
+        return node.lo + total % (node.hi - node.lo + 1) if node.dtype is INDEX and args else total
 
 
 def typical_iteration(loops: Iterable[Var]) -> dict[Var, Any]:

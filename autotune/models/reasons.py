@@ -31,17 +31,17 @@ LEAST_SHARE = 0.1
 # Halos and edge tiles add some work to any good schedule. Beyond this factor it is worth a word.
 NOTABLE_FACTOR = 1.25
 MOST_NAMES = 3
-_FAR_TRAFFIC = [kind for kind in COSTS if kind.startswith(("l2_", "l3_", "streamed", "run_"))]
+_FAR_TRAFFIC = [
+    kind for kind in COSTS if kind.startswith(("l2_", "l3_", "streamed", "run_", "jumps"))
+]
+_GATHERS = "gathers", "near_gathers", "lookups"
+_EDGES = "masked", "edge_loads", "edge_work", "moving_edges", "narrow_edges"
 # Kinds of work that a better schedule can mostly avoid, and the words for them.
 _AVOIDABLE = {
-    (
-        "gathers",
-        "near_gathers",
-        "lookups",
-    ): "gathered lanes: {} loads vectors one element at a time",
+    _GATHERS: "gathered lanes: {} loads vectors one element at a time",
     ("scatters",): "scattered lanes: {} stores vectors one element at a time",
-    ("masked", "edge_loads", "edge_work"): "edge tiles: {} is often near a border",
-    ("spills",): "spills: the tile of {} has more values than there are registers",
+    _EDGES: "edge tiles: {} is often near a border",
+    ("spills", "shared_spills"): "spills: the tile of {} has more values than there are registers",
     ("stalls",): "latency: each step of {} waits for the one before",
     ("turns", "loop_entries", "indexing"): "loop overhead: {} does little in each iteration",
     ("launches", "tasks"): "thread overhead: {} starts many small parallel loops or tasks",

@@ -70,7 +70,7 @@ def load_nearby(
             return None
     else:
         window = _likely_window(place, spread, values.lane)
-        if not (how := _permute_for(values.unit.target, size, lanes, window)):
+        if not (how := permute_for(values.unit.target, size, lanes, window)):
             return None
         per_register = how.units * how.size // size
         window = min(ceil_div(window, per_register) * per_register, spread.hi - spread.lo + 1)
@@ -122,7 +122,7 @@ def _gather_function(unit: Unit, like: Val, size: int) -> str:
     return unit.define("gather", like.type, f"({base}, {offsets}, {mask}) cold #0 {{\n{code}\n}}")
 
 
-def _permute_for(target: Target, size: int, lanes: int, window: int) -> Permute | None:
+def permute_for(target: Target, size: int, lanes: int, window: int) -> Permute | None:
     """The instruction to use for elements of `size` bytes, if that beats a gather."""
     for each in _PERMUTES:
         if target.has(each.feature) and each.size <= size:

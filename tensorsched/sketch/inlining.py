@@ -321,7 +321,9 @@ def _is_slower_inlined(context: Context, number: int) -> bool:
     return any(shuffles) or _cost_of_a_longer_loop(context, producer, consumers) > 0
 
 
-def _cost_of_a_longer_loop(context: Context, producer: Definition, consumers: list[Definition]) -> float:
+def _cost_of_a_longer_loop(
+    context: Context, producer: Definition, consumers: list[Definition]
+) -> float:
     """What a long stencil loses inside its consumers, even if nothing is computed twice.
 
     A reduction's tiles are large, so many of them touch a border. Narrow integers fill only part of

@@ -29,8 +29,8 @@ from tensorsched.target import Target
 _VECTORS = 4
 # A scan reads its previous step back, so a task's elements must fit in L1 at this many bytes each.
 _BYTES_PER_ELEMENT = 16
-# Threads that share rows in shorter strips than this are faster with strips of one tile, whose state
-# stays in registers. That was measured on a Zen 3.
+# Threads that share rows in shorter strips than this are faster with strips of one tile, whose
+# state stays in registers. That was measured on a Zen 3.
 _LONG_STRIP_BYTES = 2048
 # Each step waits for the one before, so a tile takes this many rows for each operation that the
 # state passes through. On a Zen 5 that is about as fast as the L3 cache delivers them.
