@@ -29,6 +29,8 @@ MOST_MISSES = 200
 # The choice is among so many of the best unmeasured schedules. Each counts as better than its score
 # by a random multiple of its deviation, up to `EXPLORATION`.
 SHORTLIST, EXPLORATION = 24, 1.2
+# That deviation is from the nearest of the leader and the pending schedules, up to so many in all.
+MOST_KNOWN = 6
 # A schedule with 2, 4 or 8 times the untuned one's code must promise 1, 4 or 9 times this gain,
 # since several others could be compiled in its place.
 CODE_PENALTY = 0.02
@@ -111,12 +113,14 @@ class Guide:
         leader, usual_code = best or self._untuned, self._untuned.estimate.code + 1
         boldness = self._rng.uniform(0, EXPLORATION)
 
+        # What is being measured will soon be known, so a schedule like it has little to add.
+        known = [leader, *(node for trace, node in beam.nodes.items() if trace in self._pending)]
+
         def hope(node: Node) -> float:
-            pair = ((each.estimate, each.knobs) for each in (node, leader))
+            own = node.estimate, node.knobs
+            doubt = min(beam.correction.doubt(own, (x.estimate, x.knobs)) for x in known[:MOST_KNOWN])
             doublings = math.log2(max(node.estimate.code / usual_code, 1))
-            return (
-                node.score - boldness * beam.correction.doubt(*pair) + CODE_PENALTY * doublings**2
-            )
+            return node.score - boldness * doubt + CODE_PENALTY * doublings**2
 
         return shortlist[0] if self.has_idle_workers else min(shortlist, key=hope)
 

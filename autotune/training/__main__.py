@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from autotune.cost_model.model import SHIPPED
+from autotune.cost_model.model import SHIPPED, CostModel
 from autotune.training.samples import Builders, Sample, compile_sample, time_sample
 from tensorsched.errors import Error
 
@@ -32,6 +32,9 @@ def parser() -> argparse.ArgumentParser:
     )
     made.add_argument(
         "--output", type=Path, default=SHIPPED, metavar="FILE", help="by default, the model in use"
+    )
+    made.add_argument(
+        "--refine", action="store_true", help="add to the model in use, which keeps what it knows"
     )
     return made
 
@@ -60,7 +63,8 @@ def train(options: argparse.Namespace) -> None:
         samples = [sample for sample in map(Sample.read, found.values()) if sample.seconds]
         if not samples:
             raise Error("no program has been timed. Run the steps compile and time first.")
-        fit([(each.features(), each.seconds) for each in samples]).save(options.output)
+        start = CostModel.load(SHIPPED) if options.refine else None
+        fit([(each.features(), each.seconds) for each in samples], start).save(options.output)
         programs = f"{len(samples):,} program{'s' * (len(samples) > 1)}"
         count = sum(len(each.seconds) for each in samples)
         print(f"Fitted {options.output} to {count:,} schedules of {programs}.")

@@ -54,11 +54,13 @@ class _Errors:
         return errors[self._schedules], cycles * (weights / totals)[self._schedules]
 
 
-def fit(programs: Sequence[Measured]) -> CostModel:
+def fit(programs: Sequence[Measured], start: CostModel | None = None) -> CostModel:
+    """A `start` keeps its costs and its trees, and the new trees fit what it gets wrong."""
     table, rng = _Errors(programs), np.random.RandomState(0)
-    model = CostModel.without_trees(_fitted_costs(table))
+    model = start or CostModel.without_trees(_fitted_costs(table))
     cycles, rows = map(np.concatenate, zip(*map(model.inputs, table.features), strict=True))
-    made = []
+    cycles = cycles * np.exp(model.log_factors(rows))
+    made = [*zip(model.columns, model.thresholds, model.leaves, strict=True)]
     for _ in range(TREES):
         errors, weights = table.of(cycles, FORGIVEN)
         taken = (rng.random(len(programs)) < PROGRAM_SHARE)[table.programs]

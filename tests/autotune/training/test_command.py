@@ -18,3 +18,6 @@ def test_it_goes_on_from_its_folder_and_writes_a_model(tmp_path, monkeypatch, ca
     command.train(command.parser().parse_args(words))
     assert "to 2 schedules of 1 program." in capsys.readouterr().out
     assert len(CostModel.load(tmp_path / "model.npz").leaves) == 2
+    monkeypatch.setattr(command, "SHIPPED", tmp_path / "model.npz")
+    command.train(command.parser().parse_args([*words, "--refine"]))
+    assert len(CostModel.load(tmp_path / "model.npz").leaves) == 4
