@@ -15,13 +15,14 @@ from autotune.cli.feeding import Feed, distinct, feed_computation, slot_of
 from autotune.cli.lookup import look_up
 from autotune.cli.loss import Loss
 from autotune.cli.model import OpenedModel
-from autotune.cli.workload import Spec, explaining_bad_indices, usage_error
+from autotune.cli.workload import Spec, explaining_bad_indices, from_file, usage_error
 from autotune.measure.inputs import Values, aligned
 from autotune.measure.probes import sizes_of_call
 from autotune.models import profiler
 from autotune.report.script import schedule_of, tensors
 from autotune.report.summary import printable, title
 from autotune.report.units import counted, duration, rate
+from tensorsched import records
 from tensorsched.builder import schedule_for
 from tensorsched.frontends.inspection import BoundKernel
 from tensorsched.graph.ir import Graph
@@ -99,12 +100,17 @@ def _run_export(spec: Spec, name: str | None) -> tuple[str, Feed, dict[str, Valu
 
 
 def _built(spec: Spec, log: Path | None, target: str) -> _Built:
-    computation, found = look_up(spec, log, resolve_target(target))
+    chip, schedule = resolve_target(target), None
+    if spec.names_function:
+        computation, schedule = from_file(spec)
+        found = records.find(computation, chip, log) if schedule is None else []
+    else:
+        computation, found = look_up(spec, log, chip)
     given = feed_computation(computation, spec)
     given.report_made_up()
     if computation.constants and not spec.names_function:
         terminal.note("the constants are made up.")
-    schedule = schedule_of(found[0], computation) if found else None
+    schedule = schedule_of(found[0], computation) if found else schedule
     inputs, outputs = tensors(computation.inputs), tensors(computation.outputs)
     kernel = ts.build(inputs, outputs, target=target, schedule=schedule, log=False)
     return _Built(computation, kernel, given, schedule)

@@ -112,7 +112,10 @@ def shape_in(word: str, names: Sequence[str] = ()) -> tuple[tuple[Any, ...], str
 def declare(spec: Spec) -> Computation:
     spec.refuse_model_options()
     if spec.names_function:
-        return _from_file(spec)
+        computation, schedule = from_file(spec)
+        if schedule is not None:
+            raise usage_error("only `run` and `profile` take a function that returns a schedule.")
+        return computation
     word = spec.words[0]
     if spec.names_export:
         raise usage_error(f"{word!r} is a folder. Only `tensorsched run` takes an export.")
@@ -220,7 +223,9 @@ def _synopsis(name: str, signature: inspect.Signature) -> str:
     return " ".join(words)
 
 
-def _from_file(spec: Spec) -> Computation:
+def from_file(spec: Spec) -> tuple[Computation, ts.Schedule | None]:
+    """What the function declares, and its own schedule if it gives one."""
+    spec.refuse_model_options()
     file, _, name = spec.words[0].rpartition(":")
     if not file.endswith(".py"):
         raise usage_error(f"name the function too, as in {spec.words[0]}:function.")
@@ -241,9 +246,11 @@ def _from_file(spec: Spec) -> Computation:
         raise ts.Error(_failure(path, error)) from error
     if not callable(function):
         raise ts.Error(f"{file} has no function {name!r}.")
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    parts = list(result) if isinstance(result, tuple | list) else []
+    schedule = parts.pop() if parts[2:] and isinstance(parts[-1], ts.Schedule) else None
+    if len(parts) != 2:
         raise ts.Error(f"{name}() must return (inputs, outputs), as ts.build takes them.")
-    return computation_of(*result)
+    return computation_of(*parts), schedule
 
 
 def _failure(path: Path, error: BaseException) -> str:

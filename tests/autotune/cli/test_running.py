@@ -55,6 +55,23 @@ def test_what_was_tuned_on_real_inputs_is_run_and_profiled(command):
     assert kernel["seconds"] > 0 and kernel["bytes"] == tuned["bytes"]
 
 
+BY_HAND = """
+import tensorsched as ts
+
+def plain():
+    x = ts.placeholder((512, 512))
+    y = ts.compute(x.shape, lambda i, j: ts.sqrt(x[i, j]), name="root")
+    return [x], y, ts.Schedule(y)
+"""
+
+
+def test_a_schedule_by_hand_is_profiled_but_not_tuned(command):
+    Path("hand.py").write_text(BY_HAND)
+    assert "scalar code: root is not vectorized" in command("profile", "hand.py:plain").out
+    refused = command("tune", "hand.py:plain")
+    assert refused.status == 2 and "only `run` and `profile`" in refused.err
+
+
 def test_exports_share_a_folder_and_run_from_it(command):
     ran = command("export", *MATMUL, "--output", "matmul")
     assert ran.status == 0 and "matmul/kernel.h" in ran.out

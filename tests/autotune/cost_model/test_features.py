@@ -52,6 +52,26 @@ def test_a_register_tile_shares_its_loads():
     assert found["spills"] == 0 < matmul_figures(8, 32)["spills"]
 
 
+def test_rows_that_share_many_values_spill():
+    def box(x, i, j):
+        return sum(x[i + m, j + n] * (5 * m + n) for m in range(5) for n in range(5))
+
+    assert map_figures(box)["shared_spills"] == 0 < map_figures(box, rows=4)["shared_spills"]
+
+
+def test_each_unrolled_row_has_gathers_of_its_own():
+    def looked_up(x, i, j):
+        return x[x[i, j].astype("uint8"), 0]
+
+    assert map_figures(looked_up, rows=4)["gathers"] == map_figures(looked_up)["gathers"] > 0
+
+
+def test_one_channel_brings_its_pixels_into_the_cache_once():
+    image = ts.placeholder((2048, 2048, 4), "uint8")
+    alpha = ts.compute((2048, 2048), lambda y, x: image[y, x, 3])
+    assert figures([image], alpha, Schedule(alpha))["l2_traffic"] == 5 * 2048 * 2048
+
+
 def test_the_first_guess_prefers_a_tile_that_fills_the_registers():
     thin, good, huge = (cycles_of(matmul_figures(*x, n=48)) for x in [(1, 8), (4, 16), (16, 48)])
     assert good < min(thin, huge)
