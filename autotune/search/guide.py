@@ -118,7 +118,9 @@ class Guide:
 
         def hope(node: Node) -> float:
             own = node.estimate, node.knobs
-            doubt = min(beam.correction.doubt(own, (x.estimate, x.knobs)) for x in known[:MOST_KNOWN])
+            doubt = min(
+                beam.correction.doubt(own, (x.estimate, x.knobs)) for x in known[:MOST_KNOWN]
+            )
             doublings = math.log2(max(node.estimate.code / usual_code, 1))
             return node.score - boldness * doubt + CODE_PENALTY * doublings**2
 

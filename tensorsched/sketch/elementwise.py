@@ -17,9 +17,10 @@ from tensorsched.codegen.shuffles import BLOCK_BYTES
 from tensorsched.ir.expr import Read
 from tensorsched.lowering import costs
 from tensorsched.lowering.storage import MOST_CHANNELS
-from tensorsched.sketch.maps import maybe_stream, schedule_map
+from tensorsched.sketch.maps import schedule_map
 from tensorsched.sketch.scans import schedule_scan
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
+from tensorsched.sketch.streaming import maybe_stream
 
 # These are hand-set estimates.
 # A read is transposed only if its lanes lie further apart than this, and if it is contiguous for

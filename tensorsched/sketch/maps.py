@@ -27,6 +27,7 @@ from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride, stride_in, varies_with
+from tensorsched.sketch.streaming import MOST_OPEN_LINES, maybe_stream, streaming_pays
 
 # These are hand-set estimates.
 _TASKS_PER_THREAD = 16
@@ -57,7 +58,10 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
     dims, copies = [dim for dim in dims if dim not in planes], size_of([*planes, *phases]) * period
     if len(dims) > 1 and _shares_columns(loops, dims[-2], dims[-1]):
         budget = _most_copies(loops, dims[-1], across=dims[-2])
-    rows = _stencil_rows(loops, dims[-2], dims[-1], budget // copies) if len(dims) > 1 else 1
+    # A streamed result is best written a cache line at a time, which takes this many vectors.
+    vector_bytes = loops.lanes * period * size_of(phases) * loops.definition.outputs[0].dtype.bytes
+    line = costs.ceil_div(costs.CACHE_LINE, vector_bytes) if streaming_pays(loops) else 1
+    rows = _stencil_rows(loops, dims[-2], dims[-1], budget // copies, line) if len(dims) > 1 else 1
     most = max(min(budget, _MAX_VECTORS) // (rows * copies), 1)
     width = loops.lanes * period * _vectors(loops, dims[-1], most, rows)
     if rows > 1:
@@ -75,7 +79,7 @@ def schedule_map(loops: StageLoops, threads: int) -> None:
     for each in (*planes, *phases):
         loops.stage.unroll(each.axis)
     loops.stage.vectorize(vector.axis)
-    maybe_stream(loops, default=True)
+    maybe_stream(loops, default=line == 1 or size_of(planes) <= MOST_OPEN_LINES)
     if not loops.is_root and not loops.is_in_a_pipeline:
         _prefetch_next_piece(loops, chunks, size_of(dims))
 
@@ -218,7 +222,7 @@ def _shares_reads(loops: StageLoops, dim: Dim) -> bool:
     return any(dim.vars[0] in each.args[0].vars for each in guards)
 
 
-def _stencil_rows(loops: StageLoops, dim: Dim, lanes: Dim, most: int) -> int:
+def _stencil_rows(loops: StageLoops, dim: Dim, lanes: Dim, most: int, line: int) -> int:
     """How many rows to unroll: more than one only if neighbouring rows share loads or indices."""
     row, plain = (
         dim.vars[-1],
@@ -232,7 +236,10 @@ def _stencil_rows(loops: StageLoops, dim: Dim, lanes: Dim, most: int) -> int:
         return 1
     step = loops.sliding[1] if loops.sliding and loops.sliding[0] is row else 0
     options = [n for n in (1, 2, 4, 8) if n <= min(max(most, 1), dim.extent) and step % n == 0]
-    return loops.knob("rows", options, max(n for n in options if n <= _STENCIL_ROWS))
+    default = max(n for n in options if n <= _STENCIL_ROWS)
+    if _usual_vectors(loops, lanes, max(min(most, _MAX_VECTORS) // default, 1), default) < line:
+        default = min(default, MOST_OPEN_LINES)
+    return loops.knob("rows", options, default)
 
 
 def _shares_columns(loops: StageLoops, rows: Dim, lanes: Dim) -> bool:
@@ -245,8 +252,7 @@ def _in_the_interior(read: Read) -> Read:
     return Read(read.buffer, tuple(map(interior, read.indices)))
 
 
-def _vectors(loops: StageLoops, dim: Dim, most: int, rows: int) -> int:
-    """How many vectors one iteration of the innermost loop computes."""
+def _usual_vectors(loops: StageLoops, dim: Dim, most: int, rows: int) -> int:
     vectors, default = costs.ceil_div(dim.extent, loops.lanes), min(most, _USUAL_VECTORS)
     if rows > 1:  # The loads that the rows share stay in registers, or else are spilled.
         room = _LOADS_PER_REGISTER * loops.target.vector_registers
@@ -254,6 +260,13 @@ def _vectors(loops: StageLoops, dim: Dim, most: int, rows: int) -> int:
         default = min(default, costs.floor_power_of_two(room / loads))
     if loops.has_border_along(dim):  # The first and the last iteration of a row are slower.
         default = min(default, costs.floor_power_of_two(vectors / _SHORT_ROW_VECTORS))
+    return default
+
+
+def _vectors(loops: StageLoops, dim: Dim, most: int, rows: int) -> int:
+    """How many vectors one iteration of the innermost loop computes."""
+    vectors = costs.ceil_div(dim.extent, loops.lanes)
+    default = _usual_vectors(loops, dim, most, rows)
     if vectors <= default:
         return vectors
     is_small = loops.definition.outputs[0].size < _MIN_TUNED_ELEMENTS
@@ -277,23 +290,3 @@ def _prefetch_next_piece(loops: StageLoops, chunks: Dim, rows: int) -> None:
             if loops.knob("prefetch", [False, True], True):
                 loops.stage.prefetch(Tensor(read.buffer), chunks.axis, rows * chunks.extent)
             return
-
-
-def maybe_stream(loops: StageLoops, default: bool) -> None:
-    """Use non-temporal stores for a result so large that it would evict its own inputs."""
-    output, target = loops.definition.outputs[0], loops.target
-    is_whole = loops.context.state.plans[loops.number].computed_at is None
-    if target.arch != "x86_64" or not is_whole or output.bytes < 2 * target.l2_bytes:
-        return
-    row = -2 if output.shape[-1] <= MOST_CHANNELS else -1
-    whole_lines = math.prod(output.shape[row:]) * output.dtype.bytes % costs.CACHE_LINE == 0
-    state = loops.context.state
-    nest = [state.plans[number].definition for number in state.inside(loops.number)]
-    inputs = {array for each in nest for array in each.inputs} - loops.local
-    is_evicted = output.bytes + sum(array.bytes for array in inputs) >= target.l3_bytes * 3 // 4
-    # A pipeline writes in bursts, and would wait in each for the old contents of its cache lines.
-    is_evicted = is_evicted and len(nest) > 1 and state.is_output(loops.number)
-    is_large = output.bytes >= target.l3_bytes // (4 if is_evicted else 2)
-    default = default and whole_lines and is_large
-    if loops.knob("stream", [False, True], default):
-        loops.stage.stream()

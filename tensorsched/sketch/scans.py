@@ -21,8 +21,8 @@ from tensorsched.language.definition import Definition
 from tensorsched.lowering import costs
 from tensorsched.lowering.storage import MOST_CHANNELS
 from tensorsched.lowering.vectors import lanes_for
-from tensorsched.sketch.maps import maybe_stream
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
+from tensorsched.sketch.streaming import maybe_stream
 from tensorsched.target import Target
 
 # These are hand-set estimates.
