@@ -54,10 +54,10 @@ class Values:
             with np.errstate(all="ignore"):
                 return meaning(node)(*map(np.asarray, args))
         # Data may have any value, but reads of different places have different ones.
-        total = node.serial
+        mixed: Any = node.serial
         for arg in args:
-            total = (total * _MIXER + np.asarray(arg).astype(np.int64)) % _PRIME
-        return node.lo + total % (node.hi - node.lo + 1) if node.dtype is INDEX and args else total
+            mixed = (mixed * _MIXER + np.asarray(arg).astype(np.int64)) % _PRIME
+        return node.lo + mixed % (node.hi - node.lo + 1) if node.dtype is INDEX and args else mixed
 
 
 def typical_iteration(loops: Iterable[Var]) -> dict[Var, Any]:

@@ -15,7 +15,10 @@ from benchmarks.models.processes import model_file
 
 CALIBRATION_INPUTS = 8
 SIDE = 224
-IMAGENET_MEAN, IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+IMAGENET_MEAN, IMAGENET_DEVIATION = (
+    np.float32([0.485, 0.456, 0.406]),
+    np.float32([0.229, 0.224, 0.225]),
+)
 
 
 def real_inputs(model: str, seed: int = 0) -> dict[str, np.ndarray]:

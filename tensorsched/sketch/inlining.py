@@ -205,7 +205,9 @@ def _ends_an_epilogue(context: Context, number: int) -> bool:
         return False
 
     def totals_read_by(reader: int) -> bool:
-        sources = (x for x in context.producers(reader) if _multiplies_integers(context.definition(x)))
+        sources = (
+            x for x in context.producers(reader) if _multiplies_integers(context.definition(x))
+        )
         return any(_has_epilogue(context, source) for source in sources)
 
     if not totals_read_by(number):
@@ -217,7 +219,9 @@ def _ends_an_epilogue(context: Context, number: int) -> bool:
 
 
 def _multiplies_integers(stage: Definition) -> bool:
-    return bool(stage.reduction and stage.outputs[0].dtype.is_integer and factors_of(stage.reduction))
+    return bool(
+        stage.reduction and stage.outputs[0].dtype.is_integer and factors_of(stage.reduction)
+    )
 
 
 def _transposes(stage: Definition) -> bool:
