@@ -50,6 +50,13 @@ if TYPE_CHECKING:
     from tensorsched.frontends.jit import jit
     from tensorsched.frontends.onnx import from_onnx
     from tensorsched.frontends.regions.functions import cond, fori_loop, while_loop
+    from tensorsched.frontends.transforms.gradients import (
+        grad,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )
+    from tensorsched.frontends.transforms.mapping import vmap
     from tensorsched.graph.devices import DeviceSpec, device
     from tensorsched.runtime.export import load
 else:
@@ -60,8 +67,13 @@ else:
         "device": "graph.devices",
         "fori_loop": "frontends.regions.functions",
         "from_onnx": "frontends.onnx",
+        "grad": "frontends.transforms.gradients",
         "jit": "frontends.jit",
         "load": "runtime.export",
+        "stop_gradient": "frontends.transforms.gradients",
+        "value_and_grad": "frontends.transforms.gradients",
+        "vjp": "frontends.transforms.gradients",
+        "vmap": "frontends.transforms.mapping",
         "while_loop": "frontends.regions.functions",
     }
 
@@ -101,6 +113,7 @@ __all__ = [
     "floor",
     "fori_loop",
     "from_onnx",
+    "grad",
     "instruction",
     "isnan",
     "jit",
@@ -123,10 +136,14 @@ __all__ = [
     "sin",
     "size",
     "sqrt",
+    "stop_gradient",
     "sum",
     "tanh",
     "trunc",
     "update",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "where",
     "while_loop",
 ]

@@ -1,10 +1,12 @@
 """The table of operators: for each name that an `Op` may have, its types, text and meaning.
 
-The constructors, the printer, type promotion, the NumPy evaluator, the JSON reader and the loop
-IR's verifier all read this table. A new operator needs a row here, and either an expansion in
-`lowering` or an instruction in `codegen`. Unless a row says otherwise, it means what NumPy does.
+The constructors, the printer, type promotion, the NumPy evaluator, the JSON reader, the loop IR's
+verifier and differentiation all read this table. A new operator needs a row here, and either an
+expansion in `lowering` or an instruction in `codegen`. Unless a row says otherwise, it means what
+NumPy does.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntEnum, auto
@@ -48,6 +50,9 @@ class Operator:
     on_integers: Function | None = None  # Takes the place of `evaluate` for integers.
     on_indices: Callable[..., Expr] | None = None  # Builds the node within the index algebra.
     promotes_like: np.ufunc | None = None  # Takes the place of `evaluate` in type promotion.
+    # For floats: `derivative(g, y, *operands)` takes the cotangent `g` of the result `y`, and gives
+    # that of each operand, or None for zero. Its arguments are `transforms.expressions.Term`s.
+    derivative: Function | None = None
     is_commutative: bool = False
     is_math: bool = False  # `lowering.math` expands it into many operations.
     is_internal: bool = False  # Only lowering makes it, so no declaration or record has it.
@@ -68,8 +73,33 @@ def _has_constant_divisor(args: Sequence[Expr]) -> bool:
     return args[0].dtype is not INDEX or (is_count(args[1]) and args[1].lo > 0)
 
 
-def _math(name: str, evaluate: Function, promotes_like: np.ufunc | None = None) -> Operator:
-    return Operator(name, _UNARY_FLOAT, evaluate, promotes_like=promotes_like, is_math=True)
+def _math(name: str, evaluate: Function, derivative: Function, **columns: Any) -> Operator:
+    return Operator(name, _UNARY_FLOAT, evaluate, derivative=derivative, is_math=True, **columns)
+
+
+def _flat(g: Any, y: Any, *operands: Any) -> list[None]:
+    """The derivative of a step function."""
+    return [None] * len(operands)
+
+
+def _of_extreme(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Equal operands get half each."""
+    share = a.call("eq", b).choose(g * 0.5, g)
+    return a.call("eq", y).choose(share, 0), b.call("eq", y).choose(share, 0)
+
+
+def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """`a ** 0` is flat in `a` and `0 ** b` in `b`, where the formulas would give 0 * inf."""
+    by_base = g * b.call("eq", 0).choose(0, b * a.call("pow", b - 1))
+    return by_base, g * y * a.call("eq", 0).choose(1, a).call("log")
+
+
+def _of_erf(g: Any, y: Any, x: Any) -> list[Any]:
+    return [g * (2 / math.sqrt(math.pi) * (-x * x).call("exp"))]
+
+
+def _of_magnitude(g: Any, x: Any) -> Any:
+    return x.call("lt", 0).choose(-g, g)
 
 
 def _comparison(name: str, evaluate: Function, symbol: str, **columns: Any) -> Operator:
@@ -99,39 +129,47 @@ _INSTRUCTION = Signature(
 _ROWS = (
     # Arithmetic.
     Operator("add", _BINARY, np.add, "+", Precedence.SUM,
-             on_indices=index.add, is_commutative=True),
-    Operator("sub", _BINARY, np.subtract, "-", Precedence.SUM, on_indices=index.sub),
+             on_indices=index.add, is_commutative=True, derivative=lambda g, y, a, b: (g, g)),
+    Operator("sub", _BINARY, np.subtract, "-", Precedence.SUM, on_indices=index.sub,
+             derivative=lambda g, y, a, b: (g, -g)),
     Operator("mul", _BINARY_OR_INDEX, np.multiply, "*", Precedence.PRODUCT,
-             on_indices=index.mul, is_commutative=True),
-    Operator("div", _BINARY_FLOAT, np.true_divide, "/", Precedence.PRODUCT),
+             on_indices=index.mul, is_commutative=True,
+             derivative=lambda g, y, a, b: (g * b, g * a)),
+    Operator("div", _BINARY_FLOAT, np.true_divide, "/", Precedence.PRODUCT,
+             derivative=lambda g, y, a, b: (g / b, -(g * y) / b)),
     Operator("floordiv", _DIVISION, np.floor_divide, "//", Precedence.PRODUCT,
-             on_indices=index.floordiv),
+             on_indices=index.floordiv, derivative=_flat),
     Operator("mod", _DIVISION, np.remainder, "%", Precedence.PRODUCT,
-             on_indices=index.mod),
+             on_indices=index.mod, derivative=lambda g, y, a, b: (g, -g * a.call("floordiv", b))),
     # The same two on indices, where the divisor is an expression of sizes.
     Operator("size_div", _BY_SIZE, np.floor_divide, "//", Precedence.PRODUCT,
              on_indices=index.floordiv),
     Operator("size_mod", _BY_SIZE, np.remainder, "%", Precedence.PRODUCT, on_indices=index.mod),
-    Operator("neg", _uniform(1, *_NUMBER), np.negative, "-", Precedence.UNARY),
-    Operator("abs", _uniform(1, *_NUMBER), np.absolute),
-    Operator("min", _BINARY_OR_INDEX, np.minimum, on_indices=index.minimum, is_commutative=True),
-    Operator("max", _BINARY_OR_INDEX, np.maximum, on_indices=index.maximum, is_commutative=True),
-    Operator("sqrt", _UNARY_FLOAT, np.sqrt),
-    Operator("floor", _UNARY_FLOAT, np.floor),
-    Operator("ceil", _UNARY_FLOAT, np.ceil),
-    Operator("trunc", _UNARY_FLOAT, np.trunc),
-    Operator("rint", _UNARY_FLOAT, np.rint),
+    Operator("neg", _uniform(1, *_NUMBER), np.negative, "-", Precedence.UNARY,
+             derivative=lambda g, y, x: [-g]),
+    Operator("abs", _uniform(1, *_NUMBER), np.absolute,
+             derivative=lambda g, y, x: [_of_magnitude(g, x)]),
+    Operator("min", _BINARY_OR_INDEX, np.minimum, on_indices=index.minimum, is_commutative=True,
+             derivative=_of_extreme),
+    Operator("max", _BINARY_OR_INDEX, np.maximum, on_indices=index.maximum, is_commutative=True,
+             derivative=_of_extreme),
+    Operator("sqrt", _UNARY_FLOAT, np.sqrt, derivative=lambda g, y, x: [g * 0.5 / y]),
+    Operator("floor", _UNARY_FLOAT, np.floor, derivative=_flat),
+    Operator("ceil", _UNARY_FLOAT, np.ceil, derivative=_flat),
+    Operator("trunc", _UNARY_FLOAT, np.trunc, derivative=_flat),
+    Operator("rint", _UNARY_FLOAT, np.rint, derivative=_flat),
 
     # Math functions.
-    Operator("pow", _BINARY, np.power, on_integers=numerics.integer_power, is_math=True),
-    _math("exp", np.exp),
-    _math("expm1", np.expm1),
-    _math("log", np.log),
-    _math("log1p", np.log1p),
-    _math("tanh", np.tanh),
-    _math("erf", numerics.erf, promotes_like=np.tanh),
-    _math("sin", np.sin),
-    _math("cos", np.cos),
+    Operator("pow", _BINARY, np.power, on_integers=numerics.integer_power, is_math=True,
+             derivative=_of_power),
+    _math("exp", np.exp, lambda g, y, x: [g * y]),
+    _math("expm1", np.expm1, lambda g, y, x: [g * (y + 1)]),
+    _math("log", np.log, lambda g, y, x: [g / x]),
+    _math("log1p", np.log1p, lambda g, y, x: [g / (x + 1)]),
+    _math("tanh", np.tanh, lambda g, y, x: [g * ((1 - y) * (1 + y))]),
+    _math("erf", numerics.erf, _of_erf, promotes_like=np.tanh),
+    _math("sin", np.sin, lambda g, y, x: [g * x.call("cos")]),
+    _math("cos", np.cos, lambda g, y, x: [-g * x.call("sin")]),
 
     # Bitwise operators, which on bool are the logical ones.
     Operator("and", _BITWISE, np.bitwise_and, "&", Precedence.AND, is_commutative=True),
@@ -149,20 +187,22 @@ _ROWS = (
     Operator("nonneg", Signature((INDEX,), BOOL), lambda i: i >= 0, on_indices=index.nonneg),
 
     # select(c, a, b) may evaluate both sides. rarely(c, a, b) skips `a` if no lane needs it.
-    Operator("select", _SELECT, np.where, "where"),
+    Operator("select", _SELECT, np.where, "where", derivative=lambda g, y, c, a, b: (None, g, g)),
     Operator("rarely", _SELECT, np.where, is_internal=True),
 
     # Conversions to the node's own type. A bitcast keeps the bits, and a cast the value.
-    Operator("cast", Signature((_ANY,), _ANY), numerics.cast, "{dtype}"),
+    Operator("cast", Signature((_ANY,), _ANY), numerics.cast, "{dtype}",
+             derivative=lambda g, y, x: [g.as_type_of(x)]),
     Operator("bitcast", Signature((_ANY,), _ANY), numerics.bitcast, "{dtype}_from_bits"),
 
-    Operator("copysign", _BINARY_FLOAT, np.copysign),
+    Operator("copysign", _BINARY_FLOAT, np.copysign,
+             derivative=lambda g, y, a, b: (_of_magnitude(g, a) * b.sign(), None)),
 
     # clamp(x, n) makes an index from data: it adds n if x is negative, and clips to [0, n).
     Operator("clamp", Signature((INT64, _EXTENT), INDEX), numerics.clamp),
     # checked(element, x, n, axis) is `element`, but raises an IndexError unless -n <= x < n.
     Operator("checked", Signature((_T, INT64, _EXTENT, _COUNT), _T, _ELEMENT),
-             lambda element, *check: element),
+             lambda element, *check: element, derivative=lambda g, y, *_: (g, None, None, None)),
 
     # C's truncating division and remainder. They give any value where C's are undefined.
     Operator("quot", _uniform(2, *_INTEGER), numerics.truncated_quotient, is_internal=True),

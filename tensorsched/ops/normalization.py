@@ -30,6 +30,7 @@ from tensorsched.language import (
     sqrt,
     where,
 )
+from tensorsched.language.derivatives import held_constant
 from tensorsched.language.sizes import at_least, at_most, typical_of
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, broadcast_read, total, widened
@@ -130,6 +131,7 @@ def moments(x: Tensor, axes: Sequence[int], *, name: str) -> Moments:
         return where(abs(average) < math.inf, average, 0)
 
     estimate = sample.reduced(finite_average, lambda i: widened(x[i]), f"{name}.estimate")
+    held_constant(estimate)  # The second pass corrects any estimate.
 
     def deviations(*row: Value) -> tuple[Value, Value]:
         along = rows.running()

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, compute, exp, log, maximum, where
+from tensorsched.language.derivatives import held_constant
 from tensorsched.language.sizes import at_least, is_one, may_be_zero
 from tensorsched.ops import checks
 from tensorsched.ops.contractions import Labelled, batch_labels, contract, matmul
@@ -77,6 +78,7 @@ def _exponentials(
     peak = rows.reduced(greatest, lambda i: term(x, i, -math.inf), f"{name}.max")
     if floor is not None:
         peak = _mapped(peak, lambda v: maximum(v, floor), f"{name}.shift")
+    held_constant(peak)  # Any other shift would give the same softmax.
     powers = compute(x.shape, lambda *i: exp(widened(x[i]) - peak[rows.of(i)]), name=f"{name}.exp")
     return peak, powers, rows.reduced(total, lambda i: term(powers, i, 0), f"{name}.sum")
 

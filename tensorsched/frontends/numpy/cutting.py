@@ -150,7 +150,11 @@ class Cutter:
             return []
         arrays, names = zip(*pairs, strict=True)
         outside = _Outside(
-            lambda x: self._stretch_of(x) not in (None, stretch) and not self._is_floating(x)
+            lambda x: (
+                self._stretch_of(x) not in (None, stretch)
+                and x not in self._notes.repeated
+                and not self._is_floating(x)
+            )
         )
         stages = definitions_of(arrays, given=outside)
         made = {array for stage in stages for array in stage.outputs}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.numpy import ufuncs
+from tensorsched.frontends.numpy import slopes, ufuncs
 from tensorsched.frontends.numpy.operands import Table, array, by_name, floats
 from tensorsched.frontends.numpy.variables import dtype_of, is_weak
 from tensorsched.language import Value, sin, where
@@ -51,7 +51,8 @@ def sinc(x: Any) -> Any:
         angle = widened(value) * math.pi
         return where(angle == 0, 1, sin(angle) / angle).astype(value.dtype)
 
-    return ufuncs.mapped("sinc", formula, floats(x))
+    given = floats(x)
+    return ufuncs.stating(ufuncs.mapped("sinc", formula, given), slopes.of_sinc, given)
 
 
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:

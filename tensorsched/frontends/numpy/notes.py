@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from tensorsched.frontends.numpy.numbers import Tape
 from tensorsched.frontends.numpy.scopes import Scope, Unrolling
@@ -44,6 +44,8 @@ class Notes:
     # The rows that each mean is taken of, and the rows whose variance is taken.
     means: WeakKeyDictionary[Array, Rows] = field(default_factory=WeakKeyDictionary)
     variances: set[Rows] = field(default_factory=set)
+    # The arrays that each stretch computes again, as it does views, so that none need be stored.
+    repeated: WeakSet[Array] = field(default_factory=WeakSet)
     # Where new operators come from, if that is no line of the user's Python.
     label: str = ""
     # For each size, the argument and the axis that have it.

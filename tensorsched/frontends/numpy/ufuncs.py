@@ -11,6 +11,7 @@ from tensorsched.frontends.numpy.formulas import COMPARISONS, SUPPORTED, Formula
 from tensorsched.frontends.numpy.formulas import logaddexp as logaddexp
 from tensorsched.frontends.numpy.measuring import as_length
 from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.slopes import PULLBACKS
 from tensorsched.frontends.numpy.variables import (
     Variable,
     checked_to_fit,
@@ -23,6 +24,7 @@ from tensorsched.frontends.numpy.variables import (
 )
 from tensorsched.language import Tensor, Value, compute
 from tensorsched.language import functions as f
+from tensorsched.language.derivatives import Pullback, with_pullback
 from tensorsched.language.promotion import element_type
 from tensorsched.language.value import as_value, convert
 from tensorsched.ops import checks
@@ -102,7 +104,21 @@ def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Variable:
         args = [converted(*pair) for pair in zip(values, types, strict=True)]
         return applied(name, *args).astype(result)
 
-    return mapped(name, formula, *operands)
+    found = mapped(name, formula, *operands)
+    return stating(found, PULLBACKS[name], *operands) if name in PULLBACKS else found
+
+
+def stating(result: Variable, pullback: Pullback, *operands: Any) -> Variable:
+    """An element-wise result of these operands, with a derivative of its own."""
+    shape, dtype = result.shape, result._array.dtype.name
+
+    def spread(*tensors: Tensor) -> list[Tensor]:
+        return [*map(broadcast, tensors)]
+
+    def broadcast(x: Tensor) -> Tensor:
+        return compute(shape, lambda *i: broadcast_read(x, i).astype(dtype), name=x.name)
+
+    return with_pullback(result, pullback, [*map(variable, operands)], spread)
 
 
 def astype(x: Any, dtype: Any, /, copy: bool = True) -> Variable:

@@ -28,6 +28,8 @@ def callee(function: Any) -> Any:
     if not traced_as.get() or not notes.get().unrolling.converts:
         return function
     kind = type(function)
+    if kind.__module__.startswith("tensorsched.frontends.") and hasattr(function, "__wrapped__"):
+        return function  # What `jit` or `grad` gives has the user's names, but is no unknown code.
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if kind is types.MethodType and _is_the_users(function.__func__):

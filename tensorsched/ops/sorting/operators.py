@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tensorsched.errors import ComputeError
 from tensorsched.language import Tensor, Value, compute, isnan, reduce_axis, reductions, where
+from tensorsched.language.derivatives import differentiated_like
 from tensorsched.language.sizes import is_number, surely
 from tensorsched.ops import checks
 from tensorsched.ops.elements import widened, within
@@ -18,7 +19,12 @@ def sort(x: Tensor, /, axis: int = -1, *, descending: bool = False, name: str = 
     """The elements in order along `axis`. NaN is the greatest, and -0.0 is less than 0.0."""
     along = _checked_axis("sort", x, axis)
     keys = methods.sorted_keys(_keys(x, along, exact_key, descending, name), name)
-    return _from_rows(keys, along, lambda k: element_of(~k if descending else k, x.dtype), name)
+    result = _from_rows(keys, along, lambda k: element_of(~k if descending else k, x.dtype), name)
+
+    def by_positions(y: Tensor) -> Tensor:
+        return taken(y, argsort(y, along, descending=descending, name=name), along, name)
+
+    return differentiated_like(result, by_positions, x)
 
 
 def argsort(

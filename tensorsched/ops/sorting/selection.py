@@ -6,12 +6,14 @@ step. Those counts are vector code, and threads share them.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
 from tensorsched.ir.extents import most
 from tensorsched.language import Tensor, Value, compute, constant, minimum, reduce_axis, where
 from tensorsched.language import reductions as r
+from tensorsched.language.derivatives import differentiated_like
 from tensorsched.language.sizes import extent_of, is_number
 from tensorsched.ops.elements import within
 from tensorsched.ops.sorting import methods
@@ -34,9 +36,24 @@ def neighbours(rows: Tensor, ranks: Tensor, name: str) -> tuple[Tensor, ...]:
     is_short = is_number(length) and 0 < length <= _SHORT_ROW
     is_few = is_number(each_row) and each_row <= _MOST_RANKS
     pair = (_by_bisection if is_few and not is_short else _by_sorting)(keys, ranks, name)
-    return compute(
+    found = compute(
         ranks.shape, lambda *i: [element_of(x[i], rows.dtype) for x in pair], name=f"{name}.pair"
     )
+    return tuple(
+        differentiated_like(each, partial(_of_rank, above, name), rows, keys, ranks)
+        for above, each in enumerate(found)
+    )
+
+
+def _of_rank(above: int, name: str, rows: Tensor, keys: Tensor, ranks: Tensor) -> Tensor:
+    """One of `neighbours`, as a read of the row, so that it has a gradient."""
+    order, length = methods.stable_order(keys, name), rows.shape[-1]
+
+    def element(*i: Value) -> Value:
+        row = _row_of(keys, i)
+        return rows[(*row, within(order[(*row, within(ranks[i] + above, length))], length))]
+
+    return compute(ranks.shape, element, name=name)
 
 
 def _row_of(keys: Tensor, i: tuple[Value, ...]) -> tuple[Value, ...]:

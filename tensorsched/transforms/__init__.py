@@ -1,0 +1,1 @@
+"""Transformations of compute definitions into others: reverse-mode differentiation and batching."""
