@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Read, Var
+from tensorsched.ir.expr import FALSE, TRUE, ZERO, Buffer, Expr, Read, Var
 from tensorsched.ir.extents import typical
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array
@@ -76,7 +76,7 @@ def _inverse(piece: Piece, axes: Sequence[Var]) -> tuple[tuple[Expr, ...], Expr]
             point[each] = index.sub(ends[each], digit) if steps[each] < 0 else digit
             tests.append(make.within([digit], [each.extent]))
         tests.append(make.within([rest], [1]))
-    return tuple(point[each] for each in piece.axes), make.all_of(tests)
+    return tuple(point.get(each, ZERO) for each in piece.axes), make.all_of(tests)
 
 
 def total(

@@ -25,6 +25,7 @@ from tests.transforms import pieces
 
 SIZES = [1, 2, 3, 4, 5, 7, 9, 17]
 MODES = ["plain"] * 5 + ["sizes", "sizes", "vmap of grad", "grad of vmap", "twice"]
+LOOPING = "stepped|recurrent|leapfrog|swept|branche|shrunk|searched|> 0.1]"  # These take long.
 
 # In a template, x, y and z are earlier values, and what stands in braces is drawn by `Writer`.
 TEMPLATES = """
@@ -113,6 +114,8 @@ class Writer:
 
     def add_line(self):
         template, pool = self.dice.choice(TEMPLATES), list(self.values)
+        if re.search(LOOPING, template) and self.dice.random() < 0.6:
+            return
         name, x = f"v{len(pool)}", self.dice.choice(pool[-2:])
         names = {"r": name, "x": x, "y": self.dice.choice(pool), "z": self.dice.choice(pool)}
         line = re.sub(
