@@ -271,7 +271,9 @@ def emitted_for(
         dump(f"{name}.txt", lambda: format_program(program))
 
     dump("schedule.txt", lambda: str(schedule))
-    program = lower_program(computation, schedule, target, checked, observe, facts)
+    program = lower_program(
+        computation, schedule, target, checked, observe, facts, bool(overlapping)
+    )
     emitted = emit(program, target, overlapping)
     dump("emitted.ll", lambda: emitted.llvm_ir)
     if target == target.unsimulated:

@@ -16,20 +16,31 @@ from collections.abc import Sequence
 from tensorsched.graph.kernels import FusedKernel
 from tensorsched.graph.structure import array_of, can_fault
 from tensorsched.ir.expr import Expr, Read
-from tensorsched.ir.walk import reads_in, rewrite, substitute
+from tensorsched.ir.walk import in_order, reads_in, rewrite, substitute
 from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.overlaps import is_in_step, may_write_over, reshaped_from
 
 
-def may_overwrite(kernel: FusedKernel, source: Array, output: Array) -> bool:
-    """Whether `output` can take the memory of `source`, whatever the kernel's schedule is."""
+def may_overwrite(
+    kernel: FusedKernel, source: Array, output: Array, is_donated: bool = False
+) -> bool:
+    """Whether `output` can take the memory of `source`, whatever the kernel's schedule is.
+
+    So can the epilogue of a reduction, as in `w -= rate * gradient`. That may then need scratch
+    memory for its totals, so it does only where the source `is_donated`, which saves a copy.
+    """
     if source.bytes != output.bytes or source.size != output.size:
         return False
     if any(each.shape != output.shape for each in kernel.outputs):  # They are written in turn.
         return False
     *others, last = kernel.operators
+
+    def is_simple(stage: Definition) -> bool:
+        is_inner = stage.outputs[0] not in kernel.outputs
+        return stage.is_map or (is_donated and is_inner and stage.reduction is not None)
+
     if not kernel.is_update:
-        return all(x.is_map and not can_fault(x) for x in kernel.operators) and (
+        return all(is_simple(x) and not can_fault(x) for x in kernel.operators) and (
             _in_step_with(source, kernel.operators) is not None
         )
     assert last.update is not None
@@ -105,10 +116,38 @@ def with_hazards_stored(kernel: FusedKernel) -> list[FusedKernel]:
     return [*kernels, FusedKernel(kernel.graph, rest, kernel.outputs)]
 
 
+def _replaced_inputs(kernel: FusedKernel) -> list[Array]:
+    """The graph's inputs in whose memory a kernel could make results that nothing else reads."""
+    graph = kernel.graph
+    ends = [x for x in kernel.outputs if graph.uses[x] == 1 and x in graph.outputs]
+    given = (x for x in kernel.reads if x.producer is None and x.data is None)
+    return [x for x in given if any(may_overwrite(kernel, x, end, True) for end in ends)]
+
+
+def _results_early(kernels: Sequence[FusedKernel]) -> Sequence[FusedKernel]:
+    """Of several results, those with the shortest chains of kernels before them are made first.
+
+    In a backward pass that is the last layer's gradient, which then frees that layer's arrays.
+    """
+    makers = {array: kernel for kernel in kernels for array in kernel.outputs}
+    places, depths = {kernel: n for n, kernel in enumerate(kernels)}, dict[FusedKernel, int]()
+    before = {
+        x: sorted({makers[y] for y in x.reads if y in makers}, key=places.__getitem__)
+        for x in kernels
+    }
+    for kernel in kernels:
+        depths[kernel] = 1 + max((depths[each] for each in before[kernel]), default=0)
+    read = {each for earlier in before.values() for each in earlier}
+    ends = sorted((kernel for kernel in kernels if kernel not in read), key=depths.__getitem__)
+    return in_order(ends, before.__getitem__) if ends[1:] else kernels
+
+
 def readers_first(kernels: Sequence[FusedKernel]) -> list[FusedKernel]:
-    """The kernels in their order, but with each update held back while its base has readers that
-    could run."""
-    if not any(kernel.is_update for kernel in kernels):
+    """The kernels in an order that frees memory early. One that could overwrite an array, such as
+    an update, is held back while that array has readers that could run."""
+    kernels = _results_early(kernels)
+    replaced = {kernel: _replaced_inputs(kernel) for kernel in kernels}
+    if not any(kernel.is_update or replaced[kernel] for kernel in kernels):
         return list(kernels)
     made = {array for kernel in kernels for array in kernel.outputs}
     readers: defaultdict[Array, list[int]] = defaultdict(list)
@@ -121,7 +160,9 @@ def readers_first(kernels: Sequence[FusedKernel]) -> list[FusedKernel]:
 
     def must_wait(kernel: FusedKernel) -> bool:
         shared = (array for array in kernel.reads if unread[array] > 1)
-        return kernel.is_update and any(may_overwrite(kernel, x, kernel.outputs[0]) for x in shared)
+        if kernel.is_update:
+            return any(may_overwrite(kernel, x, kernel.outputs[0]) for x in shared)
+        return any(unread[array] > 1 for array in replaced[kernel])
 
     while ready or held:
         if ready and must_wait(kernels[ready[0]]):

@@ -53,9 +53,9 @@ class Boundary(NamedTuple):
     names: Mapping[Buffer, Buffer]
 
 
-def _may_overwrite(node: Node, source: Any, output: Any) -> bool:
+def _may_overwrite(node: Node, source: Any, output: Any, is_donated: bool = False) -> bool:
     if isinstance(node, FusedKernel):
-        return may_overwrite(node, source, output)
+        return may_overwrite(node, source, output, is_donated)
     return node.step.inits[node.outputs.index(output)] is source
 
 
@@ -140,7 +140,7 @@ class Sharing:
         if self._last_readers.get(given, -1) >= position:
             (written,) = (x for x in node.outputs if self._aliases.get(x, x) is first)
             names = (x for x in self._dead_after(position) if self._aliases.get(x, x) is given)
-            if not any(_may_overwrite(node, x, written) for x in names):
+            if not any(_may_overwrite(node, x, written, True) for x in names):
                 return
             self._overwrites[first] = given
         self.donated[output] = given

@@ -1,9 +1,12 @@
 """Traversals of expressions. They visit a shared node once and use no recursion."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tensorsched.ir.expr import Expr, Read, Var, is_op
 from tensorsched.ir.make import rebuild
+
+_Node = TypeVar("_Node", bound=Hashable)
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
@@ -27,6 +30,21 @@ def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None
             if parent is not None:
                 order.append(parent)
     return order
+
+
+def in_order(roots: Iterable[_Node], before: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
+    """All that can be reached from the roots, each after those that come `before` it."""
+    order, seen = list[_Node](), set[_Node]()
+    stack: list[tuple[Any, Iterable[_Node]]] = [(None, iter(roots))]
+    while stack:
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, iter(before(node))))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 def rewrite(

@@ -12,7 +12,11 @@ from tensorsched.schedule.regions import Geometry
 class NestLayout:
     """A root stage and all that is attached to it. `geometries` has them consumers first."""
 
-    def __init__(self, geometries: Mapping[int, Geometry], checked: bool) -> None:
+    def __init__(
+        self, geometries: Mapping[int, Geometry], checked: bool, overwrites: bool = False
+    ) -> None:
+        # Whether an output may be in an input's memory, and so must get each element only once.
+        self.overwrites = overwrites
         self.geometries, self.checked = list(geometries.values()), checked
         self.storage: dict[Array, Storage] = {}
         self.computed_at: dict[Loop, list[Geometry]] = {}

@@ -89,10 +89,16 @@ def passes_for(target: Target, checked: bool) -> list[Pass]:
 
 
 def loop_nests(
-    computation: Computation, schedule: Schedule, target: Target, checked: bool = False
+    computation: Computation,
+    schedule: Schedule,
+    target: Target,
+    checked: bool = False,
+    overwrites: bool = False,
 ) -> Program:
     """The loop IR as the schedule gives it: edge tiles are masked, and no loop is unrolled yet."""
-    program = program_for(computation, state_for(computation, schedule), target, checked)
+    program = program_for(
+        computation, state_for(computation, schedule), target, checked, overwrites
+    )
     for nest in program.all_nests:
         refuse_huge_unrolling(nest.body)
     if VERIFY:
@@ -107,12 +113,14 @@ def lower_program(
     checked: bool = False,
     observe: Callable[[str, Program], None] = lambda name, program: None,
     facts: Collection[Expr] = (),
+    overwrites: bool = False,
 ) -> Program:
     """The loop IR that the emitter takes. `observe` sees it after each pass.
 
-    `facts` are tests of sizes that the caller vouches for, so no mask needs them.
+    `facts` are tests of sizes that the caller vouches for, so no mask needs them. `overwrites` says
+    that an output may have the memory of an input.
     """
-    program = loop_nests(computation, schedule, target, checked)
+    program = loop_nests(computation, schedule, target, checked, overwrites)
     if known := dict.fromkeys(facts, TRUE):
         program = program.map_nests(
             lambda x: map_expressions(x, lambda es: replace_nodes(es, known))

@@ -24,7 +24,7 @@ from tensorsched.target import Target
 
 
 def nest_for(
-    state: State, root: int, target: Target, checked: bool = False
+    state: State, root: int, target: Target, checked: bool = False, overwrites: bool = False
 ) -> tuple[Mapping[int, Geometry], Stmt]:
     """A root stage and all that is attached to it: their geometries, and their loops."""
     if target.gpu:
@@ -43,7 +43,10 @@ def nest_for(
     geometries_of = partial(infer, refine=partial(fit_vectors, target=target))
     geometries = geometries_of(state, root)
     body = screened(
-        geometries, target, lambda g: nest_statement(NestLayout(g, checked)), geometries_of
+        geometries,
+        target,
+        lambda g: nest_statement(NestLayout(g, checked, overwrites)),
+        geometries_of,
     )
     return geometries, body
 
@@ -57,8 +60,10 @@ def refuse_updates(stages: Iterable[Definition]) -> None:
             )
 
 
-def program_for(computation: Computation, state: State, target: Target, checked: bool) -> Program:
-    lowered = _Versions(computation, state, target, checked)
+def program_for(
+    computation: Computation, state: State, target: Target, checked: bool, overwrites: bool = False
+) -> Program:
+    lowered = _Versions(computation, state, target, checked, overwrites)
     *versions, last = (Version(test, lowered.nests(each)) for test, each in versions_of(state))
     derived = [array for array in lowered.made if array in lowered.derived]
     return Program(
@@ -79,9 +84,16 @@ class _Versions:
     """Lowers a schedule's versions. Where they compute the same from the constants, as when they
     pack a weight in the same layout, they share one buffer."""
 
-    def __init__(self, computation: Computation, state: State, target: Target, checked: bool):
+    def __init__(
+        self,
+        computation: Computation,
+        state: State,
+        target: Target,
+        checked: bool,
+        overwrites: bool,
+    ):
         self._computation, self._state = computation, state
-        self._target, self._checked = target, checked
+        self._target, self._checked, self._overwrites = target, checked, overwrites
         self._by_meaning: dict[Hashable, tuple[Buffer, ...]] = {}
         self._set_up: set[Buffer] = set()
         self.setup: list[Nest] = []
@@ -124,7 +136,7 @@ class _Versions:
                 if earlier is not own:
                     same.update(zip(outputs, earlier, strict=True))
                     continue
-            geometries, body = nest_for(state, stage, target, self._checked)
+            geometries, body = nest_for(state, stage, target, self._checked, self._overwrites)
             used: list[Buffer] = [*read, *outputs]
             arguments = {x: same[x] for x in used if same.get(x, x) is not x}
             self.made |= dict.fromkeys(x for x in own if x not in self._state.outputs)

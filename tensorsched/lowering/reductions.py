@@ -90,7 +90,8 @@ def reduction_loops(
     # Neighbouring tasks share the cache lines at their borders. If they saved there after each
     # short pass, moving those lines between the cores could take longer than the passes do.
     is_contended = is_short and any(plan.kind(each) == "parallel" for each in outer[:at])
-    if plan.streaming or not same_types or is_contended or _is_scattered(stage):
+    is_taken = stage.nest.overwrites and stage.storage is None
+    if plan.streaming or not same_types or is_contended or is_taken or _is_scattered(stage):
         apart = [x for x in plan.order[at:] if not x.is_reduction and x not in plan.bound]
         saved = state_buffers(stage, Buffer, "saved", apart)
         scratch = tuple(place.buffer for place in saved)

@@ -17,6 +17,7 @@ reduction down columns is split by `column_reductions.py`.
 import math
 
 from tensorsched import limits
+from tensorsched.ir.walk import reads_in
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
 from tensorsched.sketch.column_reductions import find_columns, split_columns
@@ -33,6 +34,8 @@ _FEW_RESULTS = 4
 # So do up to this many vectors of results, if there are `_TERMS_PER_RESULT` times as many terms.
 _FEW_VECTORS, _TERMS_PER_RESULT = 16, 64
 _PARTS_PER_THREAD = 8
+# A contraction is also split if both operands are this many times a result for each thread.
+_OPERAND_PER_PARTS = 4
 # Parts are a multiple of this many vectors long, so that their unrolled loops have no remainder.
 _VECTORS_PER_STEP = 8
 
@@ -49,10 +52,19 @@ def split_reduction(context: Context, number: int) -> int | None:
     has_few_results = results < _FEW_RESULTS * threads or (
         results <= _FEW_VECTORS * lanes * threads and terms >= _TERMS_PER_RESULT * results
     )
-    could_pay = threads > 1 and has_few_results and terms >= _MIN_TERMS
+    # Tasks that divide a small result would each read and pack the whole of a large operand.
+    sizes = sorted(read.buffer.bytes for read in reads_in(definition.kind.expressions))
+    partial_bytes = _OPERAND_PER_PARTS * threads * definition.outputs[0].bytes
+    is_deep = (
+        len(sizes) == 2
+        and results > lanes
+        and sizes[0] > max(context.target.l2_bytes, partial_bytes)
+    )
+    could_pay = threads > 1 and (has_few_results or is_deep) and terms >= _MIN_TERMS
     if could_pay and costs.cycles(definition, lanes) > _MIN_CYCLES:
         options = [threads * n for n in (1, 2, _PARTS_PER_THREAD, 32)]
-        parts = max(parts, context.knob(number, "parts", options, threads * _PARTS_PER_THREAD))
+        default = options[2] if has_few_results else options[1]
+        parts = max(parts, context.knob(number, "parts", [1] * is_deep + options, default))
     return factor_out(context, number, parts, _VECTORS_PER_STEP * lanes)
 
 

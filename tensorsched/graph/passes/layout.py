@@ -61,6 +61,8 @@ def choose_layouts(graph: Graph, kept: Collection[int] = ()) -> Graph:
         if wanted is not None and is_elementwise(stage):
             own = [stage.axes[wanted]]
         stage = changed(stage, bypass_view) if reads else stage
+        if len(own) == 2 and is_contraction(stage) and own != [*stage.axes[-2:]] and not is_fixed:
+            return _with_channels_inside(stage, own[::-1])
         if len(own) != 1 or own[0] is stage.axes[-1] or stage.scan_var or stage.update or is_fixed:
             return stage.outputs if reads else None
         channel = stage.axes.index(own[0])
@@ -86,6 +88,18 @@ def choose_layouts(graph: Graph, kept: Collection[int] = ()) -> Graph:
     return editor.finish()
 
 
+def _with_channels_inside(stage: Definition, channels: Sequence[Var]) -> list[Array]:
+    """A product of two images, as a gradient of weights is, has tiles of both their channels."""
+    axes = (*(axis for axis in stage.axes if axis not in channels), *channels)
+    order = [*map(stage.axes.index, axes)]
+
+    def view(array: Array) -> Array:
+        name = f"{stage.name}.view"
+        return declared(name, stage.shape, lambda i: Read(array, tuple(i[n] for n in order)))
+
+    return [*map(view, replace(stage, axes=axes).with_new_outputs().outputs)]
+
+
 def _wanted_last(graph: Graph, fixed: Set[Definition]) -> dict[Buffer, int]:
     """The channel axis of each convolution's input, and of its element-wise producers."""
     wanted: dict[Buffer, int] = {}
@@ -106,8 +120,17 @@ def _wanted_last(graph: Graph, fixed: Set[Definition]) -> dict[Buffer, int]:
 
 def _has_window(read: Read, stage: Definition) -> bool:
     """Whether an index mixes a spatial axis with a reduction axis, as `h + kh` does."""
-    windows = set(stage.reduce_axes)
-    return any(position.vars & windows and position.vars - windows for position in read.indices)
+    taps = set(stage.reduce_axes)
+    windows = [x.vars for x in read.indices if x.vars & taps and x.vars - taps]
+    # The gradient of a convolution's weights has that form too, but there the sum runs along the
+    # image, and the other operand is computed.
+    is_along_image = all(_longest(each & taps) > _longest(each - taps) for each in windows)
+    others = (x for x in stage.inputs if x is not read.buffer)
+    return bool(windows) and not (is_along_image and any(x.producer for x in others))
+
+
+def _longest(axes: Set[Var]) -> int:
+    return max(typical(axis.extent) for axis in axes)
 
 
 def _is_convolution(stage: Definition) -> bool:
