@@ -57,6 +57,7 @@ if TYPE_CHECKING:
         vjp,
     )
     from tensorsched.frontends.transforms.mapping import vmap
+    from tensorsched.frontends.transforms.wrapping import to_torch
     from tensorsched.graph.devices import DeviceSpec, device
     from tensorsched.runtime.export import load
 else:
@@ -71,6 +72,7 @@ else:
         "jit": "frontends.jit",
         "load": "runtime.export",
         "stop_gradient": "frontends.transforms.gradients",
+        "to_torch": "frontends.transforms.wrapping",
         "value_and_grad": "frontends.transforms.gradients",
         "vjp": "frontends.transforms.gradients",
         "vmap": "frontends.transforms.mapping",
@@ -139,6 +141,7 @@ __all__ = [
     "stop_gradient",
     "sum",
     "tanh",
+    "to_torch",
     "trunc",
     "update",
     "value_and_grad",

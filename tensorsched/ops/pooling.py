@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from tensorsched.language import Tensor, Value, maximum, minimum
+from tensorsched.language import Tensor, Value, argmax, maximum, minimum, where
 from tensorsched.language.sizes import at_least, at_most
 from tensorsched.ops import checks
 from tensorsched.ops.elements import Index, greatest, running_over, stage, total, widened
@@ -33,13 +34,40 @@ def max_pool(
     name: str = "max_pool",
 ) -> Tensor:
     """Each window's greatest element, in 1 to 3 dimensions. The stride defaults to the window."""
+    image, slides = _max_windows(x, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    lowest = -math.inf if "float" in x.dtype else 0 if x.dtype == "bool" else np.iinfo(x.dtype).min
+    return _pooled(x, image, slides, greatest, lowest, name)
+
+
+def first_maxima(x: Tensor, kernel_size: PerAxis, **window: Any) -> Tensor:
+    """As `max_pool` of floats, but only the first of a window's equal maxima gets a gradient."""
+    image, slides = _max_windows(x, kernel_size, layout="NCHW", **window)
+
+    def first(value: Value, taps: Iterable[Index]) -> Value:
+        number: Index = 0
+        for tap, slide in zip(taps := [*taps], slides, strict=True):
+            number = number * slide.kernel + tap
+        loops = [each for each in taps if isinstance(each, Value)]
+        winner = argmax(value, loops).astype("int32") if loops else 0
+        return total(where(winner == number, value, 0), taps)
+
+    return _pooled(x, image, slides, first, -math.inf, "max_pool")
+
+
+def _max_windows(
+    x: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    layout: str,
+) -> tuple[Layout, list[Slide]]:
     checks.tensors("max_pool", input=x)
     image = Layout("max_pool", x, layout)
     stride = kernel_size if stride is None else stride
     slides = slides_of("max_pool", image, kernel_size, stride, dilation)
-    slides = _placed("max_pool", with_padding("max_pool", slides, padding), ceil_mode)
-    lowest = -math.inf if "float" in x.dtype else 0 if x.dtype == "bool" else np.iinfo(x.dtype).min
-    return _pooled(x, image, slides, greatest, lowest, name)
+    return image, _placed("max_pool", with_padding("max_pool", slides, padding), ceil_mode)
 
 
 def avg_pool(

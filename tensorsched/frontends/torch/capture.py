@@ -1,5 +1,6 @@
 """Takes a graph from Dynamo, and has AOTAutograd turn it into pure ATen operators.
 
+For a graph that needs gradients, it gives a forward and a backward graph, which are compiled alike.
 AOTAutograd's wrapper then writes back the inputs that the graph changes, and restores aliases.
 """
 
@@ -7,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import jit
-from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch import report, training
 from tensorsched.frontends.torch.arithmetic import write_as_formulas
 from tensorsched.frontends.torch.composites import AsInEager
 from tensorsched.frontends.torch.decompositions import decompositions
@@ -39,12 +40,10 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         checked = _checked(mode, options or {})
-        if _needs_gradients(module):
-            report.gradients()
-            return module.forward
         compiler = aot_autograd(
             inference_compiler=partial(_for_inference, checked),
-            fw_compiler=_for_training,
+            fw_compiler=partial(_for_training, checked),
+            partition_fn=min_cut_rematerialization_partition,
             decompositions=decompositions(),
         )
         with AsInEager():
@@ -68,27 +67,26 @@ def _checked(mode: str | None, options: Mapping[str, Any]) -> Options:
     return checked
 
 
-def _needs_gradients(module: GraphModule) -> bool:
-    results = [
-        each.meta.get("example_value") for each in module.graph.output_node().all_input_nodes
-    ]
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in results)
-
-
-def _for_training(module: GraphModule, examples: Sequence[Any]) -> Any:
-    """For a graph whose gradients pass through an input that it changes, and not its results."""
-    report.gradients()
-    return make_boxed_func(module.forward)
+def _for_training(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
+    """For the forward graph and the backward one. No weight is a constant, since each step
+    changes it."""
+    draw = training.give_a_key(module.graph)
+    run = _compiled(options, module)
+    return make_boxed_func(lambda *values: run(*values, *draw()))
 
 
 def _for_inference(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
     _mark_weights(module.graph.find_nodes(op="placeholder"))
+    return make_boxed_func(_compiled(options, module))
+
+
+def _compiled(options: Options, module: GraphModule) -> Callable[..., Any]:
     for each in filter(lambda x: isinstance(x, GraphModule), module.modules()):
         rewrite(each.graph)
         write_as_formulas(each.graph)
         each.recompile()
     run: Callable[..., Any] = partitioned(module, options, {})
-    return make_boxed_func(run)
+    return run
 
 
 def _mark_weights(inputs: Sequence[Node]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.nn import functional
 
+from tensorsched.frontends.torch import training
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.operators.table import fits
 from tensorsched.frontends.torch.tensors import TYPE_NAMES
@@ -45,10 +46,12 @@ def decompositions() -> dict[Any, Any]:
         torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
     pools = _named(_ADAPTIVE_POOLS)
-    return fused | {
+    ours = fused | training.DECOMPOSITIONS
+    return ours | {
         operator: partial(_if_numbers_fit, operator, function)
         for operator, function in table.items()
         if (lowering_of(operator) is None or operator in pools)
+        and operator not in ours
         and torch.Tag.nondeterministic_seeded not in operator.tags
     }
 

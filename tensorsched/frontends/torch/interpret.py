@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.numpy.notes import notes
+from tensorsched.frontends.numpy.ufuncs import full
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.regions.functions import cond, while_loop
 from tensorsched.frontends.torch.arithmetic import TRACED
@@ -23,6 +24,7 @@ from tensorsched.frontends.torch.nodes import (
     name_of,
 )
 from tensorsched.frontends.torch.operators import lowering_of
+from tensorsched.frontends.torch.operators.table import cast
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array
 
 
@@ -94,12 +96,31 @@ def _value_of(node: Node, args: Any, kwargs: Any) -> Any:
     lowering, examples = lowering_of(node.target), examples_of(node)
     assert lowering is not None
     with np.errstate(all="ignore"):
-        result = lowering(TYPE_NAMES[examples[0].dtype], *args, **kwargs)
-    results = result if isinstance(example_of(node), list | tuple) else [result]
-    for found, example in zip(results, examples, strict=False):
-        if found is not None:
-            _check(found, example)
-    return result
+        result = lowering(
+            TYPE_NAMES[next(x for x in examples if x is not None).dtype], *args, **kwargs
+        )
+    if not isinstance(example_of(node), list | tuple):
+        _check(result, examples[0])
+        return result
+    used = {user.args[1] for user in node.users if user.users}
+    pairs = enumerate(zip(result, examples, strict=False))
+    return [_fitted(found, example) if n in used else found for n, (found, example) in pairs]
+
+
+def _fitted(found: Any, example: Any) -> Any:
+    """A norm's statistics are float32 or of its operand's type, by rules of PyTorch's own.
+
+    A frozen batch norm has empty ones.
+    """
+    if example is None:
+        return None
+    if found is None:
+        is_empty = any(isinstance(size, int) and not size for size in example.shape)
+        return full(example.shape, 0, TYPE_NAMES[example.dtype]) if is_empty else None
+    if "float" in found.dtype and example.dtype.is_floating_point:
+        found = cast(found, TYPE_NAMES[example.dtype])
+    _check(found, example)
+    return found
 
 
 def _check(found: Any, example: Any) -> None:

@@ -23,13 +23,6 @@ def operators(reasons: Mapping[Node, str]) -> None:
         warnings.warn("\n".join(["tensorsched leaves these to PyTorch:", *lines]), stacklevel=1)
 
 
-def gradients() -> None:
-    _tell_once(
-        "tensorsched leaves graphs that need gradients to PyTorch. For inference, call the "
-        "model under torch.no_grad() or torch.inference_mode()."
-    )
-
-
 def compared_weight() -> None:
     _tell_once(
         "A large weight may be written to without PyTorch knowing, so tensorsched compares all of "

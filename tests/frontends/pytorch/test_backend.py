@@ -200,15 +200,6 @@ def test_other_devices_are_left():
     assert far.is_meta and near.tolist() == [2, 2]
 
 
-def test_gradients_are_pytorchs():
-    layer, x = nn.Linear(4, 2), torch.ones(3, 4)
-    model = compiled(layer)
-    with torch.enable_grad(), pytest.warns(UserWarning, match=r"torch\.no_grad"):
-        model(x).sum().backward()
-    assert_same(layer.weight.grad, torch.full((2, 4), 3.0))
-    assert calls_of(model, [x], {})
-
-
 def test_numbers_that_vary():
     model, x = compiled(lambda x, a, n: x * a + n), torch.randn(3)
     for a, n in (0.5, 2), (0.7, 3), (0.9, 4):

@@ -2,6 +2,7 @@
 
 from tensorsched.frontends.torch.operators import (
     elementwise,
+    gradients,
     interpolation,
     layers,
     movement,
@@ -13,6 +14,7 @@ from tensorsched.frontends.torch.operators.table import lowering_of
 
 __all__ = [
     "elementwise",
+    "gradients",
     "interpolation",
     "layers",
     "lowering_of",

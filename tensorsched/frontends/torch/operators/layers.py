@@ -100,7 +100,7 @@ def _attention(
     return [ops.attention(query, key, value, is_causal=is_causal, **options)]
 
 
-def _pooled(pool: Any, rank: int, x: Any, size: Any, stride: Any, **options: Any) -> Any:
+def pooled(pool: Any, rank: int, x: Any, size: Any, stride: Any, **options: Any) -> Any:
     """The input may lack its batch axis."""
     is_batch = x.ndim == rank + 2
     result = pool(x if is_batch else x[None], size, stride=stride or None, **options)
@@ -118,7 +118,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     options = {"padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
-    return [_pooled(ops.max_pool, rank, x, size, stride, **options)]
+    return [pooled(ops.max_pool, rank, x, size, stride, **options)]
 
 
 def _avg_pool(
@@ -135,7 +135,7 @@ def _avg_pool(
     if divisor_override is not None:
         raise ComputeError("divisor_override is not supported")
     options = {"padding": padding, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    return _pooled(ops.avg_pool, rank, x, size, stride, **options)
+    return pooled(ops.avg_pool, rank, x, size, stride, **options)
 
 
 for _rank in 2, 3:

@@ -11,7 +11,7 @@ from tensorsched.frontends.numpy.ufuncs import mapped
 from tensorsched.frontends.torch.composites import RMS_NORM
 from tensorsched.frontends.torch.operators.table import cast, lowers
 from tensorsched.ops.elements import working_type
-from tensorsched.ops.normalization import moments, rms_normalized
+from tensorsched.ops.normalization import Moments, moments, rms_normalized
 
 
 def _spread(
@@ -46,7 +46,14 @@ def _for_channels(vector: Any, x: Any) -> Any:
 
 @lowers("native_layer_norm")
 def _layer_norm(_: str, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    return [ops.layer_norm(x, shape, weight, bias, eps=eps)]
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    found = moments(x, axes, name="layer_norm")
+    statistics = (np.expand_dims(each, axes) for each in _for_gradients(found, eps))
+    return [found.normalized(weight, bias, eps=eps), *statistics]
+
+
+def _for_gradients(found: Moments, eps: float) -> list[Any]:
+    return [found.mean(), found.inverse_deviation(eps)]
 
 
 @lowers(RMS_NORM)
@@ -74,7 +81,10 @@ def _group_norm(
         for each in (weight, bias)
     )
     found = moments(grouped, range(2, grouped.ndim), name="group_norm")
-    return [ops.reshape(found.normalized(weight, bias, eps=eps), x.shape)]
+    return [
+        ops.reshape(found.normalized(weight, bias, eps=eps), x.shape),
+        *_for_gradients(found, eps),
+    ]
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -108,13 +118,13 @@ def _batch_norm(
     found = moments(x, [0, *range(2, x.ndim)], name="batch_norm")
     result = found.normalized(_for_channels(weight, x), _for_channels(bias, x), eps=eps)
     if mean is None:
-        return [result]
+        return [result, *_for_gradients(found, eps)]
 
     def updated(old: Any, new: Any) -> Any:
         return momentum * new + (1 - momentum) * cast(old, new.dtype)
 
     running = updated(mean, found.mean()), updated(variance, found.variance(correction=1))
-    return [result, None, None, *running]
+    return [result, *_for_gradients(found, eps), *running]
 
 
 @lowers("_native_batch_norm_legit.no_stats")

@@ -1,0 +1,116 @@
+"""`ts.to_torch`: a function of arrays as a differentiable function of PyTorch's tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorsched.frontends.jit import Jitted, jit
+from tensorsched.frontends.python.calls import called
+from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array, as_tensor
+from tensorsched.frontends.transforms.gradients import vjp
+from tensorsched.frontends.transforms.values import leaves_in, with_leaves
+
+
+class Differentiable:
+    """Its pullbacks are such functions too, so it has derivatives of every order."""
+
+    def __init__(self, jitted: Jitted) -> None:
+        self.jitted, self._pullbacks = jitted, dict[Any, Differentiable]()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(self, args, kwargs)
+        tensors = iter(_Node.apply(call, *call.tensors))
+        return with_leaves(call.returned, lambda x: next(tensors) if x is _TENSOR else x)
+
+    def pullback(self, wanted: tuple[bool, ...]) -> "Differentiable":
+        """Takes the results' cotangents and the arguments, and gives the `wanted` leaves' own."""
+
+        def run(cotangents: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+            def forward(*primals: Any) -> list[Any]:
+                rest, flags = iter(primals), iter(wanted)
+                own, named = with_leaves((args, kwargs), lambda x: next(rest) if next(flags) else x)
+                results = leaves_in(called(self.jitted, *own, **named))
+                return [x for x, g in zip(results, cotangents, strict=True) if g is not None]
+
+            leaves = zip(leaves_in((args, kwargs)), wanted, strict=True)
+            _, back = vjp(forward, *(x for x, is_wanted in leaves if is_wanted))
+            return back([each for each in cotangents if each is not None])
+
+        if wanted not in self._pullbacks:
+            self._pullbacks[wanted] = Differentiable(own := Jitted(run, (), self.jitted._options))
+            own._static = {x + 1 if isinstance(x, int) else x for x in self.jitted._static}
+        return self._pullbacks[wanted]
+
+
+_TENSOR = object()
+
+
+class _Call:
+    """One call's arguments and results, with a mark in the place of each tensor."""
+
+    def __init__(self, function: Differentiable, args: Any, kwargs: Any) -> None:
+        self.function, self.returned = function, None
+        self.tensors = [x for x in leaves_in((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.given = with_leaves((args, kwargs), lambda x: _TENSOR if torch.is_tensor(x) else x)
+        for x in self.tensors:
+            if not x.is_cpu or x.layout != torch.strided or x.dtype not in TYPE_NAMES:
+                raise TypeError(
+                    f"a tensor holds {x.dtype} on {x.device}, as {x.layout}. Give dense tensors of "
+                    "bools, integers or real floats on the CPU"
+                )
+
+    def arguments(self, values: Sequence[Any]) -> Any:
+        rest = iter(values)
+        return with_leaves(self.given, lambda x: next(rest) if x is _TENSOR else x)
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, call: _Call, *tensors: Any) -> tuple[Any, ...]:
+        context.call, call.tensors = call, []
+        context.save_for_backward(*tensors)
+        context.set_materialize_grads(False)
+        args, kwargs = call.arguments([*map(_read_only, tensors)])
+        returned, results = call.function.jitted(*args, **kwargs), []
+
+        def marked(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray | np.generic):
+                return leaf
+            results.append(as_tensor(np.asarray(leaf), None))
+            return _TENSOR
+
+        call.returned = with_leaves(returned, marked)
+        context.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        call, needs = context.call, context.needs_input_grad[1:]
+        flags, given = iter(needs), iter(cotangents)
+        wanted = tuple(x is _TENSOR and next(flags) for x in leaves_in(call.given))
+        seeds = [next(given) if x is _TENSOR else None for x in leaves_in(call.returned)]
+        args, kwargs = call.arguments(context.saved_tensors)
+        found = iter(call.function.pullback(wanted)(seeds, *args, **kwargs))
+        return None, *(next(found) if is_needed else None for is_needed in needs)
+
+
+def _read_only(tensor: Any) -> Any:
+    """Autograd would not know of a write."""
+    array = as_array(tensor.detach())
+    array.flags.writeable = False
+    return array
+
+
+def for_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo leaves the result alone, since it could not trace compiled code."""
+    differentiable = Differentiable(function if isinstance(function, Jitted) else jit(function))
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return differentiable(*args, **kwargs)
+
+    hidden: Callable[..., Any] = torch.compiler.disable(wrapper)
+    return hidden
