@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-
 class Step(NamedTuple):
     """`loss(lib, parameters, *data)` is written once, and `lib` has a system's own functions.
 

@@ -21,7 +21,9 @@ def leaves(value):
     """In the order in which JAX has them."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]
-    return [x for each in value for x in leaves(each)] if isinstance(value, tuple | list) else [value]
+    return (
+        [x for each in value for x in leaves(each)] if isinstance(value, tuple | list) else [value]
+    )
 
 
 def our_library():

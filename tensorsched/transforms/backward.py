@@ -7,21 +7,22 @@ stages, which can be fused, scheduled, batched and differentiated again.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tensorsched.errors import ComputeError
 from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Read, Var, is_op
 from tensorsched.ir.printer import quote
-from tensorsched.ir.walk import checked_read, postorder, substitute
+from tensorsched.ir.walk import checked_read, in_order, postorder, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.value import Value, as_value
 from tensorsched.transforms import pieces, rules
-from tensorsched.transforms.dependence import Stated, differentiable_operands, in_order, maker_of
+from tensorsched.transforms.dependence import Stated, differentiable_operands, maker_of
 from tensorsched.transforms.expressions import Cotangent, NotDifferentiable
 from tensorsched.transforms.pieces import Piece, linear_terms
 from tensorsched.transforms.reads import transposed
+from tensorsched.transforms.shifts import idle_maxima
 from tensorsched.transforms.stages import axes_for, filled, widened
 
 
@@ -34,6 +35,7 @@ class Backward:
     def __init__(self, sources: Sequence[Array]) -> None:
         self.sources = sources
         self.active = set(sources)
+        self.idle: set[Array] = set()  # those that are known to get a cotangent of zero
         self.is_source = set(sources).__contains__
         self._pieces: defaultdict[Array, list[Piece]] = defaultdict(list)
         self._given: set[Array] = set()
@@ -56,7 +58,7 @@ class Backward:
         self.through(seeds)
         return [self.take(each) for each in self.sources]
 
-    def through(self, seeds: Sequence[tuple[Array, Array]], stop: Container[Array] = ()) -> None:
+    def through(self, seeds: Sequence[tuple[Array, Array]], stop: Collection[Array] = ()) -> None:
         """Passes cotangents back, as far as the sources or the arrays in `stop`."""
 
         def operands(array: Array) -> Sequence[Array]:
@@ -67,9 +69,17 @@ class Backward:
             return [maker for x in wanted if (maker := self.maker(x))]
 
         roots, outputs = [array for array, _ in seeds], defaultdict[Any, list[Array]](list)
-        for array in in_order(roots, operands):
-            if not self.active.isdisjoint(operands(array)):
+        arrays = in_order(roots, operands)
+        self.idle |= idle_maxima(
+            arrays, {*roots, *(x for x in arrays if x in stop)}, self.maker, operands
+        )
+        for array in arrays:
+            if array not in self.idle and not self.active.isdisjoint(operands(array)):
                 self.active.add(array)
+        if not stop:
+            self.group(roots)
+        for array in arrays:
+            if array in self.active and array not in stop:
                 outputs[self.maker(array)].append(array)
         for array, cotangent in seeds:
             self.add(array, cotangent)
@@ -79,6 +89,9 @@ class Backward:
         for maker in reversed(order):
             if needed := [x for x in outputs[maker] if self._pieces.get(x)]:
                 self.visit(maker, needed)
+
+    def group(self, roots: Sequence[Array]) -> None:
+        """Once the active arrays are known, a subclass may give several of them one maker."""
 
     def visit(self, maker: Any, outputs: Sequence[Array]) -> None:
         """Passes on the cotangents of these outputs of one maker."""
@@ -155,7 +168,8 @@ class Backward:
                 test, element, _ = element.args
             if not isinstance(element, Read) or not _is_linear(element):
                 break
-            if test and test is not make.within(element.indices, element.buffer.shape):
+            inside = make.within(element.indices, element.buffer.shape)
+            if test and {*make.conjuncts(test)} != {*make.conjuncts(inside)}:
                 break
             read = element
             if any(len(each.vars) > 1 for each in read.indices):

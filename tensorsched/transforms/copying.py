@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
-from tensorsched.ir.walk import rewrite, substitute
+from tensorsched.ir.walk import in_order, rewrite
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.derivatives import Derivative, stated
-from tensorsched.language.kinds import Reduction, Scan, Update
-from tensorsched.transforms.dependence import in_order
-from tensorsched.transforms.stages import axes_for, copies_of
+from tensorsched.language.kinds import Scan, Update
+from tensorsched.transforms.stages import axes_for, with_own_variables
 
 
 def all_operands(array: Array) -> Sequence[Array]:
@@ -74,7 +73,7 @@ class Copier:
         return outputs
 
     def _definition(self, old: Definition, has_batch: bool) -> Definition:
-        batch, own = (Var("batch", self._batch),) if has_batch else (), copies_of(old.variables)
+        batch = (Var("batch", self._batch),) if has_batch else ()
 
         def moved(node: Expr) -> Expr:
             if not isinstance(node, Read) or not isinstance(node.buffer, Array):
@@ -82,17 +81,15 @@ class Copier:
             first = batch if self.is_batched(node.buffer) else ()
             return Read(self.arrays[node.buffer], (*first, *node.indices))
 
-        new = old.map_expressions(lambda x: rewrite(substitute(x, own), moved, lambda y: y.reads))
-        kind, state = new.kind, tuple(own[each] for each in old.kind.state)
-        if isinstance(kind, Reduction):
-            kind = replace(kind, axes=tuple(own[each] for each in kind.axes), state=state)
-        elif isinstance(kind, Scan):
-            kind = replace(kind, scan_axis=kind.scan_axis + has_batch, state=state)
+        new = with_own_variables(old).map_expressions(
+            lambda x: rewrite(x, moved, lambda y: y.reads)
+        )
+        if isinstance(kind := new.kind, Scan):
+            kind = replace(kind, scan_axis=kind.scan_axis + has_batch)
         elif isinstance(kind, Update):
-            kind = replace(
-                kind, base=self._base(kind.base, has_batch), target=(*batch, *kind.target)
-            )
-        return replace(new, axes=(*batch, *(own[each] for each in old.axes)), kind=kind)
+            base = self._base(kind.base, has_batch)
+            kind = replace(kind, base=base, target=(*batch, *kind.target))
+        return replace(new, axes=(*batch, *new.axes), kind=kind)
 
     def _base(self, base: Buffer, has_batch: bool) -> Buffer:
         if isinstance(base, Array):

@@ -1,15 +1,12 @@
-"""Which arrays each array is made from, as differentiation sees it, and walks along those edges."""
+"""Which arrays each array is made from, as differentiation sees it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from tensorsched.ir.expr import is_op
 from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.derivatives import Derivative, stated
-
-_Node = TypeVar("_Node", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -22,21 +19,6 @@ class Stated:
     @property
     def outputs(self) -> tuple[Array]:
         return (self.result,)
-
-
-def in_order(roots: Iterable[_Node], before: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
-    """All that can be reached from the roots, each after those that come `before` it."""
-    order, seen = list[_Node](), set[_Node]()
-    stack: list[tuple[Any, Iterable[_Node]]] = [(None, iter(roots))]
-    while stack:
-        for node in stack[-1][1]:
-            if node not in seen:
-                seen.add(node)
-                stack.append((node, iter(before(node))))
-                break
-        else:
-            order.append(stack.pop()[0])
-    return order[:-1]
 
 
 def maker_of(array: Array) -> Definition | Stated | None:

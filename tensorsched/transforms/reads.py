@@ -14,6 +14,7 @@ data, stays as it is, and `pieces.py` then adds the piece with an update.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -76,17 +77,16 @@ def transposed(
     array, is_chosen = read.buffer, bool(cotangent.conditions)
     ones: dict[Expr, Expr] = {each: ZERO for each in variables if each.extent == 1}
     long = tuple(each for each in variables if each not in ones)
-    points = _Points(long, read.indices, *cotangent).replaced(ones)
+    inside = replace_nodes([make.within(read.indices, array.shape)], ones)
+    points = _Points(long, read.indices, *cotangent).replaced(ones, *inside)
     if points.is_empty or array.size == 0:
         return
     cases = _cases(_unreshaped(points, array))
     if cases is None:
         yield _scattered(points, array, replace_nodes(checks, ones), name)
         return
-    for case in cases:
-        for axis in range(len(case.position)):
-            case = _without_overlap(case, axis)
-        if not (case := _narrowed(case)).is_empty:
+    for case in (_narrowed(x) for each in cases for x in _without_overlap(each)):
+        if not case.is_empty:
             yield _summed(case, array, is_chosen, name)
 
 
@@ -159,43 +159,52 @@ def _narrowed(points: _Points) -> _Points:
                 first = max(first, -offset)
             elif terms == {old: -1}:
                 last = min(last, offset)
-        if first or last != old.extent - 1:
+        if first or last != old.extent - 1 or last == 0:
             new = [] if first == last else [Var(old.name, max(last - first + 1, 0))]
             points = points.changed(old, new, index.add(sum(new) if new else 0, first), True)
     return points
 
 
-def _without_overlap(points: _Points, axis: int) -> _Points:
-    """Changes variables until one index tells its own apart, as those of a window are not."""
-    while True:
-        elsewhere = {x for n, each in enumerate(points.position) if n != axis for x in each.vars}
-        earlier = {x for each in points.position[:axis] for x in each.vars}
-        terms = linear_terms(points.position[axis]) or {}
-        steps = {x: step for x, step in terms.items() if x not in earlier}
-        if tells_apart(steps) or not elsewhere.isdisjoint(steps):
-            return points
-        finest = min(map(abs, steps.values()))
-        fine = [x for x in steps if abs(steps[x]) == finest]
-        pivot = max(fine, key=lambda x: typical(x.extent))
-        coarse = {x: step for x, step in steps.items() if x not in fine}
-        if any(step % finest for step in coarse.values()):
-            return points
-        if fine[1:]:
-            points = _merged(points, pivot, {x: steps[x] for x in fine})
-        elif typical(pivot.extent) > min(typical(x.extent) for x in coarse):  # a dilated window
-            points = _merged(points, pivot, steps)
-        else:  # A strided window has a phase for each remainder of its tap.
-            period = min(map(abs, coarse.values())) // finest
-            if tells_apart(
-                {x: steps[x] for x in steps if x is pivot or abs(steps[x]) == period * finest}
-            ):
-                return points
-            tap, phase = Var(pivot.name, ceil_div(pivot.extent, period)), Var("phase", period)
-            place = index.weighted_sum([(tap, period), (phase, 1)])
-            points = points.changed(pivot, [tap, phase], place)
-            steps = {x: step for x, step in coarse.items() if abs(step) == period * finest}
-            steps[tap] = terms[pivot] * period
-            points = _merged(points, max(steps, key=lambda x: typical(x.extent)), steps)
+def _without_overlap(points: _Points, axis: int = 0) -> list[_Points]:
+    """Changes variables until each index from `axis` on tells its own apart, as no window does."""
+    if axis == len(points.position):
+        return [points]
+    others = [x for n, each in enumerate(points.position) if n != axis for x in each.vars]
+    earlier = {x for each in points.position[:axis] for x in each.vars}
+    steps = {
+        x: n for x, n in (linear_terms(points.position[axis]) or {}).items() if x not in earlier
+    }
+    changed = [] if tells_apart(steps) or steps.keys() & others else _less_overlap(points, steps)
+    if not changed:
+        return _without_overlap(points, axis + 1)
+    return [x for each in changed for x in _without_overlap(each, axis)]
+
+
+def _less_overlap(points: _Points, steps: Mapping[Var, int]) -> list[_Points]:
+    """The same points with fewer variables in an index. The list is empty if there is no way."""
+    ordered = sorted(steps, key=lambda x: abs(steps[x]))
+    count = next(
+        n for n in itertools.count(2) if not tells_apart({x: steps[x] for x in ordered[:n]})
+    )
+    fine, coarse = ordered[count - 2 : count]
+    period, rest = divmod(abs(steps[coarse]), abs(steps[fine]))
+    if rest:
+        return []
+    pair = {x: steps[x] for x in (fine, coarse)}
+    if period == 1:
+        return [_merged(points, max(pair, key=lambda x: typical(x.extent)), pair)]
+    if tells_apart(pair):
+        return []
+    if not is_fixed(fine.extent) or fine.extent > typical(coarse.extent) * period:  # dilated
+        return [_merged(points, fine, pair)]
+    # A strided window has a phase for each remainder of its tap. The first ones have one more tap.
+    taps, longer = divmod(fine.extent, period)
+    cases = []
+    for first, count, length in (0, longer, taps + 1), (longer, period - longer, taps):
+        tap, phase = Var(fine.name, length), Var("phase", count)
+        place = index.weighted_sum([(tap, period), (phase, 1)], first)
+        cases.append(_narrowed(points.changed(fine, [tap, phase], place, True)))
+    return [each for each in cases if not each.is_empty]
 
 
 def _merged(points: _Points, pivot: Var, steps: Mapping[Var, int]) -> _Points:

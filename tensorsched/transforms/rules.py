@@ -1,6 +1,6 @@
 """The derivative of each kind of stage: a map, a reduction, a scan and an update."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, assert_never
 
@@ -17,6 +17,7 @@ from tensorsched.sketch.groups import is_contraction
 from tensorsched.transforms.expressions import Cotangent, NotDifferentiable, pulled_back
 from tensorsched.transforms.stages import (
     axes_for,
+    combiner_of,
     copies_of,
     filled,
     finished,
@@ -24,6 +25,7 @@ from tensorsched.transforms.stages import (
     or_zero,
     reduced,
     updated,
+    with_own_variables,
     zero,
 )
 
@@ -43,7 +45,7 @@ class Pass(Protocol):
         self, cotangents: Mapping[Expr, Cotangent], variables: Sequence[Var], within: Sequence[Expr]
     ) -> None: ...
 
-    def through(self, seeds: Sequence[tuple[Array, Array]], stop: Container[Array]) -> None: ...
+    def through(self, seeds: Sequence[tuple[Array, Array]], stop: Collection[Array]) -> None: ...
 
 
 class Seed(NamedTuple):
@@ -111,13 +113,13 @@ def _of_reduction(backward: Pass, stage: Definition, kind: Reduction, seeds: See
     if set(kind.state) <= set(stage.results):
         totals = [stage.outputs[stage.results.index(each)] for each in kind.state]
     else:
-        totals = [*finished(_with_own_variables(replace(stage, results=kind.state)))]
+        totals = [*finished(with_own_variables(replace(stage, results=kind.state)))]
     reads = {x: Read(array, stage.axes) for x, array in zip(kind.state, totals, strict=True)}
     found = _rewritten(found, lambda exprs: substitute(exprs, reads))
     backward.send(found, stage.axes, stage.results)
     wanted = {n: found[each] for n, each in enumerate(kind.state) if each in found}
     arrays = {n: mapped(name, stage.axes, each.everywhere) for n, each in wanted.items()}
-    combiners = {n: _combiner(kind.monoid, n) for n in wanted}
+    combiners = {n: combiner_of(kind.monoid, n) for n in wanted}
     if not {*combiners.values()} <= {"add", "min", "max"}:
         in_turn = _as_a_scan(stage, kind)
         backward.through([(in_turn[n], array) for n, array in arrays.items()], stage.inputs)
@@ -146,22 +148,6 @@ def _counted(term: Expr, is_best: Expr, kind: Reduction) -> Expr:
     if is_op(term, "select") and term.args[2] in kind.monoid.identity:
         count = or_zero(term.args[0], count)
     return count
-
-
-def _combiner(monoid: Monoid, component: int) -> str:
-    """The operator that combines one component on its own, if there is one."""
-    node, sides = monoid.combined[component], {monoid.left[component], monoid.right[component]}
-    return node.name if isinstance(node, Op) and {*node.args} == sides else ""
-
-
-def _with_own_variables(stage: Definition) -> Definition:
-    assert stage.reduction is not None
-    own = copies_of(stage.variables)
-    axes, over, state = (
-        tuple(own[x] for x in each) for each in (stage.axes, stage.reduce_axes, stage.kind.state)
-    )
-    kind = replace(stage.reduction, axes=over, state=state)
-    return replace(stage, axes=axes, kind=kind).map_expressions(lambda x: substitute(x, own))
 
 
 def _as_a_scan(stage: Definition, kind: Reduction) -> list[Array]:
@@ -232,7 +218,7 @@ def _of_scan(backward: Pass, stage: Definition, kind: Scan, seeds: Seeds) -> Non
 
 
 def _of_update(backward: Pass, stage: Definition, kind: Update, g: Array) -> None:
-    name, combiner = f"{stage.name}.grad", kind.monoid and _combiner(kind.monoid, 0)
+    name, combiner = f"{stage.name}.grad", kind.monoid and combiner_of(kind.monoid, 0)
     (value,), own = stage.results, Read(g, kind.target)
 
     def rewritten(base: Buffer, element: Expr, monoid: Monoid | None = None) -> Array:

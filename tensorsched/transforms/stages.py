@@ -1,13 +1,14 @@
 """Declares new stages from expressions whose reads are already known to be safe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorsched.ir import make
-from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Monoid, Read, Var
+from tensorsched.ir.expr import TRUE, Buffer, Const, Expr, Monoid, Op, Read, Var
 from tensorsched.ir.types import FLOAT32, DType
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import Array, Definition
-from tensorsched.language.kinds import Reduction, Update
+from tensorsched.language.kinds import Reduction, Scan, Update
 from tensorsched.language.reductions import monoid_of
 from tensorsched.language.tensor import Tensor
 
@@ -26,6 +27,22 @@ def axes_for(shape: Sequence[int]) -> tuple[Var, ...]:
 def copies_of(variables: Sequence[Var]) -> dict[Var, Var]:
     """No two stages may share a variable."""
     return {each: Var(each.name, each.extent, each.dtype) for each in variables}
+
+
+def with_own_variables(stage: Definition) -> Definition:
+    own, kind = copies_of(stage.variables), stage.kind
+    if isinstance(kind, Reduction | Scan):
+        kind = replace(kind, state=tuple(own[each] for each in kind.state))
+    if isinstance(kind, Reduction):
+        kind = replace(kind, axes=tuple(own[each] for each in kind.axes))
+    stage = replace(stage, axes=tuple(own[each] for each in stage.axes), kind=kind)
+    return stage.map_expressions(lambda exprs: substitute(exprs, own))
+
+
+def combiner_of(monoid: Monoid, component: int) -> str:
+    """The operator that combines one component on its own, if there is one."""
+    node, sides = monoid.combined[component], {monoid.left[component], monoid.right[component]}
+    return node.name if isinstance(node, Op) and {*node.args} == sides else ""
 
 
 def zero(dtype: DType) -> Const:

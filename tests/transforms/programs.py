@@ -244,7 +244,7 @@ def main():
         type=int,
         default=1,
         metavar="N",
-        help="compile one in N programs that have no loop or branch, and evaluate the others' graphs",
+        help="of the programs with no loop or branch, compile one in N and evaluate the others",
     )
     options, agreed, failed, kinked = parser.parse_args(), 0, 0, 0
     for seed in itertools.count(options.first):

@@ -8,7 +8,7 @@ import tensorsched as ts
 from tensorsched.graph.structure import factors_of
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.language.definition import definitions_of
-from tests.transforms import programs
+from tests.transforms import pieces, programs
 
 RNG = np.random.default_rng(0)
 X = np.float32([-2, -0.5, 0, 1, 3])
@@ -105,7 +105,10 @@ def test_ties_share():
         (lambda x: np.where(x > 0, np.sqrt(x), 0), [0, 0, 0, 0.5, 12**-0.5]),
         (lambda x: np.where(x > 0, x * np.log2(x), x), [1, 1, 1, np.log2(np.e), np.log2(3 * np.e)]),
         (lambda x: np.where(x == 0, 1, np.sin(x) / x).T[2:3], [0, 0, 0, 0, 0]),
-        (lambda x: np.where(x[:, None] > 0, np.log(x)[:, None] * np.ones(2), 0), [0, 0, 0, 2, 2 / 3]),
+        (
+            lambda x: np.where(x[:, None] > 0, np.log(x)[:, None] * np.ones(2), 0),
+            [0, 0, 0, 2, 2 / 3],
+        ),
         (lambda x: np.where(x > 0, np.log(np.stack([x, x])).sum(0), 0), [0, 0, 0, 2, 2 / 3]),
         (lambda x: np.concatenate([x[:3], np.log(x[3:])]), [1, 1, 1, 1, 1 / 3]),
     ],
@@ -117,7 +120,9 @@ def test_no_nan_comes_from_the_side_not_taken(function, wanted):
 def test_products_with_zeros():
     close(slopes(np.prod, X), [0, 0, 3, 0, 0])
     close(slopes(np.cumprod, X), [0.5, -2, 5, 0, 0])
-    hessian = evaluated(lambda x: ts.grad(lambda x: ts.grad(np.prod)(x)[0])(x), np.float32([0, 0, 5]))
+    hessian = evaluated(
+        lambda x: ts.grad(lambda x: ts.grad(np.prod)(x)[0])(x), np.float32([0, 0, 5])
+    )
     close(hessian[0], [0, 5, 0])
 
 
@@ -180,7 +185,7 @@ def test_a_convolution_s_gradients_are_sums_of_products(stride):
     y, pullback = ts.vjp(ts.ops.conv(x, w, stride=stride, padding=1), x, w)
     stages = definitions_of([each._array for each in pullback(ts.placeholder(y.shape))])
     assert not any(each.update for each in stages)
-    assert [bool(factors_of(each)) for each in stages if each.reduction] == [True, True]
+    assert {bool(factors_of(each)) for each in stages if each.reduction} == {True}
 
 
 def test_one_code_serves_every_size():
@@ -244,3 +249,29 @@ def test_what_has_no_derivative_is_refused_at_its_line():
 
     line = loss.__code__.co_firstlineno + 1
     assert f"norms (test_gradients.py:{line})" in refused(ts.grad(loss), X)
+
+
+def test_a_softmax_s_maximum_gets_no_gradient():
+    def log_softmax(x):
+        shifted = x - x.max(1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+    def has_ties(function):
+        gradient = ts.grad(lambda x: np.sin(function(x)).sum())
+        return "ties" in gradient.graph(np.zeros((4, 4))).source("graph")
+
+    assert not has_ties(log_softmax) and not has_ties(lambda x: pieces.softmax(x, 0))
+    assert not has_ties(lambda x: pieces.log_sum_exp(x, 1))
+    assert has_ties(lambda x: np.exp(x - x.max(1)) / np.exp(x - x.max(1)).sum(1, keepdims=True))
+    assert has_ties(lambda x: x - x.max(1, keepdims=True))
+
+
+def test_mixed_precision_serves_the_backward_products():
+    x, w = RNG.standard_normal((2, 16, 16), "float32")
+    options = {"passes": {"mixed_precision": True}, "log": False}
+    gradient = ts.jit(ts.grad(lambda w, x: np.sin(x @ w / 4).sum(), (0, 1)), **options)
+    products = [x for x in gradient.graph(w, x)._graph.definitions if x.reduction]
+    assert [{x.dtype.name for x in each.inputs} for each in products] == [{"bfloat16"}] * 3
+    found = gradient(w, x)[0]
+    assert found.dtype == "float32"
+    np.testing.assert_allclose(found, x.T @ np.cos(x @ w / 4) / 4, atol=0.05)

@@ -12,9 +12,9 @@ from tensorsched.frontends.numpy.scopes import Scope
 from tensorsched.graph.ir import Origin
 from tensorsched.ir import control
 from tensorsched.ir.control import Body, Loop, Measure, Region, Step
+from tensorsched.ir.walk import in_order
 from tensorsched.language.definition import Array, Definition
 from tensorsched.transforms.copying import Copier
-from tensorsched.transforms.dependence import in_order
 
 Operands = Callable[[Array], Sequence[Array]]
 

@@ -15,6 +15,7 @@ from tensorsched.frontends.numpy.cutting import placeholder_like
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.variables import variable
 from tensorsched.frontends.transforms import stacks
+from tensorsched.frontends.transforms.blocks import through_blocks
 from tensorsched.frontends.transforms.bodies import (
     Replay,
     in_stretch,
@@ -28,12 +29,15 @@ from tensorsched.ir import index, make
 from tensorsched.ir.control import ENDLESS, Body, Branch, Loop, Region
 from tensorsched.ir.expr import Const, Read
 from tensorsched.ir.types import INT64
+from tensorsched.ir.walk import in_order
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.local_sizes import LocalSize
 from tensorsched.language.tensor import Tensor
 from tensorsched.language.value import as_value
 from tensorsched.transforms.backward import Backward
-from tensorsched.transforms.dependence import Stated
+from tensorsched.transforms.copying import all_operands
+from tensorsched.transforms.dependence import Stated, differentiable_operands
+from tensorsched.transforms.segments import Segment, segments_in
 from tensorsched.transforms.stages import filled, mapped
 
 
@@ -44,16 +48,34 @@ class TracedBackward(Backward):
         super().__init__(sources)
         self._notes, self._stand_ins = notes.get(), stand_ins
         self._regions = regions_in([x for each in self._notes.scope.outwards() for x in each.steps])
+        self._segments: dict[Array, Segment] = {}
         self._sources: dict[Region, list[dict[Array, None]]] = {}
 
     def maker(self, array: Array) -> Any:
         if self.is_source(array):
             return None
+        return self._segments.get(array) or self._own_maker(array)
+
+    def _own_maker(self, array: Array) -> Any:
         return self._stand_ins.get(array) or self._regions.get(array) or super().maker(array)
 
+    def group(self, roots: Sequence[Array]) -> None:
+        def is_plain(array: Array) -> bool:
+            return not self.is_source(array) and array not in self._stand_ins
+
+        def operands(array: Array) -> Sequence[Array]:
+            return (
+                all_operands(array) if array.producer and is_plain(array) else self.operands(array)
+            )
+
+        if not self._notes.must_unroll:
+            for each in [*segments_in(in_order(roots, operands), roots, is_plain, operands)]:
+                self._segments |= dict.fromkeys(each.rows, each)
+
     def operands(self, array: Array) -> Sequence[Array]:
-        if not isinstance(region := self.maker(array), Region):
-            return super().operands(array)
+        region = None if self.is_source(array) else self._own_maker(array)
+        if not isinstance(region, Region):
+            return differentiable_operands(region) if region else ()
         params = region.bodies[0].params
         return [each for each in self._made_from(region, array) if each not in params]
 
@@ -70,6 +92,8 @@ class TracedBackward(Backward):
         with self._as_part_of(maker):
             if isinstance(maker, Loop):
                 self._visit_loop(maker, outputs)
+            elif isinstance(maker, Segment):
+                self._visit_segment(maker, outputs)
             elif isinstance(maker, Branch):
                 self._visit_branch(maker, outputs)
             else:
@@ -101,6 +125,25 @@ class TracedBackward(Backward):
     def _read_from_outside(self, region: Region, outputs: Sequence[Array]) -> list[Array]:
         found = dict.fromkeys(x for each in outputs for x in self.operands(each))
         return [each for each in found if each in self.active]
+
+    def _visit_segment(self, segment: Segment, outputs: Sequence[Array]) -> None:
+        def inner(array: Array) -> Sequence[Array]:
+            return self.operands(array) if array in segment.rows and array in self.active else ()
+
+        for array in segment.rows:
+            self._repeat_views(self._own_maker(array))
+        outer = [x for x in in_order(outputs, inner) if x in self.active and x not in segment.rows]
+        cotangents, totals = {x: self.take(x) for x in outputs}, [*map(self.take, outer)]
+        idle = [each for each in segment.rows if each in self.idle]
+        totals = through_blocks(
+            segment,
+            cotangents,
+            idle,
+            totals,
+            lambda *given: TracedBackward(outer).gradients(*given),
+        )
+        for array, total in zip(outer, totals, strict=True):
+            self.add(array, total)
 
     def _visit_branch(self, branch: Branch, outputs: Sequence[Array]) -> None:
         outer = self._read_from_outside(branch, outputs)

@@ -17,8 +17,9 @@ from tensorsched.ir import control, index
 from tensorsched.ir.control import Body, Loop
 from tensorsched.ir.expr import ZERO, Buffer, Expr, Read
 from tensorsched.ir.extents import as_extent, sizes_in, typical
+from tensorsched.ir.walk import in_order
 from tensorsched.language.definition import Array, Definition
-from tensorsched.transforms.dependence import Stated, in_order, maker_of
+from tensorsched.transforms.dependence import Stated, maker_of
 from tensorsched.transforms.stages import axes_for, mapped, updated
 
 

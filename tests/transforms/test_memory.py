@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import tensorsched as ts
+from tensorsched.transforms import segments
+from tests.transforms import pieces, programs
+from tests.transforms.test_gradients import RNG
+
+ATTENTIONS = {
+    "by NumPy": lambda q, k, v: pieces.softmax(q @ k.mT / 8, -1) @ v,
+    "causal": lambda q, k, v: pieces.op("attention", q, k, v, is_causal=True),
+}
+
+
+def loss_of(attention):
+    return lambda *operands: np.sin(attention(*operands)).sum()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_never_holds_its_scores(name):
+    q = np.zeros((2, 2048, 32), "float32")
+    graph = ts.value_and_grad(loss_of(ATTENTIONS[name]), (0, 1, 2)).graph(q, q, q)
+    assert graph.arena_bytes < 2048 * 2048 * 4 * 0.6  # of one head
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "mode"),
+    [
+        ("by NumPy", (13, 2), "plain"),
+        pytest.param("causal", (2, 12, 2), "plain", marks=pytest.mark.long),
+        pytest.param("causal", (11, 2), "sizes", marks=pytest.mark.long),
+        pytest.param("by NumPy", (12, 2), "twice", marks=pytest.mark.long),
+    ],
+)
+def test_blocks_give_the_same_gradients(monkeypatch, name, shape, mode):
+    for limit, value in ("_LEAST_BYTES", 800), ("_BLOCK_BYTES", 100), ("_LEAST_ROWS", 4):
+        monkeypatch.setattr(segments, limit, value)
+    loss, operands = loss_of(ATTENTIONS[name]), [*RNG.standard_normal((3, *shape))]
+    assert "for block" in ts.grad(loss).graph(*operands).source("graph").replace("'", "")
+    programs.compare(loss, operands, mode, RNG, is_compiled=True)
+
+
+def test_a_step_of_descent_is_made_in_the_weights_own_memory():
+    def step(first, second, x):
+        gradients = ts.grad(lambda a, b: np.tanh(np.tanh(x @ a) @ b).sum(), (0, 1))(first, second)
+        first -= 0.5 * gradients[0]
+        second -= 0.5 * gradients[1]
+
+    # So many terms are summed in several passes, which must not save their totals in the weights.
+    a, b, x = (RNG.standard_normal(each) / 9 for each in ((8, 16), (16, 8), (1800, 8)))
+    h = np.tanh(x @ a)
+    g = 1 - np.tanh(h @ b) ** 2
+    wanted = a - 0.5 * x.T @ (g @ b.T * (1 - h * h)), b - 0.5 * h.T @ g
+    step = ts.jit(step, log=False)
+    assert step.graph(a, b, x)._parts[0].module.donors == (0, 1)
+    step(a, b, x)
+    np.testing.assert_allclose(a, wanted[0], atol=1e-9)
+    np.testing.assert_allclose(b, wanted[1], atol=1e-9)
