@@ -48,7 +48,7 @@ def _blurred(rng, n):
 def deblurring(lib, parameters, kernel, seen):
     """The image whose blur is nearest to what was seen, with a penalty on its total variation."""
     np, (image,) = lib.np, parameters
-    blurred = lib.conv(image[None, :, :, None], kernel[:, :, None, None])[0, :, :, 0]
+    blurred = lib.blur(image, kernel)
     across, down = image[:-1, 1:] - image[:-1, :-1], image[1:, :-1] - image[:-1, :-1]
     variation = np.sqrt(across * across + down * down + 1e-4).mean()
     return ((blurred - seen) ** 2).mean() + 0.05 * variation

@@ -32,8 +32,11 @@ def our_library():
     def conv(x, weight):
         return ts.ops.conv(x, weight, padding="same", layout="NHWC")
 
+    def blur(image, kernel):
+        return conv(image[None, :, :, None], kernel[:, :, None, None])[0, :, :, 0]
+
     own = {"softmax": ts.ops.softmax, "sigmoid": ts.ops.sigmoid, "fori_loop": ts.fori_loop}
-    return types.SimpleNamespace(np=np, conv=conv, stop_gradient=ts.stop_gradient, **own)
+    return types.SimpleNamespace(np=np, conv=conv, blur=blur, stop_gradient=ts.stop_gradient, **own)
 
 
 def _by_tensorsched(loss, parameters, data):
@@ -60,9 +63,15 @@ def _by_jax(loss, parameters, data):
         axes = "NHWC", "HWIO", "NHWC"
         return jax.lax.conv_general_dilated(x, weight, (1, 1), "SAME", dimension_numbers=axes)
 
+    def blur(image, kernel):
+        """In XLA this is five times as fast as a convolution with one channel, and beats an FFT."""
+        padded, (height, width) = jax.numpy.pad(image, len(kernel) // 2), image.shape
+        taps = np.ndindex(kernel.shape)
+        return sum(padded[i : i + height, j : j + width] * kernel[i, j] for i, j in taps)
+
     own = {name: getattr(jax.lax, name) for name in ("stop_gradient", "fori_loop")}
     own |= {name: getattr(jax.nn, name) for name in ("softmax", "sigmoid")}
-    library = types.SimpleNamespace(np=jax.numpy, conv=conv, **own)
+    library = types.SimpleNamespace(np=jax.numpy, conv=conv, blur=blur, **own)
     both = jax.value_and_grad(functools.partial(loss, library))
 
     def train(rate, parameters, *data):

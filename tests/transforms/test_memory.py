@@ -57,3 +57,16 @@ def test_a_step_of_descent_is_made_in_the_weights_own_memory():
     step(a, b, x)
     np.testing.assert_allclose(a, wanted[0], atol=1e-9)
     np.testing.assert_allclose(b, wanted[1], atol=1e-9)
+
+
+def test_a_step_on_a_table_visits_only_the_rows_that_were_read():
+    def step(table, rate, first, second):
+        table -= rate * ts.grad(lambda t: (t[first] * t[second]).sum())(table) / 2
+
+    table, first, second = RNG.standard_normal((500, 8)), np.int32([3, 7, 3]), np.int32([7, 1, -1])
+    wanted, step = table.copy(), ts.jit(step, log=False)
+    np.add.at(wanted, first, -0.25 * table[second])
+    np.add.at(wanted, second, -0.25 * table[first])
+    assert step.graph(table, 0.5, first, second).arena_bytes < table.nbytes / 4
+    step(table, 0.5, first, second)
+    np.testing.assert_allclose(table, wanted)

@@ -133,7 +133,7 @@ class Recollection(Replay):
 
 
 def _worth_keeping(loop: Loop) -> set[Array]:
-    """The results, and what is smaller than its operands or costs more than a map to compute."""
+    """The results, what costs more than a map to compute, and small parts of carried arrays."""
     (body,) = loop.bodies
     is_inside, origins = Inside(body), notes.get().origins
     named = [x for step in control.steps_in(body.steps) for x in control.arrays_of(step)]
@@ -147,7 +147,8 @@ def _worth_keeping(loop: Loop) -> set[Array]:
             sources[array] = {array}
             continue
         below = sources[array] = {x for each in stage.inputs for x in sources[each]}
-        largest = max((typical(each.size) for each in below), default=0)
+        carried = (x for x in below if x.producer is None or x.producer.update or x in body.results)
+        largest = max((typical(each.size) for each in carried), default=0)
         costly = [x for x in below if x.producer and x not in body.results and x.size == array.size]
         is_worth_it = (
             array in body.results

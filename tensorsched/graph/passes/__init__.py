@@ -17,6 +17,7 @@ from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.quantization import round_activations, round_weights
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.requantize import fold_scales
+from tensorsched.graph.passes.scatters import add_in_place
 from tensorsched.graph.passes.siblings import merge_reductions
 from tensorsched.graph.passes.sparsity import skip_zero_weights
 from tensorsched.graph.passes.winograd import use_winograd
@@ -38,6 +39,7 @@ PASSES: dict[str, Pass] = {
     "int8_activations": round_activations,
     "int8_weights": partial(round_weights, bits=8),
     "int4_weights": partial(round_weights, bits=4),
+    "scatters": add_in_place,
     LAYOUT: choose_layouts,
     "groups": split_groups,
     "winograd": use_winograd,
