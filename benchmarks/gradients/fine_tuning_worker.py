@@ -19,9 +19,11 @@ class Trainer:
         transformers.logging.set_verbosity_error()
         warnings.filterwarnings("error", "tensorsched")  # Nothing may be left to PyTorch.
         torch.manual_seed(0)
-        off = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        config = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        # The first call would otherwise set this, and Dynamo would capture the model again.
+        config["problem_type"] = "single_label_classification"
         load = transformers.AutoModelForSequenceClassification.from_pretrained
-        self.model = model = load(MODELS["minilm"].repository, **off).train()
+        self.model = model = load(MODELS["minilm"].repository, **config).train()
         self._optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
         self._draws = torch.Generator().manual_seed(0)
         if system == "tensorsched":
