@@ -219,3 +219,20 @@ def test_mistakes_are_explained(line, status, message, command, encoder):
     np.savez("misspelt.npz", ids=IDS, masc=IDS)
     ran = command(*line.split(), "--json")
     assert (ran.status, ran.out) == (status, "") and message in ran.err
+
+
+def test_an_inexact_pass_comes_with_its_error(command, save_model):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((3, 64), "f4"), rng.standard_normal((64, 64), "f4")
+    save_model("m.onnx", [("MatMul", ["x", "w"], "y")], {"x": ("float32", [3, 64])}, ["y"], w=w)
+    np.save("x.npy", x)
+    asked = "m.onnx", "--pass", "int4_weights"
+    (error,) = command("run", *asked, "x.npy", "-o", "out.npz", "--json").json["errors"]
+    difference = np.load("out.npz")["y"] - x @ w
+    relative = np.linalg.norm(difference) / np.linalg.norm(x @ w)
+    assert 0.02 < relative < 0.2 and error["relative"] == pytest.approx(relative, 1e-3)
+    assert error["largest"] == pytest.approx(abs(difference).max(), 1e-3)
+    assert f"{relative:.1%}"[:-2] in command("export", *asked, "x.npy", "-o", "out").out
+    assert "give every input" in command("export", *asked, "-o", "out").err
+    assert "errors" not in command("run", "m.onnx", "--json").json
+    assert "exclude each other" in command("run", *asked, "--pass", "int8_weights").err
