@@ -48,6 +48,8 @@ _LOADS_PER_REGISTER = 2
 _MIN_TUNED_ELEMENTS, _MIN_TUNED_OPERATIONS = 1024, 4
 # With this many operations for each element, a stage is slow enough to hide a prefetch.
 _PREFETCH_OPERATIONS = 12
+# Without AVX-512's permutes, so many shuffled loads cost more than a planar buffer saves.
+_MANY_SHUFFLES = 8
 # The tuner may try the other axis for the lanes if its estimate is within this factor.
 _LANES_TOLERANCE = 2
 
@@ -176,12 +178,23 @@ def _along_pixels(loops: StageLoops, pixels: Dim, channels: Dim) -> bool:
         return (loads + costs.arithmetic(loops.exprs) + store) / min(dim.extent, loops.lanes)
 
     ratio = cost(pixels) / cost(channels)
+    if _leaves_shuffles_to_its_readers(loops, pixels, channels):
+        ratio = 1
     if not 1 / _LANES_TOLERANCE < ratio < _LANES_TOLERANCE:
         return ratio < 1
     return (
         loops.knob("lanes", ["pixels", "channels"], "pixels" if ratio < 1 else "channels")
         == "pixels"
     )
+
+
+def _leaves_shuffles_to_its_readers(loops: StageLoops, pixels: Dim, channels: Dim) -> bool:
+    """Whether a long filter over an interleaved input should keep its result interleaved too."""
+    reads = [read for read in loops.reads if varies_with(read, pixels)]
+    if loops.target.has("avx512vbmi") or any(read.buffer in loops.local for read in reads):
+        return False
+    is_alike = _are_alike(loops.definition, pixels.vars[0], channels.vars[0])
+    return is_alike and len(reads) >= _MANY_SHUFFLES and loops.is_contiguous(pixels, channels)
 
 
 def load_cost(read: Read, lane: Var, lanes: int) -> int:
