@@ -52,6 +52,7 @@ class Traceable(Protocol):
     _options: Options
 
     def _axis_names(self, signature: Signature) -> Names: ...
+    def _declared_sizes(self, signature: Signature) -> Mapping[Place, SizeVar]: ...
 
     def _glance(self, signature: Signature) -> Digests: ...
 
@@ -113,10 +114,12 @@ class Entries:
 
     def _for_new_shapes(self, signature: Signature, function: Traceable) -> Specialization:
         key, shapes = _family_of(signature)
+        declared = function._declared_sizes(signature)
         family = self._families[key] = self._families.pop(key, Family())
         family.see(shapes)
         self._fix_needed_axes(family, function)
-        sizes = family.sizes_for(function._axis_names(signature), bool(function._options.dynamic))
+        names, all_vary = function._axis_names(signature), bool(function._options.dynamic)
+        sizes = family.sizes_for(names, all_vary, declared)
         if not sizes:
             return self.exact(signature, function)
         general, example = symbolic(shapes, sizes)

@@ -79,21 +79,29 @@ class Family:
     def has_changed(self, place: Place) -> bool:
         return len(set(self.history[place])) > 1
 
-    def sizes_for(self, names: Names, all_vary: bool) -> dict[Place, SizeVar]:
+    def sizes_for(
+        self, names: Names, all_vary: bool, declared: Mapping[Place, SizeVar]
+    ) -> dict[Place, SizeVar]:
         """The size of each axis that is to be symbolic in the next trace."""
-        shared: dict[Hashable, SizeVar] = {}
-        found = {}
+        shared: dict[Hashable, SizeVar] = {size: size for size in declared.values()}
+        found = {
+            x: size for x, size in declared.items() if x not in self.fixed and not self.gave_up
+        }
         # Where one axis after another starts to change, the rest are likely to follow.
         all_apart = self.surprises > _MOST_SURPRISES
         all_vary = all_vary or all_apart
         for place, seen in self.history.items():
             name, has_changed = names.get(place, ""), self.has_changed(place)
+            if place in declared:
+                continue
             if self.gave_up or name is None or place in self.fixed or not (all_vary or has_changed):
                 continue
             key = (name, seen) if name or (has_changed and not all_apart) else place
             if key not in shared:
                 is_free = name and all(size.name != name for size in shared.values())
                 label = name if is_free else f"{name or 'n'}{len(shared)}"
+                while any(size.name == label for size in shared.values()):
+                    label += "'"
                 # A power of two, so that nearby first calls find each other's code on disk.
                 typical = 1 << round(np.log2(max(*seen, 1)))
                 shared[key] = SizeVar(label, 0, limits.TENSOR_ELEMENTS, typical)

@@ -19,9 +19,10 @@ from tensorsched.caching import cached_property
 from tensorsched.errors import ComputeError, Error
 from tensorsched.frontends import outer_state
 from tensorsched.frontends.captures import Captures, Digests
+from tensorsched.frontends.declared_sizes import declared_sizes, sizes_by_place
 from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.entries import Signature as Signature
-from tensorsched.frontends.generalization import Names
+from tensorsched.frontends.generalization import Names, Place
 from tensorsched.frontends.numpy.tracing import Trace
 from tensorsched.frontends.python.calls import called
 from tensorsched.frontends.randomness import traced_without_noise
@@ -47,7 +48,8 @@ class Jitted:
     def __init__(self, function: Function, static: Sequence[str], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._static_names = function, options, tuple(static)
-        self._names = _positional_names(function, static)
+        dynamic = [each.argument for each in options.declared_sizes]
+        self._names = _positional_names(function, static=static, dynamic=dynamic)
         self._static = {*static, *(n for n, name in enumerate(self._names) if name in static)}
         self._needed_ints: set[Any] = set()  # the arguments whose numbers Python turned out to need
         self._entries = Entries()
@@ -178,6 +180,10 @@ class Jitted:
     def _axis_names(self, signature: Signature) -> Names:
         return {}
 
+    def _declared_sizes(self, signature: Signature) -> Mapping[Place, SizeVar]:
+        names = self._argument_names(signature)
+        return sizes_by_place(self._options.declared_sizes, names, signature[0])
+
     def _argument_names(self, signature: Signature) -> list[str]:
         forms, keywords, _ = signature
         count = len(forms) - len(keywords)
@@ -237,15 +243,17 @@ def _restored(function: Function, static: Sequence[str], options: Options) -> Ji
     return Jitted(function, static, options)
 
 
-def _positional_names(function: Function, static: Sequence[str]) -> list[str]:
+def _positional_names(function: Function, **options: Sequence[str]) -> list[str]:
+    """Each of the `options` names some of the arguments, which must exist."""
     try:
         parameters = [*inspect.signature(function).parameters.values()]
     except ValueError:  # A built-in may not tell.
         parameters = []
     known = [each.name for each in parameters]
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-        for name in set(static) - set(known):
-            raise Error(f"static names {name!r}, which is not among: {', '.join(known)}.")
+        for option, names in options.items():
+            for name in set(names) - set(known):
+                raise Error(f"{option} names {name!r}, which is not among: {', '.join(known)}.")
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
@@ -269,7 +277,7 @@ def jit(  # type: ignore[misc]
     passes: Switches | None = None,
     soft_placement: bool = False,
     debug: bool = False,
-    dynamic: bool | None = None,
+    dynamic: bool | Mapping[str, Mapping[int, Any]] | None = None,
 ) -> Any:
     """Compile a function of NumPy arrays when it is called.
 
@@ -279,9 +287,14 @@ def jit(  # type: ignore[misc]
     a NaN in a result raises a FloatingPointError that names the operator that made it.
 
     The first shapes get fixed code, and axes that then change become sizes. With `dynamic=True`
-    all axes are sizes at once, and with False each shape is compiled apart.
+    all axes are sizes at once, and with False each shape is compiled apart. A dict such as
+    `{"x": {0: ts.size("n")}}` names the axes that are sizes from the first call on.
     """
-    options = Options(target, log, chosen(passes), soft_placement, debug, checked_dynamic(dynamic))
+    options = Options(target, log, chosen(passes), soft_placement, debug)
+    if isinstance(dynamic, Mapping):
+        options = options._replace(declared_sizes=declared_sizes(dynamic))
+    else:
+        options = options._replace(dynamic=checked_dynamic(dynamic))
     names = [static] if isinstance(static, str) else static
     if not isinstance(names, list | tuple | set) or not all(isinstance(x, str) for x in names):
         raise Error(f"static is {static!r}. Give the name of an argument, or a list of names.")

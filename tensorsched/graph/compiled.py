@@ -47,6 +47,16 @@ class FixedShapesOnly(Error):
     """A graph with sizes was asked for where there can be none."""
 
 
+class DeclaredSize(NamedTuple):
+    """An axis of an argument that is a size from the first call on, as data that pickles."""
+
+    argument: str
+    axis: int
+    name: str
+    most: int
+    typical: int | None
+
+
 class Options(NamedTuple):
     target: str
     log: records.Log
@@ -54,6 +64,7 @@ class Options(NamedTuple):
     soft_placement: bool
     debug: bool
     dynamic: bool | None = None
+    declared_sizes: tuple[DeclaredSize, ...] = ()
 
 
 class Part:

@@ -33,11 +33,11 @@ from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Schedule
 from tensorsched.sketch import Knobs, derive
+from tensorsched.sketch.block_sums import find_block_sums
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
 from tensorsched.sketch.groups import find_group, is_contraction
 from tensorsched.sketch.inlining import MAX_NODES, inline_stages
-from tensorsched.sketch.narrow_tile import find_block_sums
 from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.sizes import usual_aim
 from tensorsched.sketch.windows import expand_windows

@@ -24,13 +24,13 @@ from tensorsched.caching import cached_property
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
 from tensorsched.ir.bounds import Span, span
-from tensorsched.ir.expr import Buffer, Const, Expr, Read, Var, is_op
+from tensorsched.ir.expr import ZERO, Buffer, Const, Expr, Read, Var, is_op
 from tensorsched.ir.extents import larger
 from tensorsched.ir.intervals import Interval
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES, INDEX, UINT8, UINT16, UINT32, DType
 from tensorsched.ir.walk import postorder, replace_nodes, substitute
-from tensorsched.language.definition import Array, Definition
+from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.kinds import Reduction
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.stored_values import BY_DEFINITION
@@ -80,8 +80,7 @@ class Part:
 
     @cached_property
     def spans(self) -> list[Span]:
-        zero = index.as_index(0)
-        return [Span(zero, x.extent) if isinstance(x, Var) else span(x, set()) for x in self.axes]
+        return [Span(ZERO, x.extent) if isinstance(x, Var) else span(x, set()) for x in self.axes]
 
     @cached_property
     def array(self) -> Array:
@@ -90,12 +89,26 @@ class Part:
         shape = tuple(larger(each.extent, 0) for each in self.spans)
         return Array(f"{names}.{self.dtype}", shape, self.dtype)
 
-    def at(self, indices: Sequence[Expr]) -> Expr:
-        """The part's value at an element of `array`."""
+    @cached_property
+    def stack(self) -> tuple[Expr, int] | None:
+        """The index and the extent of an axis along which a size picks one of several constants.
+
+        A loop over layers reads its weights so. The copy then holds all of them, one after another
+        along its first axis, so that it depends on no size and can be made before any call.
+        """
+        reads = [x for x in postorder([self.expr]) if isinstance(x, Read)]
+        pairs = (pair for x in reads for pair in zip(x.indices, x.buffer.shape, strict=True))
+        picks = {(x, extent) for x, extent in pairs if x.is_of_sizes}
+        if len(picks) != 1 or not self.axes:
+            return None
+        return picks.pop() if all(_is_constant(x.buffer) for x in reads) else None
+
+    def at(self, indices: Sequence[Expr], layer: Expr) -> Expr:
+        """The part's value at an element of `array`, and at a place along its `stack`."""
         pairs = zip(self.axes, indices, self.spans, strict=True)
         values = {axis: index.add(position, each.start) for axis, position, each in pairs}
         variables = {axis: value for axis, value in values.items() if isinstance(axis, Var)}
-        moved = {}
+        moved = {self.stack[0]: layer} if self.stack else {}
         for position in self._positions:
             outside, inside = index.separate(position, position.vars)
             if not inside.vars:  # Its variables have a single value.
@@ -107,6 +120,14 @@ class Part:
             else:
                 (moved[position],) = substitute([position], variables)
         return replace_nodes([self.expr], moved)[0]
+
+
+def _is_constant(array: Buffer) -> bool:
+    """Whether it is a constant, or follows from constants alone."""
+    assert isinstance(array, Array)
+    stages = definitions_of([array])
+    sources = [x for x in (array, *(x for each in stages for x in each.inputs)) if not x.producer]
+    return all(x.data is not None for x in sources) and not any(each.sizes for each in stages)
 
 
 def tensors_of(expr: Expr) -> list[Buffer]:
@@ -198,8 +219,13 @@ def _copy(part: Part, digits: Sequence[Digit]) -> Definition:
     array, dtype = part.array, part.dtype
     axes = tuple(Var(f"d{n}", digit.extent(array.shape)) for n, digit in enumerate(digits))
     source = source_indices(digits, axes, len(array.shape))
+    layer: Expr = ZERO
+    if part.stack:
+        first, stacked = axes[0], Var("d0", part.stack[1] * axes[0].extent)
+        source = substitute(source, {first: index.mod(stacked, first.extent)})
+        axes, layer = (stacked, *axes[1:]), index.floordiv(stacked, first.extent)
     if dtype is UINT4:
-        if not axes or axes[-1].extent not in _WORDS:
+        if len(axes) <= bool(part.stack) or axes[-1].extent not in _WORDS:
             raise ScheduleError(
                 f"the layout of {quote(array.name)} must end with the 2, 4 or 8 elements that "
                 "share a word, as lambda j, k: (k // 8, j, k % 8) does."
@@ -207,7 +233,7 @@ def _copy(part: Part, digits: Sequence[Digit]) -> Definition:
         dtype = _WORDS[axes[-1].extent]
     # The offset is added in the wider type, where the sum is sure to have the right low bits.
     work = max(dtype, part.expr.dtype, key=lambda each: each.bits)
-    value = make.cast(_plus(make.cast(part.at(source), work), part.offset), dtype)
+    value = make.cast(_plus(make.cast(part.at(source, layer), work), part.offset), dtype)
     value = make.select(make.within(source, array.shape), value, Const(0, dtype))
     if part.dtype is not UINT4:
         return Definition(array.name, axes, (value,))
@@ -222,6 +248,9 @@ def _read_back(part: Part, copy: Array, digits: Sequence[Digit]) -> Expr:
     """The part plus its offset, in the part's own type."""
     indices = [index.sub(axis, x.start) for axis, x in zip(part.axes, part.spans, strict=True)]
     place = tuple(digit.of(indices) for digit in digits)
+    if part.stack:
+        before = index.mul(part.stack[0], digits[0].extent(part.array.shape))
+        place = index.add(before, place[0]), *place[1:]
     if part.dtype is not UINT4:
         return make.cast(Read(copy, place), part.expr.dtype)
     shift = make.cast(index.mul(place[-1], 4), copy.dtype)

@@ -42,6 +42,7 @@ class Context:
     # each other one `follows`. `version` tells their knobs apart.
     symbolic: set[Var] = field(default_factory=set)
     stretchy: set[Var] = field(default_factory=set)
+    unsteady: set[int] = field(default_factory=set)  # stages that depend on a size in any way
     packings: dict[Buffer, Packing] | None = None
     follows: bool = False
     version: str = ""
@@ -53,7 +54,7 @@ class Context:
         for number in self.state.stages():
             definition = self.definition(number)
             is_steady = self.symbolic.isdisjoint(definition.variables)
-            if self.state.is_written_in_place(number):
+            if self.state.is_written_in_place(number) or number in self.unsteady:
                 continue
             if definition.inputs and self.constant.issuperset(definition.inputs) and is_steady:
                 self.constant.update(definition.outputs)

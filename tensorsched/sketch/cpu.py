@@ -11,13 +11,14 @@ from tensorsched.ir.expr import Buffer
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering import costs
 from tensorsched.lowering.vectors import lanes_for
+from tensorsched.sketch.block_sums import find_block_sums
 from tensorsched.sketch.column_reductions import find_columns, schedule_columns
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_at_the_root, inline_stages
 from tensorsched.sketch.narrow_products import schedule_narrow
-from tensorsched.sketch.narrow_tile import NarrowTiling, find_block_sums, narrow_tiling
+from tensorsched.sketch.narrow_tile import NarrowTiling, narrow_tiling
 from tensorsched.sketch.pipeline_loops import schedule_pipeline
 from tensorsched.sketch.pipelines import find_pipeline
 from tensorsched.sketch.ragged import is_a_short_gather, schedule_ragged

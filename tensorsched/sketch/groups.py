@@ -28,6 +28,7 @@ from tensorsched.ir.expr import Expr, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Definition
 from tensorsched.lowering import costs
+from tensorsched.sketch.block_sums import find_block_sums
 from tensorsched.sketch.column_reductions import needs_whole_rows
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.splitting import MAX_TERMS
@@ -175,7 +176,9 @@ class Producers:
         while self._heap:
             _, number = heapq.heappop(self._heap)
             is_private = self._taken.issuperset(self._context.state.consumers(number))
-            if is_private and suits(self._context.definition(number)):
+            # A product in blocks has a nest of its own.
+            is_free = is_private and not find_block_sums(self._context, number)
+            if is_free and suits(self._context.definition(number)):
                 return number
         return None
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from tensorsched.caching import cached_property
 from tensorsched.ir import index
-from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
+from tensorsched.ir.expr import Buffer, Expr, Var, is_op
 from tensorsched.ir.types import INDEX, INT8, INT16, UINT8, UINT16, DType
 from tensorsched.ir.walk import postorder, reads_in
 from tensorsched.language.definition import Definition
@@ -159,10 +159,3 @@ class Operands:
         parts = [part for each in self.stored.values() for part in each]
         axes = [axis for part in parts for axis in part.axes if is_op(axis, "floordiv")]
         return max((x.args[1].lo for x in axes if x.args[0] is self.terms[-1]), default=1)
-
-
-def has_narrow_reads(stage: Definition) -> bool:
-    reads: list[Read] = reads_in(stage.reduction.terms) if stage.reduction else []
-    return any(
-        read.dtype.bytes < 4 and not read.vars.isdisjoint(stage.reduce_axes) for read in reads
-    )

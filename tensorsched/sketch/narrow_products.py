@@ -12,6 +12,7 @@ The nest is that of `tiled_reductions.py`. What differs is how the operands get 
 `narrow_operands.py` finds the operands, and `narrow_tile.py` prices the tiles.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,13 +34,20 @@ from tensorsched.sketch.narrow_tile import ROWS_TO_UNPACK, NarrowTiling
 from tensorsched.sketch.packing import inline_source, schedule_copy
 from tensorsched.sketch.register_tile import Tile, choose_tile
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride_in
-from tensorsched.sketch.tiled_reductions import EnclosingLoop, attach_producers, place_tiles
+from tensorsched.sketch.tiled_reductions import (
+    EnclosingLoop,
+    TileNest,
+    attach_producers,
+    place_tiles,
+)
 
 # Without an instruction, a word of 32 bits holds one lane's next 8 nibbles. With one, a byte holds
 # the nibbles of two steps, so that a mask and a shift give whole operands.
 _NIBBLES_IN_A_LANE, _NIBBLES_IN_A_BYTE = 8, 2
 # The loop over a tile's steps is unrolled to about this many updates of a total.
 _UNROLLED_UPDATES = 32
+# How far the hints run ahead of a stream of weights. This was the best on a Zen 3.
+_PREFETCHED_BYTES = 2048
 
 
 def schedule_narrow(tiling: NarrowTiling, enclosing: EnclosingLoop | None) -> list[int]:
@@ -80,10 +88,8 @@ def schedule_narrow(tiling: NarrowTiling, enclosing: EnclosingLoop | None) -> li
     for number in copies:
         context.stage(number).compute_at(*at)
         _schedule_unpacking(StageLoops(context, number), product, layouts)
-    is_large = sum(array.bytes for array in packed) > loops.target.l2_bytes * threads
-    if loops.is_root and is_large and loops.knob("fetch_panels", [False, True], True):
-        for array in packed:
-            loops.stage.prefetch(Tensor(array), nest.block)
+    if loops.is_root:
+        _prefetch(tiling, tile, nest, packed)
 
     added = [n for n in context.state.stages() if n >= first_new and n not in context.scheduled]
     if loops.is_root and tiling.sums is None:
@@ -97,6 +103,24 @@ def schedule_narrow(tiling: NarrowTiling, enclosing: EnclosingLoop | None) -> li
                 assert place is not None
                 context.stage(number).compute_at(owner, place)
     return [number for number in added if number not in context.scheduled]
+
+
+def _prefetch(tiling: NarrowTiling, tile: Tile, nest: TileNest, packed: Sequence[Array]) -> None:
+    """A model's other layers push even small weights out of the caches between two calls."""
+    loops, size = tiling.loops, sum(array.bytes for array in packed)
+    if size <= loops.target.l2_bytes // 4 or not loops.knob("fetch_panels", [False, True], True):
+        return
+    loop, distance = nest.block, 1
+    if size_of(tiling.rows) <= tile.rows and not tiling.copies_panel:
+        # Each weight is read once, so the hints run a short way ahead of the reads.
+        plan = loops.context.state.plans[loops.number]
+        steps = [x for x in loops.stage.loops if x.is_reduction and x._loop not in plan.kinds]
+        loop = next((x for x in reversed(steps) if x.extent > 1), nest.block)
+        trips = math.prod(x.extent for x in steps) * tiling.columns.extent
+        each = size / trips * tile.vectors * tiling.lanes
+        distance = 1 if loop == nest.block else math.ceil(_PREFETCHED_BYTES / each)
+    for array in packed:
+        loops.stage.prefetch(Tensor(array), loop, distance)
 
 
 class _Layouts:

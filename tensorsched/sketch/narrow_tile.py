@@ -2,19 +2,13 @@
 
 Such a tile differs in three ways. A dot-product instruction adds several terms in one step. The
 panel may need unpacking, which few rows do in registers, and many rows once for a block. And the
-product may be summed in blocks, each with its own scales, as two stages:
-
-    D[i, j, b] += int32(A[i, b, k]) * int32(Q[j, b, k])
-    C[i, j] += float32(D[i, j, b]) * R[i, b] * S[j, b]
-
-The tile is then the outer stage's. For each block, it computes a tile of `D` in registers.
+product may be summed in blocks, as `block_sums.py` explains. The tile is then the outer stage's.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorsched.caching import cached_property
 from tensorsched.ir.expr import Buffer, Read, Var
@@ -22,50 +16,14 @@ from tensorsched.ir.walk import reads_in, substitute
 from tensorsched.lowering import costs
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.operands import tensors_of
-from tensorsched.sketch.context import Context, Packing
-from tensorsched.sketch.narrow_operands import Operands, bytes_of, has_narrow_reads
+from tensorsched.sketch.block_sums import BlockSums, has_narrow_reads
+from tensorsched.sketch.context import Packing
+from tensorsched.sketch.narrow_operands import Operands, bytes_of
 from tensorsched.sketch.register_tile import Tiling, step_cycles_of
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
 
 # From this many rows on, a panel is unpacked once into a buffer. The estimate is set by hand.
 ROWS_TO_UNPACK = 24
-# The rules unroll or tile all of a block, so it must be short.
-_MOST_TERMS_IN_A_BLOCK = 1024
-
-
-class BlockSums(NamedTuple):
-    """The inner stage of a product in blocks, and the outer stage's read of it."""
-
-    number: int
-    read: Read
-
-
-def find_block_sums(context: Context, number: int) -> BlockSums | None:
-    """A narrow product of which each result is read once, by one term of this reduction."""
-    outer = context.definition(number)
-    if outer.reduction is None or not outer.reduce_axes:
-        return None
-    for read in reads_in(outer.reduction.terms):
-        source = context.state.producers.get(read.buffer)  # type: ignore[call-overload]
-        if source is None or not context.can_attach(source):
-            continue
-        inner = context.definition(source)
-        if not has_narrow_reads(inner) or len(inner.reduce_axes) != 1 or len(inner.outputs) > 1:
-            continue
-        own = [x for x in reads_in(outer.expressions) if x.buffer is read.buffer]
-        indices = [x for x in read.indices if x.lo != x.hi]
-        loops = {x for x in (*outer.axes, *outer.reduce_axes) if x.extent > 1}
-        (terms,), is_private = inner.reduce_axes, context.state.consumers(source) == [number]
-        is_short = terms not in context.symbolic and terms.extent <= _MOST_TERMS_IN_A_BLOCK
-        is_once = own == [read] and len(indices) == len(loops) and {*indices} == loops
-        if (
-            is_private
-            and is_short
-            and is_once
-            and not any(x.buffer is read.buffer for x in reads_in(outer.results))
-        ):
-            return BlockSums(source, read)
-    return None
 
 
 def narrow_tiling(loops: StageLoops, columns: Dim, sums: BlockSums | None) -> NarrowTiling | None:
@@ -191,7 +149,8 @@ class NarrowTiling(Tiling):
         if each:
             # An instruction of several operations holds its products, and perhaps a constant.
             temporaries = min(int(each._operations or 1) - 1, 3)
-            held = each._steps if height > 1 else 0
+            held = each._steps if height > 1 or self.sums else 0
+            held += height == 1 and self.sums is not None  # The outer totals stay in registers too.
         else:
             temporaries = 0 if self.copies_panel else min(self.unpacking - 1, 2)
             parts = sum(map(len, product.stored.values()))

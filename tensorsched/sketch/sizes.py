@@ -134,9 +134,10 @@ class _Rules:
             pairs = list(zip(own, plan.definition.variables, strict=True))
             symbolic.update(new for old, new in pairs if old.sizes - exact)
             stretchy.update(new for old, new in pairs if old.sizes - {small})
+        unsteady = {n for n, plan in self._state.plans.items() if plan.definition.sizes}
         context = Context(
             handle_of(stand_in), self._knobs, self._target,
-            symbolic=symbolic, stretchy=stretchy,
+            symbolic=symbolic, stretchy=stretchy, unsteady=unsteady,
             packings=self._packings, version=name, follows=self._has_run,
         )  # fmt: skip
         cpu_rules(context)

@@ -26,8 +26,9 @@ _SHORT, _SHORT_NEST = 16, 64
 _GROWING_TRIPS, _GROWING_WHILE_TRIPS = 1024, 64
 # A loop on constants alone runs in NumPy, for about this many operators, which take half a second.
 _HOST_WORK = 200_000
-# Where each trip takes its own matrix from a constant, unrolling lets that be packed beforehand.
-_LAYERS = 128
+# Where each trip takes its own matrix from a constant, unrolling lets any work on that matrix be
+# done beforehand. A compiled loop only packs it beforehand, but its body is traced just once.
+_OPERATORS_OF_LAYERS = 512
 
 Body = Callable[[Any], None]
 Test = Callable[[], Any] | None
@@ -68,7 +69,7 @@ class _Loop:
         self._notes, self._is_nest = notes.get(), is_nest
         self._state = self._notes.unrolling
         self._site = id(body.__code__)
-        self._failures = self._inner_trips = 0
+        self._failures = self._inner_trips = self._operators = 0
         self._patience: float | None = None  # how many more trips are written out, by choice
         self._has_left_the_host = False
 
@@ -140,8 +141,9 @@ class _Loop:
         state, others = self._state, control.slots_of(self._dead)
 
         def trip(position: Any) -> None:
-            before = state.trips
+            before, operators = state.trips, self._notes.operators
             self._body(self._item(position))
+            self._operators = self._notes.operators - operators
             self._inner_trips = state.trips - before
 
         slots, around, matrices = control.slots_of(self._live), state.host_run, state.matrices
@@ -195,7 +197,7 @@ class _Loop:
         elif trips <= _SHORT and not has_loops and trips * self._inner_trips <= _SHORT_NEST:
             self._patience, verdicts[self._site] = trips, Verdict.SHORT
         elif (found.grows and trips <= _GROWING_TRIPS) or (
-            has_matrices and not has_loops and trips <= _LAYERS
+            has_matrices and not has_loops and trips * self._operators <= _OPERATORS_OF_LAYERS
         ):
             self._patience = trips
         return bool(self._patience)

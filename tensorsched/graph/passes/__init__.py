@@ -13,6 +13,7 @@ from tensorsched.graph.passes.folding import fold_constants
 from tensorsched.graph.passes.groups import split_groups
 from tensorsched.graph.passes.integer_products import use_integer_products
 from tensorsched.graph.passes.layout import choose_layouts
+from tensorsched.graph.passes.narrowing import narrow_weights
 from tensorsched.graph.passes.precision import mix_precision
 from tensorsched.graph.passes.quantization import round_activations, round_weights
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
@@ -44,6 +45,7 @@ PASSES: dict[str, Pass] = {
     "groups": split_groups,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,
+    "narrow_weights": narrow_weights,
     FUSION: merge_reductions,  # The rest of fusion is in `graph/fusion.py`.
 }
 # These change a result by more than the order of its sums would, so they run only on request.

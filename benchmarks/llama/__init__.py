@@ -1,0 +1,1 @@
+"""examples/llama.py beside llama.cpp."""

@@ -1,0 +1,44 @@
+"""One system's process, which loads the model and times its tokens."""
+
+import sys
+import time
+
+from benchmarks.worker import serve
+
+OURS = "tensorsched"
+SYSTEMS = "llama.cpp", "llama.cpp, flash attention", OURS
+DECODED = 64
+
+
+class Runner:
+    def __init__(self, system):
+        self._system = system
+
+    def prepare(self, model, weights, file, room, prompt):
+        """Gives the first tokens, and the seconds to the first one, from before any import."""
+        start = time.perf_counter()
+        if self._system == OURS:
+            from examples.llama import load
+
+            self._generate = load(model, weights)
+        else:
+            from benchmarks.llama.peer import load
+
+            self._generate = load(file, room, "flash" in self._system)
+        tokens = self._generate(prompt, 8)
+        first, seconds = next(tokens), time.perf_counter() - start
+        return {"tokens": [first, *tokens], "seconds": seconds}
+
+    def time(self, prompt):
+        tokens, start = self._generate(prompt, 1 + DECODED), time.perf_counter()
+        next(tokens)
+        middle = time.perf_counter()
+        count = len(list(tokens))
+        return {
+            "prompt": len(prompt) / (middle - start),
+            "decoding": count / (time.perf_counter() - middle),
+        }
+
+
+if __name__ == "__main__":
+    serve(Runner(sys.argv[1]))

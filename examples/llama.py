@@ -1,0 +1,209 @@
+"""A decoder of the Llama family, in NumPy under `ts.jit`. docs/llama-tutorial.md walks through it.
+
+pip install huggingface_hub safetensors tokenizers
+python examples/llama.py "The capital of France is" --weights q4_0
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  It teaches NumPy, and so safetensors, to read bfloat16.
+import numpy as np
+
+import tensorsched as ts
+
+Array = Any  # NumPy's array, or the traced one that stands for it
+WEIGHT_TYPES = "f16", "q8_0", "q4_0"
+BLOCK = 32  # This many neighbouring weights share a scale.
+CHUNK = 256  # A long prompt is read in pieces, which bounds the memory for attention's scores.
+
+
+def inverse(x: Array) -> Array:
+    return np.where(x == 0, 0, 1 / x)
+
+
+def signed_peak(x: Array) -> Array:
+    return np.take_along_axis(x, abs(x).argmax(-1, keepdims=True), -1)
+
+
+def q8_0(x: Array) -> tuple[Array, Array]:
+    """Rows as blocks of integers from -127 to 127, and a scale for each block."""
+    blocks = x.astype(np.float32).reshape(len(x), -1, BLOCK)
+    scales = abs(blocks).max(-1, keepdims=True) / 127
+    return np.rint(blocks * inverse(scales)).astype(np.int8), scales[..., 0]
+
+
+def q4_0(x: Array) -> tuple[Array, Array]:
+    """The integers run from -8 to 7. The compiler sees that, and packs two in a byte."""
+    blocks = x.astype(np.float32).reshape(len(x), -1, BLOCK)
+    scales = signed_peak(blocks) / -8
+    values = np.minimum(np.trunc(blocks * inverse(scales) + 8.5), 15) - 8
+    return values.astype(np.int8), scales[..., 0]
+
+
+def q6_k(x: Array) -> tuple[Array, Array]:
+    """Blocks of 16 integers from -32 to 31. The scales of 16 blocks are rounded to 8 bits too."""
+    blocks = x.astype(np.float32).reshape(len(x), -1, 16, 16)
+    ideal = signed_peak(blocks)[..., 0] / -32
+    step = (signed_peak(ideal) / -128).astype(np.float16).astype(np.float32)
+    scales = step * np.minimum(np.rint(ideal * inverse(step)), 127)
+    values = np.clip(np.rint(blocks * inverse(scales)[..., None]), -32, 31).astype(np.int8)
+    return values.reshape(len(x), -1, 16), scales.reshape(len(x), -1)
+
+
+ANY_ROWS = {"x": {0: ts.size("rows")}}
+QUANTIZERS = {each.__name__: ts.jit(each, dynamic=ANY_ROWS) for each in (q8_0, q4_0, q6_k)}
+
+
+class Matrices:
+    """One matrix for each layer, with a row for each output."""
+
+    def __init__(self, layers: Sequence[Array], kind: str) -> None:
+        weights, self.scales = np.stack(layers), None
+        if kind == "f16" or weights.shape[-1] % BLOCK:
+            self.values = weights.astype(np.float16)
+            return
+        values, scales = QUANTIZERS[kind](weights.reshape(-1, 256 if kind == "q6_k" else BLOCK))
+        self.values = values.reshape(*weights.shape[:-1], -1, values.shape[-1])
+        self.scales = scales.reshape(self.values.shape[:-1])
+        self.scales = self.scales if kind == "q6_k" else self.scales.astype(np.float16)
+
+    def times(self, x: Array, layer: int = 0) -> Array:
+        if self.scales is None:
+            return x @ self.values[layer].T
+        # The activations are rounded to 8 bits too, so that each block is an integer product.
+        values, scales = q8_0(x)
+        blocks, size = self.values.shape[-2:]
+        values, scales = values.reshape(-1, blocks, size), np.repeat(scales, BLOCK // size, -1)
+        dots = np.einsum("tbk,nbk->tnb", values, self.values[layer], dtype=np.int32)
+        return (dots.astype(np.float32) * scales[:, None] * self.scales[layer]).sum(-1)
+
+    def rows(self, ids: Array) -> Array:
+        found = self.values[0, ids].astype(np.float32)
+        if self.scales is None:
+            return found
+        return (found * self.scales[0, ids][..., None]).reshape(len(ids), -1)
+
+
+def rotary_frequencies(config: dict[str, Any], width: int) -> Array:
+    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+    frequencies = float(rope.get("rope_theta", 10_000)) ** -(np.arange(0, width, 2) / width)
+    match kind := rope.get("rope_type", rope.get("type", "default")):
+        case "linear":
+            frequencies /= rope["factor"]
+        case "llama3":  # It stretches the long waves, and leaves the short ones.
+            turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+            ends = rope["low_freq_factor"], rope["high_freq_factor"]
+            frequencies *= np.interp(turns, ends, (1 / rope["factor"], 1))
+        case _ if kind != "default":
+            raise ValueError(f"the rope_type {kind!r} is not one of default, linear and llama3.")
+    return frequencies.astype(np.float32)
+
+
+class Decoder:
+    def __init__(self, config: dict[str, Any], tensors: dict[str, Array], kind: str) -> None:
+        self.heads, self.epsilon = config["num_attention_heads"], config["rms_norm_eps"]
+        self.depth = config["num_hidden_layers"]
+        self.groups = config.get("num_key_value_heads") or self.heads
+        self.width = config.get("head_dim") or config["hidden_size"] // self.heads
+        self.frequencies = rotary_frequencies(config, self.width)
+        self.window = config.get("use_sliding_window", True) and config.get("sliding_window")
+
+        def stacked(name: str, *parts: str) -> list[Array]:
+            layers = (f"model.layers.{n}.{name}" for n in range(self.depth))
+            return [np.concatenate([tensors[x.format(p)] for p in parts or [""]]) for x in layers]
+
+        self.attention_norm = np.float32(stacked("input_layernorm.weight"))
+        self.query_key_value = Matrices(stacked("self_attn.{}_proj.weight", *"qkv"), kind)
+        has_bias = "model.layers.0.self_attn.q_proj.bias" in tensors
+        self.bias = np.float32(stacked("self_attn.{}_proj.bias", *"qkv")) if has_bias else None
+        self.output = Matrices(stacked("self_attn.o_proj.weight"), kind)
+        self.mlp_norm = np.float32(stacked("post_attention_layernorm.weight"))
+        self.gate_up = Matrices(stacked("mlp.{}_proj.weight", "gate", "up"), kind)
+        self.down = Matrices(stacked("mlp.down_proj.weight"), kind)
+        self.final_norm = tensors["model.norm.weight"].astype(np.float32)
+        # As in llama.cpp, the matrix that gives the logits keeps more than 4 bits.
+        table, is_tied = tensors["model.embed_tokens.weight"], config.get("tie_word_embeddings")
+        finer = kind if kind != "q4_0" else "q8_0" if table.shape[1] % 256 else "q6_k"
+        self.head = Matrices([table if is_tied else tensors["lm_head.weight"]], finer)
+        self.embedding = self.head if is_tied else Matrices([table], kind)
+
+    def empty_cache(self, length: int) -> Array:
+        return np.zeros((self.depth, 2, self.groups, length, self.width), np.float16)
+
+    def norm(self, x: Array, weight: Array) -> Array:
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * weight
+
+    def hidden(self, ids: Array, start: Array, cache: Array) -> Array:
+        """The states of the tokens from position `start` on. Their keys and values go into `cache`."""
+        count, half, end = len(ids), self.width // 2, start + len(ids)
+        positions = start + np.arange(count)
+        angles = positions.astype(np.float32)[:, None, None] * self.frequencies
+        cos, sin = np.cos(angles)[:, :, None], np.sin(angles)[:, :, None] * np.float32([[-1], [1]])
+        age = positions[:, None] - np.arange(end)
+        is_seen = (age >= 0) & (age < self.window) if self.window else age >= 0
+        x = self.embedding.rows(ids)
+        for n in range(self.depth):
+            y = self.query_key_value.times(self.norm(x, self.attention_norm[n]), n)
+            y = (y if self.bias is None else y + self.bias[n]).reshape(count, -1, 2, half)
+            turned = (y * cos + y[:, :, ::-1] * sin).reshape(count, -1, self.width)
+            cache[n, 0, :, start:end] = turned[:, self.heads : -self.groups].swapaxes(0, 1)
+            cache[n, 1, :, start:end] = (
+                y[:, -self.groups :].reshape(count, self.groups, -1).swapaxes(0, 1)
+            )
+            queries = turned[:, : self.heads].reshape(count, self.groups, -1, self.width)
+            scores = np.einsum("tghd,gsd->ghts", queries, cache[n, 0, :, :end]) * self.width**-0.5
+            scores = np.where(is_seen, scores, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            mixed = np.einsum("ghts,gsd->ghtd", weights, cache[n, 1, :, :end])
+            mixed = mixed / weights.sum(-1, keepdims=True)
+            x = x + self.output.times(mixed.transpose(2, 0, 1, 3).reshape(count, -1), n)
+            gate, up = np.split(self.gate_up.times(self.norm(x, self.mlp_norm[n]), n), 2, -1)
+            x = x + self.down.times(gate / (1 + np.exp(-gate)) * up, n)
+        return self.norm(x, self.final_norm)
+
+
+def fetch(name_or_folder: str, file: str) -> Path:
+    if Path(name_or_folder).is_dir():
+        return Path(name_or_folder, file)
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(str(name_or_folder), file))
+
+
+def read_checkpoint(name_or_folder: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    from safetensors.numpy import load_file
+
+    config = json.loads(fetch(name_or_folder, "config.json").read_bytes())
+    return config, load_file(fetch(name_or_folder, "model.safetensors"))
+
+
+def load(
+    name_or_folder: str, weights: str = "f16"
+) -> Callable[[Sequence[int], int], Iterator[int]]:
+    """Reads a Hugging Face checkpoint, and gives `generate(token_ids, count)`."""
+    if weights not in WEIGHT_TYPES:
+        raise ValueError(f"weights is {weights!r}. Use one of: {', '.join(WEIGHT_TYPES)}.")
+    model = Decoder(*read_checkpoint(name_or_folder), weights)
+
+    count, room = ts.size("count", typical=128), ts.size("room", typical=512)
+
+    @ts.jit(dynamic={"ids": {0: count}, "cache": {3: room}})
+    def next_token(ids: Array, start: Array, cache: Array) -> Array:
+        return model.head.times(model.hidden(ids, start, cache)[-1:])[0].argmax()
+
+    def generate(token_ids: Sequence[int], count: int) -> Iterator[int]:
+        """Yields the `count` likeliest tokens after a prompt, one by one."""
+        waiting, start = np.array(token_ids, np.int64), 0
+        cache = model.empty_cache(len(waiting) + count)
+        for _ in range(count):
+            for at in range(0, len(waiting), CHUNK):
+                token = next_token(piece := waiting[at : at + CHUNK], start, cache)
+                start += len(piece)
+            yield int(token)
+            waiting = np.array([token], np.int64)
+
+    return generate
