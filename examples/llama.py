@@ -5,6 +5,7 @@ python examples/llama.py "The capital of France is" --weights q4_0
 """
 
 import argparse
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  It teaches NumPy, and so safetensors, to read bfloat16.
 import numpy as np
+from safetensors.numpy import load_file
 
 import tensorsched as ts
 
 Array = Any  # NumPy's array, or the traced one that stands for it
 WEIGHT_TYPES = "f16", "q8_0", "q4_0"
+FAMILY = "llama", "mistral", "qwen2"
 BLOCK = 32  # This many neighbouring weights share a scale.
 CHUNK = 256  # A long prompt is read in pieces, which bounds the memory for attention's scores.
 
@@ -106,7 +109,7 @@ def rotary_frequencies(config: dict[str, Any], width: int) -> Array:
 class Decoder:
     def __init__(self, config: dict[str, Any], tensors: dict[str, Array], kind: str) -> None:
         self.heads, self.epsilon = config["num_attention_heads"], config["rms_norm_eps"]
-        self.depth = config["num_hidden_layers"]
+        self.depth, self.vocabulary = config["num_hidden_layers"], config["vocab_size"]
         self.groups = config.get("num_key_value_heads") or self.heads
         self.width = config.get("head_dim") or config["hidden_size"] // self.heads
         self.frequencies = rotary_frequencies(config, self.width)
@@ -138,7 +141,7 @@ class Decoder:
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * weight
 
     def hidden(self, ids: Array, start: Array, cache: Array) -> Array:
-        """The states of the tokens from position `start` on. Their keys and values go into `cache`."""
+        """The states of tokens from position `start` on. Their keys and values go into `cache`."""
         count, half, end = len(ids), self.width // 2, start + len(ids)
         positions = start + np.arange(count)
         angles = positions.astype(np.float32)[:, None, None] * self.frequencies
@@ -168,17 +171,25 @@ class Decoder:
 
 def fetch(name_or_folder: str, file: str) -> Path:
     if Path(name_or_folder).is_dir():
-        return Path(name_or_folder, file)
-    from huggingface_hub import hf_hub_download
+        return Path(name_or_folder, file).resolve(strict=True)
+    from huggingface_hub import errors, hf_hub_download
 
-    return Path(hf_hub_download(str(name_or_folder), file))
+    try:
+        return Path(hf_hub_download(str(name_or_folder), file))
+    except errors.EntryNotFoundError as error:
+        raise FileNotFoundError(f"{name_or_folder} has no file {file}.") from error
 
 
 def read_checkpoint(name_or_folder: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    from safetensors.numpy import load_file
-
     config = json.loads(fetch(name_or_folder, "config.json").read_bytes())
-    return config, load_file(fetch(name_or_folder, "model.safetensors"))
+    if (family := config.get("model_type")) not in FAMILY:
+        raise ValueError(f"{name_or_folder} is a {family} model. Use one of: {', '.join(FAMILY)}.")
+    try:
+        files = [fetch(name_or_folder, "model.safetensors")]
+    except FileNotFoundError:  # A large checkpoint comes in several files.
+        index = json.loads(fetch(name_or_folder, "model.safetensors.index.json").read_bytes())
+        files = [fetch(name_or_folder, each) for each in set(index["weight_map"].values())]
+    return config, {name: x for file in files for name, x in load_file(file).items()}
 
 
 def load(
@@ -198,6 +209,8 @@ def load(
     def generate(token_ids: Sequence[int], count: int) -> Iterator[int]:
         """Yields the `count` likeliest tokens after a prompt, one by one."""
         waiting, start = np.array(token_ids, np.int64), 0
+        if not len(waiting) or not 0 <= waiting.min() <= waiting.max() < model.vocabulary:
+            raise ValueError(f"a prompt needs one or more ids from 0 to {model.vocabulary - 1}.")
         cache = model.empty_cache(len(waiting) + count)
         for _ in range(count):
             for at in range(0, len(waiting), CHUNK):
@@ -207,3 +220,28 @@ def load(
             waiting = np.array([token], np.int64)
 
     return generate
+
+
+def main() -> None:
+    from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
+
+    parser = argparse.ArgumentParser(
+        description="Continue a prompt, one likeliest token at a time."
+    )
+    parser.add_argument("prompt")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
+    parser.add_argument("--weights", default="q8_0", choices=WEIGHT_TYPES)
+    parser.add_argument("--count", type=int, default=64, help="the most tokens to add")
+    options = parser.parse_args()
+    tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json")))
+    ends = json.loads(fetch(options.model, "config.json").read_bytes()).get("eos_token_id")
+    ids = tokenizer.encode(options.prompt).ids
+    tokens, text = load(options.model, options.weights)(ids, options.count), DecodeStream(ids, True)
+    for token in itertools.takewhile(lambda token: token not in np.ravel(ends), tokens):
+        print(text.step(tokenizer, token) or "", end="", flush=True)
+    print()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ pip builds it for this chip. The perplexity needs transformers.
 import argparse
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -39,7 +40,10 @@ def asked(worker, request, **arguments):
 
 
 def measured(options, weights, prompt):
-    """Each system's best speeds, and our seconds to the first token, cold and cached."""
+    """Each system's best speeds, and our seconds to the first token, cold and cached.
+
+    Those count from the start of the process.
+    """
     file = str(peer.file_for(options.model, weights, options.folder))
     given = {"model": options.model, "weights": weights, "file": file, "prompt": prompt[:128]}
     given["room"], workers, firsts = len(prompt) + 2 * DECODED, {}, []
@@ -48,10 +52,11 @@ def measured(options, weights, prompt):
             for system in *SYSTEMS, OURS:
                 if system in workers:
                     workers[system].close()
+                start = time.perf_counter()
                 workers[system] = Worker(system, Path(scratch), module="benchmarks.llama.worker")
                 firsts.append(asked(workers[system], "prepare", **given))
-            # Rounded activations may tip a close choice either way, and the texts then part.
-            assert firsts[-1]["tokens"][0] in [x["tokens"][0] for x in firsts[:-2]], firsts
+                firsts[-1]["seconds"] = time.perf_counter() - start
+            assert firsts[-1]["token"] in [x["token"] for x in firsts[:-2]], firsts
             rounds = [
                 {system: asked(each, "time", prompt=prompt) for system, each in workers.items()}
                 for _ in range(options.rounds)

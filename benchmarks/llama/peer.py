@@ -1,4 +1,4 @@
-"""llama.cpp, through llama-cpp-python: its files, written from the same checkpoint, and its tokens."""
+"""llama.cpp, through llama-cpp-python: its files, from the same checkpoint, and its tokens."""
 
 import ctypes
 import os

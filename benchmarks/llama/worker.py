@@ -15,8 +15,7 @@ class Runner:
         self._system = system
 
     def prepare(self, model, weights, file, room, prompt):
-        """Gives the first tokens, and the seconds to the first one, from before any import."""
-        start = time.perf_counter()
+        """Gives the first token."""
         if self._system == OURS:
             from examples.llama import load
 
@@ -25,9 +24,7 @@ class Runner:
             from benchmarks.llama.peer import load
 
             self._generate = load(file, room, "flash" in self._system)
-        tokens = self._generate(prompt, 8)
-        first, seconds = next(tokens), time.perf_counter() - start
-        return {"tokens": [first, *tokens], "seconds": seconds}
+        return {"token": next(self._generate(prompt, 1))}
 
     def time(self, prompt):
         tokens, start = self._generate(prompt, 1 + DECODED), time.perf_counter()

@@ -112,7 +112,7 @@ def _limited(read: Read, values: Interval, ranges: Sequence[Interval]) -> Expr:
 
 
 def _in_16_bits(array: Array) -> Array | None:
-    """A copy in a type of 16 bits, if the elements are a constant's and that type holds them all."""
+    """A copy in 16 bits, if the elements are those of a constant and lose nothing by that."""
     source = array
     while (stage := source.producer) and stage.is_map and isinstance(stage.results[0], Read):
         if len(stage.results) > 1:

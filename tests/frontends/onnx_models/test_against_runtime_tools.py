@@ -72,7 +72,11 @@ def test_a_quantised_network(tool, tmp_path):
     onnx.save(proto, source)
     TOOLS[tool](source, path)
     model = ts.from_onnx(path, dynamic=tool == "qdq")
-    (exact,), (theirs,), ours = runtime(source)({"x": IMAGES}), runtime(path)({"x": IMAGES}), model(IMAGES)
+    (exact,), (theirs,), ours = (
+        runtime(source)({"x": IMAGES}),
+        runtime(path)({"x": IMAGES}),
+        model(IMAGES),
+    )
     cost = np.linalg.norm(theirs - exact)
     assert np.linalg.norm(ours - theirs) < 0.3 * cost
     is_integer = " int32[" in model.graph(IMAGES).source("graph")
@@ -86,7 +90,9 @@ def test_a_file_of_4_bit_weights(dtype, shape):
     codes, zeros = (rng.integers(0, 16, each).astype(dtype) for each in (shape, blocks))
     given = [Const(codes), abs(floats(*blocks)), Const(zeros)]
     proto, inputs = single("DequantizeLinear", 21, given, block_size=4)
-    assert np.array_equal(ts.from_onnx(proto)(**inputs), runtime(proto.SerializeToString())(inputs)[0])
+    assert np.array_equal(
+        ts.from_onnx(proto)(**inputs), runtime(proto.SerializeToString())(inputs)[0]
+    )
 
 
 def test_a_decoder_with_a_growing_cache_compiles_once():
