@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
 from tensorsched.ir.walk import postorder, rewrite, substitute
 from tensorsched.language.definition import Array, Definition, definitions_of
@@ -143,3 +144,9 @@ def values_of(expr: Expr, axes: Sequence[Var], most: int) -> Values | None:
             zip(stage.outputs, compute_stage(stage, Grid.over(stage.axes), memory), strict=True)
         )
     return memory[last].reshape([axis.extent if axis in expr.vars else 1 for axis in axes])
+
+
+def is_depthwise(stage: Definition, weights: Read, activation: Read) -> bool:
+    """Whether each column of the weights meets activations of its own, so that none is reused."""
+    columns = [axis for axis in stage.axes if axis in weights.vars]
+    return all(any(index.stride(x, axis) for x in activation.indices) for axis in columns)

@@ -125,6 +125,9 @@ def _fusing_pays(context: Context, group: Group) -> bool:
     """
     target = context.target
     intermediates = {a for number in group.members for a in context.definition(number).outputs}
+    # Bytes between integer products cost too little traffic to repay the smaller tiles of a piece.
+    if all(array.dtype.bits == 8 for array in intermediates):
+        return False
     saved = sum(array.bytes for array in intermediates)
     stages = [
         (context.definition(number), matches[group.shared[-1]].axis)

@@ -5,6 +5,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched.graph.ir import Graph, verify
+from tensorsched.graph.passes import chosen
 from tensorsched.ir.expr import Read, Var
 from tensorsched.language.definition import Definition
 
@@ -172,7 +173,7 @@ def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path, normal):
     monkeypatch.setenv("TENSORSCHED_DUMP", str(tmp_path))
     ts.jit(lambda x: x * 1 + 2, passes={"my/own": lambda op: None}).graph(normal(4))
     texts = {path.name: path.read_text() for path in tmp_path.glob("*/*")}
-    assert len(texts) == 13 and "multiply" in texts["01-my_own.txt"]
+    assert len(texts) == 2 + len(chosen(None)) and "multiply" in texts["01-my_own.txt"]
     assert "multiply" not in texts["05-simplify.txt"]
 
 

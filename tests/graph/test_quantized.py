@@ -126,3 +126,15 @@ def test_ties_round_as_they_did():
     x = np.arange(256, dtype="uint8")
     found = ts.jit(lambda x: rounded(real(x, 10, 0.25), 7, 0.5))(x)
     assert found.tolist() == (np.rint((x - 10.0) / 2) + 7).tolist()
+
+
+@pytest.mark.parametrize("taps", [3, 7])
+def test_a_short_window_is_filled_with_zeros(taps, compiled):
+    w = codes(16, 3, taps, taps, dtype="int8")
+
+    def f(x):
+        return ts.ops.conv(real(x, 77, 1), real(w, 0, 1), stride=2, padding=1)
+
+    graph = checked(f, x := codes(1, 3, 9, 11))
+    assert f"kw < {taps + 1})" in str(graph)
+    compiled(f, x, reference=lambda x: evaluated(graph, x), tolerance=0)

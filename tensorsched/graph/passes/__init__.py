@@ -19,6 +19,7 @@ from tensorsched.graph.passes.quantization import round_activations, round_weigh
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.requantize import fold_scales
 from tensorsched.graph.passes.scatters import add_in_place
+from tensorsched.graph.passes.short_windows import fill_windows
 from tensorsched.graph.passes.siblings import merge_reductions
 from tensorsched.graph.passes.sparsity import skip_zero_weights
 from tensorsched.graph.passes.winograd import use_winograd
@@ -43,6 +44,7 @@ PASSES: dict[str, Pass] = {
     "scatters": add_in_place,
     LAYOUT: choose_layouts,
     "groups": split_groups,
+    "short_windows": fill_windows,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,
     "narrow_weights": narrow_weights,

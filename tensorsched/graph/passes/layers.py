@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorsched.graph.ir import Editor, Graph
-from tensorsched.graph.structure import array_of, can_fault, operands_of
-from tensorsched.ir import index
+from tensorsched.graph.structure import array_of, can_fault, is_depthwise, operands_of
 from tensorsched.ir.expr import Const, Expr, Read, Var
 from tensorsched.ir.types import DType
 from tensorsched.ir.walk import substitute
@@ -69,9 +68,7 @@ def _is_layer(layer: Layer) -> bool:
     is_float = layer.dtype.is_float and layer.activation.dtype.is_float and weights.dtype.is_float
     if not is_float or not _is_plain(layer.weights):
         return False
-    # In a depthwise convolution, no activation serves several columns.
-    columns = [axis for axis in stage.axes if axis in layer.weights.vars]
-    if all(any(index.stride(x, axis) for x in layer.activation.indices) for axis in columns):
+    if is_depthwise(stage, layer.weights, layer.activation):
         return False
     over = set(stage.reduce_axes)
     if layer.weights.sizes or not over <= layer.weights.vars & layer.activation.vars:

@@ -15,7 +15,14 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from tensorsched.graph.ir import Graph
-from tensorsched.graph.structure import array_of, as_defined, changed, declared
+from tensorsched.graph.structure import (
+    array_of,
+    as_defined,
+    changed,
+    declared,
+    is_depthwise,
+    operands_of,
+)
 from tensorsched.ir import make
 from tensorsched.ir.expr import Buffer, Const, Expr, Read
 from tensorsched.ir.intervals import Interval
@@ -49,6 +56,11 @@ def narrow_weights(graph: Graph) -> Graph:
             return None
         reads = reads_in(stage.reduction.terms if stage.reduction else stage.results)
         weights = {read: found for read in reads if (found := _of_weights(read, known))}
+
+        if (pair := operands_of(stage)) and stage.reduce_axes[1:] and len(weights) == 1:
+            own, other = pair if pair[0] in weights else pair[::-1]
+            if own.vars & {*stage.axes} and is_depthwise(stage, own, other):
+                return None  # No instruction serves it, and its loop would apply the limits.
 
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Read) or node not in weights:
