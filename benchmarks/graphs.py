@@ -22,7 +22,8 @@ import numpy as np
 from benchmarks import directions, functions
 from benchmarks.families.base import aligned
 from benchmarks.process import Worker
-from benchmarks.worker import median_seconds, serve
+from benchmarks.replies import serve
+from benchmarks.worker import median_seconds
 
 PEERS = "numpy", "jax"
 SYSTEMS = *PEERS, "untuned", "unfused"

@@ -2,13 +2,10 @@
 
 import functools
 import importlib
-import json
 import math
-import os
 import statistics
 import sys
 import time
-import traceback
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ import numpy as np
 from benchmarks.cases import EVERY_CASE
 from benchmarks.families.base import Array, Case, mismatch
 from benchmarks.peers import PEERS, Call, Peer
+from benchmarks.replies import serve
 
 # Many short rounds give every system a share of a shared machine's quiet moments.
 ROUND_SECONDS = 0.025
@@ -125,19 +123,6 @@ class Server:
 
     def time(self) -> dict[str, Any]:
         return {"seconds": median_seconds(self.call)}
-
-
-def serve(server: object) -> None:
-    # Whatever a library prints must not land among the replies.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    for line in sys.stdin:
-        request, arguments = json.loads(line)
-        try:
-            reply = getattr(server, request)(**arguments)
-        except Exception as error:  # One failure must not end a run over many cases.
-            reply = {"error": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
-        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,21 +7,27 @@ python examples/llama.py "The capital of France is" --weights q4_0
 import argparse
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches NumPy, and so safetensors, to read bfloat16.
 import numpy as np
-from safetensors.numpy import load_file
+import safetensors
 
 import tensorsched as ts
 
 Array = Any  # NumPy's array, or the traced one that stands for it
 WEIGHT_TYPES = "f16", "q8_0", "q4_0"
 FAMILY = "llama", "mistral", "qwen2"
+TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 BLOCK = 32  # This many neighbouring weights share a scale.
 CHUNK = 256  # A long prompt is read in pieces, which bounds the memory for attention's scores.
+
+
+def widened(x: Array) -> Array:
+    """As float32. NumPy has no bfloat16, so those come as the upper halves of float32s."""
+    return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == "uint16" else x.astype("f")
 
 
 def inverse(x: Array) -> Array:
@@ -32,16 +38,20 @@ def signed_peak(x: Array) -> Array:
     return np.take_along_axis(x, abs(x).argmax(-1, keepdims=True), -1)
 
 
+def f16(x: Array) -> tuple[Array, None]:
+    return widened(x).astype(np.float16), None
+
+
 def q8_0(x: Array) -> tuple[Array, Array]:
     """Rows as blocks of integers from -127 to 127, and a scale for each block."""
-    blocks = x.astype(np.float32).reshape(len(x), -1, BLOCK)
+    blocks = widened(x).reshape(len(x), -1, BLOCK)
     scales = abs(blocks).max(-1, keepdims=True) / 127
     return np.rint(blocks * inverse(scales)).astype(np.int8), scales[..., 0]
 
 
 def q4_0(x: Array) -> tuple[Array, Array]:
     """The integers run from -8 to 7. The compiler sees that, and packs two in a byte."""
-    blocks = x.astype(np.float32).reshape(len(x), -1, BLOCK)
+    blocks = widened(x).reshape(len(x), -1, BLOCK)
     scales = signed_peak(blocks) / -8
     values = np.minimum(np.trunc(blocks * inverse(scales) + 8.5), 15) - 8
     return values.astype(np.int8), scales[..., 0]
@@ -49,7 +59,7 @@ def q4_0(x: Array) -> tuple[Array, Array]:
 
 def q6_k(x: Array) -> tuple[Array, Array]:
     """Blocks of 16 integers from -32 to 31. The scales of 16 blocks are rounded to 8 bits too."""
-    blocks = x.astype(np.float32).reshape(len(x), -1, 16, 16)
+    blocks = widened(x).reshape(len(x), -1, 16, 16)
     ideal = signed_peak(blocks)[..., 0] / -32
     step = (signed_peak(ideal) / -128).astype(np.float16).astype(np.float32)
     scales = step * np.minimum(np.rint(ideal * inverse(step)), 127)
@@ -58,21 +68,21 @@ def q6_k(x: Array) -> tuple[Array, Array]:
 
 
 ANY_ROWS = {"x": {0: ts.size("rows")}}
-QUANTIZERS = {each.__name__: ts.jit(each, dynamic=ANY_ROWS) for each in (q8_0, q4_0, q6_k)}
+QUANTIZERS = {each.__name__: ts.jit(each, dynamic=ANY_ROWS) for each in (f16, q8_0, q4_0, q6_k)}
 
 
 class Matrices:
     """One matrix for each layer, with a row for each output."""
 
-    def __init__(self, layers: Sequence[Array], kind: str) -> None:
-        weights, self.scales = np.stack(layers), None
-        if kind == "f16" or weights.shape[-1] % BLOCK:
-            self.values = weights.astype(np.float16)
-            return
-        values, scales = QUANTIZERS[kind](weights.reshape(-1, 256 if kind == "q6_k" else BLOCK))
-        self.values = values.reshape(*weights.shape[:-1], -1, values.shape[-1])
-        self.scales = scales.reshape(self.values.shape[:-1])
-        self.scales = self.scales if kind == "q6_k" else self.scales.astype(np.float16)
+    def __init__(self, weights: Array, kind: str) -> None:
+        kind = "f16" if weights.shape[-1] % BLOCK else kind
+        row = 256 if kind == "q6_k" else math.gcd(weights.shape[-1], BLOCK)
+        values, self.scales = QUANTIZERS[kind](weights.reshape(-1, row))
+        self.values = values.reshape(weights.shape)
+        if self.scales is not None:
+            self.scales = self.scales.reshape(*weights.shape[:-1], -1)
+            self.scales = self.scales if kind == "q6_k" else self.scales.astype(np.float16)
+            self.values = values.reshape(*self.scales.shape, -1)
 
     def times(self, x: Array, layer: int = 0) -> Array:
         if self.scales is None:
@@ -115,24 +125,26 @@ class Decoder:
         self.frequencies = rotary_frequencies(config, self.width)
         self.window = config.get("use_sliding_window", True) and config.get("sliding_window")
 
-        def stacked(name: str, *parts: str) -> list[Array]:
-            layers = (f"model.layers.{n}.{name}" for n in range(self.depth))
-            return [np.concatenate([tensors[x.format(p)] for p in parts or [""]]) for x in layers]
+        def stacked(name: str, *parts: str) -> Array:
+            """A tensor of every layer. Several `parts` are joined, so that one product does all."""
+            names = (f"model.layers.{n}.{name}" for n in range(self.depth))
+            whole = np.concatenate([tensors[x.format(p)] for x in names for p in parts or [""]])
+            return whole.reshape(self.depth, -1, *whole.shape[1:])
 
-        self.attention_norm = np.float32(stacked("input_layernorm.weight"))
+        self.attention_norm = widened(stacked("input_layernorm.weight"))
         self.query_key_value = Matrices(stacked("self_attn.{}_proj.weight", *"qkv"), kind)
         has_bias = "model.layers.0.self_attn.q_proj.bias" in tensors
-        self.bias = np.float32(stacked("self_attn.{}_proj.bias", *"qkv")) if has_bias else None
+        self.bias = widened(stacked("self_attn.{}_proj.bias", *"qkv")) if has_bias else None
         self.output = Matrices(stacked("self_attn.o_proj.weight"), kind)
-        self.mlp_norm = np.float32(stacked("post_attention_layernorm.weight"))
+        self.mlp_norm = widened(stacked("post_attention_layernorm.weight"))
         self.gate_up = Matrices(stacked("mlp.{}_proj.weight", "gate", "up"), kind)
         self.down = Matrices(stacked("mlp.down_proj.weight"), kind)
-        self.final_norm = tensors["model.norm.weight"].astype(np.float32)
+        self.final_norm = widened(tensors["model.norm.weight"])
         # As in llama.cpp, the matrix that gives the logits keeps more than 4 bits.
         table, is_tied = tensors["model.embed_tokens.weight"], config.get("tie_word_embeddings")
         finer = kind if kind != "q4_0" else "q8_0" if table.shape[1] % 256 else "q6_k"
-        self.head = Matrices([table if is_tied else tensors["lm_head.weight"]], finer)
-        self.embedding = self.head if is_tied else Matrices([table], kind)
+        self.head = Matrices((table if is_tied else tensors["lm_head.weight"])[None], finer)
+        self.embedding = self.head if is_tied else Matrices(table[None], kind)
 
     def empty_cache(self, length: int) -> Array:
         return np.zeros((self.depth, 2, self.groups, length, self.width), np.float16)
@@ -189,7 +201,8 @@ def read_checkpoint(name_or_folder: str) -> tuple[dict[str, Any], dict[str, Arra
     except FileNotFoundError:  # A large checkpoint comes in several files.
         index = json.loads(fetch(name_or_folder, "model.safetensors.index.json").read_bytes())
         files = [fetch(name_or_folder, each) for each in set(index["weight_map"].values())]
-    return config, {name: x for file in files for name, x in load_file(file).items()}
+    stored = (each for file in files for each in safetensors.deserialize(file.read_bytes()))
+    return config, {k: np.ndarray(x["shape"], TYPES[x["dtype"]], x["data"]) for k, x in stored}
 
 
 def load(

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.models.zoo import MODELS
-from benchmarks.worker import serve
+from benchmarks.replies import serve
 
 BATCH, TOKENS = 16, 64
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.gradients import STEPS
 from benchmarks.peers import start_xla
-from benchmarks.worker import serve
+from benchmarks.replies import serve
 
 ROUND_SECONDS = 0.15
 # Small, so that thousands of timed steps leave the parameters much as they were.

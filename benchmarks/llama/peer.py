@@ -47,7 +47,8 @@ def _write_f16(model, path):
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("no_vocab")
     for name, (theirs, heads) in _renamed(config, tensors).items():
-        weights = _pairs_together(tensors[name], heads) if heads else tensors[name]
+        weights = llama.widened(tensors[name])
+        weights = _pairs_together(weights, heads) if heads else weights
         writer.add_tensor(theirs, weights.astype(np.float16 if weights.ndim > 1 else np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from benchmarks.worker import serve
+from benchmarks.replies import serve
 
 OURS = "tensorsched"
 SYSTEMS = "llama.cpp", "llama.cpp, flash attention", OURS

@@ -19,7 +19,8 @@ import numpy as np
 
 from benchmarks.models.worker import onnxruntime_call, our_call
 from benchmarks.process import Worker
-from benchmarks.worker import median_seconds, serve
+from benchmarks.replies import serve
+from benchmarks.worker import median_seconds
 
 ROUNDS, STEPS, FEATURES = 9, 2000, 80
 SYSTEMS = {"ONNX Runtime": onnxruntime_call, "tensorsched": our_call}

@@ -131,6 +131,6 @@ if __name__ == "__main__":
     if len(sys.argv) > 2:
         first_answer(sys.argv[1], Path(sys.argv[2]))
     else:
-        from benchmarks.worker import serve
+        from benchmarks.replies import serve
 
         serve(Server(sys.argv[1]))

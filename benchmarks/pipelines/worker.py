@@ -9,7 +9,8 @@ import numpy as np
 import tensorsched as ts
 from benchmarks.pipelines import PIPELINES
 from benchmarks.pipelines.catalog import arguments, check
-from benchmarks.worker import fastest_of, median_seconds, serve
+from benchmarks.replies import serve
+from benchmarks.worker import fastest_of, median_seconds
 from tensorsched.system import usable_cores
 
 PEERS = "Adams2019", "Mullapudi2016"

@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 from benchmarks.programs import PROGRAMS
-from benchmarks.worker import serve
+from benchmarks.replies import serve
 
 ROUND_SECONDS = 0.1
 

@@ -4,6 +4,7 @@ Each shape that a function is traced for takes its constants anew, and would oth
 of every weight.
 """
 
+import contextlib
 import itertools
 import mmap
 import weakref
@@ -28,7 +29,10 @@ def snapshot(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         copy.flags.writeable = False
         return copy
     # Pages of its own are aligned as kernels need, and go back to the system when they are freed.
-    copy = np.ndarray(array.shape, dtype, mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE))
+    pages = mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Huge pages fill much faster, if the kernel has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    copy = np.ndarray(array.shape, dtype, pages)
     is_plain = array.flags.c_contiguous and array.dtype == dtype
     if not is_plain:
         copy[...] = array

@@ -25,8 +25,10 @@ from tensorsched.frontends.numpy.variables import (
     variable,
 )
 from tensorsched.frontends.numpy.views import reshape
+from tensorsched.ir import make
 from tensorsched.ir.types import ELEMENT_TYPES
 from tensorsched.language.local_sizes import NotKnown
+from tensorsched.language.promotion import element_type
 from tensorsched.language.sizes import Size
 from tensorsched.language.tensor import Tensor, traced_as
 from tensorsched.language.value import Value
@@ -246,6 +248,17 @@ class Traced(Variable):
         return self.frozen()
 
     __deepcopy__ = __copy__
+
+    def view(self, dtype: Any) -> Variable:
+        """The same bits as another type of number. It cannot follow writes to this array."""
+        old, new = element_type(str(self.dtype)), element_type(dtype)
+        if old.bits != new.bits or "bool" in (old.kind, new.kind):
+            raise ComputeError(
+                f"a traced view of {old} must be a number of the same width, got {new}. "
+                "Take its parts with shifts and masks."
+            )
+        bits = ufuncs.mapped("view", lambda x: Value(make.bitcast(x._expr, new)), self)
+        return bits.viewing(self, None)
 
     def flatten(self) -> Variable:
         return fresh(reshape(self, -1))

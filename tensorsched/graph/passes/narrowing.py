@@ -132,7 +132,7 @@ def _in_16_bits(array: Array) -> Array | None:
         source = array_of(stage.results[0])
     if source.data is None or array.dtype is not FLOAT32 or array.size < _LEAST_FLOATS:
         return None
-    dtype = next((x for x in (FLOAT16, BFLOAT16) if _fits(source.data, x)), None)
+    dtype = next((x for x in (BFLOAT16, FLOAT16) if _fits(source.data, x)), None)
     if dtype is None:
         return None
     return declared(
@@ -141,5 +141,7 @@ def _in_16_bits(array: Array) -> Array | None:
 
 
 def _fits(data: Values, dtype: DType) -> bool:
+    if dtype is BFLOAT16:  # It is the upper half of a float32.
+        return not any((piece.view(np.uint32) & 0xFFFF).any() for piece in _pieces(data))
     with np.errstate(over="ignore", invalid="ignore"):
         return all(np.array_equal(piece.astype(dtype.numpy), piece) for piece in _pieces(data))
