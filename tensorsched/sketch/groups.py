@@ -134,7 +134,7 @@ def _fusing_pays(context: Context, group: Group) -> bool:
         for number, matches in group.axes.items()
     ]
     reread = sum(_bytes_reread(*each) for each in stages)
-    weights = sum(a.bytes for stage, _ in stages for a in stage.inputs if a in context.constant)
+    weights = sum(_bytes_of_weights(context, stage) for stage, _ in stages)
     rows = math.prod(axis.extent for axis in group.shared)
     return (
         max(reread, weights) <= max(saved, 2 * target.l1_bytes)
@@ -142,6 +142,16 @@ def _fusing_pays(context: Context, group: Group) -> bool:
         and not _is_better_whole(context, *stages[0])
         and rows >= MIN_PIECE_ROWS * target.threads
     )
+
+
+def _bytes_of_weights(context: Context, stage: Definition) -> int:
+    """Each piece unpacks narrow weights again, so they count as the totals' type."""
+    narrow = {
+        read.buffer: math.prod(axis.extent for axis in read.vars) * stage.expressions[0].dtype.bytes
+        for read in (reads_in(stage.reduction.terms) if stage.reduction else ())
+        if read.dtype.bytes < 4
+    }
+    return sum(narrow.get(x, x.bytes) for x in stage.inputs if x in context.constant)
 
 
 def _bytes_reread(definition: Definition, rows: Var) -> int:

@@ -97,14 +97,14 @@ def test_a_file_of_4_bit_weights(dtype, shape):
 
 def test_a_decoder_with_a_growing_cache_compiles_once():
     proto = parsed(
-        """g (float[1, new, 64] qkv, float[1, 1, old, 16] k, float[1, 1, old, 16] v, int32[1, all] mask)
+        """g (float[1, new, 64] x, float[1, 1, old, 16] k, float[1, 1, old, 16] v, int32[1, all] m)
             => (float[1, new, 32] y, float[1, 1, all, 16] keys, float[1, 1, all, 16] values) {
-        count = ReduceSum<keepdims = 0>(mask, axis)
+        count = ReduceSum<keepdims = 0>(m, axis)
         last = Sub(count, one)
-        shape = Shape<start = 1>(mask)
+        shape = Shape<start = 1>(m)
         total = Cast<to = 6>(shape)
         y, keys, values = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>(qkv, "", "", k, v, last, total, cos, sin)
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>(x, "", "", k, v, last, total, cos, sin)
     }""",
         axis=np.array([1]),
         one=np.int32(1),
@@ -116,7 +116,7 @@ def test_a_decoder_with_a_growing_cache_compiles_once():
     k = v = np.zeros((1, 1, 0, 16), "float32")
     for new in 5, 1, 3, 1:
         mask = np.ones((1, k.shape[2] + new), "int32")
-        inputs = {"qkv": floats(1, new, 64), "k": k, "v": v, "mask": mask}
+        inputs = {"x": floats(1, new, 64), "k": k, "v": v, "m": mask}
         _, k, v = found = model(**inputs)
         for ours, wanted in zip(found, theirs(inputs), strict=True):
             np.testing.assert_allclose(ours, wanted, atol=1e-5)
