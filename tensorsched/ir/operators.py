@@ -82,10 +82,10 @@ def _flat(g: Any, y: Any, *operands: Any) -> list[None]:
     return [None] * len(operands)
 
 
-def _of_extreme(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _of_maximum(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Equal operands get half each."""
     share = a.call("eq", b).choose(g * 0.5, g)
-    return a.call("eq", y).choose(share, 0), b.call("eq", y).choose(share, 0)
+    return b.call("le", a).choose(share, 0), a.call("le", b).choose(share, 0)
 
 
 def _of_power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -150,9 +150,9 @@ _ROWS = (
     Operator("abs", _uniform(1, *_NUMBER), np.absolute,
              derivative=lambda g, y, x: [_of_magnitude(g, x)]),
     Operator("min", _BINARY_OR_INDEX, np.minimum, on_indices=index.minimum, is_commutative=True,
-             derivative=_of_extreme),
+             derivative=lambda g, y, a, b: _of_maximum(g, y, b, a)),
     Operator("max", _BINARY_OR_INDEX, np.maximum, on_indices=index.maximum, is_commutative=True,
-             derivative=_of_extreme),
+             derivative=_of_maximum),
     Operator("sqrt", _UNARY_FLOAT, np.sqrt, derivative=lambda g, y, x: [g * 0.5 / y]),
     Operator("floor", _UNARY_FLOAT, np.floor, derivative=_flat),
     Operator("ceil", _UNARY_FLOAT, np.ceil, derivative=_flat),

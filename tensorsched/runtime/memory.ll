@@ -5,9 +5,13 @@
 %Header = type { ptr, i64 }  ; what malloc gave, capacity
 
 ; Blocks that were given back, the oldest first.
-@spares = internal global [64 x ptr] zeroinitializer
+@spares = internal global [1024 x ptr] zeroinitializer
 @spare_count = internal global i64 0
 @spare_bytes = internal global i64 0
+; How many large blocks are in use, and the most that ever were. So many spares may be kept, but at
+; least 64, since a training step gives back hundreds of arrays and takes the same ones again.
+@blocks_in_use = internal global i64 0
+@most_in_use = internal global i64 63
 ; Nobody waits for this lock: whoever finds it taken does without the spares.
 @spares_busy = internal global i32 0
 
@@ -29,6 +33,8 @@ start:
   %large = icmp uge i64 %bytes, $recycle_from
   br i1 %large, label %lock, label %fresh
 lock:
+  %others = atomicrmw add ptr @blocks_in_use, i64 1 monotonic
+  %most.before = atomicrmw max ptr @most_in_use, i64 %others monotonic
   %locked = call i1 @lock_spares()
   br i1 %locked, label %search, label %fresh
 search:
@@ -82,6 +88,8 @@ weigh:
   %capacity = call i64 @capacity(ptr %block)
   %large = icmp uge i64 %capacity, $recycle_from
   %bounded = icmp ule i64 %capacity, $spare_limit
+  %counted = zext i1 %large to i64
+  %in.use = atomicrmw sub ptr @blocks_in_use, i64 %counted monotonic
   %worth = and i1 %large, %bounded
   br i1 %worth, label %lock, label %free
 lock:
@@ -89,7 +97,9 @@ lock:
   br i1 %locked, label %keep, label %free
 keep:
   %room = sub i64 $spare_limit, %capacity
-  call void @trim_spares(i64 63, i64 %room)
+  %most = load atomic i64, ptr @most_in_use monotonic, align 8
+  %slots = call i64 @llvm.umin.i64(i64 %most, i64 1023)
+  call void @trim_spares(i64 %slots, i64 %room)
   %count = load i64, ptr @spare_count
   %end = getelementptr ptr, ptr @spares, i64 %count
   store ptr %block, ptr %end

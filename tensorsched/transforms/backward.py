@@ -7,7 +7,7 @@ stages, which can be fused, scheduled, batched and differentiated again.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorsched.errors import ComputeError
@@ -16,11 +16,13 @@ from tensorsched.ir.expr import Const, Expr, Read, Var, is_op
 from tensorsched.ir.printer import quote
 from tensorsched.ir.walk import checked_read, in_order, postorder, substitute
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.language.value import Value, as_value
 from tensorsched.transforms import pieces, rules
 from tensorsched.transforms.dependence import Stated, differentiable_operands, maker_of
 from tensorsched.transforms.expressions import Cotangent, NotDifferentiable
 from tensorsched.transforms.pieces import Piece, linear_terms
+from tensorsched.transforms.ragged import flattened
 from tensorsched.transforms.reads import transposed
 from tensorsched.transforms.shifts import idle_maxima
 from tensorsched.transforms.stages import axes_for, filled, widened
@@ -38,6 +40,7 @@ class Backward:
         self.idle: set[Array] = set()  # those that are known to get a cotangent of zero
         self.is_source = set(sources).__contains__
         self._pieces: defaultdict[Array, list[Piece]] = defaultdict(list)
+        self._flat: dict[object, tuple[Var, dict[Var, Expr]]] = {}
         self._given: set[Array] = set()
 
     def maker(self, array: Array) -> Any:
@@ -149,8 +152,27 @@ class Backward:
                 found = checks[read]
                 read, cotangent = self._through_views(read, cotangent)
                 assert isinstance(read.buffer, Array)
-                name = name_for(read.buffer)
-                self._pieces[read.buffer] += transposed(read, cotangent, variables, found, name)
+                self._pieces[read.buffer] += self._pieces_of(read, cotangent, variables, found)
+
+    def _pieces_of(
+        self, read: Read, cotangent: Cotangent, variables: Sequence[Var], checks: Sequence[Expr]
+    ) -> Iterator[Piece]:
+        if axis := next((x for x in variables if is_unbounded(x) and x in read.vars), None):
+            key = axis, cotangent.conditions
+            self._flat[key] = self._flat.get(key) or flattened(*key, self.measure)
+            point, places = self._flat[key]
+            moved, value, *rest = substitute([read, cotangent.value, *checks, *key[1]], places)
+            assert isinstance(moved, Read)
+            cotangent = Cotangent(value, tuple(rest[len(checks) :]))
+            variables = point, *(each for each in variables if each not in places)
+            return self._pieces_of(moved, cotangent, variables, rest[: len(checks)])
+        return transposed(read, cotangent, variables, checks, name_for(read.buffer))
+
+    def measure(self, count: Array) -> int:
+        """An extent from data, which only a trace can have."""
+        raise NotDifferentiable(
+            "it reads along a range whose length comes from data, which takes a jitted function"
+        )
 
     def _through_views(self, read: Read, cotangent: Cotangent) -> tuple[Read, Cotangent]:
         """A window over a view, or a view of windows, sends its cotangent to the viewed array.

@@ -266,7 +266,7 @@ def _scattered(points: _Points, array: Buffer, checks: Sequence[Expr], name: str
 def _sum(points: _Points, kept: Sequence[Var], over: Sequence[Var], name: str) -> Buffer:
     """A stage along `kept` that adds the points up `over` the other variables."""
     if any(map(is_unbounded, kept)):
-        raise NotDifferentiable("it reads its operand along a range whose length comes from data")
+        raise NotDifferentiable("it reads at an index from data that a range from data decides on")
     if not over:
         return mapped(name, kept, or_zero(conjunction(points.conditions), points.value))
     value = points.value

@@ -71,6 +71,14 @@ def test_a_steady_loop_has_no_page_faults():
     assert faults[-1] - faults[3] < 10
 
 
+def test_hundreds_of_results_are_recycled():
+    nothing = module(f"define i64 @ts_run{SIGNATURE} {{ ret i64 0 }}")
+    many = kernel(dataclasses.replace(nothing, outputs=(Parameter("y", (200_000,), "int8"),) * 200))
+    for each in many():
+        each[:] = 7
+    assert all(each[-1] == 7 for each in many())
+
+
 def test_spare_memory_is_bounded():
     nothing = module(f"define i64 @ts_run{SIGNATURE} {{ ret i64 0 }}")
     big = kernel(dataclasses.replace(nothing, outputs=(Parameter("y", (100 << 20,), "int8"),) * 12))

@@ -25,7 +25,9 @@ from tests.transforms import pieces
 
 SIZES = [1, 2, 3, 4, 5, 7, 9, 17]
 MODES = ["plain"] * 5 + ["sizes", "sizes", "vmap of grad", "grad of vmap", "twice"]
-LOOPING = "stepped|recurrent|leapfrog|swept|branche|shrunk|searched|> 0.1]"  # These take long.
+LOOPING = (
+    "stepped|recurrent|leapfrog|swept|branche|shrunk|searched|reduceat|> 0.1]"  # These take long.
+)
 
 # In a template, x, y and z are earlier values, and what stands in braces is drawn by `Writer`.
 TEMPLATES = """
@@ -61,7 +63,7 @@ op("silu", x) | op("sigmoid", x) | op("relu", x) | op("leaky_relu", x) | triangu
 indexed({seed}, x, y) | indexed({seed}, x, y) | indexed({seed}, x, y) | indexed({seed}, x, y)
 indexed({seed}, x, y) | indexed({seed}, x, y) | indexed({seed}, x, y) | indexed({seed}, x, y)
 stepped(x, y, 20) | recurrent(x, y) | leapfrog(x, y) | swept(x) | branched(x, y)
-branches_in_a_loop(x, y) | shrunk(x, y) | searched(x)
+np.add.reduceat(x, [0, 1], {axis}) | np.maximum.reduceat(x, [0, 2, 1]) | branches_in_a_loop(x, y) | shrunk(x, y) | searched(x)
 r = x.copy(); r[{slices}] = y.mean() | r = x.copy(); r[{slices}] *= r.sum() | r = x.copy(); r += y
 r = x.copy(); r[1:] = r[:-1] * y[0] | r = x.copy(); r[{picks}] = y[0] | r = x.copy(); r[x > 0.1] = 1
 r = x.copy(); np.add.at(r, {picks}, y[-1]) | r = x.copy(); view = r[::2]; r *= y; r = view

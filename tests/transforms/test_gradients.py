@@ -1,4 +1,5 @@
 import collections
+import pickle
 import re
 
 import numpy as np
@@ -89,6 +90,7 @@ def test_ties_share():
     x = np.float32([1, 3, 3, 0, 3])
     close(slopes(np.max, x), [0, 1 / 3, 1 / 3, 0, 1 / 3])
     close(slopes(lambda x: np.maximum(x, 1), x), [0.5, 1, 1, 0, 1])
+    close(slopes(lambda x: np.minimum(x, 1), x), [0.5, 0, 0, 1, 0])
     close(slopes(ts.ops.relu, x), [1, 1, 1, 0, 1])
 
     def scattered(x):
@@ -221,6 +223,29 @@ def test_branches_and_a_loop_that_data_ends():
 
     gradient = ts.grad(halved)
     close([gradient(np.float32(x)) for x in (0.5, 2, 8.5)], [1, 0.8, 2.125 * 0.4 / 4])
+
+
+def test_a_sparse_matrix():
+    starts, columns = np.int32([0, 2, 2, 5]), np.int32([0, 3, 1, 3, 2])
+
+    def loss(values, x):
+        def element(i, j):
+            k = ts.reduce_axis(ends[i + 1] - ends[i], ends[i])
+            return ts.sum(values[k] * x[places[k], j], k)
+
+        ends, places = ts.constant(starts), ts.constant(columns)
+        return (ts.compute((3, 2), element) ** 2).sum() / 2
+
+    x, dense, rows = RNG.random((4, 2), "float32"), np.zeros((3, 4)), [0, 0, 2, 2, 2]
+    dense[rows, columns] = X
+    by_values, by_x = ts.grad(loss, (0, 1))(X, x)
+    close(by_values, (dense @ x @ x.T)[rows, columns])
+    close(by_x, dense.T @ dense @ x)
+
+
+def test_a_gradient_can_be_pickled():
+    copy = pickle.loads(pickle.dumps(ts.vmap(ts.grad(np.dot, 1), (None, 0))))
+    close(evaluated(copy, X, np.ones((2, 5), "float32"))[0], [X, X])
 
 
 def refused(function, *arguments):

@@ -101,58 +101,59 @@ def value_and_grad(
     With a tuple of positions, the gradient is a tuple too. With `has_aux`, the function returns
     `(scalar, aux)`, and that pair is the value.
     """
-    return Transformed(function, _with_gradient(function, argnums, has_aux))
+    return _checked(_value_and_gradient, function, argnums, has_aux)
 
 
 def grad(
     function: Function, /, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Transformed:
     """As `value_and_grad`, but it gives the gradient alone, or with `has_aux` `(gradient, aux)`."""
-    both = _with_gradient(function, argnums, has_aux)
-
-    def gradient(*args: Any, **options: Any) -> Any:
-        value, found = both(*args, **options)
-        return (found, value[1]) if has_aux else found
-
-    return Transformed(function, gradient)
+    return _checked(_gradient, function, argnums, has_aux)
 
 
-def _with_gradient(function: Function, argnums: Any, has_aux: bool) -> Function:
+def _checked(run: Function, function: Function, argnums: Any, has_aux: bool) -> Transformed:
     require_function(function, "grad")
     try:
         several = isinstance(argnums, tuple | list)
-        numbers = [*map(operator.index, argnums if several else [argnums])]
+        argnums = tuple(map(operator.index, argnums)) if several else operator.index(argnums)
     except TypeError:
         raise TypeError(f"argnums is {argnums!r}. Give a position, or a tuple of them") from None
+    return Transformed(run, function, argnums, has_aux)
 
-    def both(*args: Any, **options: Any) -> Any:
-        positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
-        if len({*positions}) < len(numbers):
-            raise TypeError(
-                f"argnums is {argnums!r}, and the call has {len(args)} positional arguments. It "
-                "must name distinct ones of those"
-            )
 
-        def of_primals(*primals: Any) -> Any:
-            own = dict(zip(positions, primals, strict=True))
-            return called(function, *(own.get(n, x) for n, x in enumerate(args)), **options)
+def _gradient(
+    function: Function, argnums: Any, has_aux: bool, /, *args: Any, **options: Any
+) -> Any:
+    value, found = _value_and_gradient(function, argnums, has_aux, *args, **options)
+    return (found, value[1]) if has_aux else found
 
-        pullback = _Pullback(of_primals, [args[n] for n in positions], has_aux)
-        results = pullback.results
-        if (
-            not results.is_one_array
-            or results.arrays[0].shape
-            or not results.arrays[0].dtype.is_float
-        ):
-            raise ComputeError(
-                f"a gradient is of one float scalar, and the function gives {results}. Sum that, "
-                "use ts.vjp, or give has_aux=True if it is (scalar, aux)."
-            )
-        found = pullback.gradients([filled("one", results.arrays[0], 1)])
-        value = (pullback.value, pullback.aux) if has_aux else pullback.value
-        return value, found if several else found[0]
 
-    return both
+def _value_and_gradient(
+    function: Function, argnums: Any, has_aux: bool, /, *args: Any, **options: Any
+) -> Any:
+    several = isinstance(argnums, tuple)
+    numbers = argnums if several else [argnums]
+    positions = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+    if len({*positions}) < len(numbers):
+        raise TypeError(
+            f"argnums is {argnums!r}, and the call has {len(args)} positional arguments. It "
+            "must name distinct ones of those"
+        )
+
+    def of_primals(*primals: Any) -> Any:
+        own = dict(zip(positions, primals, strict=True))
+        return called(function, *(own.get(n, x) for n, x in enumerate(args)), **options)
+
+    pullback = _Pullback(of_primals, [args[n] for n in positions], has_aux)
+    results = pullback.results
+    if not results.is_one_array or results.arrays[0].shape or not results.arrays[0].dtype.is_float:
+        raise ComputeError(
+            f"a gradient is of one float scalar, and the function gives {results}. Sum that, "
+            "use ts.vjp, or give has_aux=True if it is (scalar, aux)."
+        )
+    found = pullback.gradients([filled("one", results.arrays[0], 1)])
+    value = (pullback.value, pullback.aux) if has_aux else pullback.value
+    return value, found if several else found[0]
 
 
 def stop_gradient(x: Any, /) -> Any:

@@ -51,19 +51,19 @@ def vmap(function: Function, /, in_axes: Any = 0, out_axes: Any = 0) -> Transfor
     given by keyword are sliced along axis 0.
     """
     require_function(function, "vmap")
+    return Transformed(_mapped, function, in_axes, out_axes)
 
-    def batched(*args: Any, **options: Any) -> Any:
-        batch = _Batch()
-        axes = _axis_of_each((args, options), (in_axes, 0), "in_axes")
-        given = with_leaves((args, options), lambda x: batch.example(x, next(axes)))
 
-        def run() -> Any:
-            own, named = with_leaves(given, lambda x: Tensor(x) if isinstance(x, Array) else x)
-            return called(function, *own, **named)
+def _mapped(function: Function, in_axes: Any, out_axes: Any, /, *args: Any, **options: Any) -> Any:
+    batch = _Batch()
+    axes = _axis_of_each((args, options), (in_axes, 0), "in_axes")
+    given = with_leaves((args, options), lambda x: batch.example(x, next(axes)))
 
-        return batch.results(run, out_axes)
+    def run() -> Any:
+        own, named = with_leaves(given, lambda x: Tensor(x) if isinstance(x, Array) else x)
+        return called(function, *own, **named)
 
-    return Transformed(function, batched)
+    return batch.results(run, out_axes)
 
 
 def _axis_of_each(value: Any, axes: Any, name: str) -> Iterator[int | None]:

@@ -32,6 +32,7 @@ from tensorsched.ir.types import INT64
 from tensorsched.ir.walk import in_order
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.local_sizes import LocalSize
+from tensorsched.language.sizes import extent_of
 from tensorsched.language.tensor import Tensor
 from tensorsched.language.value import as_value
 from tensorsched.transforms.backward import Backward
@@ -39,6 +40,9 @@ from tensorsched.transforms.copying import all_operands
 from tensorsched.transforms.dependence import Stated, differentiable_operands
 from tensorsched.transforms.segments import Segment, segments_in
 from tensorsched.transforms.stages import filled, mapped
+
+# What the rules aim at for the terms of a sparse matrix: enough to repay vectors and threads.
+_USUAL_TERMS = 1 << 16
 
 
 class TracedBackward(Backward):
@@ -83,6 +87,11 @@ class TracedBackward(Backward):
         if region not in self._sources:
             self._sources[region] = sources_of(region, self.operands)
         return self._sources[region][region.outputs.index(output)] if output.dtype.is_float else {}
+
+    def measure(self, count: Array) -> int:
+        if self._notes.must_unroll:
+            return super().measure(count)
+        return extent_of(measuring.as_length(variable(Tensor(count)), _USUAL_TERMS))
 
     def label(self, array: Array) -> str:
         origin = array.producer and self._notes.origins.get(array.producer)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched import pickling
 from tensorsched.errors import ComputeError
-from tensorsched.frontends.jit import Jitted
+from tensorsched.frontends.jit import Jitted, _named_like
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.numbers import COMPUTED
 from tensorsched.frontends.numpy.variables import Variable, is_weak, variable
@@ -179,13 +180,24 @@ class _Wrapper:
 
 
 class Transformed(Jitted):
-    """Called with arrays, it is a jitted function. Called with bare tensors, it declares others."""
+    """Called with arrays, it is a jitted function. Called with bare tensors, it declares others.
 
-    def __init__(self, function: Callable[..., Any], run: Callable[..., Any]) -> None:
+    A call is `run(function, *settings, *args, **kwargs)`.
+    """
+
+    def __init__(
+        self, run: Callable[..., Any], function: Callable[..., Any], *settings: Any
+    ) -> None:
+        self._recipe = run, function, *settings
         static, options = (), Options("cpu", None, chosen(None), False, False)
         if isinstance(function, Jitted):  # The inner function's options then serve the whole.
             static, options = function._static_names, function._options  # type: ignore[assignment]
-        super().__init__(_Wrapper(function, run), static, options)
+        super().__init__(_Wrapper(function, functools.partial(*self._recipe)), static, options)
+
+    def __reduce__(self) -> Any:
+        if _named_like(self) is self:  # It decorates the function, whose name is now its own.
+            return self.__qualname__  # type: ignore[attr-defined]
+        return pickling.recipe(Transformed, *self._recipe)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
