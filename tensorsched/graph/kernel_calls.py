@@ -7,7 +7,7 @@ In a region, an output, its param and if possible its init and its result are on
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsched.graph.flow import Flow, Line, as_flow
@@ -53,11 +53,9 @@ class MemoryPlan:
         self._sharing: dict[FusedKernel, Sharing] = {}
         self._same: dict[Buffer, Buffer] = {}
         self._is_flow = isinstance(program, Flow)
-        checks = any(isinstance(step, Require) for step in control.steps_in(flow.steps))
-        may_fault = bool(changed) and (checks or any(map(can_fault, flow.definitions)))
         offers = [(n, flow.inputs[position]) for n, position in enumerate(changed)]
         whole = Body(flow.inputs, flow.steps, flow.outputs)
-        self._steps, donated = self._planned(whole, offers, may_fault)
+        self._steps, donated = self._planned(whole, offers, _may_fault if changed else _never)
         self.outputs = tuple(map(self._buffer_of, flow.outputs))
         # For each output, the position of the input whose own memory a call may pass for it, or -1.
         self.donors = tuple(changed[n] if n in donated else -1 for n in range(len(flow.outputs)))
@@ -81,7 +79,7 @@ class MemoryPlan:
         return [*control.with_work(steps, lambda kernel: [self._call(kernel)])]
 
     def _planned(
-        self, body: Body, offers: Sequence[tuple[int, Buffer]], may_fault: bool = False
+        self, body: Body, offers: Sequence[tuple[int, Buffer]], may_fault: Callable[[Node], bool]
     ) -> tuple[list[Step], dict[int, Buffer]]:
         nodes = [node for step in body.steps for node in self._nodes(step)]
         lines = [step for step in body.steps if isinstance(step, Line)]
@@ -120,7 +118,7 @@ class MemoryPlan:
                     for other in body.params
                     if other is not own and other.shape and other.bytes == own.bytes
                 ]
-            steps, donated = self._planned(body, offers)
+            steps, donated = self._planned(body, offers, _never)
             planned.append(steps)
             for n, param in donated.items():
                 self._join(body.results[n], param)
@@ -158,6 +156,18 @@ class MemoryPlan:
         overwrites = {self._buffer_of(new): self._buffer_of(old) for new, old in pairs}
         key = kernel.key(computation)
         return KernelCall(key, computation, *passed, overwrites, kernel.runs_at_load, sizes)
+
+
+def _may_fault(node: Node) -> bool:
+    if isinstance(node, FusedKernel):
+        return any(map(can_fault, node.operators))
+    steps = [*control.steps_in([node.step])]
+    stages = (x for step in steps if isinstance(step, Line) for x in step.graph.definitions)
+    return any(isinstance(step, Require) for step in steps) or any(map(can_fault, stages))
+
+
+def _never(node: Node) -> bool:
+    return False
 
 
 def usual_trips(loop: Loop, sizes: Mapping[SizeVar, int]) -> int:

@@ -16,7 +16,7 @@ output. Buffers get their offsets in the arena later, from their lifetimes.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Sharing:
         boundary: Boundary,
         nodes: Sequence[Node],
         offers: Sequence[tuple[int, Buffer]] = (),
-        may_fault: bool = False,
+        may_fault: Callable[[Node], bool] = lambda node: False,
     ) -> None:
         self._aliases = _aliases(boundary, nodes)
         self._owners: dict[Buffer, Buffer] = {}
@@ -88,12 +88,14 @@ class Sharing:
                     free.remove(source)
         chains = {n: self._chain_to(x) for n, x in enumerate(outputs) if x in self._writers}
         updated = {n for n in chains if any(running[self._writers[x]].is_update for x in chains[n])}
+        last_fault = max((n for n, node in enumerate(running) if may_fault(node)), default=-1)
         self.donated: dict[int, Buffer] = {}
         for n, given in offers:
             is_taken = n in self.donated or given in self.donated.values() or given in outputs
             # A call that raises leaves its arguments as they were, unless that would take a copy
             # of a whole array for a write to a part of it.
-            if n in chains and not is_taken and (n in updated or not may_fault):
+            is_safe = n in updated or self._writers.get(outputs[n], -1) > last_fault
+            if n in chains and not is_taken and is_safe:
                 self._donate(n, given, chains[n] if n in updated else chains[n][:1])
         for n, (output, *earlier) in chains.items():
             if n in updated:

@@ -63,8 +63,8 @@ def split_reduction(context: Context, number: int) -> int | None:
     could_pay = threads > 1 and (has_few_results or is_deep) and terms >= _MIN_TERMS
     if could_pay and costs.cycles(definition, lanes) > _MIN_CYCLES:
         options = [threads * n for n in (1, 2, _PARTS_PER_THREAD, 32)]
-        default = options[2] if has_few_results else options[1]
-        parts = max(parts, context.knob(number, "parts", [1] * is_deep + options, default))
+        options += [1] * is_deep
+        parts = max(parts, context.knob(number, "parts", options, threads * _PARTS_PER_THREAD))
     return factor_out(context, number, parts, _VECTORS_PER_STEP * lanes)
 
 

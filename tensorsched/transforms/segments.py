@@ -25,8 +25,8 @@ from tensorsched.transforms.stages import finished, with_own_variables
 # twice as large as its operands, or as many times as it has terms over `_CHEAP_TERMS`.
 _LEAST_BYTES, _CHEAP_TERMS = 4 << 20, 32
 # A block's arrays should stay in the caches, but a block of a product's rows is a factor of later
-# products, which need a few dozen terms to run at full speed.
-_BLOCK_BYTES, _LEAST_ROWS = 1 << 20, 64
+# products, which need so many terms to run at full speed.
+_BLOCK_BYTES, _LEAST_ROWS = 1 << 20, 128
 
 
 @dataclass(frozen=True, eq=False)

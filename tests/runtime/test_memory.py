@@ -74,8 +74,7 @@ def test_a_steady_loop_has_no_page_faults():
 def test_hundreds_of_results_are_recycled():
     nothing = module(f"define i64 @ts_run{SIGNATURE} {{ ret i64 0 }}")
     many = kernel(dataclasses.replace(nothing, outputs=(Parameter("y", (200_000,), "int8"),) * 200))
-    for each in many():
-        each[:] = 7
+    assert not any(each.fill(7) for each in many())
     assert all(each[-1] == 7 for each in many())
 
 

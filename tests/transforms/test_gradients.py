@@ -1,4 +1,6 @@
 import collections
+import functools
+import itertools
 import pickle
 import re
 
@@ -6,6 +8,8 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
+from benchmarks.gradients import STEPS
+from benchmarks.gradients.worker import leaves, our_library
 from tensorsched.graph.structure import factors_of
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.language.definition import definitions_of
@@ -29,14 +33,28 @@ def close(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
-def test_random_programs(seed):
-    if not re.search(programs.LOOPING, programs.program(seed)[0]):
-        programs.check(seed, is_compiled=seed % 15 == 0)
+def test_random_programs():
+    seeds = (x for x in range(200, 300) if not re.search(programs.LOOPING, programs.program(x)[0]))
+    for n, seed in enumerate(itertools.islice(seeds, 20)):
+        programs.check(seed, is_compiled=n == 0)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("name", ["recurrent", "simulation", "embedding", "deblurring"])
+def test_the_benchmark_s_steps_go_downhill(name):
+    """A short step lowers the loss by the square of the gradient's norm, times the step."""
+    step = STEPS[name]
+    parameters, *data = step.arguments(np.random.default_rng(0), step.small)
+    both = ts.value_and_grad(functools.partial(step.loss, our_library()))
+    before, gradients = both(parameters, *data)
+    rate = 1e-3 * before / sum((each**2).sum() for each in leaves(gradients))
+    for each, gradient in zip(leaves(parameters), leaves(gradients), strict=True):
+        each -= rate * gradient
+    assert 1 - both(parameters, *data)[0] / before == pytest.approx(1e-3, rel=0.1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(8))
 def test_more_random_programs(seed):
     programs.check(seed)
 

@@ -59,6 +59,22 @@ def test_a_step_of_descent_is_made_in_the_weights_own_memory():
     np.testing.assert_allclose(b, wanted[1], atol=1e-9)
 
 
+def test_a_bad_label_raises_before_any_weight_changes():
+    def step(w, x, y):
+        w -= ts.grad(lambda w: np.take_along_axis(np.tanh(x @ w), y, 1).sum())(w)
+
+    step, w, x, y = (
+        ts.jit(step, log=False),
+        np.ones((8, 4)),
+        np.ones((6, 8)) / 8,
+        np.full((6, 1), 4),
+    )
+    assert step.graph(w, x, y)._parts[0].module.donors == (0,)
+    with pytest.raises(IndexError):
+        step(w, x, y)
+    assert (w == 1).all()
+
+
 def test_a_step_on_a_table_visits_only_the_rows_that_were_read():
     def step(table, rate, first, second):
         table -= rate * ts.grad(lambda t: (t[first] * t[second]).sum())(table) / 2
