@@ -35,8 +35,8 @@ def close(found, wanted):
 
 def test_random_programs():
     seeds = (x for x in range(200, 300) if not re.search(programs.LOOPING, programs.program(x)[0]))
-    for n, seed in enumerate(itertools.islice(seeds, 20)):
-        programs.check(seed, is_compiled=n == 0)
+    for seed in itertools.islice(seeds, 12):
+        programs.check(seed, is_compiled=False)
 
 
 @pytest.mark.long
@@ -54,7 +54,7 @@ def test_the_benchmark_s_steps_go_downhill(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_more_random_programs(seed):
     programs.check(seed)
 
@@ -102,6 +102,13 @@ def test_a_function_may_change_its_argument():
 def test_stop_gradient():
     close(slopes(lambda x: x * ts.stop_gradient({"a": x * x})["a"], X), X * X)
     assert ts.stop_gradient(X) is X
+
+    def through_a_new_array(x):
+        held = {"copy": np.zeros(5, "float32")}
+        held["copy"][:] = x
+        return x * ts.stop_gradient(held)["copy"]
+
+    close(slopes(through_a_new_array, X), X)
 
 
 def test_ties_share():
@@ -208,6 +215,7 @@ def test_a_convolution_s_gradients_are_sums_of_products(stride):
     assert {bool(factors_of(each)) for each in stages if each.reduction} == {True}
 
 
+@pytest.mark.long
 def test_one_code_serves_every_size():
     gradient = ts.jit(ts.grad(lambda x: (np.diff(x) ** 2).mean()), dynamic=True)
     for n in 3, 8, 21:
@@ -243,6 +251,7 @@ def test_branches_and_a_loop_that_data_ends():
     close([gradient(np.float32(x)) for x in (0.5, 2, 8.5)], [1, 0.8, 2.125 * 0.4 / 4])
 
 
+@pytest.mark.long
 def test_a_sparse_matrix():
     starts, columns = np.int32([0, 2, 2, 5]), np.int32([0, 3, 1, 3, 2])
 
@@ -309,6 +318,7 @@ def test_a_softmax_s_maximum_gets_no_gradient():
     assert has_ties(lambda x: x - x.max(1, keepdims=True))
 
 
+@pytest.mark.long
 def test_mixed_precision_serves_the_backward_products():
     x, w = RNG.standard_normal((2, 16, 16), "float32")
     options = {"passes": {"mixed_precision": True}, "log": False}

@@ -24,13 +24,14 @@ def test_attention_never_holds_its_scores(name):
     assert graph.arena_bytes < 2048 * 2048 * 4 * 0.6  # of one head
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "shape", "mode"),
     [
         ("by NumPy", (13, 2), "plain"),
-        pytest.param("causal", (2, 12, 2), "plain", marks=pytest.mark.long),
-        pytest.param("causal", (11, 2), "sizes", marks=pytest.mark.long),
-        pytest.param("by NumPy", (12, 2), "twice", marks=pytest.mark.long),
+        ("causal", (2, 12, 2), "plain"),
+        ("causal", (11, 2), "sizes"),
+        ("by NumPy", (12, 2), "twice"),
     ],
 )
 def test_blocks_give_the_same_gradients(monkeypatch, name, shape, mode):

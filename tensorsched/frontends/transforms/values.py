@@ -101,12 +101,13 @@ class Tree:
         return with_leaves(self._given, take)
 
     def mapped(self, change: Callable[[Array], Array], floats_only: bool = False) -> Any:
-        """Python's own numbers stay as they are, and so do other types with `floats_only`."""
+        """Constants and sizes stay as they are, and so do other types with `floats_only`."""
         rest = iter(self.arrays)
 
         def take(given: Any) -> Any:
             array = next(rest) if isinstance(given, _NUMERIC) else None
-            if array is None or not isinstance(given, Tensor | Deferred):
+            is_known = not isinstance(given, Tensor) and array and array.data is not None
+            if array is None or is_known or isinstance(given, Size):
                 return given
             return (
                 given if floats_only and not array.dtype.is_float else _like(given, change(array))
@@ -192,7 +193,9 @@ class Transformed(Jitted):
         static, options = (), Options("cpu", None, chosen(None), False, False)
         if isinstance(function, Jitted):  # The inner function's options then serve the whole.
             static, options = function._static_names, function._options  # type: ignore[assignment]
-        super().__init__(_Wrapper(function, functools.partial(*self._recipe)), static, options)
+        super().__init__(
+            _Wrapper(function, functools.partial(run, function, *settings)), static, options
+        )
 
     def __reduce__(self) -> Any:
         if _named_like(self) is self:  # It decorates the function, whose name is now its own.
