@@ -1,17 +1,24 @@
 """What an operator's index expressions tell about it, and small ways to change them."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var, is_op
-from tensorsched.ir.walk import postorder, rewrite, substitute
+from tensorsched.ir.walk import postorder, reads_in, rewrite, substitute
 from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.elementwise import Values
+from tensorsched.language.interpret import interpret
 from tensorsched.language.kinds import Reduction
 from tensorsched.language.reductions import monoid_of
 from tensorsched.language.stages import Grid, compute_stage
 from tensorsched.lowering import costs
+
+# What `_points_behind` has found, so that asking for each operator of a graph takes linear time.
+_POINTS = weakref.WeakKeyDictionary[Array, float]()
 
 
 def changed(stage: Definition, rule: Callable[[Expr], Expr]) -> Definition:
@@ -125,25 +132,30 @@ def values_of(expr: Expr, axes: Sequence[Var], most: int) -> Values | None:
     used = [axis for axis in axes if axis in expr.vars]
     if expr.sizes or not expr.vars <= set(axes) or math.prod(x.extent for x in used) > most:
         return None
-    last = array_of(stored("values", used, expr))
-    memory: dict[Buffer, Values] = {}
-    pending, order = [last], []
-    while pending:  # It stops at the first operator that rules the expression out.
-        array = pending.pop()
-        if (stage := array.producer) is None:
-            if array.data is None:
-                return None
-            memory[array] = array.data
-        elif stage not in order:
-            if stage.sizes or can_fault(stage) or costs.points(stage) > most:
-                return None
-            order.append(stage)
-            pending += stage.inputs
-    for stage in definitions_of([last]):
-        memory.update(
-            zip(stage.outputs, compute_stage(stage, Grid.over(stage.axes), memory), strict=True)
-        )
-    return memory[last].reshape([axis.extent if axis in expr.vars else 1 for axis in axes])
+    sources = [array_of(read) for read in reads_in([expr])]
+    if any(_points_behind(array) > most for array in sources):
+        return None
+    stages = definitions_of(sources)
+    memory = data_of([*sources, *(array for stage in stages for array in stage.inputs)])
+    for stage in stages:
+        found = compute_stage(stage, Grid.over(stage.axes), memory)
+        memory.update(zip(stage.outputs, found, strict=True))
+    shape = [axis.extent if axis in used else 1 for axis in axes]
+    places = dict(zip(used, np.ix_(*(range(axis.extent) for axis in used)), strict=True))
+    (values,) = interpret([expr], places, memory)
+    return np.broadcast_to(values, [axis.extent for axis in used]).reshape(shape)
+
+
+def _points_behind(array: Array) -> float:
+    """The most points of an operator that leads to it. It is infinite unless all are constant."""
+
+    def of(each: Array) -> float:
+        return _POINTS[each] if each.producer else math.inf if each.data is None else 0
+
+    for stage in definitions_of([array], given=_POINTS):
+        own = math.inf if stage.sizes or can_fault(stage) else costs.points(stage)
+        _POINTS.update(dict.fromkeys(stage.outputs, max([own, *map(of, stage.inputs)])))
+    return of(array)
 
 
 def is_depthwise(stage: Definition, weights: Read, activation: Read) -> bool:

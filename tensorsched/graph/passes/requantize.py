@@ -24,6 +24,7 @@ from tensorsched.ir import make
 from tensorsched.ir.expr import Const, Expr, Op, Read, Var, is_op
 from tensorsched.ir.intervals import interval_of
 from tensorsched.ir.types import FLOAT32, INT32
+from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.elementwise import Values
 
@@ -71,7 +72,11 @@ def fold_scales(graph: Graph) -> Graph:
 
 
 def _folded(stage: Definition) -> Sequence[Array] | None:
-    if not stage.is_map or can_fault(stage):
+    if (
+        not stage.is_map
+        or not any(is_op(x, "rint") for x in postorder(stage.results))
+        or can_fault(stage)
+    ):
         return None
 
     def rule(node: Expr) -> Expr:
