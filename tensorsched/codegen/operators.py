@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorsched.codegen.text import Code, Val, register_type
 from tensorsched.ir.expr import Const, Op
-from tensorsched.ir.types import BOOL, DType
+from tensorsched.ir.types import BOOL, FLOAT32, DType
 from tensorsched.target import Target
 
 _FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
@@ -120,6 +120,32 @@ def _saturated(code: Code, a: Val, dtype: DType) -> Val:
         return _held_in_range(code, a, whole, dtype)
     is_outside = code.compare("fcmp uge", code.call("llvm.fabs", a, a), float(dtype.highest + 1))
     return code.rarely(is_outside, lambda: _held_in_range(code, a, whole, dtype), whole)
+
+
+def saturates_by_packing(node: Op, lanes: int, target: Target) -> bool:
+    """Without AVX-512, x86 narrows integers fastest with the instructions that also saturate."""
+    is_narrowing = node.name == "cast" and node.args[0].dtype is FLOAT32 and node.dtype.bits < 32
+    has_lanes = lanes == 4 or (lanes == 8 and target.has("avx"))
+    is_x86 = target.arch == "x86_64" and not target.has("avx512f")
+    return is_narrowing and node.dtype.is_integer and has_lanes and is_x86
+
+
+def packed(code: Code, a: Val, dtype: DType, rounds: bool) -> Val:
+    """Converts floats to a narrow integer type, and first to the nearest whole number if asked.
+
+    x86 converts NaN, and whatever is out of range, to the lowest int32. So only the upper end needs
+    a limit beforehand, and NaN needs a test only if the type's lowest is not 0.
+    """
+    if dtype.kind == "int":
+        a = code.select(code.compare("fcmp ord", a, 0.0), a, a.like(0.0))
+    highest = a.like(float(dtype.highest))
+    a = code.select(code.compare("fcmp olt", highest, a), highest, a)
+    name = "cvt" if rounds else "cvtt"
+    name = f"avx.{name}.ps2dq.256" if a.lanes == 8 else f"sse2.{name}ps2dq"
+    whole = code.call(f"llvm.x86.{name}", Val("poison", "i32", a.lanes), a)
+    for limit, end in ("smax", dtype.lowest), ("smin", dtype.highest):
+        whole = code.call(f"llvm.{limit}", whole, whole, whole.like(end))
+    return code.resize(whole, register_type(dtype))
 
 
 def _held_in_range(code: Code, a: Val, whole: Val, dtype: DType) -> Val:

@@ -173,6 +173,10 @@ class Values:
             return self._nonneg(node.args[0], lanes)
         if node.name == "select":
             return code.select(self(node.args[0]), *(self.spread(x, lanes) for x in node.args[1:]))
+        if operators.saturates_by_packing(node, lanes, self.unit.target):
+            rounds = is_op(source := node.args[0], "rint")
+            value = self.spread(source.args[0] if rounds else source, lanes)
+            return operators.packed(code, value, node.dtype, rounds)
         args = [self.spread(arg, lanes) for arg in node.args]
         return operators.apply(code, node, args, self.unit.target)
 

@@ -27,6 +27,8 @@ from tensorsched.sketch.dot_products import DotProduct, choose_dot_product
 
 # Several tensors are kept as one if that takes at most this many times their bytes.
 _MOST_GROWTH = 1.25
+# A smaller panel of floats is stored as it is used, which saves converting it.
+_SMALL_BYTES = 2048
 # With an offset on the rows, each column needs a sum of its own, which this many terms repay.
 _TERMS_TO_MOVE_ROWS = 64
 
@@ -91,7 +93,7 @@ class Operands:
         whole, tensors = self.whole(panel), tensors_of(panel)
         if not self.is_constant(panel):
             return []
-        if whole and panel.dtype.is_float and bytes_of(whole) <= self.context.target.l1_bytes:
+        if whole and panel.dtype.is_float and bytes_of(whole) <= _SMALL_BYTES:
             return [whole]
         apart = [part for array in tensors if (part := self._least([array]))]
         joined = self._least(tensors)

@@ -50,6 +50,9 @@ _LOOP_CYCLES = 0.3
 # An unpacked tile that ends inside a cache line shares that line with the next tile, and so it is
 # fetched twice. This is the slowdown, if a row has more full tiles than `_FEW_TILES`.
 _SPLIT_LINE_SLOWDOWN, _FEW_TILES = 1.25, 4
+# Where a window has a border, an edge tile needs more masks than a full one. That cost a depthwise
+# convolution at least this factor on a Zen 3.
+_RAGGED_BORDER_SLOWDOWN = 1.15
 # Cycles for each element that is transposed while it is packed.
 _TRANSPOSE_CYCLES = 0.5
 # Cycles to load or store one result when the lanes are not neighbours in memory.
@@ -209,6 +212,8 @@ class Tiling:
             for wide, wide_count in sizes_and_counts(row_vectors, vectors)
             if tall_count and wide_count
         )
+        if self.window and height % rows and self.loops.has_border_along(self.rows[-1]):
+            cycles *= _RAGGED_BORDER_SLOWDOWN
         splits_lines = vectors * self.loops.target.vector_bytes % costs.CACHE_LINE
         is_unpacked = size_of(self.rows) < ROWS_TO_PACK
         if splits_lines and is_unpacked and row_vectors // vectors > _FEW_TILES:

@@ -123,3 +123,12 @@ def test_a_last_vector_of_one_truncated_lane_writes_one_element(target, wide, na
     x = ts.placeholder((3, 33), wide)
     halved = ts.compute(x.shape, lambda i, j: (x[i, j] >> 1).astype(narrow))
     check([(x, 1000)], [halved], vectorized(halved, 32), target=target)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16"])
+def test_floats_saturate_as_they_are_narrowed(dtype, target):
+    values = [np.nan, np.inf, -np.inf, 3e9, -3e9, 0.5, 1.5, -2.5, 254.5, 255.5, -128.5, 65535.7]
+    x = ts.placeholder(12)
+    both = ts.compute(12, lambda i: (x[i].astype(dtype), ts.rint(x[i]).astype(dtype)))
+    found = ts.build([x], both, target=target, log=False)(np.float32(values))
+    np.testing.assert_array_equal(found, ts.evaluate([x], both)(np.float32(values)))

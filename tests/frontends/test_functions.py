@@ -221,3 +221,19 @@ def test_refusals(case, message):
 def test_the_table_of_functions_is_current():
     page = (Path(__file__).parents[2] / "docs" / "jit.md").read_text(encoding="utf-8")
     assert f"\n\n{table.text()}\n" in page, f"run: python -m {table.__name__}"
+
+
+def test_a_view_as_another_type_has_the_same_bits():
+    halves = np.uint16([0x3F80, 0xC000, 0x7F80])
+    widened = ts.jit(lambda x: (x.astype(np.uint32) << 16).view(np.float32))
+    assert widened(halves).tolist() == [1, -2, np.inf]
+    with pytest.raises(ts.ComputeError, match="a number of the same width"):
+        ts.jit(lambda x: x.view(np.uint8))(halves)
+
+    def written(x):
+        bits = x.view(np.int16)
+        bits[0] = 1
+        return x + 1
+
+    with pytest.raises(ts.ComputeError, match="share"):
+        ts.jit(written)(halves)

@@ -129,3 +129,35 @@ def test_a_slice_serves_the_size_that_it_just_fits(traces):
     function = ts.jit(lambda x: x[:512] * 2, dynamic=True)
     assert [function(np.ones(n)).sum() for n in (9, 512)] == [18, 1024]
     assert len(traces) == 1
+
+
+def test_declared_axes_are_sizes_from_the_first_call():
+    traces, n = [], ts.size("n", most=50)
+
+    @ts.jit(dynamic={"x": {0: n}, "pair": {-1: n}})
+    def f(x, pair):
+        traces.append(x.shape)
+        return x.sum(1) + pair[0] * pair[1]
+
+    for rows in 4, 1, 9, 0:
+        x, y = np.ones((rows, 3)), np.full(rows, 2.0)
+        assert f(x, (y, y)).tolist() == [7] * rows
+    assert [str(shape) for shape in traces] == ["(n, 3)"]
+    with pytest.raises(ValueError, match="n is 2 in x and 3 in pair"):
+        f(np.ones((2, 3)), (np.ones(3), np.ones(3)))
+    with pytest.raises(ValueError, match="its most is 50"):
+        f(np.ones((51, 3)), (np.ones(51), np.ones(51)))
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "message"),
+    [
+        ({"y": {0: ts.size("n")}}, "dynamic names 'y', which is not among: x"),
+        ({"x": {0: 5}}, "Map the numbers of axes to plain sizes"),
+        ({"x": [0]}, "Map names to axes"),
+        ({"x": {1: ts.size("n")}}, r"axis 1 of x, of shape \(2,\)"),
+    ],
+)
+def test_bad_declarations_of_axes(dynamic, message):
+    with pytest.raises((ts.Error, ValueError), match=message):
+        ts.jit(lambda x: x + 1, dynamic=dynamic)(np.ones(2))
