@@ -30,7 +30,7 @@ _MOST_GROWTH = 1.25
 # A smaller panel of floats is stored as it is used, which saves converting it.
 _SMALL_BYTES = 2048
 # With an offset on the rows, each column needs a sum of its own, which this many terms repay.
-_TERMS_TO_MOVE_ROWS = 64
+_TERMS_TO_MOVE_ROWS = 16
 
 
 def bytes_of(part: Part) -> float:

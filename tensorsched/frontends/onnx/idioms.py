@@ -19,7 +19,7 @@ def with_idioms(nodes: Sequence[Node], constants: Mapping[str, Data]) -> list[No
     finder = _Finder(nodes, constants)
     changed: dict[str, Node] = {}
     for node in nodes:
-        for new in (*finder.log_sum_exp(node), *finder.variance(node)):
+        for new in (*finder.log_sum_exp(node), *finder.variance(node), *finder.softmax(node)):
             changed[new.outputs[0]] = new
     return [changed.get(node.outputs[0], node) if node.outputs else node for node in nodes]
 
@@ -62,6 +62,29 @@ class _Finder:
             for x in self._differences[difference.inputs]
         ]
         return [*centred, replace(node, inputs=mean.inputs, function=normalization.variance)]
+
+    def softmax(self, node: Node) -> list[Node]:
+        """`Reshape(Softmax(Flatten(x)), Shape(x))`, as ONNX's version converter writes it.
+
+        Without the reshapes, it can fuse with the products of an attention.
+        """
+        rows = self._source(node, 0, "Softmax") if _is(node, "Reshape") else None
+        flat = rows and self._source(rows, 0, "Flatten")
+        shape = flat and self._source(node, 1, "Shape")
+        if not rows or not flat or not shape or shape.attributes or shape.inputs != flat.inputs:
+            return []
+        if rows.attributes.get("axis", -1) not in (-1, 1):
+            return []
+        function, attributes = normalization.flattened_softmax, flat.attributes
+        return [
+            replace(
+                rows,
+                inputs=flat.inputs,
+                outputs=node.outputs,
+                function=function,
+                attributes=attributes,
+            )
+        ]
 
     def _squared_difference(self, reader: Node) -> Node | None:
         if product := self._source(reader, 0, "Mul"):

@@ -142,3 +142,18 @@ def test_a_misfit_is_named(operator, operands, attributes, message):
     proto, inputs = single(f"com.microsoft.{operator}", 21, arrays, **usual, **attributes)
     with pytest.raises(ts.Error, match=f"{operator} node .*{message}"):
         ts.from_onnx(proto)(**inputs)
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_a_softmax_from_the_version_converter_is_one_again(axis):
+    proto = parsed(
+        f"""g (float[2, 3, 4, 5] x) => (float[2, 3, 4, 5] y) {{
+        shape = Shape(x)
+        flat = Flatten<axis = {axis}>(x)
+        rows = Softmax<axis = -1>(flat)
+        y = Reshape(rows, shape)
+    }}"""
+    )
+    model, x = ts.from_onnx(proto), floats(2, 3, 4, 5)
+    np.testing.assert_allclose(model(x), runtime(proto.SerializeToString())({"x": x})[0], 1e-5)
+    assert ("reshape" in model.graph(x).source("traced")) == (axis == 1)

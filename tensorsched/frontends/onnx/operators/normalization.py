@@ -66,6 +66,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
 for _name, _function in _ROWS.items():
     operator(_name)(functools.partial(_from_axis_on, _function))
     operator(_name, since=13)(functools.partial(_along_axis, _function))
+flattened_softmax = functools.partial(_from_axis_on, ops.softmax)
 
 
 def _moments(x: Data, axes: Sequence[int], name: str) -> Moments:

@@ -12,6 +12,7 @@ from tensorsched.frontends.onnx.operators.shapes import reshaped
 from tensorsched.frontends.onnx.sub_byte import SubByte, held
 from tensorsched.frontends.onnx.values import (
     Data,
+    Known,
     Unsupported,
     cast,
     dtype_of,
@@ -21,9 +22,9 @@ from tensorsched.frontends.onnx.values import (
     widened,
 )
 from tensorsched.ir.extents import ceil_div
-from tensorsched.language import Value, compute
+from tensorsched.language import Value, compute, reduce_axis
 from tensorsched.language import functions as f
-from tensorsched.ops.elements import Index, within
+from tensorsched.ops.elements import Index, total, within
 from tensorsched.ops.quantization import (
     BlockWeights,
     bit_field,
@@ -131,14 +132,28 @@ def matmul_bitsandbytes(
         raise ComputeError(f"quant_type must be 0 for FP4 or 1 for NF4, got {quant_type}")
     codes = _shaped(packed, "weights", ceil_div(N * K, 2))
     scales = _shaped(scales, "scales", ceil_div(N * K, block_size))
-    book = tensor(_CODE_BOOKS[quant_type])
+    # With whole blocks in each row, the rules can pack the codes and the scales by columns.
+    rows = N if K % block_size == 0 else 1
+    codes, scales = (tensor(reshaped(x, (rows, x.size // rows))) for x in (codes, scales))
+    _check_depth(a, K if transB else N)
+    x, term = widened(tensor(a)), reduce_axis(a.shape[-1], name="k")
 
-    def element(n: Value, k: Value) -> Any:
-        flat = n * K + k
-        return book[(codes[flat // 2] >> 4 - 4 * (flat % 2)) & 15] * scales[flat // block_size]
+    def element(*i: Value) -> Value:
+        n, k = (i[-1], term) if transB else (term, i[-1])
+        row, at = (n, k) if rows == N else (0, n * K + k)
+        code = (codes[row, at // 2] >> 4 - 4 * (at % 2)) & 15
+        weight = _looked_up(_CODE_BOOKS[quant_type], code) * scales[row, at // block_size]
+        return total(x[(*i[:-1], term)] * weight, [term])
 
-    matrix = tensor(compute((N, K), element, name="weights"))
-    return cast(tensor(a) @ (matrix.T if transB else matrix), dtype_of(a))
+    y = compute((*a.shape[:-1], N if transB else K), element, name="matmul")
+    return cast(tensor(y), dtype_of(a))
+
+
+def _looked_up(book: Known, code: Value) -> Any:
+    """`book[code]`, by a choice for each bit. The rules unpack arithmetic, but not a gather."""
+    if (half := len(book) // 2) == 0:
+        return book[0]
+    return f.where(code & half != 0, _looked_up(book[half:], code), _looked_up(book[:half], code))
 
 
 @operator("com.microsoft.GatherBlockQuantized", note="integers")
