@@ -118,6 +118,8 @@ def _tops(computation: Computation) -> dict[str, int]:
 
     for shape, bound in bounds.items():
         names = {size.name for size in sizes_in(shape)}
+        if not names <= tops.keys():  # It has a size that comes from data.
+            continue
         while shrinkable := sorted(name for name in names if tops[name] > floors[name]):
             values = {x: tops[x.name] for x in computation.sizes}
             if math.prod(evaluated(extent, values) for extent in shape) <= bound:

@@ -31,6 +31,14 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
     span = 1 + max(pick for pick in picks if pick is not None)
     if span == 1:  # LLVM can abort on a vector of one element
         return code.splat(load(code, pointer, element, size, 0), len(picks))
+    repeats = len(picks) > span and [*picks] == [*range(span)] * (len(picks) // span)
+    if repeats and span * size in (2, 4):
+        # Each lane of a dot-product instruction gets the same few terms. That is one broadcast.
+        word = code.let(f"load i{span * size * 8}, {pointer}, align {size}", f"i{span * size * 8}")
+        words = code.splat(word, len(picks) // span)
+        return code.let(
+            f"bitcast {words} to {vector_type(element, len(picks))}", element, len(picks)
+        )
     width = min(len(picks), 1 << (span.bit_length() - 1))
     starts = [min(start, span - width) for start in range(0, span, width)]
     whole = joined(code, [load(code, pointer, element, size, width, start) for start in starts])

@@ -17,7 +17,7 @@ from tensorsched.sketch.context import Context
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.groups import MIN_PIECE_ROWS, Group, find_group, is_contraction
 from tensorsched.sketch.inlining import inline_at_the_root, inline_stages
-from tensorsched.sketch.narrow_products import schedule_narrow
+from tensorsched.sketch.narrow_products import schedule_narrow, second_name
 from tensorsched.sketch.narrow_tile import NarrowTiling, narrow_tiling
 from tensorsched.sketch.pipeline_loops import schedule_pipeline
 from tensorsched.sketch.pipelines import find_pipeline
@@ -103,6 +103,16 @@ def _schedule_stage(loops: StageLoops, enclosing: EnclosingLoop | None = None) -
     ):
         schedule_columns(loops, columns)
         return
+    context = loops.context
+    if is_contraction(loops.definition) and (copy := second_name(loops)) is not None:
+        _schedule_reduction(StageLoops(context, loops.number), enclosing)
+        if copy in context.state.plans and copy not in context.scheduled:
+            context.stage(copy).inline()
+    else:
+        _schedule_reduction(loops, enclosing)
+
+
+def _schedule_reduction(loops: StageLoops, enclosing: EnclosingLoop | None) -> None:
     if loops.is_root:
         loops.split_divided_indices()
     tilings = {f"axis {n}": tiling for n, tiling in enumerate(_tilings(loops)) if tiling}

@@ -27,11 +27,12 @@ from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
 from tensorsched.schedule.operands import UINT4, Part, find_part, tensors_of
+from tensorsched.sketch.block_sums import has_narrow_reads
 from tensorsched.sketch.blocking import choose_blocks
 from tensorsched.sketch.context import Context, Packing
 from tensorsched.sketch.narrow_operands import Operands
 from tensorsched.sketch.narrow_tile import ROWS_TO_UNPACK, NarrowTiling
-from tensorsched.sketch.packing import inline_source, schedule_copy
+from tensorsched.sketch.packing import inline_source, schedule_copy, sole_reader
 from tensorsched.sketch.register_tile import Tile, choose_tile
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride_in
 from tensorsched.sketch.tiled_reductions import (
@@ -68,6 +69,8 @@ def schedule_narrow(tiling: NarrowTiling, enclosing: EnclosingLoop | None) -> li
     if tiling.sums:
         packed += _pack_constants(tiling.outer, layouts)
     copies = _unpack_panels(product, layouts) if tiling.copies_panel else []
+    for number in copies:
+        _inline_sources(context, number, loops)
     around = context.state.plans[loops.number].computed_at
     piece = loops.placed[-1] if loops.placed and not loops.is_root else None
 
@@ -103,6 +106,23 @@ def schedule_narrow(tiling: NarrowTiling, enclosing: EnclosingLoop | None) -> li
                 assert place is not None
                 context.stage(number).compute_at(owner, place)
     return [number for number in added if number not in context.scheduled]
+
+
+def second_name(loops: StageLoops) -> int | None:
+    """In `a @ a`, adds a copy for one operand, since `cache_operand` tells them by their tensors.
+
+    The caller inlines that stage again, once the product is scheduled.
+    """
+    if not loops.is_root or not has_narrow_reads(loops.definition):
+        return None
+    for read in reversed(loops.reads):
+        readers = sole_reader(loops, read)
+        if readers and readers != [loops.stage] and isinstance(read.buffer, Array):
+            copy = loops.context.schedule.cache_read(Tensor(read.buffer), readers=readers)
+            if read.buffer in loops.context.constant:
+                loops.context.constant.add(copy._array)
+            return loops.context.schedule[copy]._number
+    return None
 
 
 def _prefetch(tiling: NarrowTiling, tile: Tile, nest: TileNest, packed: Sequence[Array]) -> None:

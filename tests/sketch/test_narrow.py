@@ -157,3 +157,10 @@ def test_a_compiled_loop_packs_the_weights_of_all_its_layers_beforehand(dtype):
     np.testing.assert_array_equal(jitted(x, 5), layers(x, 5))
     module = jitted.graph(x, 5)._parts[0].module
     assert stack.size // 2 <= sum(each.bytes for each in module.derived) <= 1.2 * stack.nbytes
+
+
+def test_one_tensor_may_be_both_operands():
+    a = ts.placeholder((70, 90), "int8")
+    gram = ts.ops.einsum("ik,jk->ij", a, a, out_dtype="int32")
+    assert instructions(gram, "cascadelake") == ["vpdpbusd.uint8.int8"]
+    assert_right([a], gram)
