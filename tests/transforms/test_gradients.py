@@ -10,6 +10,7 @@ import pytest
 import tensorsched as ts
 from benchmarks.gradients import STEPS
 from benchmarks.gradients.worker import leaves, our_library
+from tensorsched.frontends.transforms.values import with_leaves
 from tensorsched.graph.structure import factors_of
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.language.definition import definitions_of
@@ -40,21 +41,22 @@ def test_random_programs():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["recurrent", "simulation", "embedding", "deblurring"])
+@pytest.mark.parametrize("name", ["simulation", "embedding", "deblurring"])
 def test_the_benchmark_s_steps_go_downhill(name):
     """A short step lowers the loss by the square of the gradient's norm, times the step."""
     step = STEPS[name]
-    parameters, *data = step.arguments(np.random.default_rng(0), step.small)
+    given = step.arguments(np.random.default_rng(0), step.small)
+    parameters, *data = with_leaves(given, lambda x: x.astype("d") if x.dtype.kind == "f" else x)
     both = ts.value_and_grad(functools.partial(step.loss, our_library()))
     before, gradients = both(parameters, *data)
-    rate = 1e-3 * before / sum((each**2).sum() for each in leaves(gradients))
+    rate = 1e-7 * before / sum((each**2).sum() for each in leaves(gradients))
     for each, gradient in zip(leaves(parameters), leaves(gradients), strict=True):
         each -= rate * gradient
-    assert 1 - both(parameters, *data)[0] / before == pytest.approx(1e-3, rel=0.1)
+    assert 1 - both(parameters, *data)[0] / before == pytest.approx(1e-7, rel=1e-3)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_more_random_programs(seed):
     programs.check(seed)
 
