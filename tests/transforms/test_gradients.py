@@ -272,6 +272,18 @@ def test_a_sparse_matrix():
     close(by_x, dense.T @ dense @ x)
 
 
+def test_a_sum_with_an_epilogue_is_computed_once():
+    def loss(x):
+        k = ts.reduce_axis(5)
+        return ts.compute((), lambda: ts.sin(ts.sum(x[k] * x[k], k)))
+
+    both = ts.value_and_grad(loss)
+    assert sum(bool(each.reduction) for each in both.graph(X)._graph.definitions) == 1
+    value, gradient = evaluated(both, X)
+    close(value, np.sin(X @ X))
+    close(gradient, np.cos(X @ X) * 2 * X)
+
+
 def test_a_gradient_can_be_pickled():
     copy = pickle.loads(pickle.dumps(ts.vmap(ts.grad(np.dot, 1), (None, 0))))
     close(evaluated(copy, X, np.ones((2, 5), "float32"))[0], [X, X])
