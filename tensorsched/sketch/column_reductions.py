@@ -135,7 +135,9 @@ def _parts(context: Context, number: int, columns: Columns, joined: int) -> int:
     """Into how many parts the threads need the terms to be cut."""
     stage, threads = context.definition(number), context.target.threads
     batches = math.prod(stage.shape) // columns.width
-    wanted = costs.ceil_div(_PARTS_PER_THREAD * threads, batches)
+    # A thread that reads the same part of a huge matrix in every call finds some of it in its L3.
+    is_huge = columns.matrix.buffer.bytes > context.target.l3_bytes
+    wanted = costs.ceil_div((1 if is_huge else _PARTS_PER_THREAD) * threads, batches)
     most = _terms(stage) // (joined * _TERMS_IN_A_PARTIAL)
     if min(threads, wanted, most) < 2 or _cycles(context, stage) < costs.PARALLEL_CYCLES:
         return 1
@@ -167,6 +169,13 @@ def split_columns(context: Context, number: int, columns: Columns, least: int) -
     return partial
 
 
+def _reads_line_by_line(context: Context, stage: Definition, columns: Columns) -> bool:
+    """On a Zen 3, rows from memory arrive fastest if a tile takes one cache line of each in turn."""
+    target, is_light = context.target, costs.operations_per_term(stage) == 1
+    is_huge = columns.matrix.buffer.bytes > target.l3_bytes
+    return is_huge and is_light and target.vector_bytes < costs.CACHE_LINE
+
+
 def schedule_columns(loops: StageLoops, columns: Columns) -> None:
     context, stage, target = loops.context, loops.definition, loops.target
     threads = loops.choose_threads(_cycles(context, stage))
@@ -174,6 +183,8 @@ def schedule_columns(loops: StageLoops, columns: Columns) -> None:
     outer, row = _fused_row(loops, columns, most * loops.lanes)
     vectors = costs.even_part(costs.ceil_div(row.extent, loops.lanes), most)
     if row.extent > most * loops.lanes:
+        if _reads_line_by_line(context, stage, columns):
+            vectors = min(costs.CACHE_LINE // target.vector_bytes, most)
         vectors = loops.knob("vectors", costs.around(most, 1, most, reach=2), vectors)
     tile = vectors * loops.lanes
     # The totals of a block stay in L1. The blocks are narrower if the threads need more of them.
