@@ -16,7 +16,9 @@ from tensorsched.frontends.onnx.values import (
     Unsupported,
     cast,
     dtype_of,
+    is_constant,
     is_float,
+    known,
     replaced,
     tensor,
     widened,
@@ -66,6 +68,15 @@ def _check_depth(a: Data, depth: int) -> None:
         raise ComputeError(f"the last size of its input must be {depth}, got the shape {a.shape}")
 
 
+def _zero_points(given: Data, columns: int, blocks: int, bits: int) -> Data:
+    """One for each block. Constant ones are unpacked here, to be packed as the scales are."""
+    if is_float(given):
+        return _shaped(given, "zero points", columns, blocks)
+    packed = _shaped(given, "zero points", columns, ceil_div(blocks * bits, 8))
+    zeros = compute((columns, blocks), lambda *i: bit_field(packed, i, bits), name="zeros")
+    return tensor(known(zeros, "the zero points") if is_constant(zeros) else zeros)
+
+
 @operator("com.microsoft.MatMulNBits", note="2, 4 or 8 bits")
 def matmul_n_bits(
     a: Data,
@@ -88,15 +99,10 @@ def matmul_n_bits(
         raise Unsupported("its weights are packed for one GPU's kernel")
     blocks = ceil_div(K, block_size)
     codes = _shaped(packed, "weights", N, blocks * block_size * bits // 8)
-    if zeros is not None:
-        zeros = _shaped(
-            zeros, "zero points", N, blocks if is_float(zeros) else ceil_div(blocks * bits, 8)
-        )
+    zeros = None if zeros is None else _zero_points(zeros, N, blocks, bits)
 
     def zero(n: Index, block: Index) -> Any:
-        if zeros is None:
-            return 2 ** (bits - 1)
-        return zeros[n, block] if is_float(zeros) else bit_field(zeros, (n, block), bits)
+        return 2 ** (bits - 1) if zeros is None else zeros[n, block]
 
     scales = _shaped(scales, "scales", N, blocks)
     weights = BlockWeights(lambda n, k: bit_field(codes, (n, k), bits), zero, scales, block_size)
