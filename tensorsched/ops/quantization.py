@@ -48,9 +48,15 @@ class Rounded:
 
     def element(self, indices: Sequence[Index], dtype: str) -> Value:
         row, code = self.rows.of(indices), self.codes[indices].astype(dtype)
-        centred = code if self.zero is None else code - self.zero[row].astype(dtype)
-        found: Value = centred * self.scale[row].astype(dtype)
+        if self.zero is not None:
+            code = code - _element(self.zero, row).astype(dtype)
+        found: Value = code * _element(self.scale, row).astype(dtype)
         return found
+
+
+def _element(x: Tensor, indices: Sequence[Index]) -> Value:
+    """Outside a body, indexing a traced tensor that has no axes would give a tensor."""
+    return Tensor.__getitem__(x, indices)
 
 
 def symmetric(x: Tensor, axes: Sequence[int]) -> Rounded:

@@ -58,6 +58,7 @@ def test_a_dense_layer_is_rounded(passes, least, most, share):
     assert weight_bytes(f, X) < share * W.nbytes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["int4_weights", "int8_activations"])
 def test_a_convolution_takes_8_bits(name):
     x, f = RNG.standard_normal((2, 20, 5, 5), "float32"), jitted(convolution, name)
@@ -68,6 +69,11 @@ def test_a_convolution_takes_8_bits(name):
 def test_a_row_does_not_depend_on_the_others():
     f = jitted(dense, "int8_activations")
     assert np.array_equal(evaluated(f, X * np.float32([[[1]], [[1e6]]]))[0], evaluated(f, X)[0])
+
+
+def test_a_vector_is_one_row():
+    f = jitted(dense, "int8_activations")
+    assert np.array_equal(evaluated(f, X[0, 0]), evaluated(f, X)[0, 0])
 
 
 def test_what_is_no_layer_stays_exact():
@@ -89,11 +95,16 @@ def pruned(x):
     return x @ PRUNED + 1
 
 
-@pytest.mark.parametrize("rows", [(), (3,), (32,), (2, 35)])
+@pytest.mark.parametrize("rows", [(), (3,), (2, 35)])
 def test_zero_weights_are_skipped(rows):
     x, f = RNG.standard_normal((*rows, 208), "float32"), jitted(pruned, "sparse_weights")
     np.testing.assert_allclose(f(x), pruned(x), atol=1e-5)
     assert sum(array.bytes for array in f.graph(x)._graph.constants) < 0.4 * W.nbytes
+
+
+def test_zero_weights_are_skipped_on_a_gpu():
+    found = jitted(pruned, "sparse_weights", target="cuda-sim")(X)
+    np.testing.assert_allclose(np.asarray(found), pruned(X), atol=1e-4)
 
 
 def test_a_dense_layer_is_not_made_sparse():

@@ -73,7 +73,7 @@ def test_zero_points_and_scales_leave_a_matmul(dtype, has_zero):
     assert any(stage.name == "matmul.rows" for stage in graph.definitions) == has_zero
 
 
-@pytest.mark.parametrize("groups", [1, 2, 8])
+@pytest.mark.parametrize("groups", [1, pytest.param(2, marks=pytest.mark.long), 8])
 def test_a_padded_convolution_stays_in_8_bits(groups, compiled):
     w, bias = codes(8, 8 // groups, 3, 3, dtype="int8"), np.float32(RNG.random((8, 1, 1)))
 
@@ -128,7 +128,7 @@ def test_ties_round_as_they_did():
     assert found.tolist() == (np.rint((x - 10.0) / 2) + 7).tolist()
 
 
-@pytest.mark.parametrize("taps", [3, 7])
+@pytest.mark.parametrize("taps", [3, pytest.param(7, marks=pytest.mark.long)])
 def test_a_short_window_is_filled_with_zeros(taps, compiled):
     w = codes(16, 3, taps, taps, dtype="int8")
 
@@ -138,3 +138,11 @@ def test_a_short_window_is_filled_with_zeros(taps, compiled):
     graph = checked(f, x := codes(1, 3, 9, 11))
     assert f"kw < {taps + 1})" in str(graph)
     compiled(f, x, reference=lambda x: evaluated(graph, x), tolerance=0)
+
+
+def test_exact_ties_of_a_plain_mean_stay_exact():
+    def mean(a, b):
+        return np.rint((a.astype("float32") * 3 + b) / 10)
+
+    a, b = np.mgrid[:256, :10].astype("uint8")
+    assert np.array_equal(evaluated(graph_of(mean, a, b), a, b), mean(a, b))

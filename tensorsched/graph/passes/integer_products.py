@@ -188,6 +188,8 @@ def _integer_product(stage: Definition, a: _Quantized, b: _Quantized) -> Sequenc
     is_long = math.prod(axis.hi + 1 for axis in over) > _MAX_TERMS
     if (is_long and total.dtype is not INT32) or (a.parameter_vars | b.parameter_vars) & set(over):
         return None
+    if total.dtype.bits < INT32.bits:  # Its narrower totals fill more lanes.
+        return None
     left, right = make.cast(a.integer, INT32), make.cast(b.integer, INT32)
     term = make.op("mul", left, right)
     if term is stage.expressions[0] or make.all_of([a.inside, b.inside]) is not TRUE:

@@ -7,6 +7,9 @@ A quantised model turns integers into floats, adds them or a bias, and rounds th
 That saves the division and most other steps for each element. The factors are worked out in
 float64, so a result differs only where it lay within a rounding error of a tie. Bounds on the way,
 as from a ReLU, move to the end. The pass gives up where a term is not an integer times a constant.
+
+It also leaves a formula alone unless some product with a scale is rounded before the division. In
+`rint((a + b) / 10)` the ties are exact, and must go where NumPy sends them.
 """
 
 from __future__ import annotations
@@ -30,6 +33,8 @@ from tensorsched.language.elementwise import Values
 
 # These hand-set limits bound the search for one formula, and the NumPy work on its constants.
 _MAX_STEPS, _MAX_CHANNELS = 64, 2**16
+# With this many significant bits, a factor's products with 8-bit integers are exact in float32.
+_EXACT_BITS = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class _Linear:
     shift: Values
     low: float = -math.inf
     high: float = math.inf
+    is_scaled: bool = False  # by a factor whose products are rounded
+    is_requantized: bool = False  # and divided after that
 
     @property
     def is_clipped(self) -> bool:
@@ -56,15 +63,21 @@ class _Linear:
     def plus(self, other: _Linear) -> _Linear | None:
         if self.is_clipped or other.is_clipped:
             return None
-        return _Linear(self.terms + other.terms, self.shift + other.shift)
+        return _Linear(
+            self.terms + other.terms,
+            self.shift + other.shift,
+            is_scaled=self.is_scaled or other.is_scaled,
+            is_requantized=self.is_requantized or other.is_requantized,
+        )
 
     def times(self, factor: Values) -> _Linear | None:
         terms = tuple((integer, own * factor) for integer, own in self.terms)
+        scaled = replace(self, terms=terms, shift=self.shift * factor)
         if not self.is_clipped:
-            return _Linear(terms, self.shift * factor)
+            return scaled
         if factor.size > 1 or not (number := factor.item()) > 0:
             return None
-        return _Linear(terms, self.shift * factor, self.low * number, self.high * number)
+        return replace(scaled, low=self.low * number, high=self.high * number)
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -86,7 +99,7 @@ def _folded(stage: Definition) -> Sequence[Array] | None:
             return node
         with np.errstate(all="ignore"):
             form = _Reader(stage.axes).form_of(node.args[0])
-            value = _written(form, stage) if form and form.terms else None
+            value = _written(form, stage) if form and form.terms and form.is_requantized else None
         return value or node
 
     simpler = changed(stage, rule)
@@ -149,9 +162,13 @@ def _combined(name: str, left: _Linear, right: _Linear) -> _Linear | None:
     if name in ("add", "sub"):
         other = right if name == "add" else right.times(np.array(-1.0))
         return other and left.plus(other)
-    if name in ("mul", "div"):
-        factor = right.shift if name == "mul" else 1 / right.shift
-        return left.times(factor) if right.is_constant else None
+    if name in ("mul", "div") and not right.is_constant:
+        return None
+    if name == "mul":
+        rounds = bool((np.frexp(right.shift)[0] * 2**_EXACT_BITS % 1).any())
+        return replace(left, is_scaled=left.is_scaled or rounds).times(right.shift)
+    if name == "div":
+        return replace(left, is_requantized=left.is_scaled).times(1 / right.shift)
     if (bound := right.number) is None or math.isnan(bound):
         return None
     pick = max if name == "max" else min

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorsched.errors import ScheduleError
+from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering.program import nest_for, refuse_updates
 from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.context import Context
@@ -40,7 +41,8 @@ def gpu_rules(context: Context) -> None:
         if number in rank:
             if _attempt(context, number, schedule_attention):
                 continue
-            if (partials := split_reduction(context, number)) is not None:
+            is_ragged = any(map(is_unbounded, context.definition(number).reduce_axes))
+            if not is_ragged and (partials := split_reduction(context, number)) is not None:
                 pending.append(partials)
             rules.insert(1, partial(schedule_row_group, rank=rank))
         if not any(_attempt(context, number, rule) for rule in rules):
