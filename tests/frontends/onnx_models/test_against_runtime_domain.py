@@ -213,3 +213,57 @@ def test_operator(n):
     proto, inputs = single(operator, 21, operands, results, **attributes)
     model, is_new = ts.from_onnx(proto), CASES[n - 1][0] != operator
     assert_close(model(**inputs) if is_new else evaluated(model, **inputs), expected(proto, inputs))
+
+
+def run(operator, operands, results=1, **attributes):
+    proto, inputs = single(operator, 21, operands, results, **attributes)
+    return evaluated(ts.from_onnx(proto), **inputs)
+
+
+def halved(x):
+    array = x.array if isinstance(x, Const) else x
+    if array is None or array.dtype != np.float32:
+        return x
+    return Const(array, "float16") if isinstance(x, Const) else array.astype("float16")
+
+
+FLOAT_FAMILIES = blocks, fused, normalizations, attentions, rotations, grouped
+FIRST_CASES = {x[0]: x for family in FLOAT_FAMILIES for x in family() if ".Q" not in x[0]}
+
+
+@pytest.mark.parametrize("operator", FIRST_CASES)
+def test_in_float16(operator):
+    _, operands, results, attributes = FIRST_CASES[operator]
+    wide = run(operator, operands, results, **attributes)[0]
+    narrow = run(operator, [*map(halved, operands)], results, **attributes)[0]
+    assert narrow.dtype == ("float16" if wide.dtype.kind == "f" else wide.dtype)
+    np.testing.assert_allclose(narrow, wide, atol=1e-2 * abs(wide).max())
+
+
+def test_operators_that_onnx_runtime_has_only_for_a_gpu():
+    """Each is compared with the operators that it joins."""
+
+    def own(operator, *operands, **attributes):
+        return run(f"com.microsoft.{operator}", operands, **attributes)[0]
+
+    def check(found, wanted):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+    bias, w = floats(32), floats(32, 32)
+    check(own("BiasAdd", TOKENS, bias, TOKENS**2), TOKENS + bias + TOKENS**2)
+    value, gate = np.split(TOKENS + bias, 2, -1)
+    check(own("BiasSplitGelu", TOKENS, bias), value * own("Gelu", gate))
+    check(own("GemmFastGelu", TOKENS, w, bias), own("FastGelu", TOKENS @ w, bias))
+    apart = [TOKENS * n for n in (1, -1, 2)]
+    packed = np.stack([x.reshape(2, 5, 4, 8) for x in apart], 3)
+    check(*(own("MultiHeadAttention", *x, num_heads=4) for x in ([packed], apart)))
+
+    image, filters, last = floats(2, 4, 5, 6), floats(3, 4, 2, 2), (0, 2, 3, 1)
+    wanted = run("Conv", [image, filters])[0].transpose(last)
+    check(own("NhwcConv", image.transpose(last), filters.transpose(last)), wanted)
+    factors, skip = [floats(4), floats(4) ** 2], floats(2, 4)
+    y = run("GroupNormalization", [image + skip[..., None, None], *factors], num_groups=2)[0]
+    found = own("SkipGroupNorm", image.transpose(last), *factors, skip, groups=2, activation=1)
+    check(found, (y / (1 + np.exp(-y))).transpose(last))
+    given = [codes(3, 4), Const(1, "f4"), Const(0, "u1"), Const(1, "f4"), Const(0, "u1")]
+    check(own("QLinearReduceMean", *given, axes=[1], keepdims=0), np.rint(given[0].mean(1)))
