@@ -118,9 +118,10 @@ def _dot_product(name, lanes, meaning):
         ]
     result = f"%sum{group}"
     if meaning == "pmaddubs":  # It saturates.
-        for name, end in ("smin", 32767), ("smax", -32768):
+        for limit, end in ("smin", 32767), ("smax", -32768):
             arguments = f"{totals} {result}, {totals} splat (i32 {end})"
-            lines.append(f"{(result := f'%{name}')} = call {totals} @llvm.{name}({arguments})")
+            result = f"%{limit}"
+            lines.append(f"{result} = call {totals} @llvm.{limit}({arguments})")
         lines.append(f"%words = trunc {totals} {result} to <{lanes} x i16>")
         totals, result = f"<{lanes} x i16>", "%words"
     body = "\n".join([*lines, f"ret {totals} {result}"])
