@@ -29,7 +29,7 @@ from tensorsched.ir.extents import larger
 from tensorsched.ir.intervals import Interval
 from tensorsched.ir.printer import quote
 from tensorsched.ir.types import ELEMENT_TYPES, INDEX, UINT8, UINT16, UINT32, DType
-from tensorsched.ir.walk import postorder, replace_nodes, substitute
+from tensorsched.ir.walk import postorder, reads_in, replace_nodes, substitute
 from tensorsched.language.definition import Array, Definition, definitions_of
 from tensorsched.language.kinds import Reduction
 from tensorsched.language.ranges import is_unbounded
@@ -90,18 +90,33 @@ class Part:
         return Array(f"{names}.{self.dtype}", shape, self.dtype)
 
     @cached_property
+    def stored_range(self) -> Interval:
+        """What is known of an integer as it is read from the copy, which is padded with 0.
+
+        Of a nibble, that is only what the mask says which takes it from its word.
+        """
+        lo, hi = (int(end) + self.offset for end in BY_DEFINITION.interval(self.expr))
+        if self.dtype is UINT4:
+            return Interval(0, (1 << max(hi, 1).bit_length()) - 1)
+        return Interval(min(lo, 0), max(hi, 0))
+
+    @cached_property
     def stack(self) -> tuple[Expr, int] | None:
         """The index and the extent of an axis along which a size picks one of several constants.
 
         A loop over layers reads its weights so. The copy then holds all of them, one after another
         along its first axis, so that it depends on no size and can be made before any call.
         """
-        reads = [x for x in postorder([self.expr]) if isinstance(x, Read)]
+        reads = reads_in([self.expr])
         pairs = (pair for x in reads for pair in zip(x.indices, x.buffer.shape, strict=True))
         picks = {(x, extent) for x, extent in pairs if x.is_of_sizes}
         if len(picks) != 1 or not self.axes:
             return None
-        return picks.pop() if all(_is_constant(x.buffer) for x in reads) else None
+        ((pick, extent),) = picks
+        is_guarded = any(is_op(x, "select") and x.args[0].sizes for x in postorder([self.expr]))
+        if is_guarded and not 0 <= pick.lo <= pick.hi < extent:
+            return None  # The part has a value beyond the ends of the stack too.
+        return (pick, extent) if all(_is_constant(x.buffer) for x in reads) else None
 
     def at(self, indices: Sequence[Expr], layer: Expr) -> Expr:
         """The part's value at an element of `array`, and at a place along its `stack`."""
@@ -237,6 +252,8 @@ def _copy(part: Part, digits: Sequence[Digit]) -> Definition:
     value = make.select(make.within(source, array.shape), value, Const(0, dtype))
     if part.dtype is not UINT4:
         return Definition(array.name, axes, (value,))
+    # Where the terms guard a read, the copy may hold any value. It must not spill into the next.
+    value = make.op("and", value, Const(UINT4.highest, dtype))
     nibbles = (
         make.op("shl", *substitute([value], {axes[-1]: index.as_index(n)}), Const(4 * n, dtype))
         for n in range(axes[-1].extent)
@@ -254,7 +271,8 @@ def _read_back(part: Part, copy: Array, digits: Sequence[Digit]) -> Expr:
     if part.dtype is not UINT4:
         return make.cast(Read(copy, place), part.expr.dtype)
     shift = make.cast(index.mul(place[-1], 4), copy.dtype)
-    nibble = make.op("and", make.op("shr", Read(copy, place[:-1]), shift), Const(15, copy.dtype))
+    mask = Const(part.stored_range.hi, copy.dtype)
+    nibble = make.op("and", make.op("shr", Read(copy, place[:-1]), shift), mask)
     return make.cast(nibble, part.expr.dtype)
 
 

@@ -5,7 +5,7 @@ factor may be stored with an offset that brings it into the right type, or that 
 small enough. `cache_operand` takes such an offset out of the sum again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorsched.ir.expr import Expr, is_op
@@ -36,10 +36,11 @@ class DotProduct(NamedTuple):
 
 
 def choose_dot_product(
-    stage: Definition, panel: Expr, row: Expr, stored: Sequence[Part], may_move_rows: bool,
+    stage: Definition, panel: Expr, row: Expr, stored: Sequence[Part], movable: Container[Expr],
     target: Target,
 ) -> DotProduct | None:  # fmt: skip
-    """`stored` is how the panel would be kept if the instruction did not matter."""
+    """`stored` is how the panel would be kept if the instruction did not matter. Only a factor
+    that is `movable` may get an offset."""
     assert stage.reduction is not None
     if {*factors_of(stage.reduction)} != {panel, row}:
         return None
@@ -56,15 +57,18 @@ def choose_dot_product(
         operations = (each._operations or 0) * costs.ceil_div(terms, each.group)
         return operations / each.lanes * _OFFSET_SLOWDOWN**moved
 
+    def forms(factor: Expr) -> Sequence[Part | None]:
+        return [None, *(_with_offsets(stage, factor) if factor in movable else ())]
+
     nibbles = [x for x in stored if x.expr is panel and x.dtype is UINT4]
-    panels = [x if x.offset else None for x in nibbles] or [None, *_with_offsets(stage, panel)]
-    rows = [None, *(_with_offsets(stage, row) if may_move_rows else ())]
+    panels, rows = nibbles or forms(panel), forms(row)
     found = [
-        DotProduct(each, *types, moved_panel, moved_row)
+        DotProduct(each, *types, kept if kept and kept.offset else None, moved_row)
         for each in usable
-        for moved_panel in panels
+        for kept in panels
         for moved_row in rows
-        for types in _types(each, _values(panel, moved_panel), _values(row, moved_row))
+        for types in _types(each, _values(panel, kept), _values(row, moved_row))
+        if not kept or kept.dtype in (UINT4, types[0])  # The type of a copy decides its offset.
     ]
     best = min(found, key=cycles, default=None)
     plain = _PLAIN_OPERATIONS * terms * panel.dtype.bytes / target.vector_bytes
@@ -78,13 +82,8 @@ def _with_offsets(stage: Definition, factor: Expr) -> Iterator[Part]:
             yield part
 
 
-def _values(factor: Expr, moved: Part | None) -> Interval:
-    lo, hi = BY_DEFINITION.interval(factor)
-    if moved is None:
-        return Interval(lo, hi)
-    return Interval(
-        min(lo + moved.offset, 0), max(hi + moved.offset, 0)
-    )  # A copy is padded with 0.
+def _values(factor: Expr, stored: Part | None) -> Interval:
+    return stored.stored_range if stored else BY_DEFINITION.interval(factor)
 
 
 def _types_of(instruction: Instruction) -> tuple[DType, DType]:

@@ -124,12 +124,15 @@ class Operands:
         if len(self.panels) != 1 or len(self.rows) != 1:
             return None
         (panel,), (row,) = self._sides
-        if not self.whole(panel) or not self.whole(row):
+        if not (whole := self.whole(panel)) or not self.whole(row):
             return None
         terms = math.prod(axis.extent for axis in self.stage.reduce_axes)
-        moves_rows = self.is_constant(panel) and terms >= _TERMS_TO_MOVE_ROWS
+        # A panel that slides, as x[j + k] does, is read where it lies, so it can get no offset.
+        movable = [panel] if self.column in whole.axes else []
+        if self.is_constant(panel) and terms >= _TERMS_TO_MOVE_ROWS:
+            movable.append(row)
         stored, target = self.narrowest(panel), self.context.target
-        return choose_dot_product(self.stage, panel, row, stored, moves_rows, target)
+        return choose_dot_product(self.stage, panel, row, stored, movable, target)
 
     @cached_property
     def stored(self) -> dict[Expr, list[Part]]:

@@ -26,6 +26,7 @@ from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
+from tensorsched.schedule.custom_instruction import operands_in
 from tensorsched.schedule.operands import UINT4, Part, find_part, tensors_of
 from tensorsched.sketch.block_sums import has_narrow_reads
 from tensorsched.sketch.blocking import choose_blocks
@@ -272,7 +273,8 @@ def _place_microkernel(
             blocks, last = loops.split(last, product.block)
             terms.append(blocks)
     rolled, unrolled = loops.split(last, unroll)
-    if instruction is None:
+    # The instruction was chosen before the operands were copied, which may have hidden a range.
+    if instruction is None or not operands_in(loops.context.definition(loops.number), instruction):
         loops.place_inner([*outer, *terms, rolled, unrolled, *own])
         _mark_tile(loops, [unrolled, *own])
         return

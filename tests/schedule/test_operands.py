@@ -48,6 +48,25 @@ def test_nibbles_share_a_word(word, dtype):
     assert_right(x)
 
 
+def test_a_guarded_read_does_not_spill_into_other_nibbles():
+    Q, k = ts.placeholder((5, 16), "uint8", name="Q"), ts.reduce_axis(16, name="k")
+    M = ts.compute(Q.shape, lambda *i: (Q[i] & 15) + 1, name="M")
+    C = ts.compute(5, lambda j: ts.sum(ts.where(k > 0, M[j, k - 1], 99), k), name="C")
+    x = scheduled([Q], C)
+    x.s.cache_operand(C, M, dtype="uint4", layout=lambda j, k: (j, k // 8, k % 8))
+    assert_right(x)
+
+
+def test_a_part_may_have_values_beyond_its_stack_of_constants():
+    n, k = ts.size("n"), ts.reduce_axis(4)
+    A, W = ts.placeholder((n, 4)), ts.constant(np.full((3, 4), 2, "float32"))
+    C = ts.compute(n, lambda i: ts.sum(A[i, k] * ts.where(n < 3, W[n, k], 1), k))
+    s = ts.Schedule(C)
+    s.cache_operand(C, W)
+    kernel = ts.build([A], C, schedule=s)
+    assert [kernel(np.ones((rows, 4), "float32"))[0] for rows in (2, 3, 9)] == [8, 4, 4]
+
+
 def test_an_offset_is_taken_out_after_the_sum():
     x = signed_product()
     x.s.cache_operand(x.C, x.A, dtype=np.uint8)

@@ -164,3 +164,38 @@ def test_one_tensor_may_be_both_operands():
     gram = ts.ops.einsum("ik,jk->ij", a, a, out_dtype="int32")
     assert instructions(gram, "cascadelake") == ["vpdpbusd.uint8.int8"]
     assert_right([a], gram)
+
+
+@pytest.mark.parametrize("mask", [1, 3, 5])
+def test_weights_of_under_four_bits_keep_an_exact_instruction(mask):
+    inputs, output = product(3, "uint8", lambda j, k: nibble(j, k) & mask)
+    assert instructions(output, "haswell") == ["pmaddubsw_x8.uint8.int8"]
+    assert_right(inputs, output)
+
+
+def test_a_signed_convolution_with_its_channels_first():
+    x, w = ts.placeholder((16, 34), "int8"), ts.constant(BYTES[:4, :48].reshape(4, 16, 3))
+    c, r = ts.reduce_axis(16), ts.reduce_axis(3)
+
+    def element(o, i):
+        weight = (w[o, c, r] & 127).astype("int32") - 64
+        return ts.sum(x[c, i + r].astype("int32") * weight, axis=[c, r])
+
+    output = ts.compute((4, 32), element)
+    assert instructions(output, "haswell") != ["pmaddubsw.uint8.int8"]
+    assert_right([x], output)
+
+
+def test_an_offset_must_be_the_one_that_the_type_of_its_operand_gives():
+    w = ts.placeholder((N, K), "uint8")
+    inputs, output = product(8, "int8", lambda j, k: (w[j, k] & 63) + 100)
+    assert instructions(output, "haswell") == ["pmaddwd.int16.int16"]
+    assert_right([*inputs, w], output)
+
+
+def test_weights_whose_range_depends_on_a_size():
+    rows = ts.size("rows", typical=8)
+    inputs, output = product(rows, "uint8", lambda j, k: (nibble(j, k) & 3) + rows.astype("int32"))
+    kernel, reference = ts.build(inputs, output, log=False), ts.evaluate(inputs, output)
+    for x in BYTES[:1], BYTES:
+        np.testing.assert_array_equal(kernel(x), reference(x))
