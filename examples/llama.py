@@ -72,9 +72,10 @@ QUANTIZERS = {each.__name__: ts.jit(each, dynamic=ANY_ROWS) for each in (f16, q8
 
 
 class Matrices:
-    """One matrix for each layer, with a row for each output."""
+    """One matrix for each layer, with a row for each output, and perhaps a bias."""
 
-    def __init__(self, weights: Array, kind: str) -> None:
+    def __init__(self, weights: Array, kind: str, bias: Array = None) -> None:
+        self.bias = None if bias is None else widened(bias)
         kind = "f16" if weights.shape[-1] % BLOCK else kind
         row = 256 if kind == "q6_k" else math.gcd(weights.shape[-1], BLOCK)
         values, self.scales = QUANTIZERS[kind](weights.reshape(-1, row))
@@ -83,6 +84,10 @@ class Matrices:
             self.scales = self.scales.reshape(*weights.shape[:-1], -1)
             self.scales = self.scales if kind == "q6_k" else self.scales.astype(np.float16)
             self.values = values.reshape(*self.scales.shape, -1)
+
+    def __call__(self, x: Array, layer: int) -> Array:
+        y = self.times(x, layer)
+        return y if self.bias is None else y + self.bias[layer]
 
     def times(self, x: Array, layer: int = 0) -> Array:
         if self.scales is None:
@@ -123,7 +128,9 @@ class Decoder:
         self.groups = config.get("num_key_value_heads") or self.heads
         self.width = config.get("head_dim") or config["hidden_size"] // self.heads
         self.frequencies = rotary_frequencies(config, self.width)
-        self.window = config.get("use_sliding_window", True) and config.get("sliding_window")
+        window = config.get("use_sliding_window", True) and config.get("sliding_window")
+        sees_all = np.arange(self.depth) < config.get("max_window_layers", 0)
+        self.windows = np.where(sees_all, 2**31, window) if window else None
 
         def stacked(name: str, *parts: str) -> Array:
             """A tensor of every layer. Several `parts` are joined, so that one product does all."""
@@ -131,14 +138,15 @@ class Decoder:
             whole = np.concatenate([tensors[x.format(p)] for x in names for p in parts or [""]])
             return whole.reshape(self.depth, -1, *whole.shape[1:])
 
+        def linear(name: str, *parts: str) -> Matrices:
+            has_bias = f"model.layers.0.{name}_proj.bias".format(*parts) in tensors
+            bias = stacked(f"{name}_proj.bias", *parts) if has_bias else None
+            return Matrices(stacked(f"{name}_proj.weight", *parts), kind, bias)
+
         self.attention_norm = widened(stacked("input_layernorm.weight"))
-        self.query_key_value = Matrices(stacked("self_attn.{}_proj.weight", *"qkv"), kind)
-        has_bias = "model.layers.0.self_attn.q_proj.bias" in tensors
-        self.bias = widened(stacked("self_attn.{}_proj.bias", *"qkv")) if has_bias else None
-        self.output = Matrices(stacked("self_attn.o_proj.weight"), kind)
+        self.query_key_value, self.output = linear("self_attn.{}", *"qkv"), linear("self_attn.o")
         self.mlp_norm = widened(stacked("post_attention_layernorm.weight"))
-        self.gate_up = Matrices(stacked("mlp.{}_proj.weight", "gate", "up"), kind)
-        self.down = Matrices(stacked("mlp.down_proj.weight"), kind)
+        self.gate_up, self.down = linear("mlp.{}", "gate", "up"), linear("mlp.down")
         self.final_norm = widened(tensors["model.norm.weight"])
         # As in llama.cpp, the matrix that gives the logits keeps more than 4 bits.
         table, is_tied = tensors["model.embed_tokens.weight"], config.get("tie_word_embeddings")
@@ -159,11 +167,10 @@ class Decoder:
         angles = positions.astype(np.float32)[:, None, None] * self.frequencies
         cos, sin = np.cos(angles)[:, :, None], np.sin(angles)[:, :, None] * np.float32([[-1], [1]])
         age = positions[:, None] - np.arange(end)
-        is_seen = (age >= 0) & (age < self.window) if self.window else age >= 0
-        x = self.embedding.rows(ids)
+        is_past, x = age >= 0, self.embedding.rows(ids)
         for n in range(self.depth):
-            y = self.query_key_value.times(self.norm(x, self.attention_norm[n]), n)
-            y = (y if self.bias is None else y + self.bias[n]).reshape(count, -1, 2, half)
+            y = self.query_key_value(self.norm(x, self.attention_norm[n]), n)
+            y = y.reshape(count, -1, 2, half)
             turned = (y * cos + y[:, :, ::-1] * sin).reshape(count, -1, self.width)
             cache[n, 0, :, start:end] = turned[:, self.heads : -self.groups].swapaxes(0, 1)
             cache[n, 1, :, start:end] = (
@@ -171,13 +178,14 @@ class Decoder:
             )
             queries = turned[:, : self.heads].reshape(count, self.groups, -1, self.width)
             scores = np.einsum("tghd,gsd->ghts", queries, cache[n, 0, :, :end]) * self.width**-0.5
+            is_seen = is_past if self.windows is None else is_past & (age < self.windows[n])
             scores = np.where(is_seen, scores, -np.inf)
             weights = np.exp(scores - scores.max(-1, keepdims=True))
             mixed = np.einsum("ghts,gsd->ghtd", weights, cache[n, 1, :, :end])
             mixed = mixed / weights.sum(-1, keepdims=True)
-            x = x + self.output.times(mixed.transpose(2, 0, 1, 3).reshape(count, -1), n)
-            gate, up = np.split(self.gate_up.times(self.norm(x, self.mlp_norm[n]), n), 2, -1)
-            x = x + self.down.times(gate / (1 + np.exp(-gate)) * up, n)
+            x = x + self.output(mixed.transpose(2, 0, 1, 3).reshape(count, -1), n)
+            gate, up = np.split(self.gate_up(self.norm(x, self.mlp_norm[n]), n), 2, -1)
+            x = x + self.down(gate / (1 + np.exp(-gate)) * up, n)
         return self.norm(x, self.final_norm)
 
 
@@ -196,6 +204,8 @@ def read_checkpoint(name_or_folder: str) -> tuple[dict[str, Any], dict[str, Arra
     config = json.loads(fetch(name_or_folder, "config.json").read_bytes())
     if (family := config.get("model_type")) not in FAMILY:
         raise ValueError(f"{name_or_folder} is a {family} model. Use one of: {', '.join(FAMILY)}.")
+    if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
+        raise ValueError(f"{name_or_folder} must have float weights, and silu as its hidden_act.")
     try:
         files = [fetch(name_or_folder, "model.safetensors")]
     except FileNotFoundError:  # A large checkpoint comes in several files.

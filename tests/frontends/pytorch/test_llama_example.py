@@ -18,6 +18,7 @@ STRETCHED = {
     **{"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0},
     **{"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
 }
+LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 PROMPT = [3, 14, 15, 92, 65, 35, 89, 79, 32, 38, 46]
 
 
@@ -36,7 +37,8 @@ def checkpoint(folder, family, dtype, **options):
     ("family", "options"),
     [
         ("llama", {"rope_parameters": STRETCHED, "head_dim": 32}),
-        ("qwen2", {"tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {"tie_word_embeddings": True, "num_hidden_layers": 2, **LATER_WINDOWS}),
         ("mistral", {"sliding_window": 4, "num_hidden_layers": 2}),
     ],
 )
@@ -48,6 +50,12 @@ def test_the_logits_are_those_of_transformers(tmp_path, family, options):
     model = llama.Decoder(*llama.read_checkpoint(tmp_path), "f16")
     ours = model.head.times(model.hidden(np.array(PROMPT), 0, model.empty_cache(len(PROMPT))))
     np.testing.assert_allclose(ours, theirs, atol=0.02)
+
+
+def test_another_activation_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_act": "gelu"}')
+    with pytest.raises(ValueError, match="silu as its hidden_act"):
+        llama.load(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
