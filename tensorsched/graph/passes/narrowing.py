@@ -50,7 +50,7 @@ def narrow_weights(graph: Graph) -> Graph:
 
     def narrowed(stage: Definition) -> Sequence[Array] | None:
         is_product = bool(stage.reduction and factors_of(stage.reduction))
-        if known.issuperset(stage.inputs):
+        if known.issuperset(stage.inputs) and not stage.sizes:
             known.update(stage.outputs)
         if not is_product and not widens(stage):
             return None
@@ -75,7 +75,7 @@ def narrow_weights(graph: Graph) -> Graph:
             return make.cast(Read(half, weights[node].indices), node.dtype) if half else node
 
         result = changed(stage, rule) if weights else stage
-        if known.issuperset(stage.inputs):
+        if known.issuperset(stage.inputs) and not stage.sizes:
             known.update(result.outputs)
         return None if result is stage else result.outputs
 
