@@ -94,7 +94,9 @@ class Memory:
             if near and not (ragged and self._has_masked_moves(size, storing=False)):
                 pairs = zip(access.offsets, access.active, strict=True)
                 picks = [offset - min(live) if on else None for offset, on in pairs]
-                return shuffles.picked(code, start(min(live)), element, size, picks)
+                given = code, start(min(live)), element, size, picks
+                is_arm = self.target.arch == "aarch64"
+                return (shuffles.repeated(*given) if is_arm else None) or shuffles.picked(*given)
             is_whole = all(access.active) and access.everywhere is TRUE
             if is_whole and (ways := shuffles.runs_in(access.offsets)):
                 return shuffles.interleaved(code, start(0), element, size, access.offsets, ways)

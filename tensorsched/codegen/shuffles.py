@@ -31,14 +31,6 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
     span = 1 + max(pick for pick in picks if pick is not None)
     if span == 1:  # LLVM can abort on a vector of one element
         return code.splat(load(code, pointer, element, size, 0), len(picks))
-    repeats = len(picks) > span and [*picks] == [*range(span)] * (len(picks) // span)
-    if repeats and span * size in (2, 4):
-        # Each lane of a dot-product instruction gets the same few terms. That is one broadcast.
-        word = code.let(f"load i{span * size * 8}, {pointer}, align {size}", f"i{span * size * 8}")
-        words = code.splat(word, len(picks) // span)
-        return code.let(
-            f"bitcast {words} to {vector_type(element, len(picks))}", element, len(picks)
-        )
     width = min(len(picks), 1 << (span.bit_length() - 1))
     starts = [min(start, span - width) for start in range(0, span, width)]
     whole = joined(code, [load(code, pointer, element, size, width, start) for start in starts])
@@ -46,6 +38,22 @@ def picked(code: Code, pointer: Val, element: str, size: int, picks: Sequence[in
     chosen = [pick or 0 for pick in picks]
     order = [pick // width * width + pick - starts[pick // width] for pick in chosen]
     return whole if order == list(range(whole.lanes)) else code.shuffle(whole, None, order)
+
+
+def repeated(
+    code: Code, pointer: Val, element: str, size: int, picks: Sequence[int | None]
+) -> Val | None:
+    """As `picked`, by one broadcast, if the lanes repeat a few neighbouring elements.
+
+    That is the rows' operand of a dot-product instruction. Only Arm needs this form. For x86, LLVM
+    finds the broadcast by itself, and with AVX-512 it may never finish compiling this one.
+    """
+    span = len(set(picks))
+    count, word = len(picks) // span, f"i{span * size * 8}"
+    if span == 1 or count == 1 or span * size > 4 or [*picks] != [*range(span)] * count:
+        return None
+    words = code.splat(code.let(f"load {word}, {pointer}, align {size}", word), count)
+    return code.let(f"bitcast {words} to {vector_type(element, len(picks))}", element, len(picks))
 
 
 def interleaved(

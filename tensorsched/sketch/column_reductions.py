@@ -170,7 +170,7 @@ def split_columns(context: Context, number: int, columns: Columns, least: int) -
 
 
 def _reads_line_by_line(context: Context, stage: Definition, columns: Columns) -> bool:
-    """On a Zen 3, rows from memory arrive fastest if a tile takes one cache line of each in turn."""
+    """On a Zen 3, rows from memory arrive fastest if a tile takes one cache line of each."""
     target, is_light = context.target, costs.operations_per_term(stage) == 1
     is_huge = columns.matrix.buffer.bytes > target.l3_bytes
     return is_huge and is_light and target.vector_bytes < costs.CACHE_LINE
