@@ -18,7 +18,10 @@ def whole_type(array: Buffer) -> Interval:
 
 
 class StoredValues:
-    """`of_source` gives the interval of an integer tensor that no element-wise stage computes."""
+    """`of_source` gives the interval of an integer tensor that no map or reduction computes.
+
+    A reduction's total may be anything, but what its stage then does with it counts.
+    """
 
     def __init__(self, of_source: Callable[[Buffer], Interval] = whole_type) -> None:
         self._of_source = of_source
@@ -44,7 +47,7 @@ class StoredValues:
             stage = array.producer if isinstance(array, Array) else None
             if array in self._known:
                 pending.pop()
-            elif stage is None or not stage.is_map or array not in stage.outputs:
+            elif not stage or not (stage.is_map or stage.reduction) or array not in stage.outputs:
                 self._known[array] = self._of_source(array)
             elif needed := [x for x in stage.inputs if x.dtype.is_integer and x not in self._known]:
                 pending += needed

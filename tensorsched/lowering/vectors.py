@@ -31,7 +31,7 @@ from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Definition
 from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering.narrow_integers import narrow_integers
-from tensorsched.schedule.custom_instruction import runs_on, takes_short_groups
+from tensorsched.schedule.custom_instruction import operands_in, runs_on, takes_short_groups
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.target import Target
 
@@ -76,6 +76,8 @@ def fit_vectors(
         terms = extents[plan.order[-2]]
         is_short = takes_short_groups(instruction) and most(terms) < instruction.group
         fits = size <= instruction.lanes and (terms == instruction.group or is_short)
+        # A version is simplified for its sizes after it is scheduled, which may hide a range.
+        fits = fits and operands_in(plan.definition, instruction) is not None
         usable = fits and instruction.lanes > 1 and runs_on(instruction, target)
         lanes, instruction = (instruction.lanes, instruction) if usable else (lanes, None)
     kinds: dict[Loop, LoopKind] = {each: k for each, k in plan.kinds.items() if each is not loop}

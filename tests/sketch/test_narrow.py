@@ -193,9 +193,23 @@ def test_an_offset_must_be_the_one_that_the_type_of_its_operand_gives():
     assert_right([*inputs, w], output)
 
 
+@pytest.mark.long
 def test_weights_whose_range_depends_on_a_size():
     rows = ts.size("rows", typical=8)
     inputs, output = product(rows, "uint8", lambda j, k: (nibble(j, k) & 3) + rows.astype("int32"))
     kernel, reference = ts.build(inputs, output, log=False), ts.evaluate(inputs, output)
     for x in BYTES[:1], BYTES:
         np.testing.assert_array_equal(kernel(x), reference(x))
+
+
+@pytest.mark.long
+def test_a_range_survives_when_its_stage_merges_with_a_reduction():
+    rows = ts.size("rows")
+    x, r = ts.placeholder((rows, K), "uint8"), ts.reduce_axis(rows)
+    gram = ts.ops.einsum("ik,jk->ij", x, x, out_dtype="int32")
+    small = ts.compute(gram.shape, lambda *i: (gram[i] & 7).astype("uint8"))
+    output = ts.compute(
+        x.shape, lambda i, j: ts.sum(small[i, r].astype("int32") * x[r, j].astype("int32"), r)
+    )
+    kernel, reference = ts.build([x], output, log=False), ts.evaluate([x], output)
+    np.testing.assert_array_equal(kernel(BYTES[:9]), reference(BYTES[:9]))
