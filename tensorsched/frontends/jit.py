@@ -259,7 +259,7 @@ def _positional_names(function: Function, **options: Sequence[str]) -> list[str]
 
 def checked_dynamic(dynamic: object) -> bool | None:
     if dynamic is not None and not isinstance(dynamic, bool):
-        raise Error(f"dynamic is {dynamic!r}. Give True, False or None.")
+        raise Error(f"dynamic is {dynamic!r}. Give True, False or None, or to ts.jit a dict.")
     return dynamic
 
 
