@@ -205,7 +205,7 @@ def test_a_model_that_is_exported_for_ranges_runs_at_any_size_in_them(command, e
         ("run encoder.onnx ids.npy -o absent/out.npz", 1, "no folder 'absent'"),
         ("run encoder.onnx ids.npy --log absent.jsonl", 1, "no tuning log at"),
         ("run encoder.onnx ids.npy --set batch=1", 2, "takes --dim and --input"),
-        ("run encoder.onnx ids.npy --no-pass fuse", 2, "one of: constant_folding"),
+        ("run encoder.onnx ids.npy --no-pass fuse", 2, "constant_folding, simplify"),
         ("run encoder.onnx ids.npy --pass layout --no-pass layout", 2, "--no-pass too"),
         ("show encoder.onnx ids.npy --as python", 2, "a model is shown as: kernels"),
         ("tune encoder.onnx ids.npy --trials 5", 2, "tuned for --seconds"),
