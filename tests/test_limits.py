@@ -63,6 +63,7 @@ def test_a_declaration_past_a_limit_is_refused(declare):
         declare()
 
 
+@pytest.mark.long
 def test_the_most_stages_are_taken_and_one_more_is_refused():
     *_, last, past = chain(limits.STAGES + 1)
     assert_array_equal(ts.evaluate(A, last)(X), X + limits.STAGES)
@@ -136,6 +137,7 @@ def test_the_most_loops_in_one_stage():
     assert_gives(X.sum(), y, schedule=s)
 
 
+@pytest.mark.long
 def test_a_long_chain_of_stages():
     assert_gives(X + DEEP, chain(DEEP)[-1])
 
@@ -154,6 +156,7 @@ def test_many_inputs():
     assert_gives(300 * X, y, inputs, [X] * 300)
 
 
+@pytest.mark.long
 def test_the_deepest_expression():
     depth = limits.EXPRESSION_DEPTH - 3
     deep = repeated(lambda v: v + 1, depth, A[K])

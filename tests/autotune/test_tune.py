@@ -87,6 +87,7 @@ def test_the_winner_is_right_and_is_what_build_then_finds(log):
     assert {record.status for record in records.read(log)} == {"ok"}
 
 
+@pytest.mark.long
 def test_candidates_that_hang_crash_or_are_fast_and_wrong(log, monkeypatch):
     planted = "import tests.autotune.faults as f; f.plant(); from autotune.measure.worker"
     bootstrap = process.BOOTSTRAP.replace("from autotune.measure.worker", planted)
@@ -111,6 +112,7 @@ def test_candidates_that_hang_crash_or_are_fast_and_wrong(log, monkeypatch):
     assert (ts.build(*add_one(), log=log)(np.zeros(4096, "float32")) == 1).all()
 
 
+@pytest.mark.long
 def test_killed_workers_are_replaced(log):
     others = set(children_of(os.getpid()))
 
@@ -124,6 +126,7 @@ def test_killed_workers_are_replaced(log):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.long
 def test_an_interrupted_run_leaves_its_records_and_nothing_else(ending, log, tmp_path):
     """The first run is `python -c`, and the second a script with no `__main__` guard."""
     handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
@@ -151,6 +154,7 @@ def test_an_interrupted_run_leaves_its_records_and_nothing_else(ending, log, tmp
     assert len({record.steps for record in trials_in(log)}) == len(kept) + 2
 
 
+@pytest.mark.long
 def test_two_tuners_share_a_log_that_was_cut_short(log):
     log.write_text('{"record":1,"status":"o')
     tuners = [subprocess.Popen([sys.executable, "-c", SCRIPT, "2", log]) for _ in range(2)]

@@ -159,6 +159,7 @@ def test_no_extent_wraps_around_or_traps(tmp_path, extent, sizes, status):
 
 
 @pytest.mark.parametrize("target", ["cpu", BASELINE[OTHER]])
+@pytest.mark.long
 def test_one_encoder_serves_every_batch_and_length(tmp_path, target):
     encode = examples.encoder()
     tokens = ts.placeholder((ts.size("batch"), ts.size("length", most=64)), "int64")
@@ -172,6 +173,7 @@ def test_one_encoder_serves_every_batch_and_length(tmp_path, target):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
+@pytest.mark.long
 def test_the_manuals_program_embeds_sentences_of_any_length(tmp_path):
     encode, (_, source) = examples.encoder(), blocks_of_the_manual("c")
     tokens = ts.placeholder((ts.size("batch"), ts.size("length", most=64)), "int64")

@@ -18,11 +18,13 @@ def test_programs_with_hard_values_and_state_agree_with_numpy(first):
     assert sum(hard_programs.check(seed) for seed in range(first, first + 20)) > 100
 
 
+@pytest.mark.long
 def test_programs_that_write_agree_with_numpy():
     for seed in range(20):
         write_programs.check(seed)
 
 
+@pytest.mark.long
 def test_programs_with_loops_and_branches_agree_with_numpy():
     assert [*map(control_programs.check, range(10))].count("agreed") >= 8
 

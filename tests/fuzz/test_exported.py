@@ -11,6 +11,7 @@ from tests.fuzz.campaign import counts_of, run_case, summary, worker
 CASES = 25
 
 
+@pytest.mark.long
 def test_exported_cases_agree_with_the_reference():
     for arch in (HOST, OTHER):
         compiler(arch), emulator(arch)

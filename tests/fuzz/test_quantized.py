@@ -8,11 +8,11 @@ from tests.fuzz.campaign import counts_of, run_case, worker
 from tests.fuzz.cases import QUANTIZED_KINDS
 
 
-@pytest.mark.parametrize("cases", [range(12), pytest.param(range(12, 70), marks=pytest.mark.long)])
-def test_quantized_products_agree_with_the_reference(cases):
+@pytest.mark.long
+def test_quantized_products_agree_with_the_reference():
     tally = Counter()
     try:
-        for number in cases:
+        for number in range(70):
             counts, failure = run_case("quantized", QUANTIZED_KINDS, 25, True, number)
             if failure:
                 pytest.fail(failure, pytrace=False)

@@ -85,6 +85,7 @@ def test_bad_arguments():
         autotune.profile(layers, X)
 
 
+@pytest.mark.long
 def test_finalists_meet_again_in_the_model(tmp_path, monkeypatch):
     def counted(computation, cases, budget, **options):
         """A busy machine would leave a run of some seconds with no rival for the default."""

@@ -74,6 +74,7 @@ def test_probes_keep_to_what_the_trace_assumed():
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.long
 def test_a_function_that_generalises_finds_the_records(tmp_path, tune_briefly, traces, dynamic):
     log = tmp_path / "model.jsonl"
     autotune.tune_model(ts.jit(layers), TOKENS, log=log)

@@ -21,6 +21,7 @@ def test_it_starts_from_the_defaults_repeats_nothing_and_finds_the_best(simulate
     assert (last.trials, last.best_seconds, last.default_seconds) == (60, 0.001, 0.004)
 
 
+@pytest.mark.long
 def test_the_model_needs_fewer_trials_than_chance(simulate):
     def total(sampler):
         runs = [simulate(trials=60, log=False, seed=n, sampler=sampler(n)) for n in range(3)]

@@ -183,6 +183,7 @@ def test_a_function_does_what_it_does_in_python(name):
     assert_agrees(*CASES[name])
 
 
+@pytest.mark.long
 def test_one_compilation_serves_every_length_from_data():
     def split(x):
         high = x[x > 0]

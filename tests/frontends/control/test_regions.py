@@ -60,6 +60,7 @@ def test_the_graph_does_not_grow_with_the_trips():
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.long
 def test_threads_share_only_trips_that_keep_to_their_own_rows():
     def rows(a, out, last):
         for i in range(len(a) - 1, 0, -2):
