@@ -1,8 +1,11 @@
 import shutil
 
+import pytest
+
 from tests.codegen import diff
 
 
+@pytest.mark.long
 def test_a_planted_change_is_found_in_the_cases_that_it_touches(tmp_path, capsys):
     for package in ("tensorsched", "benchmarks", "tests"):
         shutil.copytree(diff.ROOT / package, tmp_path / package)

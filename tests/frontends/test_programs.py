@@ -14,6 +14,7 @@ def test_random_programs_agree_with_numpy(first):
 
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.long
 def test_programs_with_hard_values_and_state_agree_with_numpy(first):
     assert sum(hard_programs.check(seed) for seed in range(first, first + 20)) > 100
 

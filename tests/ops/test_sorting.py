@@ -87,6 +87,7 @@ def test_a_compiled_network():
     assert_sorted(ts.build([given], sorts(given), checked=True)(x), x)
 
 
+@pytest.mark.long
 def test_one_compiled_kernel_sorts_every_length():
     given = ts.placeholder((2, N), "int8")
     order = ops.argsort(given)

@@ -40,6 +40,7 @@ def test_a_profile_as_a_table_and_a_trace(tmp_path):
     assert spans[1]["ts"] == pytest.approx(spans[0]["dur"])
 
 
+@pytest.mark.long
 def test_the_model_uses_what_tuning_found(tmp_path, monkeypatch):
     model, log = ts.jit(layers, log=False), tmp_path / "model.jsonl"
     model(X)

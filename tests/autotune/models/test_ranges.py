@@ -86,6 +86,7 @@ def test_a_function_that_generalises_finds_the_records(tmp_path, tune_briefly, t
     assert traces[-1] is not None
 
 
+@pytest.mark.long
 def test_a_kernel_whose_inputs_do_not_show_its_sizes(tmp_path, tune_briefly):
     def triangular(x):
         return x + ts.scan(x.shape, lambda total, i: total + i, init=np.int64(0))

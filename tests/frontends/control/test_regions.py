@@ -80,6 +80,7 @@ def test_threads_share_only_trips_that_keep_to_their_own_rows():
         jitted(a, np.ones((203, 300)), 0)
 
 
+@pytest.mark.long
 def test_a_long_loop_on_constants_is_compiled():
     def diffuse(scale):
         u = np.zeros(50)
@@ -129,6 +130,7 @@ def test_a_nan_is_traced_into_a_loop():
         ts.jit(roots, debug=True)(abs(X))
 
 
+@pytest.mark.long
 def test_the_kernels_of_a_loop_can_be_profiled_and_tuned(tmp_path):
     def power(a, x):
         while np.abs(x).max() < 1e9:
