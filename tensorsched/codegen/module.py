@@ -28,7 +28,8 @@ In place of an output whose shape comes from data, it gives a descriptor of i64:
 `malloc` that the caller must free, the address of the elements within that, and then the extents.
 
 For a GPU the code is PTX, or for its simulator an object, and `launches` tells what to start. Each
-kernel takes a pointer for each of its `slots`, aligned to 16 bytes, and then one to the fault word.
+kernel takes a pointer for each of its `slots`, aligned to 16 bytes, then one to the fault word,
+and then each of its `maps` by value: the 128 bytes, aligned to 64, of `cuTensorMapEncodeTiled`.
 """
 
 import math
@@ -77,6 +78,20 @@ class Site(NamedTuple):
     width: int
 
 
+class TensorMap(NamedTuple):
+    """How Hopper's bulk copies see a tensor. Each tuple starts with the contiguous axis.
+
+    A copy moves one `box` of unsigned elements, with zeros for those outside `shape`.
+    """
+
+    tensor: int  # A position among the launch's slots.
+    element_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes, for each axis but the contiguous one.
+    box: tuple[int, ...]
+    swizzle_bytes: int  # 0, 32, 64 or 128.
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel on a GPU, for the stage `name`. `slots` index the module's `tensors`."""
@@ -89,6 +104,7 @@ class Launch:
     slots: tuple[int, ...]
     own: tuple[Parameter, ...]
     sites: tuple[Site, ...]
+    maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,16 @@ from typing import Any
 import llvmlite
 
 from tensorsched import limits, settings
-from tensorsched.codegen.module import Call, Calls, Launch, Launches, Module, Parameter, Site
+from tensorsched.codegen.module import (
+    Call,
+    Calls,
+    Launch,
+    Launches,
+    Module,
+    Parameter,
+    Site,
+    TensorMap,
+)
 from tensorsched.language.arguments import SizeSource
 
 _FORMAT = 1
@@ -188,6 +197,10 @@ def _parameters(listed: list[dict[str, Any]]) -> tuple[Parameter, ...]:
 def _launch(fields: dict[str, Any]) -> Launch:
     fields["slots"], fields["own"] = tuple(fields["slots"]), _parameters(fields["own"])
     fields["sites"] = tuple(Site(*each) for each in fields["sites"])
+    fields["maps"] = tuple(
+        TensorMap(*(tuple(x) if isinstance(x, list) else x for x in each))
+        for each in fields["maps"]
+    )
     return Launch(**fields)
 
 
