@@ -105,6 +105,7 @@ class Launch:
     own: tuple[Parameter, ...]
     sites: tuple[Site, ...]
     maps: tuple[TensorMap, ...] = ()
+    is_update: bool = False  # It writes into part of a tensor that an earlier launch has filled.
 
 
 @dataclass(frozen=True)

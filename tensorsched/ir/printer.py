@@ -148,6 +148,7 @@ def format_stmt(stmt: Stmt, indent: str = "") -> list[str]:
         return lines
     if isinstance(stmt, Store):
         count, note = len(stmt.places), "  # streaming" * stmt.streaming
+        note += f"  # atomic {stmt.atomic}" * bool(stmt.atomic)
         return [*lines, f"{indent}{', '.join(texts[:count])} = {', '.join(texts[count:])}{note}"]
     return [*lines, f"{indent}{'report' if isinstance(stmt, Report) else 'prefetch'}({texts[0]})"]
 

@@ -73,6 +73,7 @@ class Store:
     places: tuple[Read, ...]
     values: tuple[Expr, ...]
     streaming: bool = False  # Whether to bypass the caches, where the hardware can.
+    atomic: str = ""  # On a GPU, the operator that combines each value with what its place holds.
 
 
 # A fault has the offending index in this many low bits, and its own number above them.
@@ -215,7 +216,7 @@ def remake(stmt: Stmt, exprs: Sequence[Expr], parts: Sequence[Stmt]) -> Stmt:
         places = tuple([place for place in exprs[:count] if isinstance(place, Read)])
         if all(place.mask is FALSE for place in places) or places == tuple(exprs[count:]):
             return NOTHING
-        return Store(places, tuple(exprs[count:]), stmt.streaming)
+        return Store(places, tuple(exprs[count:]), stmt.streaming, stmt.atomic)
     if isinstance(stmt, For):
         return loop(stmt.var, exprs[0], exprs[1], stmt.kind, parts[0])
     if isinstance(stmt, If):

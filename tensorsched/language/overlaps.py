@@ -6,6 +6,7 @@ from tensorsched.ir import index
 from tensorsched.ir.expr import Buffer, Expr, Read, Var
 from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.reductions import monoid_of
 
 
 def is_in_step(read: Read, stage: Definition) -> bool:
@@ -33,6 +34,13 @@ def colliding_axes(stage: Definition) -> list[Var]:
     assert stage.update is not None
     apart = {var for position in stage.update.target for var in _told_apart_by(position)}
     return [axis for axis in stage.axes if axis.hi and axis not in apart]
+
+
+def atomic_operator(stage: Definition) -> str:
+    """The operator by which a GPU's threads can combine an update's values at once, or ""."""
+    monoid, dtype = stage.update and stage.update.monoid, stage.outputs[0].dtype
+    known = ("add", "max", "min") if dtype.bytes >= 4 else ()
+    return next((name for name in known if monoid is monoid_of(name, dtype)), "")
 
 
 def _told_apart_by(position: Expr) -> list[Var]:

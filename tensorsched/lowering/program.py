@@ -1,6 +1,6 @@
 """Lowers a whole schedule to nests, and decides which of them run once, before any call."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -28,7 +28,6 @@ def nest_for(
 ) -> tuple[Mapping[int, Geometry], Stmt]:
     """A root stage and all that is attached to it: their geometries, and their loops."""
     if target.gpu:
-        refuse_updates([state.plans[root].definition])
         # A build for a CPU does not pay for importing this.
         from tensorsched.lowering.gpu.kernel import fit_to_gpu, kernel_for
 
@@ -49,15 +48,6 @@ def nest_for(
         geometries_of,
     )
     return geometries, body
-
-
-def refuse_updates(stages: Iterable[Definition]) -> None:
-    for stage in stages:
-        if stage.update:
-            raise ScheduleError(
-                f"{quote(stage.name)} is an update, which ts.build cannot put on a GPU. Build it "
-                "for a CPU, or call it under ts.jit, which turns it into a gather."
-            )
 
 
 def program_for(

@@ -10,6 +10,7 @@ from tensorsched.ir.stmt import NOTHING, Stmt, Store, block, when
 from tensorsched.ir.walk import substitute
 from tensorsched.language.definition import combine
 from tensorsched.language.kinds import Map, Reduction, Scan, Update
+from tensorsched.language.overlaps import atomic_operator
 from tensorsched.lowering.loops import LoopBuilder
 from tensorsched.lowering.nest import NestLayout
 from tensorsched.lowering.reductions import accumulate, reduction_loops
@@ -59,9 +60,11 @@ class StageBuilder(LoopBuilder):
         exprs = mask, *self.definition.results, *update.target
         faults, (mask, value, *target) = self.lowered(exprs, guard)
         inside = make.all_of([guard, self.nest.element(output, target).mask])
-        if update.monoid:
+        is_contested = not self.plan.sequential.isdisjoint(self.plan.bound)
+        atomic = atomic_operator(self.definition) if is_contested else ""
+        if update.monoid and not atomic:
             old = self.nest.element(output, target, inside if self.masks_unused_accesses else None)
             (value,) = combine(update.monoid, [old], [value])
         place = Read(output, tuple(target), make.op("and", inside, mask))
-        body = block([faults, Store((place,), (value,))])
+        body = block([faults, Store((place,), (value,), atomic=atomic)])
         return self.scheduled_loops(self.plan.order, body, guard)

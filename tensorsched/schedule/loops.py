@@ -7,8 +7,9 @@ from itertools import pairwise
 from tensorsched.errors import ScheduleError
 from tensorsched.ir.extents import most
 from tensorsched.ir.printer import quote
-from tensorsched.ir.stmt import LoopKind
+from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES, LoopKind
 from tensorsched.language.definition import Array
+from tensorsched.language.overlaps import atomic_operator
 from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.display import element_of
 from tensorsched.schedule.legality import refusal
@@ -84,7 +85,8 @@ def mark(state: State, loop: Loop, kind: LoopKind) -> None:
     if plan.kinds.get(loop, kind) != kind:
         problem = f"{what}: it is {plan.kind(loop)} already."
         raise refusal(state, loop, problem, "Split it first, and mark each part.")
-    if kind != "unrolled" and loop in plan.sequential:
+    is_atomic = kind in (*BLOCK_INDICES, *THREAD_INDICES) and atomic_operator(plan.definition)
+    if kind != "unrolled" and loop in plan.sequential and not is_atomic:
         why, mend = "each step of a scan needs the one before", "Use a loop over another axis."
         if update := plan.definition.update:
             why = "two of its iterations may write the same element"

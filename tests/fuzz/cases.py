@@ -27,8 +27,11 @@ SIZED_KINDS = {"sized": 3, "sized-sketch": 1}
 UPDATE_KINDS = {"updates": 3, "updates-sketch": 1}
 QUANTIZED_KINDS = {"quantized": 1, "quantized-sketch": 2}
 ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10, "avx512": 10} | SIZED_KINDS
-ALL_KINDS |= UPDATE_KINDS | QUANTIZED_KINDS
+GPU_UPDATE_KINDS = {"gpu-updates": 1, "gpu-updates-sketch": 1}
+ALL_KINDS |= UPDATE_KINDS | QUANTIZED_KINDS | GPU_UPDATE_KINDS
 SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch", "updates-sketch", "quantized-sketch")
+SKETCHED += ("gpu-updates-sketch",)
+_ON_GPU = GPU_KINDS | GPU_UPDATE_KINDS
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
 GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
 # An export is called from C: mostly for the other architecture, and then under qemu.
@@ -56,7 +59,7 @@ def make_case(dice, kind, percent_optimized=100):
     `UPDATE_KINDS` have updates, and a third of them sizes too. So do the `QUANTIZED_KINDS`,
     which are products of narrow operands.
     """
-    script, tried, targets = Script(dice), [], GPU_TARGETS if kind in GPU_KINDS else TARGETS
+    script, tried, targets = Script(dice), [], GPU_TARGETS if kind in _ON_GPU else TARGETS
     if way := kind if kind in _OWN_TARGETS else None:
         kinds = {x: KINDS[x] for x in KINDS if x != "huge"} | QUANTIZED_KINDS
         kind = dice.weighted(kinds | SIZED_KINDS if way == "exported" else kinds)
@@ -74,7 +77,7 @@ def _write(script, kind, target, optimized, way, tried):
     script.scale = {"sketch": dice.pick((1, 8)), "huge": 2000, "bound": 0.2}.get(kind, 1)
     has_sizes = kind in SIZED_KINDS or (kind in UPDATE_KINDS | QUANTIZED_KINDS and dice.chance(33))
     sizes = sized.declare_sizes(script) if has_sizes else []
-    if kind in UPDATE_KINDS:
+    if kind in UPDATE_KINDS | GPU_UPDATE_KINDS:
         exact = updates.random_program(script, sizes)
     elif kind in QUANTIZED_KINDS:
         exact = quantized.product(script, sizes)
@@ -90,23 +93,21 @@ def _write(script, kind, target, optimized, way, tried):
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
     if kind in SKETCHED:
         tried.append(("sketch point", True))
-        keeps_target = kind in GPU_KINDS or way == "avx512" or (way and kind in QUANTIZED_KINDS)
+        keeps_target = kind in _ON_GPU or way == "avx512" or (way and kind in QUANTIZED_KINDS)
         meant = target if keeps_target else dice.pick((target, target, *TARGETS))
         divisor = 1 if kind == "huge" else dice.pick((1, 8, 64))
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
         script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
     else:
-        (BoundSteps if kind in GPU_KINDS else Steps)(
-            script, resolve_target(target), tried
-        ).schedule()
+        (BoundSteps if kind in _ON_GPU else Steps)(script, resolve_target(target), tried).schedule()
     if kind == "huge":
         inputs = ", ".join(each.name for each in script.inputs)
         script.lines.append(f"ts.lower([{inputs}], outputs, schedule=s, {target=})")
         return
     inputs = ", ".join(f"({each.name}, {each.bound})" for each in script.inputs)
     checked, seed = (
-        dice.chance(5 if kind == "small" else 20) and kind not in GPU_KINDS,
+        dice.chance(5 if kind == "small" else 20) and kind not in _ON_GPU,
         dice.below(256),
     )
     options = f"{target=}, {checked=}, {optimized=}, {seed=}, {exact=}"

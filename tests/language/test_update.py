@@ -93,9 +93,9 @@ def test_partial_results_let_threads_share_a_histogram():
     assert_array_equal(found, np.bincount(at) + 1)
 
 
-def test_a_kernel_for_a_gpu_says_that_it_cannot():
-    with pytest.raises(ts.Error, match="update"):
-        ts.build(*scatter(), target="cuda-sim")
+def test_the_last_write_wins_on_a_gpu():
+    kernel, at = ts.build(*scatter(), target="cuda-sim"), np.int32([2, 0, 2, 2, 0])
+    assert_array_equal(kernel(np.ones(4, "f4"), at, np.arange(5, dtype="f4")), [4, 1, 3, 1])
 
 
 @pytest.mark.parametrize("factored", [0, 1])

@@ -107,6 +107,7 @@ class _KernelWriter(Writer):
             slots=(),
             own=parameters_of([*shared, *private]),
             sites=tuple(self.memory.sites or ()),
+            is_update=nest.is_update,
         )
 
     def run(self, statements: Sequence[Stmt]) -> None:
@@ -127,7 +128,9 @@ class _KernelWriter(Writer):
         waiting: dict[Read, Val] = {}
         with values.straight_run(written):
             for stmt in statements:
-                if isinstance(stmt, Store):
+                if isinstance(stmt, Store) and stmt.atomic:
+                    memory.combine(stmt.atomic, stmt.places[0], values(stmt.values[0]))
+                elif isinstance(stmt, Store):
                     self._store(stmt, copies, runs, waiting)
                 elif isinstance(stmt, Report):
                     word = self.code.freeze(values(stmt.fault))

@@ -140,6 +140,18 @@ class ThreadMemory:
             self.hook("write", place, address, len(run))
             code.do(f"store {whole}, {address}, align {len(run) * place.dtype.bytes}")
 
+    def combine(self, operator: str, place: Read, value: Val) -> None:
+        """An atomic "add", "max" or "min" into global memory."""
+        if place.dtype.is_float:  # These two let a NaN win, as our own operators do.
+            operator = {"max": "fmaximum", "min": "fminimum", "add": "fadd"}[operator]
+        elif operator != "add" and not place.dtype.lowest:
+            operator = f"u{operator}"
+        address = self.address(place)
+        with self.code.only_if(None if place.mask is TRUE else self.values(place.mask)):
+            self.hook("atomic", place, address, 1)
+            change = f'atomicrmw {operator} {address}, {value} syncscope("device") monotonic'
+            self.code.let(change, value.element)
+
     def async_copies(self, stores: Iterable[tuple[Read, Expr]]) -> dict[Read, list[Row]]:
         """The stores that `cp.async` can do, which copy from global memory and pad with zeros."""
         rows: list[Row] = []

@@ -42,6 +42,9 @@ def fit_to_gpu(
 ) -> tuple[Plan, Mapping[Loop, int]]:
     """Drops the steps that only a CPU has, and splits loops to fit vectors or tensor cores."""
     plan = replace(plan, lookaheads=(), streaming=False)
+    if plan.definition.update:  # The emitter reorders unrolled stores, and these may collide.
+        kept = {x: k for x, k in plan.kinds.items() if k != "unrolled" or x not in plan.sequential}
+        plan = replace(plan, kinds=kept)
     if plan.is_shared:  # Other threads may still be reading what a sliding window overwrites.
         plan = replace(plan, stored_at=None)
     if plan.uses_tensor_cores:

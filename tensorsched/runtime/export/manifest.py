@@ -160,6 +160,7 @@ def _launch_fields(launch: Launch) -> _Fields:
         "slots": launch.slots,
         "own": _listed(launch.own),
         "sites": [(site.kind, site.space, site.tensor, site.width) for site in launch.sites],
+        **({"is_update": True} if launch.is_update else {}),
     }
 
 
@@ -169,6 +170,7 @@ def _launch(fields: _Fields) -> Launch:
         slots=tuple(fields["slots"]),
         own=_parameters(fields["own"]),
         sites=tuple(Site(*each) for each in fields["sites"]),
+        is_update=fields.get("is_update") is True,
     )
 
 

@@ -59,6 +59,8 @@ class Simulator:
                 native.width, native.is_shared = site.width, site.space == "shared"
                 native.element_bits = ELEMENT_TYPES[tensor.dtype].bytes.bit_length() - 1
                 native.cells = cells[site.tensor].ctypes.data if site.tensor in cells else 0
+                if launch.is_update and site.tensor in results and site.kind == "read":
+                    native.cells = 0  # A point reads only where it writes, and writes are watched.
         # A frame holds a thread's buffers, and spills in less room than the code that makes them.
         stack_bytes = sum(each.bytes + 64 for each in launch.own) + 2 * self._code_bytes + (1 << 16)
         stack_bytes += -stack_bytes % mmap.PAGESIZE
@@ -83,7 +85,7 @@ class Simulator:
                     raise DeviceError(f"in block {block} of {quote(launch.name)}, {problem}.")
                 if counter and state.logged:
                     counter.add(state.logged)
-        for n in results:
+        for n in () if launch.is_update else results:
             if (missed := np.flatnonzero(cells[n][:, 0] == 0)).size:
                 element = _element(tensors[n], int(missed[0]))
                 raise DeviceError(f"no thread of {quote(launch.name)} writes {element}.")

@@ -19,7 +19,7 @@ from tensorsched.target import resolve_target
 
 THREAD_RECORD_BYTES = 512
 CELL_BYTES = 16
-KINDS = ("read", "warp read", "write", "copy")
+KINDS = ("read", "warp read", "write", "copy", "atomic")
 Problem = enum.IntEnum(
     "Problem",
     "OUT_OF_BOUNDS MISALIGNED IN_FLIGHT AFTER_WRITE AFTER_READ OTHER_BLOCK UNWRITTEN DIVERGENT",

@@ -11,7 +11,7 @@ from functools import partial
 
 from tensorsched.errors import ScheduleError
 from tensorsched.language.ranges import is_unbounded
-from tensorsched.lowering.program import nest_for, refuse_updates
+from tensorsched.lowering.program import nest_for
 from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.gpu.contractions import is_staged_operand, schedule_contraction
@@ -19,6 +19,7 @@ from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_row_group
 from tensorsched.sketch.gpu.thread_mapping import (
     map_to_threads,
     schedule_transpose,
+    schedule_update,
     split_reduction,
 )
 from tensorsched.sketch.inlining import inline_stages
@@ -27,7 +28,6 @@ from tensorsched.sketch.stage_loops import StageLoops
 
 def gpu_rules(context: Context) -> None:
     stages = context.state.stages()
-    refuse_updates(map(context.definition, stages))
     inline_stages(context, {number for number in stages if is_staged_operand(context, number)})
     pending = context.state.stages()
     rank = {number: n for n, number in enumerate(pending)}
@@ -36,6 +36,9 @@ def gpu_rules(context: Context) -> None:
         if number in context.scheduled or number not in context.state.plans:
             continue
         if 0 in context.definition(number).shape:
+            continue
+        if context.definition(number).update:
+            schedule_update(StageLoops(context, number))
             continue
         rules: list[Callable[[StageLoops], bool]] = [schedule_contraction, schedule_transpose]
         if number in rank:

@@ -13,15 +13,17 @@ shares each result, and combines its totals at the end. For the sums of 1024 row
 
 A transpose goes through shared memory, and a reduction with too few results to occupy the GPU is
 first split into partial ones. In a reduction, only the largest read decides the mapping, so the
-others may be uncoalesced. A scan runs serially in each thread.
+others may be uncoalesced. A scan runs serially in each thread, and so do the points of an update
+that may collide, unless they are combined atomically.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 
 from tensorsched import limits
-from tensorsched.ir.expr import Read
+from tensorsched.ir.expr import Read, Var
 from tensorsched.language.definition import Array
+from tensorsched.language.overlaps import atomic_operator, colliding_axes
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
@@ -31,6 +33,7 @@ from tensorsched.sketch.elementwise import transposed_read
 from tensorsched.sketch.groups import is_contraction
 from tensorsched.sketch.splitting import MAX_TERMS, factor_out
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
+from tensorsched.target import Target
 
 # These are hand-set estimates.
 # The threads in a block by default, and how many it takes to keep a multiprocessor busy.
@@ -50,6 +53,8 @@ _MAX_INLINED_OPERATIONS = 16
 _MIN_PART = 8 * _TERMS_PER_THREAD
 _MIN_CONTRACTION_PART = 64 * _TERMS_PER_THREAD
 _MIN_BLOCK_PART = 2 * THREADS * _TERMS_PER_THREAD
+# An update with no more points that may collide takes them in order, and so stays deterministic.
+_FEW_POINTS = 16
 # The width of one bank of shared memory.
 _BANK_BYTES = 4
 
@@ -57,6 +62,12 @@ _BANK_BYTES = 4
 def multiprocessors(context: Context) -> int:
     assert context.target.gpu is not None
     return context.target.gpu.multiprocessors
+
+
+def resident_threads(target: Target) -> int:
+    """How many threads it takes to keep the whole GPU busy."""
+    assert target.gpu is not None
+    return target.gpu.multiprocessors * _THREADS_PER_MULTIPROCESSOR
 
 
 def root_knob(loops: StageLoops, name: str, options: Iterable[int], default: int) -> int:
@@ -137,9 +148,25 @@ def _vector_width(loops: StageLoops, dim: Dim) -> int:
     )
 
 
-def _threads_along_results(loops: StageLoops, threads: int) -> None:
-    scanned, read = loops.definition.scan_var, _largest_read(loops)
-    steps = [dim for dim in loops.spatial if scanned and dim.vars[0] is scanned]
+def schedule_update(loops: StageLoops) -> None:
+    """Points that may collide take turns in one thread, unless many can combine atomically."""
+    colliding = colliding_axes(loops.definition)
+    steps = [dim for dim in loops.spatial if dim.vars[0] in colliding]
+    is_full = size_of(loops.spatial) // size_of(steps) >= resident_threads(loops.target)
+    in_order = is_full or size_of(steps) <= _FEW_POINTS
+    if steps and atomic_operator(loops.definition):
+        in_order = loops.knob("in_order", [False, True], in_order)
+        if not in_order:
+            blocks, thread = loops.split(loops.fuse(loops.spatial), THREADS)
+            bind_blocks(loops, [blocks])
+            loops.stage.bind(thread.axis, "threadIdx.x")
+            return
+    _threads_along_results(loops, THREADS, colliding)
+
+
+def _threads_along_results(loops: StageLoops, threads: int, serial: Sequence[Var] = ()) -> None:
+    serial, read = serial or [*filter(None, [loops.definition.scan_var])], _largest_read(loops)
+    steps = [dim for dim in loops.spatial if dim.vars[0] in serial]
     dims = [dim for dim in loops.spatial if dim not in steps]
     # A reduction reads more than it writes, so the threads follow its read and not its result.
     if loops.reducing and read:
@@ -148,7 +175,7 @@ def _threads_along_results(loops: StageLoops, threads: int) -> None:
     if dims:
         size, vector = size_of(dims), _vector_width(loops, dims[-1])
         if (
-            loops.reducing
+            (loops.reducing or steps)
             and loops.is_root
             and size < multiprocessors(loops.context) * threads * vector
         ):
@@ -242,7 +269,7 @@ def split_reduction(context: Context, number: int) -> int | None:
         busy, least = results // 2, _MIN_CONTRACTION_PART
     elif _contiguous_term(StageLoops(context, number)):
         busy, least = results * THREADS, _MIN_BLOCK_PART
-    wanted = multiprocessors(context) * _THREADS_PER_MULTIPROCESSOR // max(busy, 1)
+    wanted = resident_threads(context.target) // max(busy, 1)
     parts = costs.floor_power_of_two(min(wanted, terms // least))
     if parts > 1:
         parts = context.knob(number, "parts", costs.around(parts, 1, terms // least, 2), parts)

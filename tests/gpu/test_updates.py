@@ -1,0 +1,58 @@
+"""Updates and scans on a GPU take work in proportion to their points."""
+
+import numpy as np
+import pytest
+
+import tensorsched as ts
+from benchmarks.ptxas import PTXAS, assemble
+
+RANDOM = np.random.default_rng(0)
+UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
+
+
+def scatter(combine, dtype, target):
+    base, values = ts.placeholder((40, 3), dtype), ts.placeholder((300, 3), dtype)
+    rows = ts.placeholder(300, "int32")
+    result = ts.update(base, (300, 3), lambda i, j: ((rows[i], j), values[i, j]), combine=combine)
+    return ts.build([base, rows, values], result, target=target)
+
+
+@pytest.mark.parametrize(
+    ("combine", "dtype", "is_atomic"),
+    [
+        ("add", "float32", True),
+        ("max", "float32", True),
+        ("min", "float64", True),
+        ("max", "uint32", True),
+        ("min", "int64", True),
+        ("add", "int8", False),
+        ("mul", "int32", False),
+    ],
+)
+def test_points_that_collide_are_combined(combine, dtype, is_atomic):
+    base, values = (RANDOM.integers(-9, 9, (n, 3)).astype(dtype) for n in (40, 300))
+    rows = RANDOM.integers(-40, 40, 300, "int32")
+    if "float" in dtype:
+        values[7, 1] = np.nan
+    wanted = base.copy()
+    with np.errstate(invalid="ignore"):
+        UFUNCS[combine].at(wanted, rows, values)
+    np.testing.assert_array_equal(scatter(combine, dtype, "cuda-sim")(base, rows, values), wanted)
+    kernel = scatter(combine, dtype, "cuda:sm_75")
+    assert ("# atomic" in kernel.source("loops")) == is_atomic
+    if PTXAS:
+        assert not assemble(kernel.source("ptx"), "sm_75").spilled_bytes
+
+
+def test_a_bad_index_raises():
+    kernel, rows = scatter("add", "float32", "cuda-sim"), np.full(300, 40, "int32")
+    with pytest.raises(IndexError, match="index 40"):
+        kernel(np.zeros((40, 3), "float32"), rows, np.ones((300, 3), "float32"))
+
+
+def test_writes_that_must_stay_in_order_cannot_be_bound():
+    base, rows = ts.placeholder(40), ts.placeholder(32, "int32")
+    result = ts.update(base, 32, lambda i: (rows[i], 1.0))
+    s = ts.Schedule(result)
+    with pytest.raises(ts.ScheduleError, match="may write the same element"):
+        s[result].bind(s[result].axes[0], "threadIdx.x")
