@@ -61,7 +61,8 @@ def _slope(y: Any, axis: int, spacing: Any, edge_order: int) -> Any:
         ratio = left / right
         weighted = after * ratio + here * (1 / ratio - ratio) - before / ratio
         # Between even gaps the point itself has no weight, even if it is infinite or NaN.
-        middle = np.where(np.all(left == right), after - before, weighted) / (left + right)
+        is_skipped = np.all(left == right) & ~np.isfinite(here)
+        middle = np.where(is_skipped, after - before, weighted) / (left + right)
     else:
         gaps = spacing if is_weak(spacing) else array(spacing)
         middle = (after - before) / (2.0 * gaps)

@@ -66,7 +66,9 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
         # An infinite height makes a NaN from one end of the segment, but perhaps not from both.
         found = slope * (at - knots[j]) + heights[j]
         found = f.where(f.isnan(found), slope * (at - knots[k]) + heights[k], found)
-        found = f.where((knots[j] == at) | (heights[j] == heights[k]), heights[j], found)
+        # On a knot or a flat segment the line is kept if it is right, since it has the gradient.
+        is_level = (knots[j] == at) | (heights[j] == heights[k])
+        found = f.where(is_level & (found != heights[j]), heights[j], found)
         found = f.where(count == 0, below, f.where(at > knots[k], above, found))
         return f.where(f.isnan(at) & (last > 0), at, found)
 

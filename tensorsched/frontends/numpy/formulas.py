@@ -27,8 +27,15 @@ def _fmod(a: Value, b: Value) -> Value:
     return f.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
+def _greater_and_gap(a: Value, b: Value) -> tuple[Value, Value]:
+    """One test orders both, so that a formula in them has the right derivatives at a tie too."""
+    high, low = f.where(a < b, b, a), f.where(a < b, a, b)
+    return high, f.where((a == b) & (abs(a) == math.inf), 0, low - high)
+
+
 def logaddexp(a: Value, b: Value) -> Value:
-    return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
+    high, gap = _greater_and_gap(a, b)
+    return high + f.log1p(f.exp(gap))
 
 
 def _sinh(x: Value) -> Value:
@@ -51,8 +58,8 @@ def _logarithm(x: Value, scale: float) -> Value:
 
 
 def _logaddexp2(a: Value, b: Value) -> Value:
-    rest = f.log1p(apply("pow", 2, -abs(a - b))) * math.log2(math.e)
-    return f.where(a == b, a + 1, f.maximum(a, b) + rest)
+    high, gap = _greater_and_gap(a, b)
+    return high + f.log1p(apply("pow", 2, gap)) / math.log(2)
 
 
 def _hypot(a: Value, b: Value) -> Value:
