@@ -87,3 +87,5 @@ def test_a_step_on_a_table_visits_only_the_rows_that_were_read():
     assert step.graph(table, 0.5, first, second).arena_bytes < table.nbytes / 4
     step(table, 0.5, first, second)
     np.testing.assert_allclose(table, wanted)
+    step(table, np.nan, first, second)
+    assert np.isnan(table).all()

@@ -6,8 +6,8 @@ whole table. Afterwards it visits only the rows that were read, and can do so in
     g = update(zeros, rows, values, "add")
     y = w - rate * g                            y = update(w, rows, -(rate * values), "add")
 
-Values that meet in one element are then rounded in another order. An element that gets none stays
-as it is, even if `rate` is infinite or NaN.
+Values that meet in one element are then rounded in another order. If `rate` is infinite or NaN, its
+product with the zeros is NaN. One more update, which otherwise writes nothing, spreads that.
 """
 
 import math
@@ -17,10 +17,12 @@ from dataclasses import replace
 from tensorsched.graph.ir import Editor, Graph
 from tensorsched.graph.structure import array_of, redirected
 from tensorsched.ir import make
-from tensorsched.ir.expr import Const, Expr, Read, is_op
+from tensorsched.ir.expr import Const, Expr, Read, Var, is_op
 from tensorsched.ir.extents import typical
 from tensorsched.ir.types import FLOAT32, FLOAT64
+from tensorsched.ir.walk import postorder
 from tensorsched.language.definition import Array, Definition
+from tensorsched.language.kinds import Update
 from tensorsched.language.overlaps import is_in_step
 from tensorsched.language.reductions import monoid_of
 
@@ -43,8 +45,26 @@ def add_in_place(graph: Graph) -> Graph:
                 replace(scatter, results=(scaled(*scatter.results),)), editor.replacements
             )
             (total,) = stage.with_base(total).with_new_outputs().outputs
+        if not _is_surely_zero(scaled_zero := scaled(Const(0, total.dtype))):
+            stage = redirected(_spreading(scaled_zero, total), editor.replacements)
+            (total,) = stage.with_base(total).with_new_outputs().outputs
         editor.replace(old, [total])
     return editor.finish()
+
+
+def _is_surely_zero(node: Expr) -> bool:
+    """Whether it is a product of 0 and of constants that leave it so."""
+    others = [x for x in postorder([node]) if not is_op(x, "neg", "mul", "div")]
+    is_finite = all(isinstance(x, Const) and math.isfinite(x.value) for x in others)
+    divisors = (x.args[1] for x in postorder([node]) if is_op(x, "div"))
+    return is_finite and all(isinstance(x, Const) and x.value for x in divisors)
+
+
+def _spreading(value: Expr, base: Array) -> Definition:
+    """An update that writes a scalar to every element if it is NaN."""
+    axes = tuple(Var(f"i{n}", extent) for n, extent in enumerate(base.shape))
+    kind = Update(base, make.op("ne", value, value), axes, None)
+    return Definition(f"{base.name}.nan", axes, (value,), kind=kind)
 
 
 def _sum_of(graph: Graph, stage: Definition) -> tuple[Array, list[_Scatter]] | None:
