@@ -28,7 +28,7 @@ from tensorsched.language import Tensor
 _MOST_OBJECTS = 10_000
 _MOST_BYTES = 1 << 30
 # A glance is taken at every new shape, which with a growing cache means at every call.
-_MOST_BYTES_AT_A_GLANCE = 64 << 10
+MOST_BYTES_AT_A_GLANCE = 64 << 10
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RANDOM_MODULES = "numpy.random", "random", "_random", "secrets", "scipy.stats"
 _RANDOM_NAMES = "rand", "urandom", "secrets", "uuid"
@@ -36,7 +36,7 @@ _RANDOM_NAMES = "rand", "urandom", "secrets", "uuid"
 _IMPLICIT_NAMES = "__call__", "__getitem__", "__getattr__", "__iter__", "__matmul__", "__rmatmul__"
 NUMERIC = int, float, np.generic, np.ndarray
 _LEAVES = *NUMERIC, Tensor, str, bytes, types.NoneType, np.ufunc
-_CONTAINERS = dict, list, tuple, deque
+CONTAINERS = dict, list, tuple, deque
 
 
 class Place(NamedTuple):
@@ -53,6 +53,7 @@ class Found(NamedTuple):
     place: Place
     value: Any
     put_back: Callable[[Any], object] | None = None
+    read: Callable[[], Any] | None = None  # gives what stands in its place by then
 
 
 Digests = dict[Place, Hashable]
@@ -90,8 +91,8 @@ class Captures:
         An array that is too large to read shows only when another takes its place.
         """
         digests = Digests(self._lengths)
-        room = _MOST_BYTES_AT_A_GLANCE if at_a_glance else _MOST_BYTES
-        for place, (_, value, _) in self.found.items():
+        room = MOST_BYTES_AT_A_GLANCE if at_a_glance else _MOST_BYTES
+        for place, (_, value, *_) in self.found.items():
             if isinstance(value, np.ndarray):
                 stored = value[(*(slice(None if step else 1) for step in value.strides), ...)]
                 is_read = stored.nbytes <= room and not isinstance(value, np.memmap)
@@ -123,7 +124,7 @@ class Captures:
             self.found.setdefault(found.place, found)
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
-            if issubclass(kind, _CONTAINERS):
+            if issubclass(kind, CONTAINERS):
                 self._lengths.setdefault(found.place, len(value))
                 self._add(_items(found))
                 return
@@ -154,7 +155,8 @@ class Captures:
             self.surplus_reads[name] += operation.startswith("LOAD") - operation.startswith("STORE")
             if operation.endswith("GLOBAL") and name in space:
                 put_back = functools.partial(space.__setitem__, name)
-                named[name] = Found(Place(id(space), name), space[name], put_back)
+                read = functools.partial(space.__getitem__, name)
+                named[name] = Found(Place(id(space), name), space[name], put_back, read)
             elif operation == "IMPORT_NAME":
                 package = name.partition(".")[0]
                 named[package] = Found(Place(None, package), sys.modules.get(package, sys))
@@ -166,13 +168,14 @@ class Captures:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell is empty.
                 put_back = functools.partial(setattr, cell, "cell_contents")
-                named[name] = Found(Place(scope, name), cell.cell_contents, put_back)
+                read = functools.partial(getattr, cell, "cell_contents")
+                named[name] = Found(Place(scope, name), cell.cell_contents, put_back, read)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._add([*named.values(), Found(Place(scope, f"{code.co_name}'s defaults"), defaults)])
 
     def _add_attributes(self, found: Found) -> None:
         """They are read from dicts and slots, so that no property runs."""
-        (scope, text), value, _ = found
+        (scope, text), value, *_ = found
         kind = type(value)
         if issubclass(kind, types.ModuleType) and self._is_library(value):
             if value is np and "numpy.random" in sys.modules:
@@ -188,8 +191,15 @@ class Captures:
             elif attributes.setdefault(name, each) is not each and type(each) is types.FunctionType:
                 self._add_attribute(name, Found(Place(scope, f"{text}.{name}"), each))  # by super()
         for name, each in attributes.items():
-            place = Place(scope, f"{text}.{name}")
-            self._add_attribute(name, Found(place, each, functools.partial(setattr, value, name)))
+            place, put_back = (
+                Place(scope, f"{text}.{name}"),
+                functools.partial(setattr, value, name),
+            )
+            # To read a method would bind it anew, and to read a property would run it.
+            read = (
+                None if hasattr(type(each), "__get__") else functools.partial(getattr, value, name)
+            )
+            self._add_attribute(name, Found(place, each, put_back, read))
 
     def _add_attribute(self, name: str, found: Found) -> None:
         if name in self._attribute_names:
@@ -212,14 +222,15 @@ def is_library(value: object, own_package: str) -> bool:
 
 
 def _items(found: Found) -> Iterator[Found]:
-    (scope, text), value, _ = found
+    (scope, text), value, *_ = found
     pairs: Iterable[tuple[Any, Any]]
     pairs = dict.items(value) if isinstance(value, dict) else enumerate(value)
     if not isinstance(value, list | tuple):  # Another thread may change its size meanwhile.
         pairs = list(itertools.islice(pairs, _MOST_OBJECTS))
     for key, each in pairs:
         put_back = None if isinstance(value, tuple) else functools.partial(value.__setitem__, key)
-        yield Found(Place(scope, f"{text}[{key!r}]"), each, put_back)
+        read = put_back and functools.partial(value.__getitem__, key)
+        yield Found(Place(scope, f"{text}[{key!r}]"), each, put_back, read)
 
 
 def _own_dict(value: object) -> Mapping[str, Any]:

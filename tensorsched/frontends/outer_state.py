@@ -34,7 +34,7 @@ def refuse_traced_stores(before: Captures, after: Captures) -> None:
     """A traced value in the place of a number or an array is state that no call would update."""
     lost = [before.found[x] for x in _stored(before, after) if x in before.found]
     lost = [each for each in lost if isinstance(each.value, NUMERIC)]
-    for _, value, put_back in lost:
+    for _, value, put_back, _ in lost:
         if put_back:
             put_back(value)
     if lost:

@@ -59,7 +59,8 @@ class Backward:
         seeds = [*((x, y) for x, y in zip(self.sources, earlier, strict=False) if y), *seeds]
         self._given.update(cotangent for _, cotangent in seeds)
         self.through(seeds)
-        return [self.take(each) for each in self.sources]
+        totals = {each: self.take(each) for each in dict.fromkeys(self.sources)}
+        return [totals[each] for each in self.sources]
 
     def through(self, seeds: Sequence[tuple[Array, Array]], stop: Collection[Array] = ()) -> None:
         """Passes cotangents back, as far as the sources or the arrays in `stop`."""

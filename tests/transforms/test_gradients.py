@@ -171,6 +171,20 @@ def test_special_points(function, at, wanted):
     close(slopes(function, np.float32([at])), wanted)
 
 
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda x: np.interp([0.25, 0.5], [0, 1, 2], x), [1.25, 0.75, 0]),
+        (lambda x: np.interp(x + np.arange(3), range(4), [0, 1, 3, 6]), [1, 2, 3]),
+        (lambda x: np.gradient([0.0, 1, 4], x + np.arange(3))[1], [0, 2, -2]),
+        (np.logaddexp.reduce, [1 / 3] * 3),
+        (np.logaddexp2.accumulate, [11 / 6, 5 / 6, 1 / 3]),
+    ],
+)
+def test_a_case_that_is_computed_apart_keeps_its_gradient(function, wanted):
+    close(slopes(function, np.zeros(3)), wanted)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_sums_of_narrow_floats_are_rounded_once(dtype):
     w = np.ones((1, 1), ts.placeholder((), dtype)._array.dtype.numpy)
@@ -183,6 +197,23 @@ def test_a_bad_index_raises_even_if_the_value_is_not_needed():
     close(gradient(X, np.int32([1, -1, 1])), [0, 2, 0, 0, 1])
     with pytest.raises(IndexError):
         gradient(X, np.int32([1, 5, 1]))
+
+
+def test_outer_values_are_read_again_unless_the_function_is_jitted():
+    def loss(x):
+        return x * outer["w"][0]
+
+    outer = {"w": np.ones(1)}
+    gradient, frozen, (_, pullback) = ts.grad(loss), ts.grad(ts.jit(loss)), ts.vjp(loss, 1.0)
+    assert gradient(1.0) == frozen(1.0) == 1
+    outer["w"] += 1
+    with pytest.warns(RuntimeWarning, match=r"outer\['w'\] changes"):
+        assert gradient(1.0) == 2
+    outer = {"w": np.ones(1)}
+    assert gradient(1.0) == 1
+    outer["w"] += 1
+    assert frozen(1.0) == 1 and pullback(1.0) == (1,)
+    assert "has changed since ts.vjp" in refused(ts.vmap(pullback), X)
 
 
 def test_vjp_of_arrays():

@@ -54,6 +54,7 @@ def test_slices_that_take_different_ways():
 def test_bare_tensors():
     x, w = ts.placeholder((ts.size("n"), 3), "float64"), ts.placeholder(W.shape, "float64")
     close(ts.evaluate([x, w], ts.vmap(ts.ops.matmul, (0, None))(x, w))(A, W), A @ W)
+    assert ts.vmap(lambda _, row: row, (None, 1))(2.0, w).shape == (5, 3)
 
 
 def test_refusals():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorsched.errors import ComputeError
 from tensorsched.frontends.jit import Jitted, jit
 from tensorsched.frontends.python.calls import called
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array, as_tensor
@@ -54,7 +55,7 @@ class _Call:
     def __init__(self, function: Differentiable, args: Any, kwargs: Any) -> None:
         self.function, self.returned = function, None
         self.tensors = [x for x in leaves_in((args, kwargs)) if isinstance(x, torch.Tensor)]
-        self.given = with_leaves((args, kwargs), lambda x: _TENSOR if torch.is_tensor(x) else x)
+        self.given = with_leaves((args, kwargs), _marked_or_copied)
         for x in self.tensors:
             if not x.is_cpu or x.layout != torch.strided or x.dtype not in TYPE_NAMES:
                 raise TypeError(
@@ -67,6 +68,13 @@ class _Call:
         return with_leaves(self.given, lambda x: next(rest) if x is _TENSOR else x)
 
 
+def _marked_or_copied(leaf: Any) -> Any:
+    """Autograd would not notice if one of NumPy's arrays changed before the backward pass."""
+    if isinstance(leaf, np.ndarray):
+        (leaf := leaf.copy()).flags.writeable = False
+    return _TENSOR if torch.is_tensor(leaf) else leaf
+
+
 class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, call: _Call, *tensors: Any) -> tuple[Any, ...]:
@@ -74,7 +82,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
         args, kwargs = call.arguments([*map(_read_only, tensors)])
-        returned, results = call.function.jitted(*args, **kwargs), []
+        returned, results = _without_outer_parameters(call.function.jitted, args, kwargs), []
 
         def marked(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray | np.generic):
@@ -95,6 +103,20 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         args, kwargs = call.arguments(context.saved_tensors)
         found = iter(call.function.pullback(wanted)(seeds, *args, **kwargs))
         return None, *(next(found) if is_needed else None for is_needed in needs)
+
+
+def _without_outer_parameters(jitted: Jitted, args: Any, kwargs: Any) -> Any:
+    """Only in grad mode does PyTorch refuse to make an array of a tensor that needs gradients."""
+    try:
+        with torch.enable_grad():
+            return jitted(*args, **kwargs)
+    except RuntimeError as error:
+        if "requires grad" not in str(error):
+            raise
+        raise ComputeError(
+            "the function takes a tensor that needs gradients from outside its arguments, and "
+            "would freeze it. Pass it as an argument."
+        ) from error
 
 
 def _read_only(tensor: Any) -> Any:

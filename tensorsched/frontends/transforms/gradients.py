@@ -4,9 +4,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorsched.errors import ComputeError
 from tensorsched.frontends.jit import jit
 from tensorsched.frontends.python.calls import called
+from tensorsched.frontends.transforms.closures import OuterValues
 from tensorsched.frontends.transforms.regions import TracedBackward
 from tensorsched.frontends.transforms.values import (
     Transformed,
@@ -74,17 +77,39 @@ def vjp(function: Any, /, *primals: Any, has_aux: bool = False) -> Any:
     With tensors as primals it gives tensors. Those that are already declared from the primals may
     then stand in the place of the function.
     """
-    if not is_bare(function):
+    if not (is_bare(function) and is_bare(primals)):
         require_function(function, "vjp")
     if traced_as.get() or is_bare(primals):
         pullback = _Pullback(function, primals, has_aux)
         return (pullback.value, pullback, pullback.aux)[: 2 + has_aux]
-    # The caller may change its arrays before it calls the pullback, which runs forward again.
+    return _vjp_of_arrays(function, primals, has_aux)[: 2 + has_aux]
+
+
+def _vjp_of_arrays(function: Function, primals: Any, has_aux: bool) -> tuple[Any, Function, Any]:
+    """The pullback runs the function again, and by then the caller may have changed what it reads.
+
+    So the primals are copied, and the pullback is traced at once, which freezes the other values.
+    """
     kept = Tree.copied(primals)
-    backward = jit(lambda given, g: _Pullback(function, given, has_aux)(g))
-    value = jit(function)(*Tree.copied(primals))
-    value, aux = _with_aux(value, has_aux)
-    return (value, lambda cotangent: backward(kept, cotangent), aux)[: 2 + has_aux]
+    value, aux = _with_aux(jit(function)(*Tree.copied(primals)), has_aux)
+    outer: OuterValues | None = None
+
+    @jit
+    def backward(given: Any, cotangent: Any) -> Any:
+        if outer and (name := outer.first_change()):
+            raise ComputeError(
+                f"{name} has changed since ts.vjp, and the pullback would have to be traced again. "
+                "Pass it as a primal, or give NumPy arrays with the types of the result."
+            )
+        return _Pullback(function, given, has_aux)(cotangent)
+
+    def pullback(cotangent: Any) -> Any:
+        is_number = type(cotangent) is float and isinstance(value, np.floating)
+        return backward(kept, type(value)(cotangent) if is_number else cotangent)
+
+    backward.graph(kept, value)
+    outer = OuterValues(function)
+    return value, pullback, aux
 
 
 def _with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -94,7 +119,7 @@ def _with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def value_and_grad(
-    function: Function, /, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+    function: Function, /, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Transformed:
     """A function that gives the scalar `function(*args)`, and its gradient by `args[argnums]`.
 
@@ -105,7 +130,7 @@ def value_and_grad(
 
 
 def grad(
-    function: Function, /, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+    function: Function, /, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Transformed:
     """As `value_and_grad`, but it gives the gradient alone, or with `has_aux` `(gradient, aux)`."""
     return _checked(_gradient, function, argnums, has_aux)

@@ -9,10 +9,14 @@ import numpy as np
 
 from tensorsched import pickling
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.entries import Entries, Signature
 from tensorsched.frontends.jit import Jitted, _named_like
 from tensorsched.frontends.numpy.notes import notes
 from tensorsched.frontends.numpy.numbers import COMPUTED
 from tensorsched.frontends.numpy.variables import Variable, is_weak, variable
+from tensorsched.frontends.outer_state import warn_the_caller
+from tensorsched.frontends.specialization import Specialization
+from tensorsched.frontends.transforms.closures import OuterValues
 from tensorsched.frontends.trees import Deferred, container, is_container, items_of
 from tensorsched.graph.compiled import Options
 from tensorsched.graph.passes import chosen
@@ -183,7 +187,8 @@ class _Wrapper:
 class Transformed(Jitted):
     """Called with arrays, it is a jitted function. Called with bare tensors, it declares others.
 
-    A call is `run(function, *settings, *args, **kwargs)`.
+    A call is `run(function, *settings, *args, **kwargs)`. Unless the user has jitted `function`, it
+    is traced again when a value that it takes from outside its arguments changes.
     """
 
     def __init__(
@@ -196,6 +201,9 @@ class Transformed(Jitted):
         super().__init__(
             _Wrapper(function, functools.partial(run, function, *settings)), static, options
         )
+        self._is_frozen: bool = is_frozen(function)
+        self._outer: OuterValues | None = None
+        self._has_warned = False
 
     def __reduce__(self) -> Any:
         if _named_like(self) is self:  # It decorates the function, whose name is now its own.
@@ -203,9 +211,27 @@ class Transformed(Jitted):
         return pickling.recipe(Transformed, *self._recipe)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else None
-        while is_container(first) and first:
-            first = items_of(first)[0]
-        if isinstance(first, Tensor) and not traced_as.get():
+        if is_bare((args, kwargs)):
             return self._function(*args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def _signature(self, *given: Any) -> Signature:
+        if self._outer and (name := self._outer.first_change()):
+            self._entries, self._outer = Entries(), None
+            if not self._has_warned:
+                self._has_warned = True
+                warn_the_caller(
+                    f"{getattr(self, '__name__', 'the function')} is compiled again each time that "
+                    f"{name} changes, since that is not among its arguments. Pass it as one."
+                )
+        return super()._signature(*given)
+
+    def _new_entry(self, *given: Any) -> Specialization:
+        entry = super()._new_entry(*given)
+        self._outer = None if self._is_frozen else OuterValues(self._function)
+        return entry
+
+
+def is_frozen(function: object) -> bool:
+    """Whether `ts.jit` has promised that its outer values stay as they were."""
+    return isinstance(function, Jitted) and getattr(function, "_is_frozen", True)

@@ -121,3 +121,21 @@ def test_such_a_kernel_runs_inside_a_compiled_model_and_refuses_bad_tensors():
         function(torch.ones(3, device="meta"))
     with pytest.raises(ValueError, match="read-only"):
         ts.to_torch(lambda x: x.__iadd__(1))(x)
+    with pytest.raises(ts.ComputeError, match="Pass it as an argument"):
+        ts.to_torch(lambda y: y * x)(x)
+
+
+def test_such_a_kernel_keeps_numpy_s_arrays_as_they_were():
+    x, factors = torch.ones(2, requires_grad=True), np.float32([2, 3])
+    y = ts.to_torch(np.multiply)(x, factors)
+    factors[:] = 0
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 3]
+
+
+def test_a_pool_s_padding_takes_no_gradient():
+    def pooled(x):
+        return F.max_pool1d(F.pad(x, (1, 0), "replicate"), 3, 1, 1)
+
+    x, g = torch.tensor([[[-torch.inf, 1, 1]]], requires_grad=True), torch.rand(1, 1, 4)
+    found = ours(torch.autograd.grad, ours(compiled(pooled), x), x, g)
+    assert_same(found, torch.autograd.grad(pooled(x), x, g))

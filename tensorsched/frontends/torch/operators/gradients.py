@@ -46,9 +46,10 @@ def _attention(
 
 
 @lowers(training.MAX_POOL_BACKWARD)
-def _max_pool(_: str, g: Any, x: Any, rank: int, size: Any, stride: Any, *rest: Any) -> Any:
+def _max_pool(dtype: str, g: Any, x: Any, rank: int, size: Any, stride: Any, *rest: Any) -> Any:
     """In PyTorch, the first of several equal maxima gets all of the gradient."""
     options = dict(zip(("padding", "dilation", "ceil_mode"), rest, strict=True))
+    x = np.maximum(x, torch.finfo(getattr(torch, dtype)).min)  # so that padding never ties
     return vjp(lambda a: layers.pooled(first_maxima, rank, a, size, stride, **options), x)[1](g)[0]
 
 
@@ -56,7 +57,7 @@ def _of_one_operand(forward: Lowering, dtype: str, g: Any, x: Any, *rest: Any) -
     return vjp(lambda a: forward(dtype, a, *rest), x)[1](g)[0]
 
 
-for _name in "avg_pool2d", "avg_pool3d":
+for _name in "avg_pool2d", "avg_pool3d", *(f"replication_pad{n}d" for n in (1, 2, 3)):
     lowers(f"{_name}_backward.default")(partial(_of_one_operand, _forward(_name)))
 
 
