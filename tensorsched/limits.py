@@ -20,7 +20,7 @@ BLOCK_THREADS = 1_024
 KERNEL_BLOCKS = 2**31 - 1
 KERNEL_TENSORS = 500
 THREAD_BYTES = 1 << 18
-# Pairs of an element and an index that a scatter compares, on a GPU or in StableHLO.
+# Pairs of an element and an index that a scatter compares in StableHLO.
 SCATTER_PAIRS = 2**36
 # Versions of one schedule, for different ranges of its sizes.
 VERSIONS = 64

@@ -19,7 +19,8 @@ from tensorsched.graph import debug
 from tensorsched.graph.choices import Choices, has_choices, key_of
 from tensorsched.graph.flow import Flow, as_flow, straight, text_of, with_graphs
 from tensorsched.graph.fusion import fused, unfused
-from tensorsched.graph.gpu_program import gpu_program
+from tensorsched.graph.gpu import for_a_gpu
+from tensorsched.graph.gpu.program import gpu_program
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
@@ -77,7 +78,7 @@ class Part:
         self.target, self.log = resolve_target(segment.device.target), options.log
         self._changed, self._choices = list(changed), choices
         if self.target.gpu:
-            self.graph = without_updates(straight(self.graph, "a GPU"))
+            self.graph = for_a_gpu(straight(self.graph, "a GPU"), options.passes)
 
     @cached_property
     def kernels(self) -> list[FusedKernel]:

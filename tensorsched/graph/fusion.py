@@ -165,6 +165,7 @@ def _gpu_groups(graph: Graph, target: Target) -> list[list[Definition]]:
         is_anchor = plan.computed_at is None and any(
             a in graph.uses for a in plan.definition.outputs
         )
+        is_anchor = is_anchor and state.update_started_by(number) is None
         anchors[number] = number if is_anchor else anchors[state.consumers(number)[0]]
         groups.setdefault(anchors[number], []).insert(0, plan.definition)
     return list(groups.values())[::-1]

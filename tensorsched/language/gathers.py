@@ -6,7 +6,7 @@ can, the result is one map, which fuses with its neighbours:
     U = update(A, 4, i -> (2 * i + 1, v[i]))     U[j] = where(j is odd and < 8, v[j // 2], A[j])
 
 Otherwise the element is compared with the target of every point that could collide there, which
-takes quadratic time. That serves only where updates cannot run: on a GPU, and in StableHLO.
+takes quadratic time. That serves for a few points on a GPU, and in StableHLO.
 """
 
 import math
@@ -32,7 +32,13 @@ def is_solvable(stage: Definition) -> bool:
     return not _Inverse(stage).unsolved
 
 
-def as_gather(stage: Definition) -> Array:
+def compared_points(stage: Definition) -> int:
+    """With how many points' targets `as_gather` compares each element."""
+    return math.prod(axis.extent for axis in _Inverse(stage).unsolved)
+
+
+def as_gather(stage: Definition, by_scatter: bool = False) -> Array:
+    """With `by_scatter`, the last writers are found by an update that takes a maximum."""
     inverse, update = _Inverse(stage), stage.update
     assert update is not None
     axes, (value,) = inverse.axes, stage.results
@@ -43,7 +49,7 @@ def as_gather(stage: Definition) -> Array:
             total = _reduced(stage.name, axes, over, hits, value, update.monoid)
             hits, value = TRUE, total
         else:
-            last = _last_writer(stage, inverse)
+            last = _last_writer(stage, inverse, by_scatter)
             number = make.op("clamp", last, index.as_index(math.prod(x.extent for x in over)))
             steps = _strides(over)
             point = {x: index.mod(index.floordiv(number, steps[x]), x.extent or 1) for x in over}
@@ -66,7 +72,8 @@ class _Inverse:
         self._point: dict[Var, Expr] = {x: index.as_index(0) for x in stage.axes if not x.hi}
         tests = [index.less(0, x.extent) for x in self._point]
         compared = []
-        for own, position in zip(self.axes, update.target, strict=True):
+        self.solved_at: dict[int, Var] = {}  # the update's axis that each position tells
+        for n, (own, position) in enumerate(zip(self.axes, update.target, strict=True)):
             var = next(iter(position.vars), None)
             is_simple = var and len(position.vars) == 1 and not position.reads
             if not var or not is_simple or var in self._point or not index.stride(position, var):
@@ -75,16 +82,16 @@ class _Inverse:
             step = index.stride(position, var) or 1
             distance = index.sub(own, index.sub(position, index.mul(var, step)))
             distance = index.mul(distance, 1 if step > 0 else -1)
-            self._point[var] = index.floordiv(distance, abs(step))
+            self._point[var], self.solved_at[n] = index.floordiv(distance, abs(step)), var
             tests += [index.less(index.mod(distance, abs(step)), 1)]
             tests += [make.within([self._point[var]], [var.extent])]
         self.unsolved = tuple(x for x in stage.axes if x not in self._point)
         equal = make.all_of(make.op("eq", own, self.at(x)) for own, x in compared)
-        self.hits = make.all_of([*tests, equal])
+        self.is_in_reach, self.hits = make.all_of(tests), make.all_of([*tests, equal])
         if update.mask is not TRUE or equal.reads:
             # Outside the update's points, an index may be anything, and must raise no error.
             inside = make.op("and", self.at(update.mask), equal)
-            self.hits = make.select(make.all_of(tests), inside, FALSE)
+            self.hits = make.select(self.is_in_reach, inside, FALSE)
 
     def at(self, expr: Expr) -> Expr:
         return substitute([expr], self._point)[0]
@@ -94,7 +101,7 @@ def _strides(axes: Sequence[Var]) -> dict[Var, int]:
     return {x: math.prod(y.extent for y in axes[n + 1 :]) or 1 for n, x in enumerate(axes)}
 
 
-def _last_writer(stage: Definition, inverse: _Inverse) -> Expr:
+def _last_writer(stage: Definition, inverse: _Inverse, by_scatter: bool) -> Expr:
     """The number of the last point to write each element, among the unsolved axes, or -1."""
     update, over = stage.update, inverse.unsolved
     assert update is not None
@@ -103,12 +110,28 @@ def _last_writer(stage: Definition, inverse: _Inverse) -> Expr:
     known = {x: x.data for x in sources if isinstance(x, Array) and x.data is not None}
     if known.keys() != set(sources):
         highest = monoid_of("max", INT64)
+        if by_scatter:
+            return _scattered_numbers(stage, inverse, number, highest)
         return _reduced(f"{stage.name}.writer", inverse.axes, over, inverse.hits, number, highest)
     none = Array(update.base.name, update.base.shape, INT64)
     numbered = Update(none, update.mask, update.target, None)
     memory = {**known, none: np.full(none.shape, -1)}
     (table,) = compute_stage(Definition("", stage.axes, (number,), kind=numbered), Grid([]), memory)  # type: ignore[arg-type]
     return Read(Array(f"{stage.name}.writer", none.shape, INT64, data=table), inverse.axes)
+
+
+def _scattered_numbers(stage: Definition, inverse: _Inverse, number: Expr, highest: Monoid) -> Expr:
+    """The table leaves out the axes that have no bearing on who writes, as a row's columns."""
+    update, none = stage.update, Const(-1, INT64)
+    assert update is not None
+    deciding = [x for n, x in enumerate(update.target) if n not in inverse.solved_at]
+    used = {*inverse.unsolved}.union(update.mask.vars, *(x.vars for x in deciding))
+    kept = [n for n in range(len(inverse.axes)) if inverse.solved_at.get(n) in (None, *used)]
+    own, name = tuple(inverse.axes[n] for n in kept), f"{stage.name}.writer"
+    start = _output(Definition(name, tuple(Var(x.name, x.extent) for x in own), (none,)))
+    kind = Update(start, update.mask, tuple(update.target[n] for n in kept), highest)
+    points = Definition(name, tuple(x for x in stage.axes if x in used), (number,), kind=kind)
+    return make.select(inverse.is_in_reach, Read(_output(points), own), none)
 
 
 def _reduced(
@@ -119,9 +142,8 @@ def _reduced(
     used = tuple(axis for axis in axes if axis in term.vars)
     if (pairs := math.prod(x.extent for x in (*used, *over))) > limits.SCATTER_PAIRS:
         raise ComputeError(
-            f"{quote(name)} is a scatter. A GPU and StableHLO compare each element with each "
-            f"index, which here makes {pairs:,} pairs, and the limit is {limits.SCATTER_PAIRS:,}. "
-            "Run it on a CPU."
+            f"{quote(name)} is a scatter. StableHLO compares each element with each "
+            f"index, which here makes {pairs:,} pairs, and the limit is {limits.SCATTER_PAIRS:,}."
         )
     own = {x: Var(x.name, x.extent) for x in (*used, *over)}
     total = Var("total", dtype=term.dtype)

@@ -34,7 +34,7 @@ class Context:
     knobs: Knobs
     target: Target
     scheduled: set[int] = field(default_factory=set)  # stages that a rule has already taken
-    stored_whole: set[int] = field(default_factory=set)  # those that a pipeline has turned down
+    stored_whole: set[int] = field(default_factory=set)  # those that no other stage may take in
     constant: set[Buffer] = field(default_factory=set)  # arrays that are known at build time
     # For a schedule with sizes, which the rules see with a number for each. `symbolic` has the axes
     # whose extents are such numbers, and `stretchy` those that may be much longer than they seem.

@@ -84,7 +84,7 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
         _unpacking_stages(context, stages) if has_narrow and not context.target.gpu else ()
     ):
         is_wider = is_free(number) and widens(context.definition(number))
-        if is_wider and _recomputations(context, number) is not None:
+        if is_wider and recomputations(context, number) is not None:
             context.stage(number).inline()
     for number in stages:
         if is_free(number) and _inlining_pays(context, number):
@@ -92,7 +92,7 @@ def inline_stages(context: Context, kept: Container[int] = ()) -> None:
     # In `x * tanh(x)`, the first sweep saw two consumers of `x`. Now that they are one stage,
     # inlining `x` repeats nothing.
     for number in reversed(stages):
-        is_once = is_free(number) and _recomputations(context, number) == 0
+        is_once = is_free(number) and recomputations(context, number) == 0
         if is_once and not _is_slower_inlined(context, number):
             context.stage(number).inline()
     for number in stages:
@@ -112,7 +112,7 @@ def inline_at_the_root(context: Context, number: int) -> bool:
     consumers = [context.definition(each) for each in context.state.consumers(number)]
     if any(each.update or each.scan_var or is_contraction(each) for each in consumers):
         return False
-    if (repeats := _recomputations(context, number)) is None or context.has_updates:
+    if (repeats := recomputations(context, number)) is None or context.has_updates:
         return False
 
     # The consumers' loops were chosen for reads that run along the stage's last axis.
@@ -257,7 +257,7 @@ def _moves_work_into_calls(context: Context, producer: Definition, consumer: Def
     return loses_constant and not is_better_inlined(producer)
 
 
-def _recomputations(context: Context, number: int) -> float | None:
+def recomputations(context: Context, number: int) -> float | None:
     """How many extra times inlining would compute each element, or None if it is ruled out."""
     producer = context.definition(number)
     if not producer.is_map:
@@ -284,7 +284,7 @@ def _recomputations(context: Context, number: int) -> float | None:
 
 
 def _inlining_pays(context: Context, number: int) -> bool:
-    if (repeats := _recomputations(context, number)) is None:
+    if (repeats := recomputations(context, number)) is None:
         return False
     producer = context.definition(number)
     consumers = [context.definition(each) for each in context.state.consumers(number)]

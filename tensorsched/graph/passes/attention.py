@@ -35,7 +35,7 @@ def _divided_late(stage: Definition, weight: Read) -> Definition | None:
     if not is_op(quotient, "div") or term.args.count(weight) > 1:
         return None
     exponential, divisor = quotient.args
-    if not _sums_exponentials(divisor, exponential) or not divisor.vars <= set(stage.axes):
+    if not sums_exponentials(divisor, exponential) or not divisor.vars <= set(stage.axes):
         return None
     terms = (make.op("mul", *(exponential if each is weight else each for each in term.args)),)
     results = substitute(stage.results, {total: make.op("div", total, divisor)})
@@ -43,7 +43,7 @@ def _divided_late(stage: Definition, weight: Read) -> Definition | None:
     return replace(stage, results=results, kind=reduction).with_new_outputs()
 
 
-def _sums_exponentials(divisor: Expr, exponential: Expr) -> bool:
+def sums_exponentials(divisor: Expr, exponential: Expr) -> bool:
     """Whether `divisor` is the sum of `exponential`, and that has a maximum subtracted.
 
     Such exponentials are at most 1. Any others could make the undivided sum overflow.

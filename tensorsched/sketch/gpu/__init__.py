@@ -16,19 +16,19 @@ from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.gpu.contractions import is_staged_operand, schedule_contraction
 from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_row_group
+from tensorsched.sketch.gpu.operands import inline_for_a_gpu
 from tensorsched.sketch.gpu.thread_mapping import (
     map_to_threads,
     schedule_transpose,
     schedule_update,
     split_reduction,
 )
-from tensorsched.sketch.inlining import inline_stages
 from tensorsched.sketch.stage_loops import StageLoops
 
 
 def gpu_rules(context: Context) -> None:
     stages = context.state.stages()
-    inline_stages(context, {number for number in stages if is_staged_operand(context, number)})
+    inline_for_a_gpu(context, {number for number in stages if is_staged_operand(context, number)})
     pending = context.state.stages()
     rank = {number: n for n, number in enumerate(pending)}
     while pending:

@@ -97,6 +97,7 @@ def stage_in_shared(loops: StageLoops, read: Read, at: Axis, threads: int) -> St
     source = context.state.producers.get(read.buffer, -1)
     is_cheap = (
         source in loops.private_producers()
+        and source not in context.stored_whole
         and costs.arithmetic(context.definition(source).results) < _MAX_INLINED_OPERATIONS
     )
     copy = context.schedule.cache_read(Tensor(read.buffer), scope="shared", readers=[loops.stage])

@@ -26,6 +26,7 @@ def gpu_program(
     faults: list[str] = []
     programs: dict[Hashable, Program] = {}
     packed: dict[Hashable, dict[Buffer, Buffer]] = {}
+    in_place: dict[Buffer, Buffer] = {}  # the results of updates that lie in their bases' memory
     setup: list[Nest] = []
     run: list[Nest] = []
     for call in MemoryPlan(graph, kernels).steps():
@@ -33,13 +34,19 @@ def gpu_program(
             programs[call.key] = _lowered(call.computation, target, log, faults)
         program = programs[call.key]
         own = (*program.inputs, *program.outputs, *program.constants)
-        actual = dict(zip(own, (*call.inputs, *call.outputs, *call.constants), strict=True))
+        if any(nest.is_update for nest in program.nests):
+            in_place |= {
+                x: in_place.get(y, y) for x, y in call.overwrites.items() if x not in given
+            }
+        passed = (in_place.get(x, x) for x in (*call.inputs, *call.outputs, *call.constants))
+        actual = dict(zip(own, passed, strict=True))
         actual |= {each: _fresh_copy(each) for each in program.temporaries}
         # Equal kernels with the same weights, as in an unrolled loop, share one packed copy.
         if (weights := (call.key, *call.constants)) not in packed:
             packed[weights] = {each: _fresh_copy(each) for each in program.derived}
             setup += [_with_buffers(nest, actual | packed[weights]) for nest in program.setup]
-        nests = [_with_buffers(nest, actual | packed[weights]) for nest in program.nests]
+        needed = (x for x in program.nests if not _copies_to_itself(x, actual))
+        nests = [_with_buffers(nest, actual | packed[weights]) for nest in needed]
         (setup if call.runs_at_load else run).extend(nests)
     in_setup, in_calls = (
         dict.fromkeys(b for nest in nests for b in nest.arguments.values() if b not in given)
@@ -57,12 +64,16 @@ def gpu_program(
     )
 
 
+def _copies_to_itself(nest: Nest, actual: dict[Buffer, Buffer]) -> bool:
+    return nest.copies is not None and len({actual.get(x, x) for x in nest.copies}) == 1
+
+
 def _fresh_copy(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.shape, buffer.dtype)
 
 
 def _with_buffers(nest: Nest, actual: dict[Buffer, Buffer]) -> Nest:
-    return replace(nest, arguments={b: actual[b] for b in nest.arguments})
+    return replace(nest, arguments={b: actual[own] for b, own in nest.arguments.items()})
 
 
 def _lowered(
@@ -77,7 +88,10 @@ def _lowered(
     )
     faults += program.faults
     setup, nests = (
-        tuple(replace(nest, arguments={b: b for b in free_buffers(nest.body)}) for nest in each)
+        tuple(
+            replace(nest, arguments={b: nest.arguments.get(b, b) for b in free_buffers(nest.body)})
+            for nest in each
+        )
         for each in (program.setup, program.nests)
     )
     return replace(program, setup=setup, nests=nests)
