@@ -98,7 +98,12 @@ def schedule_attention(loops: StageLoops) -> bool:
     found = [(n, each) for n in sources if (each := find_softmax(state, n))]
     if not found or found[0][1].mixed != loops.number or len(loops.spatial) < 2:
         return False
-    (source, softmax), (*batch, queries, width) = found[0], loops.spatial
+    # A model may store the result in any order of axes, as with its heads inside its tokens.
+    source, softmax = found[0]
+    *batch, queries, width = sorted(
+        loops.spatial,
+        key=lambda x: (not varies_with(softmax.weight, x), softmax.factor.vars.isdisjoint(x.vars)),
+    )
     if varies_with(softmax.weight, width) or not varies_with(softmax.weight, queries):
         return False
     assert loops.target.gpu is not None

@@ -48,6 +48,8 @@ def inline_for_a_gpu(context: Context, kept: set[int]) -> None:
                 if (source := _calculated_by(context, read)) is not None:
                     count = math.prod(x.extent for x in stage.axes if x not in read.vars)
                     uses[source] = uses.get(source, 0) + count
+        elif stage.reduce_axes[1:] and stage.axes:
+            kept.update(_transposed_filters(context, stage))
     for number in views:
         if number not in kept:
             context.stage(number).inline()
@@ -119,6 +121,16 @@ def _sort_views(context: Context, stage: Definition, kept: set[int]) -> Iterator
         kept.difference_update(others)
         kept.update(own)
         yield from others
+
+
+def _transposed_filters(context: Context, stage: Definition) -> Iterator[int]:
+    """A depthwise convolution reads its small filters many times, so their order matters."""
+    for read in _operands(stage):
+        (number, _), *others = _behind(context, read)
+        strides = [stride_in(x, stage.axes[-1]) for x in (read, *(x for _, x in others[-1:]))]
+        is_small = read.buffer.size < stage.outputs[0].size
+        if number is not None and is_small and strides[0] == 1 != strides[-1]:
+            yield number
 
 
 def _is_along_rows(stage: Definition, read: Read) -> bool:
