@@ -23,6 +23,7 @@ from tensorsched.frontends.torch.decompositions import decompositions
 from tensorsched.frontends.torch.nodes import WEIGHT
 from tensorsched.frontends.torch.partition import partitioned
 from tensorsched.frontends.torch.rewrites import rewrite
+from tensorsched.frontends.torch.unused_rows import skip_unused_rows
 from tensorsched.graph.compiled import Options
 
 _OPTIONS = "log", "target", "passes"
@@ -40,6 +41,7 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         checked = _checked(mode, options or {})
+        skip_unused_rows(module)
         compiler = aot_autograd(
             inference_compiler=partial(_for_inference, checked),
             fw_compiler=partial(_for_training, checked),
