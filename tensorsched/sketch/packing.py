@@ -28,7 +28,7 @@ from tensorsched.schedule import Axis, Stage
 from tensorsched.sketch.context import Context, Packing
 from tensorsched.sketch.elementwise import schedule_elementwise
 from tensorsched.sketch.register_tile import ROWS_TO_PACK, Tile, Tiling
-from tensorsched.sketch.stage_loops import StageLoops, size_of, stride, varies_with
+from tensorsched.sketch.stage_loops import StageLoops, size_of, stride, stride_in, varies_with
 
 # The arguments of `compute_at`: a stage and one of its loops.
 AttachPoint = tuple[Stage, Axis]
@@ -42,7 +42,8 @@ _MAX_INLINED_DEPTH = 100
 _FAR_STRIDE_BYTES = 16 * costs.CACHE_LINE
 _PREFETCHED_ROWS = 8
 # On a Zen 5, a scalar operand slows a product by up to 60% if its terms lie this far apart, or a
-# multiple of `_FAR_STRIDE_BYTES`. Copying it pays from about this many columns on.
+# multiple of `_FAR_STRIDE_BYTES`. Copying it pays from about this many columns on. On a Zen 3, half
+# as many are enough if the lines that a tile reads do not all fit in the L2 cache.
 _SLOW_STRIDE_BYTES, _COLUMNS_TO_PACK_ROWS = 2048, 128
 # The L1 cache has at least this many ways, so that many rows stay in it whatever their stride is.
 _COPIED_ROWS = 8
@@ -113,35 +114,55 @@ def pack(tiling: Tiling, tile: Tile, read: Read, at: AttachPoint | None) -> Tens
     return copy
 
 
-def pack_rows(tiling: Tiling, tile: Tile) -> None:
+def pack_rows(tiling: Tiling, tile: Tile, depth: int) -> None:
     """Copy the scalar operand too, if it is stored by columns, as in `a.T @ b`.
 
-    In place, a tile would use a few elements of a new page for each term.
+    In place, a tile would use a few elements of a new page for each of a block's `depth` terms.
     """
-    loops, context, along = tiling.loops, tiling.loops.context, tiling.loops.reducing[-1]
+    loops, context = tiling.loops, tiling.loops.context
     if tile.fuses_rows or tile.rows == 1 or not loops.is_root:
         return
     row = tiling.rows[-1].vars[-1]
     for read in loops.reads:
-        is_by_columns = read.indices[-1:] == (row,) and not any(
-            row in x.vars for x in read.indices[:-1]
-        )
-        is_scalar = is_by_columns and not varies_with(read, tiling.columns)
-        if not is_scalar or read.buffer in context.constant or len(read.indices) == limits.RANK:
+        places = [n for n, x in enumerate(read.indices) if row in x.vars]
+        is_scalar = [read.indices[n] for n in places] == [row]
+        if not is_scalar or varies_with(read, tiling.columns) or read.buffer in context.constant:
             continue
-        distance = abs(stride(read, along) or 0) * read.dtype.bytes
-        is_far = distance >= _FAR_STRIDE_BYTES and read.buffer.bytes > loops.target.l1_bytes
-        if is_far and along.extent >= _MIN_TERMS and sole_reader(loops, read):
-            is_slow = distance >= _SLOW_STRIDE_BYTES or distance % _FAR_STRIDE_BYTES == 0
-            pays = is_slow and tiling.columns.extent >= _COLUMNS_TO_PACK_ROWS
+        if len(read.indices) == limits.RANK or loops.reducing[-1].extent < _MIN_TERMS:
+            continue
+        if read.indices[-1] is row:
+            pays = _pays_to_pack_rows(tiling, read, depth)
+        else:  # A transpose that is stored anyway may as well be stored tile by tile.
+            pays = _is_private_transpose(loops, read, places[0]) or None
+        if pays is not None and sole_reader(loops, read):
             if loops.knob("pack_rows", [False, True], pays):
-                copy = _add_copy(loops, read, partial(_by_tiles, tile.rows), None)
+                copy = _add_copy(loops, read, partial(_by_tiles, places[0], tile.rows), None)
                 _schedule_rows_copy(StageLoops(context, context.schedule[copy]._number))
             return
 
 
-def _by_tiles(rows: int, *i: Any) -> list[Any]:
-    return [i[-1] // rows, *i[:-1], i[-1] % rows]
+def _pays_to_pack_rows(tiling: Tiling, read: Read, depth: int) -> bool | None:
+    """None if it is not even worth a trial."""
+    target = tiling.loops.target
+    distance = abs(stride(read, tiling.loops.reducing[-1]) or 0) * read.dtype.bytes
+    # Lines that lie a multiple of a power of two apart can use only a part of a cache's sets.
+    overflows_l2 = depth * (distance & -distance) > target.l2_bytes // 2
+    if (distance < _FAR_STRIDE_BYTES and not overflows_l2) or read.buffer.bytes <= target.l1_bytes:
+        return None
+    is_slow = overflows_l2 or distance >= _SLOW_STRIDE_BYTES or distance % _FAR_STRIDE_BYTES == 0
+    return is_slow and tiling.columns.extent * (1 + overflows_l2) >= _COLUMNS_TO_PACK_ROWS
+
+
+def _is_private_transpose(loops: StageLoops, read: Read, axis: int) -> bool:
+    """Whether only this stage reads it, and it copies an array that is contiguous along `axis`."""
+    for stage in map(loops.context.definition, loops.private_producers()):
+        if stage.outputs == (read.buffer,) and isinstance(source := stage.results[0], Read):
+            return stride_in(source, stage.axes[axis]) == 1
+    return False
+
+
+def _by_tiles(axis: int, rows: int, *i: Any) -> list[Any]:
+    return [i[axis] // rows, *i[:axis], *i[axis + 1 :], i[axis] % rows]
 
 
 def _schedule_rows_copy(loops: StageLoops) -> None:

@@ -15,6 +15,7 @@ That suits contractions, convolutions and pooling. `register_tile.py` chooses th
 from dataclasses import dataclass
 
 from tensorsched.ir.expr import Read, Var
+from tensorsched.ir.walk import reads_in
 from tensorsched.language.definition import Array
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
@@ -22,9 +23,10 @@ from tensorsched.lowering.vectors import lanes_for
 from tensorsched.schedule import Axis
 from tensorsched.sketch.blocking import Blocks, choose_blocks
 from tensorsched.sketch.elementwise import schedule_elementwise
+from tensorsched.sketch.groups import is_contraction
 from tensorsched.sketch.packing import AttachPoint, pack, pack_rows, panel_to_pack, sole_reader
 from tensorsched.sketch.register_tile import Tile, Tiling, choose_tile
-from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of
+from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
 
 # These are hand-set estimates.
 # A reduction loop of up to this many iterations is unrolled whole.
@@ -90,8 +92,9 @@ def schedule_tiles(tiling: Tiling, enclosing: EnclosingLoop | None = None) -> No
         _prefetch_next_block(loops, panel, copy, is_whole, nest.block, threads)
     elif blocks.streams_rows and nest.block != nest.task and loops.is_root:
         _prefetch_next_rows(tiling, nest.block)
-    pack_rows(tiling, tile)
+    pack_rows(tiling, tile, blocks.depth)
     if loops.is_root:
+        _prefetch_for_epilogue(tiling, nest)
         attach_producers(loops, nest)
 
 
@@ -172,6 +175,28 @@ def _prefetch_next_rows(tiling: Tiling, block: Axis) -> None:
         pays = size_of(tiling.rows) >= _ROWS_TO_PREFETCH and matrix.bytes > loops.target.l3_bytes
         if loops.knob("fetch_rows", [False, True], pays):
             loops.stage.prefetch(Tensor(matrix), block)
+
+
+def _prefetch_for_epilogue(tiling: Tiling, nest: TileNest) -> None:
+    """Fetch what the epilogue will read for the next row of tiles, such as a residual.
+
+    The hardware does not foresee a task's strip of a large array. A long epilogue also fills the
+    core's window of instructions, and then waits for its cache misses one by one.
+    """
+    loops = tiling.loops
+    is_strip = nest.column_tasks > 1 and nest.block == nest.task and len(nest.tile) > 1
+    if not is_strip or not is_contraction(loops.definition):
+        return
+    operands = {read.buffer for read in loops.reads}
+    arrays = [
+        read.buffer
+        for read in reads_in(loops.definition.results)
+        if isinstance(read.buffer, Array) and read.buffer not in operands
+        if read.buffer.bytes > loops.target.l2_bytes and stride(read, tiling.columns) == 1
+    ]
+    if arrays and loops.knob("fetch_epilogue", [False, True], True):
+        for array in dict.fromkeys(arrays):
+            loops.stage.prefetch(Tensor(array), nest.outer[-2].axis)
 
 
 def attach_producers(loops: StageLoops, nest: TileNest) -> None:

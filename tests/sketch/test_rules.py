@@ -71,6 +71,21 @@ def test_a_scalar_operand_that_is_stored_by_columns_is_packed():
     np.testing.assert_array_equal(ts.build([a], gram, log=False)(array), array.T @ array)
 
 
+def test_a_transpose_that_is_stored_anyway_is_stored_tile_by_tile():
+    a, b = operands((3, 20, 50), (60, 40))
+    product = ops.matmul(ops.transpose(ops.reshape(a, (60, 50))), b)
+    assert derived(product)[1]["pack_rows"]
+    x, y = (np.arange(np.prod(z.shape), dtype="float32").reshape(z.shape) % 7 for z in (a, b))
+    found = ts.build([a, b], product, log=False)(x, y)
+    np.testing.assert_array_equal(found, x.reshape(60, 50).T @ y)
+
+
+def test_a_large_residual_is_prefetched():
+    a, b, c = operands((1024, 384), (384, 1536), (1024, 1536))
+    product = ops.matmul(a, b)
+    assert derived(ts.compute(c.shape, lambda i, j: product[i, j] + c[i, j]))[1]["fetch_epilogue"]
+
+
 def test_a_dense_layer_is_one_nest_with_its_weights_packed_at_build_time():
     x, weights = ts.placeholder((64, 200)), ts.constant(np.ones((200, 300), "float32"))
     made = program([x], ops.gelu(ops.matmul(x, weights)))
