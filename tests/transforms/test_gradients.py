@@ -284,6 +284,15 @@ def test_branches_and_a_loop_that_data_ends():
     close([gradient(np.float32(x)) for x in (0.5, 2, 8.5)], [1, 0.8, 2.125 * 0.4 / 4])
 
 
+def test_a_loop_that_carries_nothing_may_stand_before_another():
+    def loss(x):
+        for i in range(int(x[0]) + 2):
+            assert x[i] < 9
+        return ts.fori_loop(0, 2, lambda _, y: y * y, x).sum()
+
+    close(ts.grad(loss)(X), 4 * X**3)
+
+
 @pytest.mark.long
 def test_a_sparse_matrix():
     starts, columns = np.int32([0, 2, 2, 5]), np.int32([0, 3, 1, 3, 2])

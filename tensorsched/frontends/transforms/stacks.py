@@ -58,7 +58,7 @@ def _place_of(loop: Loop) -> tuple[list[Any], int]:
         (scope.steps, n)
         for scope in notes.get().scope.outwards()
         for n, step in enumerate(scope.steps)
-        if isinstance(step, Loop) and step.outputs[0] is loop.outputs[0]
+        if isinstance(step, Loop) and step.outputs and step.outputs[0] is loop.outputs[0]
     )
 
 
