@@ -6,13 +6,10 @@ Both run the same loss, and then plain gradient descent. JAX's parameters are do
 """
 
 import argparse
-import statistics
-import tempfile
-from pathlib import Path
 
+from benchmarks.catalogs import score_of, started
 from benchmarks.gradients import STEPS
 from benchmarks.gradients.worker import SYSTEMS
-from benchmarks.process import Worker
 
 ROUNDS = 5
 
@@ -35,20 +32,13 @@ def main():
     names, gains = parser.parse_args().steps or STEPS, {}
     print("| Step | JAX, ms | tensorsched, ms | Speed-up | First answer, s: JAX | tensorsched |")
     print("|---|" + "--:|" * 5)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        workers = {x: Worker(x, folder, module="benchmarks.gradients.worker") for x in SYSTEMS}
-        try:
-            for name in names:
-                (theirs, ours), first = measured(name, workers, folder)
-                gains[name] = theirs / ours
-                times = f"{theirs * 1e3:.3g} | {ours * 1e3:.3g} | {gains[name]:.2f}"
-                print(f"| {name} | {times} | {first[0]:.1f} | {first[1]:.1f} |", flush=True)
-        finally:
-            for worker in workers.values():
-                worker.close()
-    score, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.get)
-    print(f"\nScore {score:.2f}; the worst is {worst}, at {gains[worst]:.2f}.")
+    with started(SYSTEMS, "benchmarks.gradients.worker") as (workers, folder):
+        for name in names:
+            (theirs, ours), first = measured(name, workers, folder)
+            gains[name] = theirs / ours
+            times = f"{theirs * 1e3:.3g} | {ours * 1e3:.3g} | {gains[name]:.2f}"
+            print(f"| {name} | {times} | {first[0]:.1f} | {first[1]:.1f} |", flush=True)
+    print(f"\n{score_of(gains)}")
 
 
 if __name__ == "__main__":

@@ -1,30 +1,12 @@
-"""The list of losses, each with a function that makes its parameters and its data."""
+"""The list of losses, each with a function that makes its parameters and its data.
 
-from collections.abc import Callable
-from typing import NamedTuple
+A loss is written once, as `loss(lib, parameters, *data)`, and `lib` has a system's own functions.
+"""
 
+from benchmarks.catalogs import Catalog
 
-class Step(NamedTuple):
-    """`loss(lib, parameters, *data)` is written once, and `lib` has a system's own functions.
-
-    `arguments` takes a generator and a size. Tests use `small`, and the benchmark `large`.
-    """
-
-    loss: Callable
-    arguments: Callable
-    small: int
-    large: int
-
-
-STEPS: dict[str, Step] = {}
-
-
-def step(arguments, small, large):
-    def register(loss):
-        STEPS[loss.__name__] = Step(loss, arguments, small, large)
-        return loss
-
-    return register
+STEPS = Catalog()
+step = STEPS.add
 
 
 def normal(rng, *shape, scale=1.0):

@@ -8,10 +8,9 @@ backward pass and a fused AdamW, with dropout off. Memory is the process's peak,
 
 import argparse
 import statistics
-import tempfile
 from pathlib import Path
 
-from benchmarks.process import Worker
+from benchmarks.catalogs import started
 
 STEPS = 20
 # By the names under which they get the peers' settings.
@@ -24,18 +23,12 @@ def main():
     parser.add_argument("--cache", type=Path, help="a folder that keeps our compiled code")
     options = parser.parse_args()
     steps = {system: [] for system in options.systems or SYSTEMS}
-    with tempfile.TemporaryDirectory() as scratch:
-        module, cache = "benchmarks.gradients.fine_tuning_worker", options.cache or Path(scratch)
-        workers = {x: Worker(x, cache, module=module) for x in steps}
-        try:
-            for _ in range(STEPS):
-                for system, worker in workers.items():
-                    if "error" in (reply := worker.ask("step")):
-                        raise SystemExit(f"{system}: {reply.get('trace', reply['error'])}")
-                    steps[system].append(reply)
-        finally:
-            for worker in workers.values():
-                worker.close()
+    with started(steps, "benchmarks.gradients.fine_tuning_worker", options.cache) as (workers, _):
+        for _ in range(STEPS):
+            for system, worker in workers.items():
+                if "error" in (reply := worker.ask("step")):
+                    raise SystemExit(f"{system}: {reply.get('trace', reply['error'])}")
+                steps[system].append(reply)
     print("| System | A step, ms | Peak memory, MB | First step, s | Last loss | Largest gap |")
     print("|---|" + "--:|" * 5)
     for system, own in steps.items():

@@ -102,7 +102,7 @@ class Runner:
         step = STEPS[name]
         parameters, *data = step.arguments(np.random.default_rng(0), step.large)
         before, start = [x.copy() for x in leaves(parameters)], time.perf_counter()
-        self._run = self._compiled(step.loss, parameters, data)
+        self._run = self._compiled(step.function, parameters, data)
         # A long step shows the gradients in the parameters. The timed steps then start afresh.
         value, after = self._run(1024.0)
         seconds = time.perf_counter() - start
@@ -119,7 +119,7 @@ class Runner:
                 slack = 2e-3 * np.abs(theirs).max() + 1e-6 * scale
                 np.testing.assert_allclose(ours, theirs, rtol=0, atol=slack)
         parameters, *data = step.arguments(np.random.default_rng(0), step.large)
-        self._run = self._compiled(step.loss, parameters, data)
+        self._run = self._compiled(step.function, parameters, data)
         self._run(RATE)
         return {"seconds": seconds}
 

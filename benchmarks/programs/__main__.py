@@ -6,12 +6,9 @@ All run the same source. A dash stands where Numba cannot compile it, or gives a
 """
 
 import argparse
-import statistics
 import sys
-import tempfile
-from pathlib import Path
 
-from benchmarks.process import Worker
+from benchmarks.catalogs import score_of, started
 from benchmarks.programs import PROGRAMS
 from benchmarks.programs.worker import SYSTEMS
 from benchmarks.worker import hopeless
@@ -41,20 +38,13 @@ def main():
     names, gains = parser.parse_args().programs or PROGRAMS, {}
     print(f"| Program | {' | '.join(SYSTEMS)} | Speed-up | First answer, s |")
     print("|---|" + "--:|" * (len(SYSTEMS) + 2))
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        workers = {x: Worker(x, folder, module="benchmarks.programs.worker") for x in SYSTEMS}
-        try:
-            for name in names:
-                best, first = measured(name, workers, folder)
-                gains[name] = min(best[x] for x in best if x != OURS) / best[OURS]
-                times = " | ".join(f"{best[x] * 1e3:,.2f}" if x in best else "-" for x in SYSTEMS)
-                print(f"| {name} | {times} | {gains[name]:.2f} | {first:.1f} |", flush=True)
-        finally:
-            for worker in workers.values():
-                worker.close()
-    score, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.get)
-    print(f"\nTimes are in ms. Score {score:.2f}; the worst is {worst}, at {gains[worst]:.2f}.")
+    with started(SYSTEMS, "benchmarks.programs.worker") as (workers, folder):
+        for name in names:
+            best, first = measured(name, workers, folder)
+            gains[name] = min(best[x] for x in best if x != OURS) / best[OURS]
+            times = " | ".join(f"{best[x] * 1e3:,.2f}" if x in best else "-" for x in SYSTEMS)
+            print(f"| {name} | {times} | {gains[name]:.2f} | {first:.1f} |", flush=True)
+    print(f"\nTimes are in ms. {score_of(gains)}")
 
 
 if __name__ == "__main__":

@@ -1,29 +1,11 @@
 """The list of programs, each with a function that makes its arguments."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
+from benchmarks.catalogs import Catalog
 
-class Program(NamedTuple):
-    """`arguments` takes a generator and a size. Tests use `small`, and the benchmark `large`."""
-
-    function: Callable
-    arguments: Callable
-    small: int
-    large: int
-
-
-PROGRAMS: dict[str, Program] = {}
-
-
-def program(arguments, small, large):
-    def register(function):
-        PROGRAMS[function.__name__] = Program(function, arguments, small, large)
-        return function
-
-    return register
+PROGRAMS = Catalog()
+program = PROGRAMS.add
 
 
 def definite(rng, n):

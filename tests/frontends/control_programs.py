@@ -6,8 +6,6 @@ All values are integers, so results must be equal. A function that writes into a
 may not be another one is refused by design, and those are counted apart.
 """
 
-import argparse
-import collections
 import linecache
 import random
 import warnings
@@ -17,6 +15,7 @@ import numpy as np
 
 import tensorsched as ts
 from tensorsched.graph import parallel_loops
+from tests import campaigns
 
 HEAD = """def bump(row, amount):
     if amount > 0:
@@ -266,20 +265,5 @@ def compared(function, jitted, seed, size, options, source):
     return outcome
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=5000)
-    parser.add_argument("--first", type=int, default=0)
-    options, outcomes = parser.parse_args(), collections.Counter()
-    for seed in range(options.first, options.first + options.count):
-        try:
-            outcomes[check(seed)] += 1
-        except Exception as error:
-            outcomes["failed"] += 1
-            print(f"{error!r:.400}", *getattr(error, "__notes__", ()), sep="\n", flush=True)
-    print(f"{options.count:,} programs:", ", ".join(f"{n:,} {x}" for x, n in outcomes.items()))
-    return int(outcomes["failed"] > 0)
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    campaigns.run(check, campaigns.parser_for(__doc__, 5000).parse_args())

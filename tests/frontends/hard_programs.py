@@ -7,16 +7,14 @@ their results must have the very same values, NaN and infinities included. A ste
 differently ends its chain, and is held to a bound that follows from its own operand.
 """
 
-import argparse
 import copy
 import random
-import sys
-import traceback
 import warnings
 
 import numpy as np
 
 import tensorsched as ts
+from tests import campaigns
 
 # x and y are arrays of one shape, n is a Python int, c is a Python float, and k is a literal.
 EXACT = [
@@ -163,20 +161,5 @@ def check(seed):
     return compared
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=2000)
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            check(seed)
-        except Exception:
-            failed += 1
-            traceback.print_exc(limit=-1)
-    print(f"{options.count} programs from seed {options.first}: {failed} failed")
-    sys.exit(bool(failed))
-
-
 if __name__ == "__main__":
-    main()
+    campaigns.run(check, campaigns.parser_for(__doc__, 2000).parse_args())

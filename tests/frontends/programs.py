@@ -3,11 +3,8 @@
 python -m tests.frontends.programs --first 0 --count 5000
 """
 
-import argparse
 import random
 import re
-import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 
@@ -16,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorsched as ts
 from tensorsched.graph.passes import PASSES
+from tests import campaigns
 
 SWITCHABLE = [name for name in PASSES if name != "mixed_precision"]
 TYPES = ["float32"] * 8 + [
@@ -255,20 +253,5 @@ def check(seed, **options):
             raise
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=5000)
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            check(seed)
-        except Exception:
-            failed += 1
-            traceback.print_exc(limit=-3)
-    print(f"{options.count} programs from seed {options.first}: {failed} failed")
-    sys.exit(bool(failed))
-
-
 if __name__ == "__main__":
-    main()
+    campaigns.run(check, campaigns.parser_for(__doc__, 5000).parse_args())

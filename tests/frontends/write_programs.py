@@ -3,13 +3,13 @@
 python -m tests.frontends.write_programs --count 2000
 """
 
-import argparse
 import random
 import warnings
 
 import numpy as np
 
 import tensorsched as ts
+from tests import campaigns
 
 # Arrays are large enough for a write to a part of one to become an update.
 SHAPES = ((20, 24), (24, 20), (6, 8, 10), (300,), (40, 9))
@@ -120,20 +120,5 @@ def check(seed):
             raise
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0)
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            check(seed)
-        except Exception as error:
-            failed += 1
-            print(f"{error!r:.400}", *getattr(error, "__notes__", ()), sep="\n", flush=True)
-    print(f"{options.count:,} programs, {failed} failed")
-    return int(failed > 0)
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    campaigns.run(check, campaigns.parser_for(__doc__, 2000).parse_args())

@@ -7,13 +7,9 @@ Some run with sizes, under `vmap`, or differentiated twice. One whose difference
 has a jump or a kink at its arguments. It is counted apart, and the next seed takes its place.
 """
 
-import argparse
-import itertools
 import linecache
 import random
 import re
-import sys
-import traceback
 import warnings
 
 import numpy as np
@@ -21,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorsched as ts
 from tensorsched.graph.ir import Graph
+from tests import campaigns
 from tests.transforms import pieces
 
 SIZES = [1, 2, 3, 4, 5, 7, 9, 17]
@@ -238,9 +235,7 @@ def check(seed, is_compiled=True):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=3000)
+    parser = campaigns.parser_for(__doc__, 3000)
     parser.add_argument(
         "--compile",
         type=int,
@@ -248,22 +243,15 @@ def main():
         metavar="N",
         help="of the programs with no loop or branch, compile one in N and evaluate the others",
     )
-    options, agreed, failed, kinked = parser.parse_args(), 0, 0, 0
-    for seed in itertools.count(options.first):
-        if agreed + failed == options.count:
-            break
+    options, kinked = parser.parse_args(), "had a kink"
+
+    def outcome(seed):
         try:
-            check(seed, seed // len(MODES) % options.compile == 0)
-            agreed += 1
+            return check(seed, seed // len(MODES) % options.compile == 0)
         except Kinked:
-            kinked += 1
-        except Exception:
-            failed += 1
-            traceback.print_exc(limit=-4)
-        if seed % 100 == 99:
-            print(f"at seed {seed}: {agreed} agreed, {failed} failed", flush=True)
-    print(f"From seed {options.first}: {agreed} agreed, {failed} failed, {kinked} had a kink")
-    sys.exit(bool(failed))
+            return kinked
+
+    campaigns.run(outcome, options, uncounted=kinked)
 
 
 if __name__ == "__main__":

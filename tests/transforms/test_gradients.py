@@ -47,7 +47,7 @@ def test_the_benchmark_s_steps_go_downhill(name):
     step = STEPS[name]
     given = step.arguments(np.random.default_rng(0), step.small)
     parameters, *data = with_leaves(given, lambda x: x.astype("d") if x.dtype.kind == "f" else x)
-    both = ts.value_and_grad(functools.partial(step.loss, our_library()))
+    both = ts.value_and_grad(functools.partial(step.function, our_library()))
     before, gradients = both(parameters, *data)
     rate = 1e-7 * before / sum((each**2).sum() for each in leaves(gradients))
     for each, gradient in zip(leaves(parameters), leaves(gradients), strict=True):

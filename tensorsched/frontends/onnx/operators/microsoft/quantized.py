@@ -41,19 +41,11 @@ def _unary(
     return _requantized(y, y_scale, y_zero, x)
 
 
-def _binary(
-    function: Callable[[Data, Data], Data],
-    a: Data,
-    a_scale: Data,
-    a_zero: Data,
-    b: Data,
-    b_scale: Data,
-    b_zero: Data,
-    y_scale: Data,
-    y_zero: Data = None,
-) -> Data:
-    y = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-    return _requantized(y, y_scale, y_zero, a)
+def _binary(function: Callable[[Data, Data], Data], *inputs: Data) -> Data:
+    """Each operand comes with its scale and its zero point, and the result's two come last."""
+    if len(inputs) not in (7, 8):
+        raise ComputeError(f"it has {len(inputs)} inputs for its operands and result, not 7 or 8")
+    return _unary(lambda a: function(a, dequantize(*inputs[3:6])), *inputs[:3], *inputs[6:])
 
 
 def _softmax(x: Data, *, opset: int, axis: int = -1) -> Data:
