@@ -1,6 +1,7 @@
 """The one place that reads the environment. Each setting is read anew whenever it is used."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from tensorsched.errors import Error
@@ -17,6 +18,17 @@ def num_threads() -> int | None:
             "Unset it to use every core that this process may run on."
         )
     return int(text)
+
+
+def cuda_binding(known: Collection[str]) -> str | None:
+    """The package through which the user wants NVIDIA's driver reached, if any is named."""
+    text = os.environ.get("TENSORSCHED_CUDA_BINDING", "").strip()
+    if text and text not in known:
+        raise Error(
+            f"TENSORSCHED_CUDA_BINDING is {text!r}, but must be {' or '.join(known)}. "
+            "Unset it to use the first of those that is installed."
+        )
+    return text or None
 
 
 def cache_dir() -> Path:

@@ -180,15 +180,18 @@ def _gpu_named(name: str) -> Target:
 
 
 def _installed_gpu(number: int) -> tuple[Gpu, str]:
-    device, about = driver.device(number), driver.cuda().device_attribute
-    major, minor = device.compute_capability()
-    if (capability := 10 * major + minor) < min(_GPUS):
+    driver.check_device(number)
+    name, about = (
+        driver.binding().name(number),
+        functools.partial(driver.binding().attribute, number),
+    )
+    capability = 10 * about("COMPUTE_CAPABILITY_MAJOR") + about("COMPUTE_CAPABILITY_MINOR")
+    if capability < min(_GPUS):
         raise DeviceError(
-            f"GPU {number}, a {device.name()}, is sm_{capability}. Use sm_{min(_GPUS)} or later."
+            f"GPU {number}, a {name}, is sm_{capability}. Use sm_{min(_GPUS)} or later."
         )
-    count = device.get_attribute(about.MULTIPROCESSOR_COUNT)
-    shared = device.get_attribute(about.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
-    return Gpu(capability, count, shared, number), f"{device.name()} (sm_{capability})"
+    count, shared = about("MULTIPROCESSOR_COUNT"), about("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return Gpu(capability, count, shared, number), f"{name} (sm_{capability})"
 
 
 @functools.cache

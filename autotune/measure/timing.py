@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.measure.probes import score
+from tensorsched.caching import cached_property
 
 Runnable = Callable[[], object]
 
@@ -32,9 +33,17 @@ class OnDevice:
     def __call__(self) -> float:
         return self.seconds_each(1)
 
+    @cached_property
+    def _group(self) -> int:
+        """A power of two, since a kernel's timer makes a CUDA graph for each such count."""
+        calls = 1
+        while calls * max(self.seconds_each(calls), 1e-6) < DEVICE_GROUP_SECONDS:
+            calls *= 2
+        return calls
+
     def samples(self, seconds: float) -> list[float]:
         end = time.perf_counter() + seconds
-        calls = math.ceil(DEVICE_GROUP_SECONDS / max(self(), 1e-6))
+        calls = self._group
         times = [self.seconds_each(calls)]
         while time.perf_counter() < end:
             times.append(self.seconds_each(calls))

@@ -29,7 +29,7 @@ from tensorsched.language import serial
 from tensorsched.language.resizing import specialized
 from tensorsched.language.tensor import Tensor
 from tensorsched.runtime.cache import decode_module, encode_module
-from tensorsched.runtime.cuda import GpuKernel
+from tensorsched.runtime.cuda import GpuKernel, run_on_poison, to_device
 from tensorsched.schedule import Schedule
 from tensorsched.schedule.instruction_set import define_again
 from tensorsched.target import resolve_target
@@ -86,22 +86,21 @@ class Timer:
                 self._cases.append((arrays, Checker(fixed, arrays, seed)))
             except IndexError as error:
                 raise Error(f"{error}. Give inputs whose indices are valid as example=.") from None
+        # What kernels are called with. For a GPU these are copied there once.
+        self._arguments: list[Sequence[object]] = [
+            [to_device(x, gpu.device or 0) for x in arrays] if (gpu := self._target.gpu) else arrays
+            for arrays, _ in self._cases
+        ]
         self._loaded: dict[bytes, runtime.Kernel] = {}
+        self._calls: dict[bytes, timing.Runnable] = {}
         self._rival_seconds = float("inf")
         self._peak = 0.0
 
     def race(self, module: bytes, rival: bytes | None) -> tuple[list[float], float]:
         """The kernel's median in each round, and its time over the rival's."""
         self._loaded = {code: kernel for code, kernel in self._loaded.items() if code == rival}
-        kernel, first_calls = self._kernel(module), []
-        for probe, (arrays, checker) in zip(self._probes, self._cases, strict=True):
-            outputs, start = checker.poisoned_outputs(), time.perf_counter()
-            kernel(*arrays, out=outputs)
-            first_calls.append(time.perf_counter() - start)
-            if problem := checker.problem():
-                sizes = "".join(f"with {name} = {value}, " for name, value in probe.items())
-                raise Failure("wrong", sizes + problem)
-        first_call = score(first_calls)
+        self._calls = {code: call for code, call in self._calls.items() if code == rival}
+        first_call = self._checked_call(module)
         if isinstance(call := self._call(module), timing.OnDevice):
             first_call = call()  # without the copies to the GPU and back
         if first_call > HOPELESS_RATIO * self._rival_seconds + HOPELESS_SECONDS and rival:
@@ -112,8 +111,27 @@ class Timer:
             ratio = 1.0
         else:
             times, ratio = timing.race(call, self._call(rival))
+        if self._target.gpu and ratio <= 1:  # A race between threads may not show in a first run.
+            self._checked_call(module)
         self._rival_seconds = statistics.median(times) / ratio
         return times, ratio
+
+    def _checked_call(self, module: bytes) -> float:
+        """Its seconds, if its results are right."""
+        kernel, times = self._kernel(module), []
+        for probe, given, (_, checker) in zip(
+            self._probes, self._arguments, self._cases, strict=True
+        ):
+            outputs, start = checker.poisoned_outputs(), time.perf_counter()
+            if isinstance(kernel, GpuKernel):
+                run_on_poison(kernel, given, outputs)
+            else:
+                kernel(*given, out=outputs)
+            times.append(time.perf_counter() - start)
+            if problem := checker.problem():
+                sizes = "".join(f"with {name} = {value}, " for name, value in probe.items())
+                raise Failure("wrong", sizes + problem)
+        return score(times)
 
     def compare(self, modules: Sequence[bytes], seconds: float) -> list[list[float]]:
         end = time.perf_counter() + seconds
@@ -134,14 +152,16 @@ class Timer:
         return machine.bandwidth(read, written)
 
     def _call(self, module: bytes) -> timing.Runnable:
-        kernel = self._kernel(module)
-        calls: list[timing.Runnable] = [
-            timing.OnDevice(kernel.timer(*arrays))
-            if isinstance(kernel, GpuKernel)
-            else functools.partial(kernel, *arrays)
-            for arrays, _ in self._cases
-        ]
-        return timing.AtProbes(calls) if calls[1:] else calls[0]
+        if module not in self._calls:
+            kernel = self._kernel(module)
+            calls: list[timing.Runnable] = [
+                timing.OnDevice(kernel.timer(*given))
+                if isinstance(kernel, GpuKernel)
+                else functools.partial(kernel, *given)
+                for given in self._arguments
+            ]
+            self._calls[module] = timing.AtProbes(calls) if calls[1:] else calls[0]
+        return self._calls[module]
 
     def _kernel(self, module: bytes) -> runtime.Kernel:
         if module not in self._loaded:

@@ -48,7 +48,7 @@ def devices(target: str) -> list[Placement]:
     found = [default, _local("CPU", 0, "cpu")]
     if gpu is None or gpu.device is not None:
         try:
-            count = driver.cuda().Device.count()
+            count = driver.binding().device_count()
         except DeviceError:
             count = 0
         found += [_local("GPU", n, f"cuda:{n}") for n in range(count)]

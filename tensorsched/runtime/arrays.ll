@@ -4,9 +4,6 @@
 ; weak references, buffer information, memory handler.
 %Array = type { [$type_offset x i8], ptr, ptr, i32, ptr, ptr, ptr, ptr, i32, ptr, ptr, ptr }
 
-; `Layout` in entry.py.
-%Layout = type { ptr, i64, ptr, i64 }  ; dtype, ndim, shape, bytes
-
 ; NumPy's PyDataMem_Handler: name, version, context, malloc, calloc, realloc, free. NumPy turns to
 ; an array's own handler only to resize, refill or free it, and none of these calls calloc.
 %Handler = type { [12 x i8], [115 x i8], i8, ptr, ptr, ptr, ptr, ptr }
@@ -32,12 +29,6 @@ define internal ptr @numpy(i64 %index) nounwind {
   %at = getelementptr ptr, ptr %table, i64 %index
   %entry = load ptr, ptr %at
   ret ptr %entry
-}
-
-define internal ptr @type_of(ptr %object) nounwind {
-  %at = getelementptr %Array, ptr %object, i64 0, i32 1
-  %type = load ptr, ptr %at
-  ret ptr %type
 }
 
 ; The data of `object` if it is a plain ndarray of this layout with these flags, else null.
@@ -134,12 +125,6 @@ own:
   ret ptr %array
 }
 
-define internal i64 @layout_bytes(ptr %layout) nounwind {
-  %at = getelementptr %Layout, ptr %layout, i64 0, i32 3
-  %bytes = load i64, ptr %at
-  ret i64 %bytes
-}
-
 @no_memory = private constant [39 x i8] c"cannot allocate %zu bytes for a kernel\00"
 
 define internal void @raise_no_memory(i64 %bytes) nounwind {
@@ -177,4 +162,3 @@ define internal void @handler_free(ptr %context, ptr %block, i64 %bytes) nounwin
 declare ptr @PyCapsule_GetPointer(ptr, ptr)
 declare ptr @PyCapsule_New(ptr, ptr, ptr)
 declare ptr @PyErr_Format(ptr, ptr, ...)
-declare void @Py_IncRef(ptr)

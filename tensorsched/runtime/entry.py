@@ -26,7 +26,7 @@ HostArray = NDArray[Any]
 _LOADING = ProcessLock()
 
 
-class _Layout(ctypes.Structure):
+class Layout(ctypes.Structure):
     _fields_ = (
         ("dtype", py_object),
         ("ndim", c_int64),
@@ -50,7 +50,7 @@ class Plan(ctypes.Structure):
         ("single", c_int64),
         ("buffer_count", c_int64),
         ("buffers", POINTER(c_void_p)),
-        ("layouts", POINTER(_Layout)),
+        ("layouts", POINTER(Layout)),
         ("parallel_for", c_void_p),
         ("threads", c_int64),
         ("sizing", c_void_p),
@@ -64,7 +64,7 @@ class Plan(ctypes.Structure):
 @dataclasses.dataclass(frozen=True)
 class _Native:
     bind: Callable[[tuple[object, ...]], Callable[..., Any]]
-    new_array: Callable[[_Layout], HostArray]
+    new_array: Callable[[Layout], HostArray]
     fingerprint: Callable[[tuple[object, ...]], bytes | None]
     parallel_for: int
 
@@ -85,7 +85,7 @@ def make_plan(
         single=single,
         buffer_count=len(buffers),
         buffers=(c_void_p * len(buffers))(*buffers),
-        layouts=(_Layout * len(layouts))(*layouts),
+        layouts=(Layout * len(layouts))(*layouts),
         parallel_for=_native().parallel_for,
         threads=threads,
         donors=(c_int64 * len(outputs))(*(module.donors or [-1] * len(outputs))),
@@ -142,10 +142,10 @@ def fingerprint(items: tuple[object, ...]) -> bytes | None:
     return _native().fingerprint(items)
 
 
-def _layout(parameter: Parameter) -> _Layout:
+def _layout(parameter: Parameter) -> Layout:
     dtype, shape = ELEMENT_TYPES[parameter.dtype].numpy, parameter.shape
     extents = (c_int64 * len(shape))(*shape)
-    return _Layout(dtype, len(shape), extents, math.prod(shape) * dtype.itemsize)
+    return Layout(dtype, len(shape), extents, math.prod(shape) * dtype.itemsize)
 
 
 @functools.cache
@@ -173,7 +173,7 @@ def _load_native() -> _Native:
     function("ts_initialize", None, py_object)(np._core.multiarray._ARRAY_API)  # type: ignore[attr-defined]
     return _Native(
         bind=function("ts_bind", py_object, py_object),
-        new_array=function("ts_new_array", py_object, POINTER(_Layout)),
+        new_array=function("ts_new_array", py_object, POINTER(Layout)),
         fingerprint=function("ts_fingerprint", py_object, py_object),
         parallel_for=library.address("ts_parallel_for"),
     )

@@ -9,6 +9,8 @@ HUGE_PAGE = 2 << 20
 LARGE_ARENA = HUGE_PAGE // 16
 # The most memory that is kept for reuse after outputs and arenas are done with it.
 SPARE_LIMIT = 512 << 20
+# Where a Python object has its type. A free-threaded build has a longer header.
+TYPE_OFFSET = object.__basicsize__ - 8
 
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's array flags
 
@@ -37,6 +39,7 @@ def memory_source() -> str:
 def entry_source() -> str:
     """The call entry for this interpreter, with its memory."""
     return memory_source() + filled(
+        "calling.ll",
         "arrays.ll",
         "entry.ll",
         "sized_entry.ll",
@@ -44,7 +47,7 @@ def entry_source() -> str:
         large_arena=LARGE_ARENA,
         huge_page=HUGE_PAGE,
         huge_page_less_one=HUGE_PAGE - 1,
-        type_offset=object.__basicsize__ - 8,  # A free-threaded build has a longer header.
+        type_offset=TYPE_OFFSET,
         input_flags=_C_CONTIGUOUS | _ALIGNED,
         output_flags=_C_CONTIGUOUS | _ALIGNED | _WRITEABLE,
     )

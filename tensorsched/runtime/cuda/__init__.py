@@ -1,23 +1,26 @@
-"""The target "cuda": kernels on an NVIDIA GPU, through pycuda."""
+"""The target "cuda": kernels on an NVIDIA GPU. docs/gpu-runtime.md has a map of this package."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorsched.codegen.module import Module
+import numpy as np
+
+from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import DeviceError
-from tensorsched.runtime.cuda.arrays import DeviceArray
-from tensorsched.runtime.cuda.call import DeviceCall
+from tensorsched.forks import ProcessLock
+from tensorsched.runtime.cuda.arrays import DeviceArray, upload
 from tensorsched.runtime.cuda.context import context_of
-from tensorsched.runtime.cuda.program import DeviceModule
+from tensorsched.runtime.cuda.entry import entry_for
+from tensorsched.runtime.cuda.program import DeviceModule, only_chip_for
+from tensorsched.runtime.cuda.queues import current_queue
+from tensorsched.runtime.cuda.timer import Timer
 from tensorsched.runtime.entry import HostArray
-from tensorsched.runtime.fallback import refuse_names
 from tensorsched.runtime.kernel import Kernel
 from tensorsched.target import Target, resolve_target
 
 
 class GpuKernel(Kernel):
-    __slots__ = ("_caller",)
+    __slots__ = ("_loader",)
 
     def __init__(
         self,
@@ -28,15 +31,16 @@ class GpuKernel(Kernel):
         source: Callable[[str], str],
         signature: str,
     ) -> None:
-        self._caller = _Caller(module, constants, target, single)
-        super().__init__(self._caller, source, signature)
+        self._loader = _Loader(module, constants, target, single)
+        call = self._loader.loaded()[1] if target.runs_here else self._loader.call
+        super().__init__(call, source, signature)
 
     def timer(self, *inputs: object) -> Callable[[int], float]:
         """Copies `inputs` to the GPU. The result makes `n` calls, and gives one call's seconds."""
-        return self._caller.timer(inputs)
+        return Timer(self._loader.loaded()[0], inputs)
 
 
-class _Caller:
+class _Loader:
     """A kernel for a named chip needs no GPU until its first call."""
 
     def __init__(
@@ -44,50 +48,62 @@ class _Caller:
     ) -> None:
         self._module, self._constants = module, constants
         self._target, self._single = target, single
-        self._loaded: DeviceModule | None = None
-        self._loading = threading.Lock()
-        if target.runs_here:
-            self._program()
+        self._loaded: tuple[DeviceModule, Callable[..., Any]] | None = None
+        self._loading = ProcessLock()
 
-    def _program(self) -> DeviceModule:
-        with self._loading:
+    def loaded(self) -> tuple[DeviceModule, Callable[..., Any]]:
+        with self._loading.held():
             if self._loaded is None:
-                built = self._target.gpu
-                here = built if self._target.runs_here else resolve_target("cuda").gpu
-                assert built and here and here.device is not None
-                if here.capability < built.capability:
-                    raise DeviceError(
-                        f"this kernel is built for {self._target.name}, and the GPU is "
-                        f'sm_{here.capability}. Build it with target="cuda".'
-                    )
-                opened = context_of(here.device)
-                with opened.current():
-                    self._loaded = DeviceModule(opened, self._module, self._constants)
+                gpu = context_of(self._device())
+                with gpu.current():
+                    program = DeviceModule(gpu, self._module, self._constants)
+                self._loaded, self._constants = (program, entry_for(program, self._single)), ()
             return self._loaded
 
-    def __call__(self, /, *given: object, out: Any = None, **others: object) -> Any:
-        refuse_names(others)
-        program = self._program()
-        with program.device.current():
-            results = DeviceCall(program, given).run(out)
-        return results[0] if self._single else tuple(results)
+    def _device(self) -> int:
+        built = self._target.gpu
+        here = built if self._target.runs_here else resolve_target("cuda").gpu
+        assert built and here and here.device is not None
+        if here.capability < built.capability:
+            raise DeviceError(
+                f"this kernel is built for {self._target.name}, and the GPU is "
+                f'sm_{here.capability}. Build it with target="cuda".'
+            )
+        if (only := only_chip_for(self._module.code)) not in (None, here.capability):
+            raise DeviceError(
+                f"this kernel has instructions that only sm_{only} has, and the GPU is "
+                f'sm_{here.capability}. Build it with target="cuda".'
+            )
+        return here.device
 
-    def timer(self, given: Sequence[object]) -> Callable[[int], float]:
-        program = self._program()
-        gpu = program.device
-        with gpu.current():
-            call = DeviceCall(program, given)
-            results = [DeviceArray(gpu, each) for each in self._module.outputs]
+    def call(self, /, *given: object, **options: object) -> Any:
+        return (self._loaded or self.loaded())[1](*given, **options)
 
-        def seconds(calls: int) -> float:
-            passed = [*call.addresses, *(each.address for each in results)]
-            with gpu.current():
-                start = gpu.cuda.Event().record(gpu.stream)
-                for _ in range(calls):
-                    program.run(passed)
-                end = gpu.cuda.Event().record(gpu.stream).synchronize()
-                milliseconds: float = end.time_since(start)
-                del start, end  # while the context is current
-            return milliseconds / 1000 / calls
 
-        return seconds
+def to_device(array: HostArray, device: int = 0) -> DeviceArray:
+    """A copy of `array` on that GPU."""
+    gpu, parameter = context_of(device), Parameter("", array.shape, array.dtype.name)
+    with gpu.current():
+        queue = current_queue(gpu)
+        queue.refuse_capture("it copies an array from this machine's memory")
+        made = DeviceArray(queue, parameter)
+        upload(queue, made.address, parameter, array)
+    return made
+
+
+def run_on_poison(
+    kernel: GpuKernel, inputs: Sequence[object], outputs: Sequence[HostArray]
+) -> None:
+    """Call `kernel` on device memory that starts out as `outputs` are, and copy the results there.
+
+    The arena starts out as NaNs. Reused memory would otherwise hold an earlier kernel's right
+    answers, and hide an element that this one fails to write.
+    """
+    program = kernel._loader.loaded()[0]
+    results = tuple(to_device(each, program.gpu.number) for each in outputs)
+    with program.gpu.current():
+        program.launcher_for(queue := current_queue(program.gpu))  # which makes the arena
+        queue.fill_arena(0xFF)
+    kernel(*inputs, out=results)
+    for output, result in zip(outputs, results, strict=True):
+        np.copyto(output, result.get())

@@ -1,121 +1,108 @@
-"""One GPU: its primary context, our stream on it, and a pool of its memory."""
+"""One GPU: its primary context, its memory, and the release of what its work may still use."""
 
 import contextlib
 import ctypes
 import functools
-import os
-import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from tensorsched import driver
+from tensorsched.driver import library
 from tensorsched.errors import DeviceError
+from tensorsched.runtime.cuda import streams
 
-_DISABLE_TIMING = 2  # a flag of cuEventCreate
-_OPENING = threading.Lock()
-
-
-class Memory:
-    """A block of the pool, to which it goes back with the last reference."""
-
-    __slots__ = ("_block", "_spares", "address")
-
-    def __init__(self, block: Any, spares: list[Any]) -> None:
-        self._block, self._spares, self.address = block, spares, int(block)
-
-    def __del__(self) -> None:
-        self._spares.append(self._block)
+_Item = TypeVar("_Item")
 
 
 class GpuContext:
-    """All our work goes in order on one stream, so a block can be reused as soon as it is dropped.
-
-    That stream also keeps its order with the default one, on which PyTorch and CuPy work.
-    pycuda can release nothing from a thread where the context is not current, so whatever is no
-    longer needed waits here until it is.
-    """
+    """Its methods, and all else in this package that calls the driver, need it to be `current`."""
 
     def __init__(self, number: int) -> None:
-        self.number, self.cuda, self._process = number, driver.cuda(), os.getpid()
-        self._kept: dict[object, Any] = {}
-        self._released: list[object] = []
-        self._spares: defaultdict[int, list[Any]] = defaultdict(list)
-        self._context = driver.device(number).retain_primary_context()
+        self.number = number
+        self._discarded: list[Callable[[], object]] = []
+        # Each of these discards memory that is only kept for reuse.
+        self.caches: list[Callable[[], None]] = []
         with self.current():
-            self.stream = self.cuda.Stream()
+            self.handle = library.create("cuCtxGetCurrent")
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes the context this thread's for a while, and turns the driver's errors into ours."""
-        if os.getpid() != self._process:
-            raise DeviceError(
-                "a GPU cannot be used in a process that was forked after its first use. "
-                'Start processes with multiprocessing\'s "spawn".'
-            )
+        """Makes the context this thread's for a while.
+
+        Meanwhile the thread may allocate and load code even during a capture, as PyTorch's own
+        allocator does. That is safe because what a capture uses is never released.
+        """
+        binding, mode = driver.binding(), ctypes.c_int(library.CU_STREAM_CAPTURE_MODE_RELAXED)
+        binding.push(self.number)
         try:
-            self._context.push()
+            library.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
             try:
-                with contextlib.suppress(IndexError):
-                    while self._released:
-                        del self._kept[self._released.pop()]
                 yield
             finally:
-                self._context.pop()
-        except self.cuda.Error as error:
-            raise DeviceError(f"GPU {self.number} reports: {error}") from None
-
-    def keep(self, thing: Any, owner: object) -> None:
-        """Hold one of pycuda's objects for as long as `owner` lives, and then release it safely."""
-        key = object()
-        self._kept[key] = thing
-        weakref.finalize(owner, self._released.append, key).atexit = False
-
-    def allocate(self, size: int) -> Memory:
-        """Sizes are rounded up by at most an eighth, so that like ones share their spares."""
-        size += -size % max(1 << max(size.bit_length() - 4, 0), 512) if size else 512
-        spares = self._spares[size]
-        with contextlib.suppress(IndexError):
-            return Memory(spares.pop(), spares)
-        try:
-            return Memory(self.cuda.mem_alloc(size), spares)
-        except self.cuda.MemoryError:
-            self.stream.synchronize()
-            for each in list(self._spares.values()):
-                each.clear()
-            return Memory(self.cuda.mem_alloc(size), spares)
-
-    def order(self, first: int, then: int) -> None:
-        """Make one stream wait for another's work so far. pycuda knows only streams of its own."""
-        event, streams = ctypes.c_void_p(), (ctypes.c_void_p(first), ctypes.c_void_p(then))
-        _call("cuEventCreate", ctypes.byref(event), _DISABLE_TIMING)
-        try:
-            _call("cuEventRecord", event, streams[0])
-            _call("cuStreamWaitEvent", streams[1], event, 0)
+                library.function("cuThreadExchangeStreamCaptureMode")(ctypes.byref(mode))
         finally:
-            _call("cuEventDestroy_v2", event)
+            binding.pop()
+
+    def discard(self, release: Callable[..., object], *arguments: object) -> None:
+        """Call `release` in a later `tidy`, when the GPU has finished all its work so far."""
+        self._discarded.append(functools.partial(release, *arguments))
+
+    def discard_with(
+        self, owner: object, release: Callable[..., object], *arguments: object
+    ) -> None:
+        """The same once `owner` is gone, which may happen in any thread and during a capture."""
+        weakref.finalize(owner, self.discard, release, *arguments).atexit = False
+
+    def tidy(self) -> None:
+        """Waits for the GPU if anything has been discarded. That would spoil a capture."""
+        if self._discarded and streams.capture_on(streams.current_stream(self.number)) is None:
+            while releases := drained(self._discarded):
+                library.call("cuCtxSynchronize")
+                for release in releases:
+                    release()
+
+    def allocate(self, size: int) -> int:
+        if (address := driver.binding().allocate(size)) is None:
+            for empty in list(self.caches):
+                empty()
+            self.tidy()
+            if (torch := streams.pytorch()) and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()
+            address = driver.binding().allocate(size)
+        if address is None:
+            raise DeviceError(
+                f"GPU {self.number} has no room for {size:,} more bytes. "
+                "Drop other arrays or kernels, or use smaller shapes."
+            )
+        return address
 
     def holds(self, address: int) -> bool:
         """Whether an address lies in this GPU's memory."""
-        number, ordinal = ctypes.c_int(-1), 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        where = ctypes.byref(number), ordinal, ctypes.c_uint64(address)
-        return not driver.library().cuPointerGetAttribute(*where) and number.value == self.number
+        number, which = ctypes.c_int(-1), library.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status = library.function("cuPointerGetAttribute")(ctypes.byref(number), which, address)
+        return not status and number.value == self.number
 
 
-def _call(name: str, *arguments: object) -> None:
-    if code := getattr(driver.library(), name)(*arguments):
-        raise DeviceError(f"{name} failed with the driver's error {code}")
+class Memory:
+    """An allocation that goes back to the driver after the last reference to it."""
+
+    def __init__(self, gpu: GpuContext, size: int) -> None:
+        self.size, self.address = size, gpu.allocate(max(size, 1))
+        gpu.discard_with(self, driver.binding().free, self.address)
+
+
+def drained(items: list[_Item]) -> list[_Item]:
+    """Takes the items, last first, from a list that other threads use too."""
+    taken: list[_Item] = []
+    with contextlib.suppress(IndexError):
+        while True:
+            taken.append(items.pop())
+    return taken
+
+
+_opened: dict[int, GpuContext] = {}
 
 
 def context_of(number: int) -> GpuContext:
-    with _OPENING:
-        return _opened(number)
-
-
-@functools.cache
-def _opened(number: int) -> GpuContext:
-    opened = GpuContext(number)
-    # The driver cleans up when the process ends. pycuda would try to, and from the wrong thread.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(opened))
-    return opened
+    return _opened.get(number) or _opened.setdefault(number, GpuContext(number))

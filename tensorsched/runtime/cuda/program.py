@@ -1,68 +1,96 @@
 """A module's PTX, loaded on a GPU, with its constants."""
 
+import ctypes
+import re
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from tensorsched.codegen.module import Launch, Module
-from tensorsched.runtime.cuda.arrays import DeviceArray, download, upload
-from tensorsched.runtime.cuda.context import GpuContext
-from tensorsched.runtime.entry import HostArray, raise_fault
+from tensorsched.driver import library
+from tensorsched.errors import DeviceError
+from tensorsched.runtime.cuda.arrays import upload
+from tensorsched.runtime.cuda.context import GpuContext, Memory
+from tensorsched.runtime.cuda.launcher import ARENA, ORIGIN, Launcher, Loaded, Place
+from tensorsched.runtime.cuda.queues import Block, Queue, loading_queue
+from tensorsched.runtime.entry import HostArray
 from tensorsched.runtime.fallback import buffers_of
 
 _SHARED_BYTES_UNASKED = 48 << 10
+_LOG_BYTES = 4096
+# Such a target has instructions that later chips lack, so the driver takes it for that chip alone.
+_ONE_CHIP = re.compile(rb"^\s*\.target\s+sm_(\d+)a\b", re.MULTILINE)
+
+
+class Route(NamedTuple):
+    """What the native entry needs to run a module on one stream."""
+
+    address: int  # the launcher's
+    queue: Queue
+    spares: tuple[list[Block], ...]  # for each output
+    launcher: Launcher
 
 
 class DeviceModule:
-    """Make it and use it while the device is current."""
-
-    def __init__(self, device: GpuContext, module: Module, constants: Sequence[HostArray]) -> None:
+    def __init__(self, gpu: GpuContext, module: Module, constants: Sequence[HostArray]) -> None:
         assert module.launches is not None
-        self.device, self.module, self._plan = device, module, module.launches
+        self.gpu, self.module, self.launches = gpu, module, module.launches.run
         self.inputs, self.outputs = buffers_of(module.inputs), buffers_of(module.outputs)
-        self._functions: dict[str, Any] = {}
-        self._held = [upload(device, *x) for x in zip(module.constants, constants, strict=True)]
-        self._held += [DeviceArray(device, each) for each in module.derived]
-        if self._plan.run:
-            self._load()
-            self._launch(self._plan.setup, [0] * (len(module.inputs) + len(module.outputs)), 0)
+        self.routes: dict[int, Route] = {}  # by stream
+        gpu.tidy()
+        queue, count = loading_queue(gpu), len(module.inputs) + len(module.outputs)
+        held = [Memory(gpu, each.bytes) for each in (*module.constants, *module.derived)]
+        for memory, parameter, array in zip(held, module.constants, constants, strict=False):
+            upload(queue, memory.address, parameter, array)
+        places = [Place(n, 0) for n in range(count)]
+        places += [Place(ORIGIN, each.address) for each in held]
+        places += [Place(ARENA, offset) for offset in module.launches.offsets]
+        setup = module.launches.setup if self.launches else ()
+        functions = self._load([*setup, *self.launches]) if self.launches else {}
+        self.loaded = Loaded(functions, places, count, module.arena_bytes, module.faults)
+        if setup:  # With `checks` this waits, and so any stream may use what it has computed.
+            Launcher(queue, self.loaded, setup, as_graph=False, checks=True).submit([0] * count)
+        read = {slot for launch in self.launches for slot in launch.slots}
+        self._held = [memory for slot, memory in enumerate(held, count) if slot in read]
 
-    def _load(self) -> None:
-        cuda = self.device.cuda
-        code = cuda.module_from_buffer(self.module.code)
-        self.device.keep((code, self._functions), self)
-        for launch in (*self._plan.setup, *self._plan.run):
-            function = code.get_function(launch.function)
+    def _load(self, launches: Sequence[Launch]) -> dict[str, int]:
+        if any(launch.maps for launch in launches):
+            library.function("cuTensorMapEncodeTiled")  # which an old driver lacks
+        code = _compiled(self.module.code)
+        self.gpu.discard_with(self, library.call, "cuModuleUnload", code)
+        functions = {}
+        for name, launch in {each.function: each for each in launches}.items():
+            functions[name] = library.create("cuModuleGetFunction", code, name.encode())
             if launch.shared_bytes > _SHARED_BYTES_UNASKED:
-                limit = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-                function.set_attribute(limit, launch.shared_bytes)
-            self._functions[launch.function] = function.prepare("P" * (len(launch.slots) + 1))
+                limit = library.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                library.call("cuFuncSetAttribute", functions[name], limit, launch.shared_bytes)
+        return functions
 
-    def run(self, passed: Sequence[int]) -> None:
-        """Start on the inputs and outputs at these addresses. It waits only to hear of a fault."""
-        if not self.module.faults:
-            self._launch(self._plan.run, passed, 0)
-            return
-        device, word = self.device, np.zeros(1, np.uint64)
-        fault = device.allocate(word.nbytes)
-        device.cuda.memset_d32_async(fault.address, 0, 2, device.stream)
-        self._launch(self._plan.run, passed, fault.address)
-        download(device, word, fault.address)
-        device.stream.synchronize()
-        if word[0]:
-            raise_fault(self.module.faults, int(word[0]))
+    def launcher_for(self, queue: Queue) -> Launcher:
+        checks = bool(self.module.faults)
+        if queue.is_capture:  # A graph cannot be launched into a capture, but its kernels can.
+            if checks:
+                queue.refuse_capture("the kernel checks indices, and waits to hear of a bad one")
+            queue.keep_for_replays(self)
+            return Launcher(queue, self.loaded, self.launches, as_graph=False, checks=False)
+        if queue.stream not in self.routes:
+            several = len(self.launches) > 1
+            made = Launcher(queue, self.loaded, self.launches, as_graph=several, checks=checks)
+            spares = tuple(queue.spares(each.bytes) for each in self.module.outputs)
+            self.routes.setdefault(queue.stream, Route(made.address, queue, spares, made))
+        return self.routes[queue.stream].launcher
 
-    def _launch(self, launches: Sequence[Launch], passed: Sequence[int], fault: int) -> None:
-        arena = self.device.allocate(self.module.arena_bytes)
-        addresses = [*passed, *(each.address for each in self._held)]
-        addresses += [arena.address + offset for offset in self._plan.offsets]
-        for launch in launches:
-            self._functions[launch.function].prepared_async_call(
-                (launch.blocks, 1),
-                (launch.threads, 1, 1),
-                self.device.stream,
-                *(addresses[slot] for slot in launch.slots),
-                fault,
-                shared_size=launch.shared_bytes,
-            )
+
+def only_chip_for(ptx: bytes) -> int | None:
+    """The one compute capability on which this code loads, if there is only one."""
+    found = _ONE_CHIP.search(ptx)
+    return int(found[1]) if found else None
+
+
+def _compiled(ptx: bytes) -> int:
+    log = ctypes.create_string_buffer(_LOG_BYTES)
+    keys = library.CU_JIT_ERROR_LOG_BUFFER, library.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES
+    values = (ctypes.c_void_p * 2)(ctypes.addressof(log), _LOG_BYTES - 1)
+    try:
+        return library.create("cuModuleLoadDataEx", ptx, 2, (ctypes.c_int * 2)(*keys), values)
+    except DeviceError as error:
+        raise DeviceError(f"{error}\n{log.value.decode(errors='replace')}".strip()) from None

@@ -9,12 +9,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
+from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site, TensorMap
 from tensorsched.errors import Error
 from tensorsched.language.arguments import SizeSource
 
 SUFFIX = ".tensorsched.json"
-_FORMAT, _VERSION = "tensorsched export", 2
+_FORMAT, _VERSION = "tensorsched export", 3
 _MOST_BYTES = 1 << 26
 _SIZE_FIELDS = "name", "least", "most", "argument", "axis"
 _Fields = dict[str, Any]
@@ -45,8 +45,7 @@ def write(folder: Path, manifest: Manifest) -> None:
     module = manifest.module
     fields = {
         "format": _FORMAT,
-        # Version 2 only adds sizes, so a fixed export still opens in a release that lacks them.
-        "version": 2 if module.sizes else 1,
+        "version": _least_version(module),
         "name": manifest.name,
         "arch": manifest.arch,
         "cpu": manifest.cpu,
@@ -72,6 +71,12 @@ def write(folder: Path, manifest: Manifest) -> None:
         f"  {json.dumps(key)}: {json.dumps(value, default=int)}" for key, value in fields.items()
     )
     (folder / (manifest.name + SUFFIX)).write_text("{\n" + ",\n".join(lines) + "\n}\n", "ascii")
+
+
+def _least_version(module: Module) -> int:
+    """Version 2 adds sizes and 3 tensor maps. An export with neither opens in every release."""
+    launches = (*module.launches.setup, *module.launches.run) if module.launches else ()
+    return 3 if any(each.maps for each in launches) else 2 if module.sizes else 1
 
 
 def read(path: Path) -> Manifest:
@@ -151,6 +156,7 @@ def _launches(fields: _Fields) -> Launches:
 
 
 def _launch_fields(launch: Launch) -> _Fields:
+    maps = [{key: getattr(each, key) for key in _MAP_FIELDS} for each in launch.maps]
     return {
         "name": launch.name,
         "function": launch.function,
@@ -160,6 +166,7 @@ def _launch_fields(launch: Launch) -> _Fields:
         "slots": launch.slots,
         "own": _listed(launch.own),
         "sites": [(site.kind, site.space, site.tensor, site.width) for site in launch.sites],
+        **({"maps": maps} if maps else {}),
         **({"is_update": True} if launch.is_update else {}),
     }
 
