@@ -92,7 +92,7 @@ def edited(**fields):
         (MANIFEST, lambda data: b"[" * 10**6, "is not JSON"),
         (MANIFEST, lambda data: b"[]", "does not describe an export"),
         (MANIFEST, edited(arena_bytes=1), "fails its checksum"),
-        (MANIFEST, edited(version=3), "version 3 of the format.*Upgrade"),
+        (MANIFEST, edited(version=4), "version 4 of the format.*Upgrade"),
         (MANIFEST, None, "has no file"),
         ("kernel.o", lambda data: data[:-1], "kernel.o is damaged"),
         ("kernel.o", None, "No such file.*kernel.o"),

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site, TensorMap
+from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
 from tensorsched.errors import Error
 from tensorsched.language.arguments import SizeSource
 
@@ -17,6 +17,7 @@ SUFFIX = ".tensorsched.json"
 _FORMAT, _VERSION = "tensorsched export", 3
 _MOST_BYTES = 1 << 26
 _SIZE_FIELDS = "name", "least", "most", "argument", "axis"
+_MAP_FIELDS = "tensor", "element_bytes", "shape", "strides", "box", "swizzle_bytes"
 _Fields = dict[str, Any]
 
 
@@ -177,8 +178,14 @@ def _launch(fields: _Fields) -> Launch:
         slots=tuple(fields["slots"]),
         own=_parameters(fields["own"]),
         sites=tuple(Site(*each) for each in fields["sites"]),
+        maps=tuple(map(_tensor_map, fields.get("maps", ()))),
         is_update=fields.get("is_update") is True,
     )
+
+
+def _tensor_map(fields: _Fields) -> TensorMap:
+    axes = {key: tuple(fields[key]) for key in ("shape", "strides", "box")}
+    return TensorMap(**{key: fields[key] for key in _MAP_FIELDS} | axes)
 
 
 def simulator_here() -> str:
