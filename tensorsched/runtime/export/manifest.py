@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site
+from tensorsched.codegen.module import Launch, Launches, Module, Parameter, Site, TensorMap
 from tensorsched.errors import Error
 from tensorsched.language.arguments import SizeSource
 
