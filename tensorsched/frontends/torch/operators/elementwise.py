@@ -87,6 +87,7 @@ _ARITHMETIC: dict[str, Lowering] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     "neg": np.negative,
     "fmod": _fmod,
+    "prims.fma": lambda a, b, c: a * b + c,
     **{"relu": ops.relu, "sigmoid": ops.sigmoid, "silu": ops.silu, "gelu": ops.gelu},
     "remainder": lambda a, b: a % _divisor(b),
     "bitwise_left_shift __lshift__": np.left_shift,
@@ -209,6 +210,11 @@ def _full(to: str, size: Any, value: Any, **_: Any) -> Any:
 
 @lowers("empty empty_permuted empty_strided")
 def _empty(to: str, size: Any, *_: Any, **__: Any) -> Any:
+    return _full(to, size, 0)
+
+
+@lowers("new_empty_strided")
+def _new_empty(to: str, _: Any, size: Any, *__: Any, **___: Any) -> Any:
     return _full(to, size, 0)
 
 
