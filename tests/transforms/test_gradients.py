@@ -284,6 +284,14 @@ def test_branches_and_a_loop_that_data_ends():
     close([gradient(np.float32(x)) for x in (0.5, 2, 8.5)], [1, 0.8, 2.125 * 0.4 / 4])
 
 
+def test_an_inner_loop_reads_what_the_outer_one_keeps():
+    def trip(_, state):
+        y = 2 * state[0]
+        return y, ts.fori_loop(0, 2, lambda _, total: total + y, state[1])
+
+    close(slopes(lambda x: ts.fori_loop(0, 2, trip, (x, x))[1], X), [13] * 5)
+
+
 def test_a_loop_that_carries_nothing_may_stand_before_another():
     def loss(x):
         for i in range(int(x[0]) + 2):

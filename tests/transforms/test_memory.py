@@ -9,6 +9,7 @@ from tests.transforms.test_gradients import RNG
 ATTENTIONS = {
     "by NumPy": lambda q, k, v: pieces.softmax(q @ k.mT / 8, -1) @ v,
     "causal": lambda q, k, v: pieces.op("attention", q, k, v, is_causal=True),
+    "in a loop": lambda q, k, v: ts.fori_loop(0, 2, lambda _, x: ATTENTIONS["causal"](x, k, v), q),
 }
 
 
@@ -17,7 +18,7 @@ def loss_of(attention):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", ["by NumPy", "in a loop"])
 def test_attention_never_holds_its_scores(name):
     q = np.zeros((2, 2048, 32), "float32")
     graph = ts.value_and_grad(loss_of(ATTENTIONS[name]), (0, 1, 2)).graph(q, q, q)
@@ -32,6 +33,7 @@ def test_attention_never_holds_its_scores(name):
         ("causal", (2, 12, 2), "plain"),
         ("causal", (11, 2), "sizes"),
         ("by NumPy", (12, 2), "twice"),
+        ("in a loop", (12, 2), "plain"),
     ],
 )
 def test_blocks_give_the_same_gradients(monkeypatch, name, shape, mode):

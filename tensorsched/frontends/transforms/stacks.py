@@ -19,7 +19,9 @@ from tensorsched.ir.expr import ZERO, Buffer, Expr, Read
 from tensorsched.ir.extents import as_extent, sizes_in, typical
 from tensorsched.ir.walk import in_order
 from tensorsched.language.definition import Array, Definition
+from tensorsched.transforms.copying import all_operands
 from tensorsched.transforms.dependence import Stated, maker_of
+from tensorsched.transforms.segments import segments_in
 from tensorsched.transforms.stages import axes_for, mapped, updated
 
 
@@ -91,10 +93,13 @@ class Recollection(Replay):
         copies = super().stage(old)
         if not self._kept.issuperset(old.outputs):
             return copies
-        rows = tuple(
-            self._recalled(self._next[x], 1) if x in self._next else self._recalled(x)  # type: ignore[arg-type]
-            for x in old.outputs
-        )
+        # An inner region may be the first to ask for it. The read must still stand outside that
+        # region, where the stage did, or the region's own backward pass would end at the stack.
+        with in_stretch(self._stretches[self._notes.origins[old].stretch]):
+            rows = tuple(
+                self._recalled(self._next[x], 1) if x in self._next else self._recalled(x)  # type: ignore[arg-type]
+                for x in old.outputs
+            )
         assert copies[0].producer is not None
         stage = replace(copies[0].producer, outputs=rows)
         for row, copy in zip(rows, copies, strict=True):
@@ -133,12 +138,16 @@ class Recollection(Replay):
 
 
 def _worth_keeping(loop: Loop) -> set[Array]:
-    """The results, what costs more than a map to compute, and small parts of carried arrays."""
+    """The results, what costs more than a map to compute, and small parts of carried arrays.
+
+    Nothing of a segment is kept, since the backward pass computes that again block by block.
+    """
     (body,) = loop.bodies
     is_inside, origins = Inside(body), notes.get().origins
     named = [x for step in control.steps_in(body.steps) for x in control.arrays_of(step)]
     roots: list[Any] = [*body.results, *named]
     arrays = in_order(roots, lambda x: x.producer.inputs if x.producer and is_inside(x) else ())
+    blocked = _in_segments(roots, is_inside)
     kept, own = set[Array](), {step for step in body.steps if isinstance(step, int)}
     # For each array, the nearest ones that change from trip to trip and are stored.
     sources: defaultdict[Array, set[Array]] = defaultdict(set)
@@ -150,7 +159,7 @@ def _worth_keeping(loop: Loop) -> set[Array]:
         carried = (x for x in below if x.producer is None or x.producer.update or x in body.results)
         largest = max((typical(each.size) for each in carried), default=0)
         costly = [x for x in below if x.producer and x not in body.results and x.size == array.size]
-        is_worth_it = (
+        is_worth_it = array not in blocked and (
             array in body.results
             or (not stage.is_map and not stage.update)
             or (stage.is_map and (len(costly) > 1 or 2 * typical(array.size) < largest))
@@ -160,3 +169,11 @@ def _worth_keeping(loop: Loop) -> set[Array]:
             kept.add(array)
             sources[array] = {array}
     return kept
+
+
+def _in_segments(roots: Sequence[Array], is_inside: Inside) -> set[Array]:
+    def operands(array: Array) -> Sequence[Array]:
+        return all_operands(array) if is_inside(array) else ()
+
+    found = segments_in(in_order(roots, operands), roots, is_inside, operands)
+    return {array for segment in found for array in segment.rows}
