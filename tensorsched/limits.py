@@ -19,6 +19,7 @@ TERMS_IN_A_TOTAL = 4_096
 BLOCK_THREADS = 1_024
 KERNEL_BLOCKS = 2**31 - 1
 KERNEL_TENSORS = 500
+PIPELINE_DEPTH = 64
 THREAD_BYTES = 1 << 18
 # Pairs of an element and an index that a scatter compares in StableHLO.
 SCATTER_PAIRS = 2**36

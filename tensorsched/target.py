@@ -175,6 +175,8 @@ def _gpu_named(name: str) -> Target:
     # The driver compiles an older chip's PTX for a newer one.
     cpu = f"sm_{max(each for each in _GPUS if each <= gpu.capability)}"
     features = frozenset(["fma", "f16c", *(["mma", "cp.async"] if gpu.capability >= 80 else [])])
+    if gpu.capability == 90:  # Code that uses these is for sm_90a, which no later chip loads.
+        features |= {"wgmma", "cp.async.bulk"}
     caches = gpu.shared_bytes, 4 << 20, 4 << 20
     return Target(name, "nvptx64", cpu, features, "+ptx78", *caches, 1, chip, gpu)
 

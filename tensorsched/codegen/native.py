@@ -22,6 +22,8 @@ from tensorsched.target import Target
 
 # A module with this line has a user's own loops, which no schedule has seen. LLVM vectorizes them.
 SCALAR_LOOPS = "; It has loops of scalar steps."
+# A GPU's module with this has instructions that only sm_90 has, which need CUDA 12's driver.
+HOPPER_ONLY = " asm sideeffect "
 
 
 class _Settings(NamedTuple):
@@ -63,7 +65,10 @@ def optimized_llvm(llvm_ir: str, target: Target) -> str:
 
 def assembly(llvm_ir: str, target: Target) -> str:
     """The assembly of what `compile_object` gives."""
-    return _translated(llvm_ir, "assembly", _settings(target, level=2)).decode()
+    settings = _settings(target, level=2)
+    if target.gpu and HOPPER_ONLY in llvm_ir:
+        settings = settings._replace(cpu="sm_90a", feature_flags="+ptx80")
+    return _translated(llvm_ir, "assembly", settings).decode()
 
 
 def problem_in(llvm_ir: str, target: Target) -> str | None:

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorsched.codegen.text import Code, Val
 from tensorsched.codegen.values import Values
@@ -56,6 +56,10 @@ class Writer(ABC):
             code.do(f"br label %{after}")
         code.start(after)
 
+    def before_loop(self, loop: For) -> Callable[[], None]:
+        """A target may emit code before a loop, and give what emits more in each iteration."""
+        return lambda: None
+
     def loop(self, loop: For, start: Val, stop: Val) -> None:
         code = self.code
         with code.only_if(code.compare("icmp slt", start, stop)), self.values.scope():
@@ -63,6 +67,7 @@ class Writer(ABC):
                 self.values.enter_loop(loop.var, start)
                 self.statement(loop.body)
                 return
+            in_each_iteration = self.before_loop(loop)
             before, head, latch, after = code.block, *map(code.name, ("loop", "latch", "done"))
             following = Val(code.name(), start.element)
             code.do(f"br label %{head}")
@@ -72,6 +77,7 @@ class Writer(ABC):
                 start.element,
             )
             self.values.enter_loop(loop.var, step)
+            in_each_iteration()
             self.statement(loop.body)
             code.do(f"br label %{latch}")
             code.start(latch)

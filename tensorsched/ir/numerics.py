@@ -47,3 +47,10 @@ def truncated_quotient(a: Values, b: Values) -> Any:
 
 def clamp(x: Values, n: Values) -> Any:
     return np.maximum(np.minimum(np.where(x < 0, x + n, x), n - 1), 0)
+
+
+def tf32(x: Any) -> Any:
+    """Rounds float32 to 10 bits of fraction, and from halfway away from zero."""
+    bits = np.asarray(x, np.float32).view(np.uint32).astype(np.uint64)
+    rounded = ((bits + 0x1000) & 0xFFFFE000).astype(np.uint32).view(np.float32)
+    return np.where(np.isnan(x), x, rounded)

@@ -119,8 +119,10 @@ _BINARY_OR_INDEX = _uniform(2, *_NUMBER, "index")
 _DIVISION = replace(_BINARY_OR_INDEX, requires=_has_constant_divisor)
 _BY_SIZE = Signature((INDEX, _EXTENT), INDEX, requires=lambda args: args[1].is_of_sizes)
 _SELECT = Signature((BOOL, _T, _T), _T, (*_ELEMENT, "index"))
-_MMA = Signature((FLOAT32,) * 4 + (UINT32,) * 6, FLOAT32)
-_LDMATRIX = Signature((UINT32, _ANY), UINT32, requires=lambda args: isinstance(args[1], Read))
+_MMA = Signature((_T,) * 4 + (UINT32,) * 6, _T, _NUMBER)
+_MMA_TYPES = ("float16", "bfloat16", "tf32", "int8", "uint8", "uint8_int8", "int8_uint8")
+_OF_ADDRESS = Signature((_T, _ANY), _T, _INTEGER, requires=lambda args: isinstance(args[1], Read))
+_REGISTERS = Signature((_T,), _T, _NUMBER, is_variadic=True)
 _INSTRUCTION = Signature(
     (_T, INDEX), _T, _ELEMENT, is_variadic=True, requires=lambda args: isinstance(args[1], Var)
 )
@@ -158,6 +160,8 @@ _ROWS = (
     Operator("ceil", _UNARY_FLOAT, np.ceil, derivative=_flat),
     Operator("trunc", _UNARY_FLOAT, np.trunc, derivative=_flat),
     Operator("rint", _UNARY_FLOAT, np.rint, derivative=_flat),
+    # Keeps 10 bits of the fraction. Like a cast, it passes a gradient on.
+    Operator("tf32", Signature((FLOAT32,), FLOAT32), numerics.tf32, derivative=lambda g, y, x: [g]),
 
     # Math functions.
     Operator("pow", _BINARY, np.power, on_integers=numerics.integer_power, is_math=True,
@@ -219,13 +223,27 @@ _ROWS = (
     # shuffle(x, n) is the x of the thread whose number in the warp is this one's xor n.
     _collective("shuffle", Signature((_T, _COUNT), _T, _ELEMENT)),
     # mma.TYPE(*c, *a, *b) gives this thread's four totals of a matrix product.
-    _collective("mma.float16", _MMA),
-    _collective("mma.bfloat16", _MMA),
+    *(_collective(f"mma.{types}", _MMA) for types in _MMA_TYPES),
+    # wgmma.TYPE(*c, *a, b) starts a product. `b` is a descriptor, and `a` one too or four words.
+    _collective("wgmma.float16", _REGISTERS),
+    _collective("wgmma.bfloat16", _REGISTERS),
+    # descriptor(is_transposed, read) describes the matrix in shared memory that `read` starts.
+    Operator("descriptor", _OF_ADDRESS, is_internal=True),
+    # Both give their operands back. LLVM knows nothing of `wgmma` in flight, so these keep it from
+    # moving a write of those registers after the fence, or a read of them before the wait.
+    _collective("before_wgmma", _REGISTERS),
+    _collective("after_wgmma", _REGISTERS),
     # ldmatrix(n, read) gives this thread's word of each of n matrices. `read` starts a row.
-    _collective("ldmatrix", _LDMATRIX),
-    _collective("ldmatrix.trans", _LDMATRIX),
-    # part(x, n) is the nth of the values that an mma or an ldmatrix gives.
+    _collective("ldmatrix", _OF_ADDRESS),
+    _collective("ldmatrix.trans", _OF_ADDRESS),
+    # part(x, n) is the nth of the values that one of those gives.
     Operator("part", Signature((_T, _COUNT), _T, _ELEMENT), is_internal=True),
+    # These round floats to a tensor core's operand. Only the bits of the result mean anything.
+    Operator("pack.float16", _BINARY_FLOAT, is_internal=True),
+    Operator("pack.bfloat16", _BINARY_FLOAT, is_internal=True),
+    Operator("pack.tf32", _UNARY_FLOAT, is_internal=True),
+    # A GPU's own approximation of 2 ** x, which is within 2 ulp and flushes subnormals to zero.
+    Operator("ex2", Signature((FLOAT32,), FLOAT32), is_internal=True),
 )
 # fmt: on
 

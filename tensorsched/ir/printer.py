@@ -10,10 +10,10 @@ from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
     Block,
+    Command,
     For,
     If,
     Program,
-    Report,
     Shared,
     Stmt,
     Store,
@@ -121,7 +121,9 @@ def _format_node(node: Expr, texts: dict[Expr, tuple[str, int]]) -> tuple[str, i
 
 
 def format_buffer(buffer: Buffer) -> str:
-    scope = "shared " * isinstance(buffer, Shared)
+    scope = ""
+    if isinstance(buffer, Shared):
+        scope = "swizzled shared " if buffer.swizzle_bytes else "shared "
     return f"{quote(buffer.name)}: {scope}{buffer.dtype}[{', '.join(map(str, buffer.shape))}]"
 
 
@@ -150,7 +152,8 @@ def format_stmt(stmt: Stmt, indent: str = "") -> list[str]:
         count, note = len(stmt.places), "  # streaming" * stmt.streaming
         note += f"  # atomic {stmt.atomic}" * bool(stmt.atomic)
         return [*lines, f"{indent}{', '.join(texts[:count])} = {', '.join(texts[count:])}{note}"]
-    return [*lines, f"{indent}{'report' if isinstance(stmt, Report) else 'prefetch'}({texts[0]})"]
+    name = stmt.name if isinstance(stmt, Command) else type(stmt).__name__.lower()
+    return [*lines, f"{indent}{name}({', '.join(texts)})"]
 
 
 def format_program(program: Program) -> str:

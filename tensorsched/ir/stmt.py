@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tensorsched.ir.expr import FALSE, TRUE, Buffer, Expr, Op, Read, SizeVar, Var
 from tensorsched.ir.operators import operator_named
@@ -29,12 +29,23 @@ class ScanState(Accumulator):
     """A scan's previous elements. Unlike totals, they must be rounded just as the step says."""
 
 
+@dataclass(frozen=True, eq=False)
 class Shared(Buffer):
-    """A buffer in a GPU's shared memory, which all the threads of a block see."""
+    """A buffer in a GPU's shared memory, which all the threads of a block see.
+
+    `lowering.gpu.shared_memory` explains the swizzle, and chooses the offset.
+    """
+
+    swizzle_bytes: int = 0
+    offset: int = 0
 
 
 class Staged(Shared):
-    """A shared buffer whose stores are asynchronous. They end at the next barrier that names it."""
+    """The slots of a pipeline, along the first dimension. Copies into them are asynchronous."""
+
+
+class Arrivals(Shared):
+    """An `mbarrier` for each slot of a pipeline, which counts the bytes that bulk copies bring."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +112,39 @@ class Barrier:
     buffers: tuple[Shared, ...]
 
 
-Stmt = For | If | Block | Store | Report | Prefetch | Barrier
+CommandName = Literal[
+    "copies.commit",  # Closes a group of this thread's asynchronous copies.
+    "copies.wait",  # (n): waits until at most n such groups are in flight.
+    "fence",  # Lets `wgmma` and bulk copies see what this thread has done to shared memory.
+    "wgmma.fence",  # Lets `wgmma` see what the thread has written to its registers.
+    "wgmma.commit",  # Closes a group of `wgmma`.
+    "wgmma.wait",  # (n): waits until at most n such groups are in flight.
+    "mbarrier.init",  # (mbarrier)
+    "mbarrier.inval",  # (mbarrier)
+    "mbarrier.expect",  # (mbarrier, bytes): the current phase ends when these have come.
+    "mbarrier.wait",  # (mbarrier, parity): waits for the end of a phase.
+    "bulk_copy",  # (destination, mbarrier, source, *coordinates)
+]
+
+
+class BulkView(NamedTuple):
+    """A tensor as a bulk copy sees it, contiguous axis first. The strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Command:
+    """Starts, orders or waits for a GPU's asynchronous work. A read stands for its address."""
+
+    name: CommandName
+    operands: tuple[Expr, ...] = ()
+    view: BulkView | None = None
+
+
+Stmt = For | If | Block | Store | Report | Prefetch | Barrier | Command
 NOTHING = Block(())
 
 
@@ -206,6 +249,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
         return (stmt.condition,)
     if isinstance(stmt, Report):
         return (stmt.fault,)
+    if isinstance(stmt, Command):
+        return stmt.operands
     return (stmt.place,) if isinstance(stmt, Prefetch) else ()
 
 
@@ -227,6 +272,8 @@ def remake(stmt: Stmt, exprs: Sequence[Expr], parts: Sequence[Stmt]) -> Stmt:
         return Report(exprs[0]) if exprs[0].args else NOTHING
     if isinstance(stmt, Barrier):
         return stmt
+    if isinstance(stmt, Command):
+        return replace(stmt, operands=tuple(exprs)) if exprs else stmt
     assert isinstance(exprs[0], Read)
     return Prefetch(exprs[0])
 
@@ -250,8 +297,9 @@ def all_expressions(stmt: Stmt) -> list[Expr]:
 
 def is_collective(stmt: Stmt) -> bool:
     """Whether `stmt` has a barrier or a warp's operator, at which threads wait for each other."""
-    if any(isinstance(part, Barrier) for part in statements_in(stmt)):
-        return True
+    for part in statements_in(stmt):
+        if isinstance(part, Barrier) or (isinstance(part, Command) and "wgmma" in part.name):
+            return True
     nodes = postorder(all_expressions(stmt), lambda node: node.reads)
     return any(isinstance(x, Op) and operator_named(x.name).is_collective for x in nodes)
 

@@ -16,6 +16,7 @@ from tensorsched.ir.printer import format_stmt, quote
 from tensorsched.ir.stmt import (
     Barrier,
     Block,
+    Command,
     For,
     If,
     Nest,
@@ -164,6 +165,12 @@ _STATEMENT_RULES: dict[type, dict[str, Callable[[Any, Scope], bool]]] = {
     },
     Report: {"a fault word is a uint64": lambda report, _: report.fault.dtype is UINT64},
     Prefetch: {},
+    Command: {
+        "only a GPU kernel has commands": lambda _, scope: scope.thread is not None,
+        "all threads of a block reach a command of a warpgroup": lambda command, scope: (
+            not (scope.is_divergent and is_collective(command))
+        ),
+    },
     Barrier: {
         "all threads of a block reach a barrier": lambda _, scope: (
             scope.thread is not None and not scope.is_divergent

@@ -19,6 +19,7 @@ from tensorsched.language.functions import (
     sin,
     sqrt,
     tanh,
+    tf32,
     trunc,
     where,
 )
@@ -71,6 +72,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "tf32",
     "trunc",
     "update",
     "where",

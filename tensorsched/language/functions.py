@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tensorsched.ir import make
-from tensorsched.ir.types import BOOL, INDEX
+from tensorsched.ir.types import BOOL, FLOAT32, INDEX
 from tensorsched.language.promotion import operand_type
 from tensorsched.language.sizes import as_size_if_so
 from tensorsched.language.value import Operand, Value, apply, as_value, convert, kind_of
@@ -63,3 +63,11 @@ floor = _unary("floor", "The nearest whole number not above x.")
 ceil = _unary("ceil", "The nearest whole number not below x.")
 trunc = _unary("trunc", "The nearest whole number towards zero.")
 rint = _unary("rint", "The nearest whole number; halves go to the even one.")
+
+
+def tf32(x: Operand, /) -> Value:
+    """`x` as a float32 with 10 bits of fraction; halves go away from zero.
+
+    A GPU's tensor cores can sum the products of two such numbers.
+    """
+    return Value(make.op("tf32", convert(as_value(x), FLOAT32)))

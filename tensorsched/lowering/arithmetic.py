@@ -102,7 +102,11 @@ def _shift(name: str, x: Term, count: Term) -> Term:
     return where(count.bits < width, apply(name, x, count), 0)
 
 
-_Rules = dict[str, Callable[[Term, Term], Term]]
+def _tf32(x: Term) -> Term:
+    return where(x.differs(x), x, ((x.bits + 0x1000) & 0xFFFFE000).view(x.dtype))
+
+
+_Rules = dict[str, Callable[..., Term]]
 _ON_INTEGERS: _Rules = {
     "floordiv": lambda a, b: _integer_divmod(a, b)[0],
     "mod": lambda a, b: _integer_divmod(a, b)[1],
@@ -114,4 +118,5 @@ _ON_FLOATS: _Rules = {
     "floordiv": lambda a, b: _float_divmod(a, b)[0],
     "mod": lambda a, b: _float_divmod(a, b)[1],
     "pow": _float_power,
+    "tf32": _tf32,
 }

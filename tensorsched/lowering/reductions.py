@@ -137,7 +137,9 @@ def _divide_loops(stage: LoopBuilder) -> tuple[tuple[Loop, ...], tuple[Loop, ...
     terms = 1
     for n, each in reversed(list(enumerate(order))):
         if each.is_reduction:
-            is_spread = each in spread or each in plan.bound
+            # A tensor core adds all the terms of its last loop at once.
+            is_at_once = plan.uses_tensor_cores and each is order[-1]
+            is_spread = each in spread or each in plan.bound or is_at_once
             before, terms = terms, terms * (1 if is_spread else most(stage.geometry.extents[each]))
             if before > limits.TERMS_IN_A_TOTAL // 64 and terms > limits.TERMS_IN_A_TOTAL:
                 break

@@ -83,7 +83,9 @@ def _statements(plan: Plan) -> tuple[list[str], list[str]]:
     definition = plan.definition
     places = [Read(array, definition.axes) for array in definition.outputs]
     notes = ["streaming"] * plan.streaming + ([plan.instruction.name] if plan.instruction else [])
-    notes += ["double_buffer"] * plan.double_buffered + ["pad_rows"] * bool(plan.padding)
+    notes += ["double_buffer" if plan.depth == 2 else "pipeline"] * (plan.depth > 1)
+    notes += ["pad_rows"] * bool(plan.padding) + ["swizzle"] * plan.is_swizzled
+    notes += ["bulk_copy"] * plan.is_bulk_copy
     note = f"  # {', '.join(map(quote, notes))}" if notes else ""
     if update := definition.update:
         places = [Read(definition.outputs[0], update.target)]

@@ -12,9 +12,9 @@ from llvmlite import binding
 from tensorsched.errors import ComputeError, ScheduleError
 from tensorsched.ir.intervals import Interval
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import INT16
+from tensorsched.ir.types import ELEMENT_TYPES, INT16
 from tensorsched.ir.walk import reads_in
-from tensorsched.language import Tensor, compute, placeholder, reduce_axis, serial, sum
+from tensorsched.language import Tensor, Value, compute, placeholder, reduce_axis, serial, sum, tf32
 from tensorsched.language.tensor import checked_name, computation_of
 from tensorsched.schedule.custom_instruction import Instruction, llvm_function
 
@@ -140,18 +140,34 @@ def built_in() -> dict[str, Instruction]:
 
 @cache
 def tensor_cores() -> dict[str, Instruction]:
-    """A GPU's matrix products. Lowering writes their code, which takes a whole warp."""
+    """A GPU's matrix products, with 32 bytes of terms. Lowering writes their code.
+
+    `mma` takes a warp, and Hopper's `wgmma` four, with up to 256 columns.
+    """
     found = {}
-    for dtype in ("float16", "bfloat16"):
-        a, b = (placeholder((8, 16), dtype, name=name) for name in "ab")
-        row = _define([a, b], _dot_products(a, b, "float32"), f"mma.{dtype}", "", ["mma"])
-        found[row.name] = replace(row, rows=16)
+    for name, left, right, total in (
+        ("mma.float16", "float16", "float16", "float32"),
+        ("mma.bfloat16", "bfloat16", "bfloat16", "float32"),
+        ("mma.tf32", "float32", "float32", "float32"),
+        ("mma.int8", "int8", "int8", "int32"),
+        ("mma.uint8", "uint8", "uint8", "int32"),
+        ("mma.uint8_int8", "uint8", "int8", "int32"),
+        ("wgmma.float16", "float16", "float16", "float32"),
+        ("wgmma.bfloat16", "bfloat16", "bfloat16", "float32"),
+    ):
+        family, shape = name.partition(".")[0], (8, 32 // ELEMENT_TYPES[left].bytes)
+        a, b = placeholder(shape, left, name="a"), placeholder(shape, right, name="b")
+        row = _define([a, b], _dot_products(a, b, total, "tf32" in name), name, "", [family])
+        found[name] = replace(row, rows=16) if family == "mma" else replace(row, rows=64, lanes=256)
     return found
 
 
-def _dot_products(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+def _dot_products(a: Tensor, b: Tensor, dtype: str, rounds_to_tf32: bool = False) -> Tensor:
+    def factor(x: Value) -> Value:
+        return tf32(x) if rounds_to_tf32 else x.astype(dtype)
+
     r = reduce_axis(a.shape[1], name="r")
-    return compute(a.shape[:1], lambda n: sum(a[n, r].astype(dtype) * b[n, r].astype(dtype), r))
+    return compute(a.shape[:1], lambda n: sum(factor(a[n, r]) * factor(b[n, r]), r))
 
 
 class _Entry(NamedTuple):

@@ -13,6 +13,7 @@ from tensorsched.language.ranges import is_unbounded, stop_of
 from tensorsched.schedule.custom_instruction import meaning, operands_in
 from tensorsched.schedule.display import point_at
 from tensorsched.schedule.plan import Fuse, Loop, Plan
+from tensorsched.schedule.products import product_in
 from tensorsched.schedule.regions import extents_of, infer
 from tensorsched.schedule.state import State
 from tensorsched.schedule.threads import check_bindings, check_tile, count_threads
@@ -169,7 +170,8 @@ def _check_instruction(plan: Plan) -> None:
     group = plan.order[-2:][0]
     if not plan.uses_tensor_cores and (not group.is_reduction or plan.kind(group) != "unrolled"):
         raise ScheduleError(f"{what} unless its two loops stay innermost. Reorder the others.")
-    if operands_in(plan.definition, plan.instruction) is None:
+    matches = product_in if plan.uses_tensor_cores else operands_in
+    if matches(plan.definition, plan.instruction) is None:
         raise ScheduleError(
             f"{what}, which reduces {meaning(plan.instruction)}. The stage must have the same "
             "reduction, operators and types around its operands."

@@ -13,17 +13,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Monoid, Read, Var, is_op
+from tensorsched.ir.expr import TRUE, ZERO, Const, Expr, Read, Var, is_op
 from tensorsched.ir.printer import quote
-from tensorsched.ir.types import FLOAT32, FLOAT64, DType
+from tensorsched.ir.types import FLOAT32, FLOAT64
 from tensorsched.ir.walk import reads_in, replace_nodes, substitute
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.kinds import Reduction
 from tensorsched.schedule.dataflow import new_stage, without_reduction
+from tensorsched.schedule.rescaling import finite, rescaling, single_terms
 from tensorsched.schedule.state import State
 
 
@@ -143,17 +142,21 @@ def _finished(state: State, read: Read, total: Expr) -> Expr:
     return substitute(source.results, dict(zip(names, (*read.indices, total), strict=True)))[0]
 
 
+def _softmax_of(state: State, stage: int) -> Softmax:
+    if found := find_softmax(state, stage):
+        return found
+    raise ScheduleError(
+        f"{quote(state.plans[stage].name)} is not the weights of a softmax. It must be "
+        "exp(x - max(x)) along its last axis, with a reader that sums it times another factor, and "
+        "whose result uses its plain sum. Inline the stages between those first, and leave that "
+        "sum unscheduled."
+    )
+
+
 def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
-    found, old = find_softmax(state, stage), state.plans[stage].definition
-    if found is None:
-        raise ScheduleError(
-            f"{quote(old.name)} is not the weights of a softmax. It must be exp(x - max(x)) along "
-            "its last axis, with a reader that sums it times another factor, and whose result uses "
-            "its plain sum. Inline the stages between those first, and leave that sum unscheduled."
-        )
-    plan, (*rows, along), dtype = state.plans[found.mixed], old.axes, old.outputs[0].dtype
+    found, old = _softmax_of(state, stage), state.plans[stage].definition
+    plan, (*rows, along) = state.plans[found.mixed], old.axes
     mixed, (*row, _) = plan.definition, found.weight.indices
-    assert mixed.reduction is not None
     piece, step = Var("piece", -(-along.extent // size)), Var("k", min(size, along.extent))
     key = index.add(index.mul(piece, size), step)
 
@@ -168,7 +171,7 @@ def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
         return new_stage(state, made, "global").definition.outputs[0]
 
     peaks = by_piece("peaks", rows, _source(state, found.peak).reduction, found.score, along)
-    reference = _finite(Read(peaks, (*rows, index.floordiv(along, size))))
+    reference = finite(Read(peaks, (*rows, index.floordiv(along, size))))
     power = make.op("exp", make.op("sub", found.score, reference))
     local = Definition(f"{old.name}.weights", old.axes, (power,))
     (weights,) = new_stage(state, local, "global").definition.outputs
@@ -176,39 +179,47 @@ def online_softmax(state: State, stage: int, size: int) -> tuple[Array, ...]:
     product = make.op("mul", Read(weights, found.weight.indices), found.factor)
     parts = by_piece("parts", mixed.axes, mixed.reduction, product, mixed.reduce_axes[0])
 
-    totals = peak, total, part = tuple(Var(name, 1, dtype) for name in ("peak", "sum", "part"))
-    (shift,) = replace_nodes(
-        old.results[0].args[0].args[1:], {found.peak: _finished(state, found.peak, peak)}
-    )
-    (shift,) = substitute([shift], dict(zip(rows, row, strict=True)))
-    # This is 1 unless the shift is not the peak, and gives NaN where the plain form does.
-    scale = make.op("exp", make.op("sub", _finite(peak), shift))
-    whole = {
-        found.total: _finished(state, found.total, make.op("mul", total, scale)),
-        mixed.reduction.state[0]: make.op("mul", part, scale),
-    }
     terms = Read(peaks, (*row, piece)), Read(sums, (*row, piece)), Read(parts, (*mixed.axes, piece))
-    reduction = Reduction(_rescaling(dtype), (piece,), terms, totals)
-    online = replace(mixed, results=replace_nodes(mixed.results, whole), kind=reduction)
-    state.put(without_reduction(state, plan, "online_softmax").with_reduction_of(online))
+    _reduce_online(state, old, found, piece, terms)
     return peaks, weights, sums, parts
 
 
-def _finite(peak: Expr) -> Expr:
-    """Raises -inf to the lowest float, so that a fully masked piece has weights of 0, not NaN."""
-    return make.op("max", peak, Const(float(np.finfo(peak.dtype.numpy).min), peak.dtype))
+def online_softmax_by_term(state: State, stage: int) -> tuple[Array, ...]:
+    """Each term is a piece of its own, so no stage stands between the scores and the sum."""
+    found, old = _softmax_of(state, stage), state.plans[stage].definition
+    score, made = found.score, tuple[Array, ...]()
+    if isinstance(score, Read) and score.buffer in state.producers:
+        source, readers = _source(state, score), state.consumers(state.producers[score.buffer])
+        if source.reduction and len(source.kind.state) == 1 and len(readers) == 2:
+            # The scale and the mask move to the reader, which can then skip or fold them.
+            bare = replace(source, results=source.kind.state)
+            made = new_stage(state, bare, "global").definition.outputs
+            score = _finished(state, score, Read(made[0], score.indices))
+    (score,) = substitute([score], dict(zip(old.axes, found.weight.indices, strict=True)))
+    mask, score = _guarded(score, Const(-math.inf, score.dtype))
+    pairs = zip(single_terms(score, found.factor), rescaling(score.dtype).identity, strict=True)
+    (key,) = state.plans[found.mixed].definition.reduce_axes
+    _reduce_online(state, old, found, key, tuple(make.select(mask, *pair) for pair in pairs))
+    return made
 
 
-def _rescaling(dtype: DType) -> Monoid:
-    """Combines (peak, sum, weighted sum) triples, scaling down the side with the lower peak."""
-    left, right = (tuple(Var(side, 1, dtype) for _ in range(3)) for side in "ab")
-    zero, one = Const(0, dtype), Const(1, dtype)
-    gap = make.op("sub", _finite(left[0]), _finite(right[0]))
-    less, shrink = make.op("lt", gap, zero), make.op("exp", make.op("neg", make.op("abs", gap)))
-    scales = make.select(less, shrink, one), make.select(less, one, shrink)
-    sums = (
-        make.op("add", make.op("mul", a, scales[0]), make.op("mul", b, scales[1]))
-        for a, b in zip(left[1:], right[1:], strict=True)
+def _reduce_online(
+    state: State, weights: Definition, found: Softmax, piece: Var, terms: tuple[Expr, ...]
+) -> None:
+    """Makes the weighted sum combine `terms`: each piece's peak, sum and weighted sum."""
+    plan, dtype = state.plans[found.mixed], weights.outputs[0].dtype
+    mixed = plan.definition
+    totals = peak, total, part = tuple(Var(name, 1, dtype) for name in ("peak", "sum", "part"))
+    (shift,) = replace_nodes(
+        weights.results[0].args[0].args[1:], {found.peak: _finished(state, found.peak, peak)}
     )
-    combined = make.op("max", left[0], right[0]), *sums
-    return Monoid(left, right, combined, (Const(dtype.lowest, dtype), zero, zero))
+    (shift,) = substitute([shift], dict(zip(weights.axes, found.weight.indices, strict=True)))
+    # This is 1 unless the shift is not the peak, and gives NaN where the plain form does.
+    scale = make.op("exp", make.op("sub", finite(peak), shift))
+    whole = {
+        found.total: _finished(state, found.total, make.op("mul", total, scale)),
+        mixed.kind.state[0]: make.op("mul", part, scale),
+    }
+    reduction = Reduction(rescaling(dtype), (piece,), terms, totals)
+    online = replace(mixed, results=replace_nodes(mixed.results, whole), kind=reduction)
+    state.put(without_reduction(state, plan, "online_softmax").with_reduction_of(online))

@@ -68,7 +68,9 @@ class Plan:
     streaming: bool = False
     instruction: Instruction | None = None  # It replaces the two or three innermost loops.
     padding: int = 0  # The number of unused elements after each row in shared memory.
-    double_buffered: bool = False
+    is_swizzled: bool = False
+    depth: int = 1  # How many iterations' regions a pipeline holds at once.
+    is_bulk_copy: bool = False
 
     @property
     def name(self) -> str:

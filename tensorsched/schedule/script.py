@@ -68,6 +68,7 @@ class _Script:
         if isinstance(result, int):
             made = self._state.plans[result].definition.outputs
         assigned = ", ".join(self._fresh(each) for each in made)
+        assigned = f"({assigned},)" if isinstance(result, tuple) and len(made) == 1 else assigned
         self.lines.append(f"{assigned} = {call}" if made else call)
 
     def _call(self, primitive: str, arguments: list[Any]) -> str:
@@ -96,6 +97,8 @@ class _Script:
         if primitive == "prefetch":
             given = f"{self._tensor(first)}, {self._loop(rest[0])}, {rest[1]}"
             return f"{self._stage(rest[0].stage)}.prefetch({given})"
+        if primitive == "online_softmax_by_term":
+            primitive = "online_softmax"
         if isinstance(first, int):
             at = [
                 f"{self._stage(x.stage)}, {self._loop(x)}" if isinstance(x, Loop) else repr(x)

@@ -214,8 +214,8 @@ class Stage:
           for ki in range(4):     ->     C[i, jo * 16 : +16] = instruction(...)
 
         On a target that lacks it, and at a reduction's ragged end, plain vector code runs.
-        "mma.float16" and "mma.bfloat16" do three loops, of 16 rows, 8 columns and 16 terms, on a
-        GPU's tensor cores. Each iteration of the loops on threads then takes a warp.
+        A GPU's tensor cores do three loops: "mma.float16" takes 16 rows, 8 columns and 16 terms.
+        Each iteration of the loops on threads then takes a warp, or four for a "wgmma".
         """
         take_step(self._state, "tensorize", self._own(axis), instruction)
 
@@ -269,20 +269,27 @@ class Stage:
         """
         take_step(self._state, "store_at", self._number, self._host_loop(stage, axis))
 
-    def online_softmax(self, size: SupportsIndex) -> tuple[Tensor, ...]:
+    def online_softmax(self, size: SupportsIndex | None = None) -> tuple[Tensor, ...]:
         """Compute a softmax and its weighted sum, as in attention, in one pass over each row.
 
         This stage must be the weights `exp(x - max(x))`, summed both plain and times a factor.
         Rows are cut into pieces of `size`. Gives each piece's maximum, weights, sum and weighted
         sum. The stage of the weighted sum then reduces over pieces, and rescales as it goes.
+
+        With no size it reduces over the row itself, which tensor cores can do a tile at a time.
+        If the scores come from a reduction, that stage then keeps only its totals, and is given.
         """
-        made = take_step(self._state, "online_softmax", self._number, _whole(size))
+        if size is None:
+            made = take_step(self._state, "online_softmax_by_term", self._number)
+        else:
+            made = take_step(self._state, "online_softmax", self._number, _whole(size))
         return tuple(map(Tensor, made))
 
     def store_in(self, scope: str) -> None:
         """With "shared", an attached stage holds what all threads of a GPU's block read of it.
 
-        They compute it together, as its own loops are bound, between barriers.
+        They compute it together, as its own loops are bound, between barriers. With "warp", a
+        stage on tensor cores keeps its results in the registers of the warp that is to read them.
         """
         take_step(self._state, "store_in", self._number, scope)
 
@@ -291,8 +298,23 @@ class Stage:
         take_step(self._state, "pad_rows", self._number, _whole(count))
 
     def double_buffer(self) -> None:
-        """Fill a second shared buffer for the loop's next iteration while this one is read."""
+        """The same as `pipeline(2)`."""
         take_step(self._state, "double_buffer", self._number)
+
+    def pipeline(self, depth: SupportsIndex) -> None:
+        """Keep `depth` shared buffers, and fill those of later iterations while one is read."""
+        take_step(self._state, "pipeline", self._number, _whole(depth))
+
+    def swizzle(self) -> None:
+        """Permute the 16-byte pieces of each row in shared memory, so that a column changes bank.
+
+        Unlike `pad_rows` it wastes no room, and it is the layout that "wgmma" reads.
+        """
+        take_step(self._state, "swizzle", self._number)
+
+    def bulk_copy(self) -> None:
+        """Let Hopper's copy engine fill this swizzled copy. On other chips, its own loops run."""
+        take_step(self._state, "bulk_copy", self._number)
 
 
 def known_array(state: State, tensor: object) -> Array:

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
-from tensorsched.ir.expr import ZERO, Var
+from tensorsched.ir.expr import Var
 from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from tensorsched.schedule.custom_instruction import operands_in
+from tensorsched.schedule.custom_instruction import Instruction
 from tensorsched.schedule.plan import Fuse, Loop, Plan
+from tensorsched.schedule.products import product_in
 
-WARP = 32
+WARP, WARP_ROWS = 32, 16
 
 
 def thread_digits(plan: Plan, extents: Mapping[Loop, int]) -> dict[Loop, int]:
@@ -29,11 +30,16 @@ def thread_digits(plan: Plan, extents: Mapping[Loop, int]) -> dict[Loop, int]:
     return digits
 
 
+def threads_of(instruction: Instruction | None) -> int:
+    """How many threads run an instruction together. Each warp of them has 16 of its rows."""
+    return WARP * max(instruction.rows // WARP_ROWS, 1) if instruction else WARP
+
+
 def count_threads(plan: Plan, extents: Mapping[Loop, int]) -> int:
     """The number of threads that the stage uses. Refuses more than a block can have."""
     count = math.prod(thread_digits(plan, extents).values())
     if plan.uses_tensor_cores and "lane" not in plan.kinds.values():
-        count *= WARP
+        count *= threads_of(plan.instruction)
     if count > limits.BLOCK_THREADS:
         raise ScheduleError(
             f"{quote(plan.name)} would take {count:,} threads, and a block has at most "
@@ -51,10 +57,12 @@ def check_bindings(plan: Plan) -> None:
             f"{name} cannot both be attached and have blocks of its own: blocks cannot see each "
             "other's work, so its readers would race with it. Bind it to threads only."
         )
-    if not plan.is_shared and (plan.bound or plan.uses_tensor_cores):
+    if not plan.is_shared and (plan.bound or plan.scope != "warp"):
         raise ScheduleError(
             f"{name} cannot both be attached and be spread over threads: each has its own copy, "
             'and would miss what the others compute. Call store_in("shared") first.'
+            + ' To keep it in registers, call store_in("warp").'
+            * (not plan.bound)
         )
 
 
@@ -75,16 +83,15 @@ def check_tile(plan: Plan, extents: Mapping[Loop, int]) -> None:
             f"{most[1]} columns and {most[2]} terms, and no other is vectorized or a bound "
             "reduction. Split and reorder to get those loops."
         )
-    a, b = operands_in(plan.definition, instruction) or (ZERO, ZERO)
-    rows, columns = (_axes_moved(plan, loop) for loop in loops[:2])
-    if (a.vars & columns or b.vars & rows) and (a.vars & rows or b.vars & columns):
+    product = product_in(plan.definition, instruction)
+    if product and not product.oriented(*(axes_moved(plan, loop) for loop in loops[:2])):
         raise ScheduleError(
             f"{what}: one factor must stay the same along the rows, and the other along the "
-            "columns. Choose other loops for the tile."
+            "columns, where a softmax's weights must too. Choose other loops for the tile."
         )
 
 
-def _axes_moved(plan: Plan, loop: Loop) -> set[Var]:
+def axes_moved(plan: Plan, loop: Loop) -> set[Var]:
     found = {loop}
     for step in reversed(plan.relations):
         if isinstance(step, Fuse) and step.whole in found:

@@ -27,7 +27,7 @@ from tensorsched.schedule.state import Ranges, State
 
 # The kinds of argument that are one of a few words.
 _WORDS: dict[str, tuple[str, ...]] = {
-    "scope": ("local", "shared", "global"),
+    "scope": ("local", "shared", "global", "warp"),
     "stored type": (operands.AS_IT_IS, *operands.STORED_TYPES),
     "GPU index": (*BLOCK_INDICES, *THREAD_INDICES),
 }
@@ -55,10 +55,14 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "cache_write": (dataflow.cache_write, ("stage", "scope")),
     "rfactor": (partials.rfactor, ("loop or loops",)),
     "online_softmax": (online.online_softmax, ("stage", "count")),
+    "online_softmax_by_term": (online.online_softmax_by_term, ("stage",)),
     "bind": (gpu.bind, ("loop", "GPU index")),
     "store_in": (gpu.store_in, ("stage", "scope")),
     "pad_rows": (gpu.pad_rows, ("stage", "count")),
     "double_buffer": (gpu.double_buffer, ("stage",)),
+    "pipeline": (gpu.pipeline, ("stage", "count")),
+    "swizzle": (gpu.swizzle, ("stage",)),
+    "bulk_copy": (gpu.bulk_copy, ("stage",)),
 }
 
 

@@ -68,11 +68,14 @@ def split_reduction(context: Context, number: int) -> int | None:
     return factor_out(context, number, parts, _VECTORS_PER_STEP * lanes)
 
 
-def factor_out(context: Context, number: int, parts: int, multiple: int) -> int | None:
+def factor_out(
+    context: Context, number: int, parts: int, multiple: int, leading: bool = False
+) -> int | None:
     """Apply `rfactor` to make about `parts` partial results, and give their stage.
 
     It splits the first axis that is long enough, or else the longest. If that is the innermost, the
-    parts are rounded up to a multiple of `multiple`, unless they are shorter than that.
+    parts are rounded up to a multiple of `multiple`, unless they are shorter than that. The parts
+    are the new stage's last axis, or its `leading` one.
     """
     definition = context.definition(number)
     if parts == 1 or len(definition.shape) == limits.RANK:
@@ -84,6 +87,8 @@ def factor_out(context: Context, number: int, parts: int, multiple: int) -> int 
     if at == len(axes) - 1 and size > multiple:
         size += -size % multiple
     outer, _ = stage.split(stage.reduce_axes[at], size)
-    partial = context.schedule[context.schedule.rfactor(stage, outer)]._number
+    partial = context.schedule[
+        context.schedule.rfactor(stage, [outer] if leading else outer)
+    ]._number
     context.inherit(partial, definition)
     return partial

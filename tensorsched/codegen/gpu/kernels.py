@@ -1,10 +1,12 @@
 """Each nest as a kernel, which takes a pointer to each of its tensors and one to the fault word."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorsched import limits
 from tensorsched.codegen import arena
+from tensorsched.codegen.gpu.commands import Commands
+from tensorsched.codegen.gpu.counters import start_counters
 from tensorsched.codegen.gpu.memory import GLOBAL, SHARED, Row, ThreadMemory, runs_of
 from tensorsched.codegen.gpu.values import ThreadValues
 from tensorsched.codegen.module import Launch, Launches, parameters_of
@@ -18,20 +20,26 @@ from tensorsched.ir.printer import quote
 from tensorsched.ir.stmt import (
     NOTHING,
     Barrier,
+    Command,
     For,
     Nest,
     Program,
     Report,
-    Staged,
     Stmt,
     Store,
     statements_in,
 )
 from tensorsched.ir.walk import reads_in
-from tensorsched.lowering.gpu.kernel import ALIGNMENT, own_buffers, room_for
+from tensorsched.lowering.gpu.shared_memory import (
+    SWIZZLE_ROWS,
+    bytes_for,
+    own_buffers,
+    room_for,
+)
 from tensorsched.target import Target
 
 _SHARED_MEMORY = Val("@shared", SHARED)
+_LINES_BYTES = SWIZZLE_ROWS * 128  # The widest swizzle repeats at multiples of this address.
 _FAULT = Val("%fault", GLOBAL)
 
 
@@ -55,7 +63,7 @@ def emit_kernels(program: Program, target: Target) -> tuple[str, Launches, int]:
         placed, size = arena.place(steps, {})
         sequences.append(tuple(launches))
         offsets, arena_bytes = offsets | placed, max(arena_bytes, size)
-    shared = f"{_SHARED_MEMORY.text} = external addrspace(3) global [0 x i8], align {ALIGNMENT}"
+    shared = f"{_SHARED_MEMORY.text} = external addrspace(3) global [0 x i8], align {_LINES_BYTES}"
     starts = tuple(offsets.get(buffer, 0) for buffer in program.temporaries)
     plan = Launches(sequences[0], sequences[1], parameters_of(program.temporaries), starts)
     return "\n\n".join([shared, *texts, *unit.functions()]), plan, arena_bytes
@@ -74,13 +82,12 @@ class _KernelWriter(Writer):
             )
         self.pointers = {each: Val(f"%buffer{n}", GLOBAL) for n, each in enumerate(self.tensors)}
         shared, private = own_buffers(blocks)
-        shared_bytes = 0
-        for buffer in shared:
-            self.pointers[buffer] = self.code.offset(_SHARED_MEMORY, "i8", shared_bytes)
-            shared_bytes += room_for(buffer)
+        self.pointers |= {x: self.code.offset(_SHARED_MEMORY, "i8", x.offset) for x in shared}
         self.pointers |= {buffer: self.code.alloca(room_for(buffer)) for buffer in private}
-        self.memory = ThreadMemory(self.code, self.pointers, hooked=unit.target.gpu.simulated)
+        steady = {blocks.var, threads.var}
+        self.memory = ThreadMemory(self.code, self.pointers, steady, unit.target.gpu.simulated)
         self.values = ThreadValues(unit, self.memory)
+        self.commands = Commands(self.memory, self.tensors)
         for loop, register in ((blocks, "ctaid"), (threads, "tid")):
             read = (
                 f"call range(i32 0, {loop.var.extent}) i32 @llvm.nvvm.read.ptx.sreg.{register}.x()"
@@ -94,8 +101,9 @@ class _KernelWriter(Writer):
             f"{GLOBAL} noalias{' readonly' * (b not in changed)} {self.pointers[b].text}"
             for b in self.tensors
         ]
+        parameters += [str(_FAULT), *self.commands.parameters()]
         self.text = (
-            f"define ptx_kernel void @{function}({', '.join([*parameters, str(_FAULT)])}) nounwind "
+            f"define ptx_kernel void @{function}({', '.join(parameters)}) nounwind "
             f'"no-builtins" "nvvm.maxntid"="{threads.var.extent}" {{\n{self.code}\n}}'
         )
         self.launch = Launch(
@@ -103,12 +111,16 @@ class _KernelWriter(Writer):
             function,
             blocks.var.extent,
             threads.var.extent,
-            shared_bytes,
+            bytes_for(shared),
             slots=(),
             own=parameters_of([*shared, *private]),
             sites=tuple(self.memory.sites or ()),
             is_update=nest.is_update,
+            maps=tuple(self.commands.maps),
         )
+
+    def before_loop(self, loop: For) -> Callable[[], None]:
+        return start_counters(self.values, loop)
 
     def run(self, statements: Sequence[Stmt]) -> None:
         memory, values, written = self.memory, self.values, _written_in(statements)
@@ -137,7 +149,10 @@ class _KernelWriter(Writer):
                     with self.code.only_if(self.code.compare("icmp ne", word, 0), unlikely=True):
                         self.code.let(f"atomicrmw umax {_FAULT}, {word} monotonic", "i64")
                 elif isinstance(stmt, Barrier):
-                    self._barrier(stmt)
+                    memory.hook_sync("barrier", *stmt.buffers[:1])
+                    self.code.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+                elif isinstance(stmt, Command):
+                    self.commands.emit(stmt)
         memory.expect_loads(())
 
     def _store(
@@ -159,12 +174,6 @@ class _KernelWriter(Writer):
             if all(each in waiting for each in run):
                 self.memory.store(run, [waiting.pop(each) for each in run])
         self.values.stored()
-
-    def _barrier(self, stmt: Barrier) -> None:
-        if self.unit.target.has("cp.async") and any(isinstance(b, Staged) for b in stmt.buffers):
-            self.code.do("call void @llvm.nvvm.cp.async.wait.all()")
-        self.memory.hook_sync("barrier", stmt.buffers[0])
-        self.code.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
 
 def _written_in(statements: Sequence[Stmt]) -> set[Buffer]:

@@ -1,15 +1,15 @@
 """A thread's loads and stores. Neighbouring ones are joined, up to 16 aligned bytes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from tensorsched.codegen.module import Site
 from tensorsched.codegen.text import Code, Val, literal, memory_type
 from tensorsched.codegen.values import Values
 from tensorsched.ir import index, make
-from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Read, is_op
-from tensorsched.ir.stmt import Staged
+from tensorsched.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Read, Var, is_op
+from tensorsched.ir.stmt import Shared, Staged
 from tensorsched.ir.types import BOOL
-from tensorsched.lowering.gpu.kernel import ALIGNMENT
+from tensorsched.lowering.gpu.shared_memory import ALIGNMENT, SWIZZLE_ROWS, position_of
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _SPACES = {GLOBAL: "global", SHARED: "shared", "ptr": "local"}
@@ -20,7 +20,7 @@ Row = tuple[Read, ...]  # One access, or the destination and the source of one c
 
 def _flat(place: Read) -> tuple[Expr, int]:
     """The flat index without its constant, and that constant."""
-    terms, shift = index.terms_of(index.flatten(place.indices, place.buffer.strides))
+    terms, shift = index.terms_of(position_of(place))
     return index.weighted_sum(terms.items()), shift
 
 
@@ -59,21 +59,48 @@ class ThreadMemory:
 
     values: Values
 
-    def __init__(self, code: Code, pointers: dict[Buffer, Val], hooked: bool) -> None:
-        self.code, self.pointers = code, pointers
+    def __init__(
+        self, code: Code, pointers: dict[Buffer, Val], steady: Set[Var], hooked: bool
+    ) -> None:
+        """`steady` has the variables that keep their values throughout a thread."""
+        self.code, self.pointers, self._steady = code, pointers, steady
         self.sites: list[Site] | None = [] if hooked else None
         self._numbers = {buffer: n for n, buffer in enumerate(pointers)}
         self._loads: dict[Row, list[Row]] = {}
 
     def address(self, place: Read) -> Val:
-        pointer, element = self.pointers[place.buffer], memory_type(place.dtype)
-        base, shift = _flat(place)
-        if not isinstance(base, Const):
-            step, known = self.values(base), self.values.known
-            if (pointer, element, step) not in known:
-                known[pointer, element, step] = self.code.offset(pointer, element, step)
-            pointer = known[pointer, element, step]
+        """Adds first what is fixed for the thread, then what loops move, and last a constant.
+
+        The first part then leaves the loops, and the last becomes part of the instruction.
+        """
+        buffer, (base, shift) = place.buffer, _flat(place)
+        pointer, element = self.pointers[buffer], memory_type(place.dtype)
+        if isinstance(buffer, Shared) and buffer.swizzle_bytes:
+            # The swizzle leaves whole repeats alone, so only the rest goes through it.
+            period = SWIZZLE_ROWS * buffer.swizzle_bytes // buffer.dtype.bytes
+            terms = index.terms_of(base)[0].items()
+            rest = index.weighted_sum(((x, n) for x, n in terms if n % period), shift % period)
+            base, shift = index.sub(base, index.sub(rest, shift % period)), shift - shift % period
+            pointer = self._moved(pointer, element, self._swizzled(rest, buffer))
+        for part in index.separate(base, base.vars - self._steady):
+            if not isinstance(part, Const):
+                pointer = self._moved(pointer, element, self.values(part))
         return self.code.offset(pointer, element, shift)
+
+    def _moved(self, pointer: Val, element: str, step: Val) -> Val:
+        known = self.values.known
+        if (pointer, element, step) not in known:
+            known[pointer, element, step] = self.code.offset(pointer, element, step)
+        return known[pointer, element, step]
+
+    def _swizzled(self, position: Expr, buffer: Shared) -> Val:
+        """Xors the number of a 16-byte piece with that of its 128-byte line."""
+        code, known, plain = self.code, self.values.known, self.values(position)
+        pieces = (buffer.swizzle_bytes - ALIGNMENT) // buffer.dtype.bytes
+        if (plain, pieces) not in known:
+            line = code.binary("and", code.binary("lshr", plain, 3), pieces)
+            known[plain, pieces] = code.binary("xor", plain, line)
+        return known[plain, pieces]
 
     def hook(
         self, kind: str, place: Read, address: Val, count: int, active: Val | None = None

@@ -3,18 +3,35 @@
 import string
 from collections.abc import Sequence
 
+from tensorsched.codegen.gpu import hopper
+from tensorsched.codegen.gpu.hopper import struct_of
 from tensorsched.codegen.gpu.memory import ThreadMemory
 from tensorsched.codegen.text import Val, literal
 from tensorsched.codegen.unit import Unit
 from tensorsched.codegen.values import Values
 from tensorsched.ir.expr import Const, Expr, Op, Read, is_op
+from tensorsched.lowering.gpu.shared_memory import ALIGNMENT
 
 _INTEGERS = {"float": "i32", "double": "i64"}
-TOTALS = "{float, float, float, float}"
-# For each of our operators, NVVM's intrinsic and the type of its operands' words.
+# For each of our operators, NVVM's intrinsic, the type of its operands' words and that of a total.
 MMA = {
-    "mma.float16": ("llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "<2 x half>"),
-    "mma.bfloat16": ("llvm.nvvm.mma.m16n8k16.row.col.bf16", "i32"),
+    f"mma.{name}": (f"llvm.nvvm.mma.{intrinsic}", word, total)
+    for name, intrinsic, word, total in (
+        ("float16", "m16n8k16.row.col.f32.f32", "<2 x half>", "float"),
+        ("bfloat16", "m16n8k16.row.col.bf16", "i32", "float"),
+        ("tf32", "m16n8k8.row.col.tf32", "i32", "float"),
+        ("int8", "m16n8k32.row.col.s8", "i32", "i32"),
+        ("uint8", "m16n8k32.row.col.u8", "i32", "i32"),
+        ("uint8_int8", "m16n8k32.row.col.u8.s8", "i32", "i32"),
+        ("int8_uint8", "m16n8k32.row.col.s8.u8", "i32", "i32"),
+    )
+}
+# Operators on floats that are one intrinsic, with its result. It takes the higher half first.
+CONVERSIONS = {
+    "pack.float16": ("llvm.nvvm.ff2f16x2.rn", "<2 x half>"),
+    "pack.bfloat16": ("llvm.nvvm.ff2bf16x2.rn", "<2 x bfloat>"),
+    "pack.tf32": ("llvm.nvvm.f2tf32.rna", "i32"),
+    "ex2": ("llvm.nvvm.ex2.approx.ftz.f32", "float"),
 }
 
 # NVPTX's `frem` rounds a quotient. Long division, a bit at a time, is exact.
@@ -48,10 +65,6 @@ undefined:
 }""")
 
 
-def words(count: int) -> str:
-    return "{" + ", ".join(["i32"] * count) + "}"
-
-
 def load_matrices(count: int, transposed: bool) -> str:
     return f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16"
 
@@ -62,7 +75,7 @@ class ThreadValues(Values):
         self._memory, memory.values = memory, self
 
     def operands(self, node: Expr) -> Sequence[Expr]:
-        if is_op(node, "ldmatrix", "ldmatrix.trans"):
+        if is_op(node, "ldmatrix", "ldmatrix.trans", "descriptor"):
             return ()  # Its read stands for an address, and is not loaded.
         return super().operands(node)
 
@@ -76,6 +89,14 @@ class ThreadValues(Values):
             return self._multiply(node)
         if name.startswith("ldmatrix"):
             return self._load_matrices(node)
+        if name == "descriptor":
+            return hopper.descriptor(self._memory, node)
+        if "wgmma" in name:
+            return hopper.on_registers(self._memory, node, [self(arg) for arg in node.args])
+        if name in CONVERSIONS:
+            intrinsic, result = CONVERSIONS[name]
+            found = code.call(intrinsic, Val("", result), *map(self, reversed(node.args)))
+            return code.convert("bitcast", found, "float")
         if name == "part":
             element = "float" if node.dtype.is_float else "i32"
             return code.let(f"extractvalue {self(node.args[0])}, {node.args[1].lo}", element)
@@ -107,16 +128,16 @@ class ThreadValues(Values):
         return code.convert("bitcast", result, value.element)
 
     def _multiply(self, node: Op) -> Val:
-        (intrinsic, word), args = MMA[node.name], [self(arg) for arg in node.args]
+        (intrinsic, word, total), args = MMA[node.name], [self(arg) for arg in node.args]
         factors = [self.code.convert("bitcast", each, word) for each in args[4:]]
         self._memory.hook_sync("mma")
-        return self.code.call(intrinsic, Val("", TOTALS), *factors, *args[:4])
+        return self.code.call(intrinsic, Val("", struct_of(total, 4)), *factors, *args[:4])
 
     def _load_matrices(self, node: Op) -> Val:
         count, row = node.args
         assert isinstance(row, Read) and isinstance(count, Const)
         address = self._memory.address(row)
-        self._memory.hook("warp read", row, address, 8)
+        self._memory.hook("warp read", row, address, ALIGNMENT // row.dtype.bytes)
         self._memory.hook_sync("ldmatrix", row.buffer)
         intrinsic = load_matrices(int(count.value), node.name.endswith("trans"))
-        return self.code.call(intrinsic, Val("", words(int(count.value))), address)
+        return self.code.call(intrinsic, Val("", struct_of("i32", int(count.value))), address)

@@ -14,7 +14,7 @@ from tensorsched.graph.passes.groups import split_groups
 from tensorsched.graph.passes.integer_products import use_integer_products
 from tensorsched.graph.passes.layout import choose_layouts
 from tensorsched.graph.passes.narrowing import narrow_weights
-from tensorsched.graph.passes.precision import mix_precision
+from tensorsched.graph.passes.precision import mix_precision, use_tf32
 from tensorsched.graph.passes.quantization import round_activations, round_weights
 from tensorsched.graph.passes.redundancy import drop_dead_results, share_subexpressions
 from tensorsched.graph.passes.requantize import fold_scales
@@ -47,11 +47,12 @@ PASSES: dict[str, Pass] = {
     "short_windows": fill_windows,
     "winograd": use_winograd,
     "mixed_precision": mix_precision,
+    "tf32": use_tf32,
     "narrow_weights": narrow_weights,
     FUSION: merge_reductions,  # The rest of fusion is in `graph/fusion.py`.
 }
 # These change a result by more than the order of its sums would, so they run only on request.
-INEXACT = {"mixed_precision", "winograd", "sparse_weights"}
+INEXACT = {"mixed_precision", "tf32", "winograd", "sparse_weights"}
 INEXACT |= {"int8_activations", "int8_weights", "int4_weights"}
 
 

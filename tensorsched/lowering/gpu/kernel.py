@@ -6,35 +6,33 @@ from dataclasses import replace
 
 from tensorsched import limits
 from tensorsched.errors import ScheduleError
-from tensorsched.ir import index, make
-from tensorsched.ir.expr import ZERO, Buffer, Expr, Var
+from tensorsched.ir import index
+from tensorsched.ir.expr import ZERO, Expr, Var
 from tensorsched.ir.printer import format_buffer, quote
 from tensorsched.ir.stmt import (
     BLOCK_INDICES,
     NOTHING,
-    Block,
     For,
     If,
     Prefetch,
-    Shared,
     Stmt,
     is_collective,
     map_children,
     map_expressions,
-    statements_in,
     when,
 )
 from tensorsched.ir.walk import substitute
 from tensorsched.lowering.gpu.layout import KernelLayout
+from tensorsched.lowering.gpu.registers import to_registers
+from tensorsched.lowering.gpu.shared_memory import allocate, bytes_for, own_buffers, room_for
 from tensorsched.lowering.gpu.stages import ThreadBuilder
-from tensorsched.lowering.gpu.warps import fit_warps
+from tensorsched.lowering.gpu.tensor_cores import fit_warps
 from tensorsched.lowering.vectors import fit_vectors
+from tensorsched.schedule.gpu import copied_strides
 from tensorsched.schedule.plan import Loop, Plan
 from tensorsched.schedule.regions import Geometry
 from tensorsched.schedule.threads import thread_digits
 from tensorsched.target import Target
-
-ALIGNMENT = 16  # A thread's widest load or store has this many bytes.
 
 
 def fit_to_gpu(
@@ -45,8 +43,12 @@ def fit_to_gpu(
     if plan.definition.update:  # The emitter reorders unrolled stores, and these may collide.
         kept = {x: k for x, k in plan.kinds.items() if k != "unrolled" or x not in plan.sequential}
         plan = replace(plan, kinds=kept)
-    if plan.is_shared:  # Other threads may still be reading what a sliding window overwrites.
+    if plan.is_shared or plan.uses_tensor_cores:
+        # Other threads may still be reading what a sliding window overwrites.
         plan = replace(plan, stored_at=None)
+    if plan.is_bulk_copy:  # Later steps may have moved the copy, or changed what it reads.
+        is_copy = plan.is_shared and copied_strides(plan.definition) is not None
+        plan = replace(plan, is_bulk_copy=is_copy and target.has("cp.async.bulk"))
     if plan.uses_tensor_cores:
         return fit_warps(plan, extents, target)
     return fit_vectors(replace(plan, instruction=None), extents, target)
@@ -71,7 +73,9 @@ def kernel_for(geometries: Mapping[int, Geometry], target: Target) -> Stmt:
         values |= _digits(thread, thread_digits(each.plan, each.extents), each)
     body = ThreadBuilder(layout, root).statement()
     body = map_expressions(body, lambda exprs: substitute(exprs, values))
-    body = _for_threads(body, thread)
+    body = allocate(
+        _for_threads(to_registers(body, thread) if layout.fragments else body, layout), thread
+    )
     if body is NOTHING:
         return body
     _check_size(quote(root.plan.name), block.extent, body, target)
@@ -79,19 +83,18 @@ def kernel_for(geometries: Mapping[int, Geometry], target: Target) -> Stmt:
     return For(block, ZERO, index.as_index(block.extent), "blocks", body)
 
 
-def _for_threads(stmt: Stmt, thread: Var) -> Stmt:
+def _for_threads(stmt: Stmt, layout: KernelLayout) -> Stmt:
     """Removes what a GPU's thread cannot run.
 
-    All threads must reach a barrier or a warp's operator, so guards around those lose their tests
-    of the thread's number. That is safe because guards only save work, and every store has a mask.
+    All threads must reach a barrier or a warp's operator, so a guard around those then holds if it
+    does for any thread. That is safe because guards only save work, and every store has a mask.
     A thread has no lanes, so vector loops are unrolled. The emitter joins their accesses again.
     """
-    stmt = map_children(stmt, lambda part: _for_threads(part, thread))
+    stmt = map_children(stmt, lambda part: _for_threads(part, layout))
     if isinstance(stmt, For) and stmt.kind in ("vectorized", "parallel"):
         return replace(stmt, kind="unrolled" if stmt.kind == "vectorized" else "serial")
-    if isinstance(stmt, If) and thread in stmt.condition.vars and is_collective(stmt):
-        parts = make.conjuncts(stmt.condition)
-        return when(make.all_of(x for x in parts if thread not in x.vars), stmt.then)
+    if isinstance(stmt, If) and layout.thread in stmt.condition.vars and is_collective(stmt):
+        return when(layout.for_any_thread(stmt.condition), stmt.then)
     return NOTHING if isinstance(stmt, Prefetch) else stmt
 
 
@@ -104,11 +107,16 @@ def _check_size(name: str, blocks: int, body: Stmt, target: Target) -> None:
         )
     shared, private = own_buffers(body)
     of_blocks = f"shared memory, and {target.name} gives a block"
-    for buffers, most, memory in (
-        (shared, target.gpu.shared_bytes, of_blocks),
-        (private, limits.THREAD_BYTES, "local memory, and a thread has"),
+    for buffers, size, most, memory in (
+        (shared, bytes_for(shared), target.gpu.shared_bytes, of_blocks),
+        (
+            private,
+            sum(map(room_for, private)),
+            limits.THREAD_BYTES,
+            "local memory, and a thread has",
+        ),
     ):
-        if (size := sum(map(room_for, buffers))) > most:
+        if size > most:
             largest = format_buffer(max(buffers, key=room_for))
             raise ScheduleError(
                 f"{name} needs {size:,} bytes of {memory} {most:,}. The largest buffer is "
@@ -124,15 +132,3 @@ def _digits(number: Var, sizes: Mapping[Loop, int], geometry: Geometry) -> dict[
         var, digit = geometry.variables[loop], index.mod(index.floordiv(number, step), size)
         values[var], step = index.minimum(digit, var.hi), step * size
     return values
-
-
-def own_buffers(body: Stmt) -> tuple[list[Buffer], list[Buffer]]:
-    """The buffers that a kernel allocates: the shared ones, and those private to a thread."""
-    blocks = (part for part in statements_in(body) if isinstance(part, Block))
-    found = dict.fromkeys(buffer for each in blocks for buffer in each.buffers)
-    shared: list[Buffer] = [buffer for buffer in found if isinstance(buffer, Shared)]
-    return shared, [buffer for buffer in found if not isinstance(buffer, Shared)]
-
-
-def room_for(buffer: Buffer) -> int:
-    return buffer.bytes + -buffer.bytes % ALIGNMENT

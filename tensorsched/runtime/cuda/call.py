@@ -15,7 +15,7 @@ from tensorsched.language.arguments import (
     listed_outputs,
     output_target,
 )
-from tensorsched.lowering.gpu.kernel import ALIGNMENT
+from tensorsched.lowering.gpu.shared_memory import ALIGNMENT
 from tensorsched.runtime.cuda import streams
 from tensorsched.runtime.cuda.arrays import DeviceArray, copy_within, upload
 from tensorsched.runtime.cuda.borrowing import Borrowed, borrow

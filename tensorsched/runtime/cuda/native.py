@@ -11,7 +11,7 @@ from tensorsched.codegen.module import Module
 from tensorsched.codegen.native import compile_object
 from tensorsched.driver import library
 from tensorsched.forks import ProcessLock
-from tensorsched.lowering.gpu.kernel import ALIGNMENT
+from tensorsched.lowering.gpu.shared_memory import ALIGNMENT
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.cuda.dlpack import CUDA_DEVICE
 from tensorsched.runtime.linker import Library

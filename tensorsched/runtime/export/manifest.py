@@ -190,7 +190,9 @@ def _tensor_map(fields: _Fields) -> TensorMap:
 
 def simulator_here() -> str:
     """Code for the simulator needs the same calls into it, and the same processor."""
-    from tensorsched.codegen.gpu.simulated import IMPORTS
+    from tensorsched.codegen.gpu.simulated import BASIC_IMPORTS
     from tensorsched.target import resolve_target
 
-    return hashlib.sha256(repr((IMPORTS, resolve_target("cpu").feature_flags)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((BASIC_IMPORTS, resolve_target("cpu").feature_flags)).encode()
+    ).hexdigest()

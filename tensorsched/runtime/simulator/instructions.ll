@@ -58,23 +58,50 @@ define internal void @copy(ptr %to, ptr %from, i32 %size, i32 %present) alwaysin
   ret void
 }
 
+define void @sim.cp.async.commit.group() {
+  %me = call ptr @current()
+  %at = getelementptr %Thread, ptr %me, i64 0, i32 3, i32 0
+  %groups = load i32, ptr %at
+  %more = add i32 %groups, 1
+  store i32 %more, ptr %at
+  ret void
+}
+
+; Only kernels that an earlier release has exported call this.
 define void @sim.cp.async.wait.all() {
+  call void @sim.cp.async.wait.group(i32 -1)
+  ret void
+}
+
+; Lands the thread's copies, newest first, but for those of its last `left` groups or of no group.
+define void @sim.cp.async.wait.group(i32 %left) {
 entry:
   %me = call ptr @current()
   %newest = getelementptr %Thread, ptr %me, i64 0, i32 2
-  %first = load ptr, ptr %newest
-  store ptr null, ptr %newest
+  %counts_at = getelementptr %Thread, ptr %me, i64 0, i32 3
+  %counts = load {i32, i32}, ptr %counts_at
+  %groups = extractvalue {i32, i32} %counts, 0
+  %fences = extractvalue {i32, i32} %counts, 1
+  %first_left = sub i32 %groups, %left
   %epoch = load i32, $epoch
   br label %test
 test:
-  %cell = phi ptr [%first, %entry], [%older, %land]
+  %from = phi ptr [%newest, %entry], [%link, %sort], [%from, %land]
+  %cell = load ptr, ptr %from
   %is_end = icmp eq ptr %cell, null
-  br i1 %is_end, label %done, label %land
-land:
+  br i1 %is_end, label %done, label %sort
+sort:
   %link = getelementptr %Cell, ptr %cell, i64 0, i32 2
+  %stamp = getelementptr %SharedCell, ptr %cell, i64 0, i32 2
+  %group = load i32, ptr %stamp
+  %is_due = icmp slt i32 %group, %first_left
+  br i1 %is_due, label %land, label %test
+land:
   %older = load ptr, ptr %link
+  store ptr %older, ptr %from
   store ptr null, ptr %link
   store i32 %epoch, ptr %cell
+  store i32 %fences, ptr %stamp
   br label %test
 done:
   ret void
@@ -117,53 +144,86 @@ define internal i32 @fragment(ptr %all, i32 %matrix, i1 %transposed) {
   ret i32 %word
 }
 
-; A lane's slot holds a0 to a7 and then b0 to b3. Each pair of terms of a row of A, or of a column
-; of B, lies with one of that line's group of four lanes. `first` is where the line starts in a
-; slot, and `skip` how much further its terms from 8 on lie.
-define internal float @factor(ptr %all, i32 %group, i32 %k, i32 %first, i32 %skip, i1 %is_bfloat) alwaysinline {
-  %pair = lshr i32 %k, 1
-  %in_group = and i32 %pair, 3
-  %before = shl i32 %group, 2
-  %lane = add i32 %before, %in_group
-  %side = and i32 %k, 1
-  %upper = lshr i32 %k, 3
-  %further = mul i32 %upper, %skip
-  %start = add i32 %first, %further
-  %n = add i32 %start, %side
-  %slot = call ptr @slot(ptr %all, i32 %lane)
-  %at = getelementptr i16, ptr %slot, i32 %n
-  %bits = load i16, ptr %at
-  %half = bitcast i16 %bits to half
-  %from_half = fpext half %half to float
-  %word = zext i16 %bits to i32
-  %top = shl i32 %word, 16
-  %from_bfloat = bitcast i32 %top to float
-  %value = select i1 %is_bfloat, float %from_bfloat, float %from_half
-  ret float %value
+; The operands of `mma`, a line in each row, which `products.py` fills and reads. Like the slots,
+; they have two rounds.
+@lines = internal global [2 x [24 x [32 x i32]]] zeroinitializer, align 128
+
+define internal ptr @warp_lines() alwaysinline {
+  %round = load i64, $round
+  %parity = and i64 %round, 1
+  %all = getelementptr [24 x [32 x i32]], ptr @lines, i64 %parity
+  ret ptr %all
 }
 
-; Total `i` of a lane is in the row of its group, plus 8 from i = 2, and in column
-; 2 * (lane % 4) + i % 2.
-define internal float @total(ptr %all, i32 %i, float %before, i1 %is_bfloat) {
-entry:
+define <2 x half> @sim.ff2f16x2.rn(float %high, float %low) {
+  %first = insertelement <2 x float> poison, float %low, i32 0
+  %both = insertelement <2 x float> %first, float %high, i32 1
+  %pair = fptrunc <2 x float> %both to <2 x half>
+  ret <2 x half> %pair
+}
+
+define internal i16 @to_bfloat(float %x) alwaysinline {
+  %bits = bitcast float %x to i32
+  %top = lshr i32 %bits, 16
+  %odd = and i32 %top, 1
+  %half = add i32 %odd, 32767
+  %sum = add i32 %bits, %half
+  %nearest = lshr i32 %sum, 16
+  %is_nan = fcmp uno float %x, 0.0
+  %result = select i1 %is_nan, i32 32767, i32 %nearest
+  %narrow = trunc i32 %result to i16
+  ret i16 %narrow
+}
+
+; It gives the bits of two bfloat16. A CPU's code for that type would need a library.
+define <2 x half> @sim.ff2bf16x2.rn(float %high, float %low) {
+  %a = call i16 @to_bfloat(float %low)
+  %b = call i16 @to_bfloat(float %high)
+  %first = insertelement <2 x i16> poison, i16 %a, i32 0
+  %both = insertelement <2 x i16> %first, i16 %b, i32 1
+  %pair = bitcast <2 x i16> %both to <2 x half>
+  ret <2 x half> %pair
+}
+
+define i32 @sim.f2tf32.rna(float %x) {
+  %bits = bitcast float %x to i32
+  %sum = add i32 %bits, 4096
+  %is_nan = fcmp uno float %x, 0.0
+  %whole = select i1 %is_nan, i32 2147483647, i32 %sum
+  %kept = and i32 %whole, -8192
+  ret i32 %kept
+}
+
+declare float @exp2f(float)
+
+define float @sim.ex2.approx.ftz.f32(float %x) {
+  %power = call float @exp2f(float %x)
+  %is_subnormal = fcmp olt float %power, 0x3810000000000000
+  %result = select i1 %is_subnormal, float 0.0, float %power
+  ret float %result
+}
+
+; Inline PTX is left to Python. Each lane puts its operands in its row, and finds its results there.
+@ts_operand_rows = global [32 x [$OPERANDS x i64]] zeroinitializer, align 64
+
+define ptr @ts_operands() {
   %lane = call i32 @lane()
-  %group = lshr i32 %lane, 2
-  %in_group = and i32 %lane, 3
-  %even = shl i32 %in_group, 1
-  %side = and i32 %i, 1
-  %column = add i32 %even, %side
-  %row_start = and i32 %i, 2
-  br label %term
-term:
-  %k = phi i32 [0, %entry], [%following, %term]
-  %sum = phi float [%before, %entry], [%grown, %term]
-  %a = call float @factor(ptr %all, i32 %group, i32 %k, i32 %row_start, i32 4, i1 %is_bfloat)
-  %b = call float @factor(ptr %all, i32 %column, i32 %k, i32 8, i32 2, i1 %is_bfloat)
-  %product = fmul float %a, %b
-  %grown = fadd float %sum, %product
-  %following = add i32 %k, 1
-  %more = icmp slt i32 %following, 16
-  br i1 %more, label %term, label %done
+  %row = getelementptr [$OPERANDS x i64], ptr @ts_operand_rows, i32 %lane
+  ret ptr %row
+}
+
+define void @ts_interpret(ptr %text, i1 %by_warp) {
+entry:
+  br i1 %by_warp, label %meet, label %ask
+meet:
+  call void @wait(i64 1)
+  %lane = call i32 @lane()
+  %is_first = icmp eq i32 %lane, 0
+  br i1 %is_first, label %ask, label %done
+ask:
+  store ptr %text, $text
+  call void @wait(i64 2)
+  br label %done
 done:
-  ret float %grown
+  ret void
 }

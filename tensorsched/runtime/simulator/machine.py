@@ -9,20 +9,30 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from tensorsched.codegen.gpu.simulated import IMPORTS
-from tensorsched.codegen.gpu.values import TOTALS, words
 from tensorsched.codegen.module import Module
 from tensorsched.codegen.native import compile_object
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.linker import Library
+from tensorsched.runtime.simulator.products import product
 from tensorsched.target import resolve_target
 
 THREAD_RECORD_BYTES = 512
 CELL_BYTES = 16
+# After the fields of any cell, one of shared memory has: the buffer that was last written there; a
+# stamp; and how many `wgmma` in flight read it. The stamp is the group of a copy in flight, the
+# phase of a bulk copy's mbarrier, and otherwise the number of fences that the writer had made. A
+# bulk copy's writer is -2 less the number of its mbarrier.
+_CELL_FIELDS = "written", "writer", "read", "reader", "owner", "stamp", "held", "unused"
+SHARED_CELL = np.dtype([(name, np.int32) for name in _CELL_FIELDS])
+OPERANDS = 160  # The most that a piece of inline PTX has.
 KINDS = ("read", "warp read", "write", "copy", "atomic")
 Problem = enum.IntEnum(
     "Problem",
-    "OUT_OF_BOUNDS MISALIGNED IN_FLIGHT AFTER_WRITE AFTER_READ OTHER_BLOCK UNWRITTEN DIVERGENT",
+    "OUT_OF_BOUNDS MISALIGNED IN_FLIGHT AFTER_WRITE AFTER_READ OTHER_BLOCK UNWRITTEN DIVERGENT "
+    "STILL_READ",
 )
 
 # The native part has one state, so one launch runs at a time.
@@ -33,6 +43,7 @@ _FIELDS = (
     *("kernel", "arguments", "sites", "threads", "records", "stacks", "stack_bytes"),
     *("block", "thread", "epoch", "block_epoch", "round"),
     *("log", "log_room", "logged"),  # of accesses: the epoch, site, thread and offset of each
+    *("interpreter", "text", "phases_seen"),  # for inline PTX
     *("problem", "site", "offset", "other"),
 )
 
@@ -46,7 +57,7 @@ class Site(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("kind", "bytes", "width", "element_bits", "cells", "is_shared")
+        for name in ("kind", "bytes", "width", "element_bits", "cells", "is_shared", "tensor")
     )
 
 
@@ -58,10 +69,13 @@ class Machine:
             lambda: Module(compile_object(source, host), (), (), (), (), 0, 0, ()),
         )
         supplied = [*IMPORTS, "shared"]
-        library = Library(module.code, [*supplied, "ts_state", "ts_start_fibres", "ts_run_block"])
+        own = "ts_state", "ts_start_fibres", "ts_run_block", "ts_operand_rows"
+        library = Library(module.code, [*supplied, *own])
         library.keep_for_ever()
         self.imports = {name: library.address(name) for name in supplied}
         self.state = State.from_address(library.address("ts_state"))
+        rows = (ctypes.c_uint64 * OPERANDS * 32).from_address(library.address("ts_operand_rows"))
+        self.operands = np.ctypeslib.as_array(rows)
         self.start_fibres = ctypes.CFUNCTYPE(None)(library.address("ts_start_fibres"))
         self.run_block = ctypes.CFUNCTYPE(None)(library.address("ts_run_block"))
 
@@ -83,7 +97,7 @@ def _source() -> str:
         name: f"ptr getelementptr (i64, ptr @ts_state, i64 {n})" for n, name in enumerate(_FIELDS)
     }
     numbers = {kind.upper().replace(" ", "_"): n for n, kind in enumerate(KINDS)}
-    numbers |= {problem.name: problem.value for problem in Problem}
+    numbers |= {problem.name: problem.value for problem in Problem} | {"OPERANDS": OPERANDS}
     return string.Template(text).substitute(fields | numbers) + "\n".join(_variants())
 
 
@@ -96,23 +110,16 @@ def _variants() -> Iterator[str]:
             lines = [f"call void @copy(ptr %x0, ptr %x1, i32 {name.split('.')[-2]}, i32 %x2)"]
         elif "ldmatrix" in name:
             lines, flip = ["%all = call ptr @name_rows(ptr %x0)"], int("trans" in name)
-            count = 2 if result == words(2) else 4
-            parts = [f"i32 @fragment(ptr %all, i32 {n}, i1 {flip})" for n in range(count)]
-        elif result == TOTALS:
-            lines = ["%all = call ptr @warp_slots()", "%lane = call i32 @lane()"]
-            lines.append("%mine = call ptr @slot(ptr %all, i32 %lane)")
-            for n in range(6):
-                lines.append(f"%at{n} = getelementptr i32, ptr %mine, i32 {n}")
-                lines.append(f"store {types[n]} %x{n}, ptr %at{n}")
-            lines.append("call void @wait(i64 1)")
-            kind = f"i1 {int('bf16' in name)}"
-            parts = [f"float @total(ptr %all, i32 {n}, float %x{6 + n}, {kind})" for n in range(4)]
+            count = result.count("i32")
+            parts = [f"call i32 @fragment(ptr %all, i32 {n}, i1 {flip})" for n in range(count)]
+        elif name.startswith("sim.mma"):
+            lines, parts = product(name, types)
         else:
             continue
         whole = "poison"
         for n, part in enumerate(parts):
-            lines.append(f"%part{n} = call {part}")
-            lines.append(f"%to{n} = insertvalue {result} {whole}, {part.split()[0]} %part{n}, {n}")
+            lines.append(f"%part{n} = {part}")
+            lines.append(f"%to{n} = insertvalue {result} {whole}, {part.split()[1]} %part{n}, {n}")
             whole = f"%to{n}"
         lines.append(f"ret {result} {whole}" if parts else "ret void")
         parameters = ", ".join(f"{each} %x{n}" for n, each in enumerate(types))

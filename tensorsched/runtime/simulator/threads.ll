@@ -5,19 +5,21 @@
 ; stop at the same site. An epoch is the time between two barriers.
 
 @ts_state = global [32 x i64] zeroinitializer
-@shared = global [262144 x i8] zeroinitializer, align 128
+@shared = global [262144 x i8] zeroinitializer, align 1024
 ; A `jmp_buf` and a `ucontext_t`, with room to spare.
 @scheduler = internal global [480 x i8] zeroinitializer, align 16
 @context = internal global [8192 x i8] zeroinitializer, align 16
 
-; Where a thread has stopped, whether it waits only for its warp, its last copy in flight, and
-; its `jmp_buf`.
-%Thread = type {i64, i64, ptr, i64, [480 x i8]}
+; Where a thread has stopped; whether it waits for its block (0), its warp (1) or Python (2); its
+; last copy in flight; how many groups of copies and how many fences it has made; and its `jmp_buf`.
+%Thread = type {i64, i64, ptr, {i32, i32}, [480 x i8]}
 ; `machine.Site`
-%Site = type {i64, i64, i64, i64, ptr, i64}
+%Site = type {i64, i64, i64, i64, ptr, i64, i64}
 ; For one element: the epoch and thread of its last write, and of its last read. While a copy is
 ; in flight the first is -1, and the last two hold the cell of the same thread's copy before it.
 %Cell = type {i32, i32, i32, i32}
+; Shared memory has one array of cells for all its buffers. `machine.SHARED_CELL` names the rest.
+%SharedCell = type {%Cell, i32, i32, i32, i32}
 
 declare i32 @getcontext(ptr)
 declare void @makecontext(ptr, ptr, i32, ...)
@@ -56,10 +58,10 @@ define internal ptr @current() alwaysinline {
   ret ptr %one
 }
 
-define internal void @wait(i64 %for_warp) {
+define internal void @wait(i64 %awaited) {
   %me = call ptr @current()
   %reason = getelementptr %Thread, ptr %me, i64 0, i32 1
-  store i64 %for_warp, ptr %reason
+  store i64 %awaited, ptr %reason
   %context = getelementptr %Thread, ptr %me, i64 0, i32 4
   call void @switch(ptr %context, ptr @scheduler)
   ret void
@@ -138,14 +140,25 @@ entry:
   %end = call i64 @llvm.smin(i64 %full, i64 %count)
   br label %resume
 resume:
-  %n = phi i64 [%first, %entry], [%following, %agrees], [%first, %stopped]
+  %n = phi i64 [%first, %entry], [%following, %agrees], [%first, %stopped], [%n, %interpret]
   store i64 %n, $thread
   %one = call ptr @thread(i64 %n)
   %context = getelementptr %Thread, ptr %one, i64 0, i32 4
   call void @switch(ptr @scheduler, ptr %context)
   %problem = load i64, $problem
   %well = icmp eq i64 %problem, 0
-  br i1 %well, label %compare, label %failed
+  br i1 %well, label %sort, label %failed
+sort:
+  %reason = getelementptr %Thread, ptr %one, i64 0, i32 1
+  %awaited = load i64, ptr %reason
+  %asks = icmp eq i64 %awaited, 2
+  br i1 %asks, label %interpret, label %compare
+interpret:
+  ; Python runs here and not in the fibre, whose stack is too small for it.
+  %interpreter = load ptr, $interpreter
+  %done_well = call i32 %interpreter()
+  %goes_well = icmp ne i32 %done_well, 0
+  br i1 %goes_well, label %resume, label %failed
 compare:
   %same = call i1 @in_step(i64 %n, i64 %first)
   br i1 %same, label %agrees, label %failed
@@ -157,9 +170,7 @@ stopped:
   %round = load i64, $round
   %next_round = add i64 %round, 1
   store i64 %next_round, $round
-  %reason = getelementptr %Thread, ptr %one, i64 0, i32 1
-  %for_warp = load i64, ptr %reason
-  %goes_on = icmp ne i64 %for_warp, 0
+  %goes_on = icmp ne i64 %awaited, 0
   br i1 %goes_on, label %resume, label %done
 done:
   ret i1 true
@@ -217,6 +228,7 @@ bounds:
   %element_bits = extractvalue %Site %facts, 3
   %cells = extractvalue %Site %facts, 4
   %is_shared = extractvalue %Site %facts, 5
+  %tensor = extractvalue %Site %facts, 6
   %from = ptrtoint ptr %start to i64
   %to = ptrtoint ptr %address to i64
   %offset = sub i64 %to, %from
@@ -262,14 +274,86 @@ watching:
   %watched = icmp ne ptr %cells, null
   br i1 %watched, label %element, label %done
 element:
-  %n = phi i64 [%first, %watching], [%following, %element]
-  %cell = getelementptr %Cell, ptr %cells, i64 %n
+  %n = phi i64 [%first, %watching], [%following, %touched]
   %element_offset = shl i64 %n, %element_bits
   store i64 %element_offset, $offset
-  call void @touch(ptr %cell, i64 %kind, i64 %is_shared)
+  %is_global = icmp eq i64 %is_shared, 0
+  br i1 %is_global, label %in_global, label %in_shared
+in_global:
+  %cell = getelementptr %Cell, ptr %cells, i64 %n
+  call void @touch(ptr %cell, i64 %kind, i64 0)
+  br label %touched
+in_shared:
+  %room_before = sub i64 %from, ptrtoint (ptr @shared to i64)
+  %cells_before = lshr i64 %room_before, %element_bits
+  %place = add i64 %cells_before, %n
+  %shared_cell = getelementptr %SharedCell, ptr %cells, i64 %place
+  call void @touch_shared(ptr %shared_cell, i64 %kind, i64 %tensor)
+  call void @touch(ptr %shared_cell, i64 %kind, i64 1)
+  br label %touched
+touched:
   %following = add i64 %n, 1
   %more = icmp slt i64 %following, %last
   br i1 %more, label %element, label %done
+done:
+  ret void
+}
+
+; The checks that only shared memory needs: of bulk copies, of `wgmma`, and of buffers that share room.
+define internal void @touch_shared(ptr %cell, i64 %kind, i64 %tensor) alwaysinline {
+entry:
+  %last = load %SharedCell, ptr %cell
+  %written = extractvalue %SharedCell %last, 0, 0
+  %writer = extractvalue %SharedCell %last, 0, 1
+  %owner = extractvalue %SharedCell %last, 1
+  %stamp = extractvalue %SharedCell %last, 2
+  %held = extractvalue %SharedCell %last, 3
+  %buffer = trunc i64 %tensor to i32
+  %block_epoch = load i32, $block_epoch
+  %is_here = icmp sge i32 %written, %block_epoch
+  %is_bulk = icmp slt i32 %writer, -1
+  %needs_wait = and i1 %is_here, %is_bulk
+  br i1 %needs_wait, label %bulk, label %sort
+bulk:
+  ; The table has, for each mbarrier and warp, how many phases the warp has waited for.
+  %table = load ptr, $phases_seen
+  %mbarrier = sub i32 -2, %writer
+  %thread = load i32, $thread
+  %warp = lshr i32 %thread, 5
+  %at = getelementptr [32 x i32], ptr %table, i32 %mbarrier, i32 %warp
+  %seen = load i32, ptr %at
+  %has_come = icmp sgt i32 %seen, %stamp
+  br i1 %has_come, label %sort, label %too_early
+too_early:
+  call void @fail(i64 $IN_FLIGHT, i32 %writer)
+  unreachable
+sort:
+  %writes = icmp sge i64 %kind, $WRITE
+  br i1 %writes, label %writing, label %reading
+reading:
+  %is_own = icmp eq i32 %owner, %buffer
+  br i1 %is_own, label %done, label %unwritten
+unwritten:
+  call void @fail(i64 $UNWRITTEN, i32 0)
+  unreachable
+writing:
+  %is_held = icmp ne i32 %held, 0
+  br i1 %is_held, label %still_read, label %note
+still_read:
+  call void @fail(i64 $STILL_READ, i32 0)
+  unreachable
+note:
+  %me = call ptr @current()
+  %is_copy = icmp eq i64 %kind, $COPY
+  %which = select i1 %is_copy, i32 0, i32 1
+  %counts = getelementptr %Thread, ptr %me, i64 0, i32 3
+  %count_at = getelementptr i32, ptr %counts, i32 %which
+  %count = load i32, ptr %count_at
+  %owner_at = getelementptr %SharedCell, ptr %cell, i64 0, i32 1
+  store i32 %buffer, ptr %owner_at
+  %stamp_at = getelementptr %SharedCell, ptr %cell, i64 0, i32 2
+  store i32 %count, ptr %stamp_at
+  br label %done
 done:
   ret void
 }

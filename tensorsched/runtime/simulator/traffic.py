@@ -41,8 +41,12 @@ class Counter:
         self._spaces = np.array([site.space for site in launch.sites])
         self._sectors = self._used = self._conflicts = 0
 
-    def add(self, count: int) -> None:
+    def add(self, count: int, bulk_bytes: int) -> None:
         """One block's log. A warp's request is its lanes' nth access at a site in an epoch."""
+        self._sectors += -(-bulk_bytes // SECTOR_BYTES)
+        self._used += bulk_bytes
+        if not count:
+            return
         epoch, site, thread, offset = self.log[:count].T
         place = epoch * len(self._widths) + site
         turn = _occurrence(place * self._launch.threads + thread)

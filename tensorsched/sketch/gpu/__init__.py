@@ -14,8 +14,11 @@ from tensorsched.language.ranges import is_unbounded
 from tensorsched.lowering.program import nest_for
 from tensorsched.lowering.unroll import refuse_huge_unrolling
 from tensorsched.sketch.context import Context
-from tensorsched.sketch.gpu.contractions import is_staged_operand, schedule_contraction
-from tensorsched.sketch.gpu.fusion import schedule_attention, schedule_row_group
+from tensorsched.sketch.gpu.attention import schedule_attention, schedule_attention_in_registers
+from tensorsched.sketch.gpu.block_tiles import is_staged_operand
+from tensorsched.sketch.gpu.contractions import schedule_contraction
+from tensorsched.sketch.gpu.fusion import schedule_row_group
+from tensorsched.sketch.gpu.tensor_cores import schedule_product
 from tensorsched.sketch.gpu.operands import inline_for_a_gpu
 from tensorsched.sketch.gpu.thread_mapping import (
     map_to_threads,
@@ -24,6 +27,18 @@ from tensorsched.sketch.gpu.thread_mapping import (
     split_reduction,
 )
 from tensorsched.sketch.stage_loops import StageLoops
+
+_Rule = Callable[[StageLoops], bool]
+_FOR_ATTENTION: tuple[_Rule, ...] = (
+    partial(schedule_attention_in_registers, on_hopper=True),
+    schedule_attention_in_registers,
+    schedule_attention,
+)
+_FOR_CONTRACTIONS: tuple[_Rule, ...] = (
+    partial(schedule_product, on_hopper=True),
+    schedule_product,
+    schedule_contraction,
+)
 
 
 def gpu_rules(context: Context) -> None:
@@ -40,14 +55,14 @@ def gpu_rules(context: Context) -> None:
         if context.definition(number).update:
             schedule_update(StageLoops(context, number))
             continue
-        rules: list[Callable[[StageLoops], bool]] = [schedule_contraction, schedule_transpose]
+        rules = [*_FOR_CONTRACTIONS, schedule_transpose]
         if number in rank:
-            if _attempt(context, number, schedule_attention):
+            if any(_attempt(context, number, rule) for rule in _FOR_ATTENTION):
                 continue
             is_ragged = any(map(is_unbounded, context.definition(number).reduce_axes))
             if not is_ragged and (partials := split_reduction(context, number)) is not None:
                 pending.append(partials)
-            rules.insert(1, partial(schedule_row_group, rank=rank))
+            rules.insert(-1, partial(schedule_row_group, rank=rank))
         if not any(_attempt(context, number, rule) for rule in rules):
             map_to_threads(StageLoops(context, number))
 
@@ -56,7 +71,7 @@ class _DoesNotApply(Exception):
     pass
 
 
-def _attempt(context: Context, number: int, rule: Callable[[StageLoops], bool]) -> bool:
+def _attempt(context: Context, number: int, rule: _Rule) -> bool:
     """Apply a rule and lower its nest. If either fails, leave the schedule as it was."""
     before = set(context.scheduled)
     try:

@@ -1,7 +1,7 @@
 """Puts several reductions in one GPU kernel, with their intermediate results in shared memory.
 
-Row groups. A block takes a few rows through every stage of a group that `groups.py` has found. For
-a softmax of 1024 rows of 512, four kernels become one:
+A block takes a few rows through every stage of a group that `groups.py` has found. For a softmax of
+1024 rows of 512, four kernels become one:
 
     m[1024] = max of each row of x         for piece in blockIdx.x(512):
     e[1024, 512] = exp(x - m)                m: shared [2] = ...
@@ -11,31 +11,21 @@ a softmax of 1024 rows of 512, four kernels become one:
 
 If the rows do not fit in shared memory, the element-wise members are inlined and computed again.
 The rule gives up on a few very long rows, which are better split among several blocks.
-
-Attention. As in FlashAttention, a block takes a tile of queries through the keys, a piece at a
-time, and rescales its totals whenever the maximum grows. The matrix of scores is never stored. This
-needs the form that `online_softmax` accepts, with the division after the weighted sum.
 """
 
-import math
 from collections.abc import Mapping
 
 from tensorsched.lowering import costs
 from tensorsched.schedule import Axis
-from tensorsched.schedule.online import find_softmax
-from tensorsched.schedule.threads import WARP
-from tensorsched.sketch.gpu.contractions import divisor_near, schedule_contraction
 from tensorsched.sketch.gpu.thread_mapping import (
     MIN_TEAM,
     THREADS,
     bind_blocks,
-    can_stage,
     map_to_threads,
     multiprocessors,
-    stage_in_shared,
 )
 from tensorsched.sketch.groups import grow_group, is_contraction
-from tensorsched.sketch.stage_loops import StageLoops, size_of, varies_with
+from tensorsched.sketch.stage_loops import StageLoops, size_of
 
 # These are hand-set estimates.
 _ELEMENTS_PER_THREAD = 8
@@ -44,13 +34,9 @@ _MAX_KEPT_BYTES = 32 << 10
 # A row up to the first length gets a block of half the usual size. One beyond the second is worth
 # several blocks, if there are multiprocessors to spare.
 _SHORT_ROW, _LONG_ROW = 1024, 1 << 15
-# With more shared memory than this, attention takes 64 keys at a time by default, and not 32.
-_LARGE_SHARED_BYTES = 96 << 10
-# The most columns of the values that one block computes.
-_MAX_VALUE_COLUMNS = 128
 
 
-def _attach_in_shared(consumer: StageLoops, number: int, at: Axis) -> StageLoops:
+def attach_in_shared(consumer: StageLoops, number: int, at: Axis) -> StageLoops:
     stage = consumer.context.stage(number)
     stage.store_in("shared")
     stage.compute_at(consumer.stage, at)
@@ -87,69 +73,5 @@ def schedule_row_group(anchor: StageLoops, rank: Mapping[int, int]) -> bool:
     map_to_threads(anchor, threads)
     for number in members:
         if number in context.state.plans:
-            map_to_threads(_attach_in_shared(anchor, number, blocks), threads)
-    return True
-
-
-def schedule_attention(loops: StageLoops) -> bool:
-    """A block takes a tile of queries through the keys, a piece at a time, by online softmax."""
-    context, state = loops.context, loops.context.state
-    sources = [n for n in context.producers(loops.number) if context.can_attach(n)]
-    found = [(n, each) for n in sources if (each := find_softmax(state, n))]
-    if not found or found[0][1].mixed != loops.number or len(loops.spatial) < 2:
-        return False
-    # A model may store the result in any order of axes, as with its heads inside its tokens.
-    source, softmax = found[0]
-    *batch, queries, width = sorted(
-        loops.spatial,
-        key=lambda x: (not varies_with(softmax.weight, x), softmax.factor.vars.isdisjoint(x.vars)),
-    )
-    if varies_with(softmax.weight, width) or not varies_with(softmax.weight, queries):
-        return False
-    assert loops.target.gpu is not None
-    default = 64 if loops.target.gpu.shared_bytes > _LARGE_SHARED_BYTES else 32
-    keys = loops.knob("keys", [0, 16, 32, 64], default)  # 0 switches this rule off.
-    if not keys:
-        return False
-    made = context.stage(source).online_softmax(keys)
-    maxima, weights, sums, weighted_sums = (context.schedule[each]._number for each in made)
-
-    height = min(loops.knob("queries", [16, 32, 64], 64), costs.floor_power_of_two(queries.extent))
-    query_tiles, queries = loops.split(queries, height)
-    width_tiles, width = loops.split(width, _MAX_VALUE_COLUMNS)
-    bind_blocks(loops, [*batch, query_tiles, width_tiles])
-    row_threads, rows = loops.split(queries, min(4, max(height // 8, 1)))
-    column_threads, columns = loops.split(
-        width, divisor_near(width.extent, 8 if width.extent > 64 else 4)
-    )
-    (piece,) = loops.stage.reduce_axes
-    loops.placed.append(piece)
-    loops.place_inner([row_threads, column_threads, rows, columns])
-    loops.stage.bind(row_threads.axis, "threadIdx.y")
-    loops.stage.bind(column_threads.axis, "threadIdx.x")
-    loops.stage.unroll(rows.axis)
-    loops.stage.unroll(columns.axis)
-    threads = max(row_threads.extent * column_threads.extent, WARP)
-
-    context.stage(weighted_sums).compute_at(loops.stage, column_threads.axis)
-    weighting = StageLoops(context, weighted_sums)
-    outer_terms, inner_terms = weighting.split(
-        weighting.reducing[0], math.gcd(weighting.reducing[0].extent, 4)
-    )
-    weighting.place_inner([outer_terms, inner_terms, *weighting.spatial])
-    for dim in (inner_terms, *weighting.spatial):
-        weighting.stage.unroll(dim.axis)
-    for read in weighting.reads:
-        if read.buffer is not made[1]._array and can_stage(weighting, read):
-            stage_in_shared(weighting, read, piece, threads)
-    for number in (sums, weights, maxima):
-        map_to_threads(_attach_in_shared(loops, number, piece), threads)
-    for number in context.producers(maxima):
-        if context.can_attach(number) and set(state.consumers(number)) == {maxima, weights}:
-            scoring = _attach_in_shared(loops, number, piece)
-            if scoring.reducing and schedule_contraction(scoring):
-                # A warp writes to two rows at once, so they must start half the banks apart.
-                scoring.stage.pad_rows(WARP // 2)
-            else:
-                map_to_threads(scoring, threads)
+            map_to_threads(attach_in_shared(anchor, number, blocks), threads)
     return True

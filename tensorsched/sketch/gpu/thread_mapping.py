@@ -87,10 +87,12 @@ def bind_blocks(loops: StageLoops, dims: Sequence[Dim]) -> Axis:
     return blocks
 
 
-def stage_in_shared(loops: StageLoops, read: Read, at: Axis, threads: int) -> StageLoops:
+def stage_in_shared(
+    loops: StageLoops, read: Read, at: Axis, threads: int, along: Axis | None = None
+) -> StageLoops:
     """Let the block's threads copy an operand into shared memory, at the loop `at`.
 
-    Gives the loops of the copy.
+    Gives the loops of the copy. Of several reads of one tensor, it is that `along` this axis.
     """
     context = loops.context
     assert isinstance(read.buffer, Array)
@@ -100,7 +102,9 @@ def stage_in_shared(loops: StageLoops, read: Read, at: Axis, threads: int) -> St
         and source not in context.stored_whole
         and costs.arithmetic(context.definition(source).results) < _MAX_INLINED_OPERATIONS
     )
-    copy = context.schedule.cache_read(Tensor(read.buffer), scope="shared", readers=[loops.stage])
+    copy = context.schedule.cache_read(
+        Tensor(read.buffer), scope="shared", readers=[along or loops.stage]
+    )
     stage = context.schedule[copy]
     stage.compute_at(context.stage(at._loop.stage), at)
     if is_cheap:
@@ -113,7 +117,10 @@ def stage_in_shared(loops: StageLoops, read: Read, at: Axis, threads: int) -> St
 def can_stage(loops: StageLoops, read: Read) -> bool:
     """Whether the part of an operand that a block reads is a box that can be copied."""
     is_read_once = sum(each.buffer is read.buffer for each in loops.all_reads) == 1
-    return is_read_once and not any(x.reads for x in read.indices)
+    state = loops.context.state
+    source = state.producers.get(read.buffer)  # type: ignore[call-overload]
+    is_staged = source is not None and state.plans[source].is_shared
+    return is_read_once and not is_staged and not any(x.reads for x in read.indices)
 
 
 def map_to_threads(loops: StageLoops, threads: int = THREADS) -> None:
@@ -274,4 +281,10 @@ def split_reduction(context: Context, number: int) -> int | None:
     parts = costs.floor_power_of_two(min(wanted, terms // least))
     if parts > 1:
         parts = context.knob(number, "parts", costs.around(parts, 1, terms // least, 2), parts)
-    return factor_out(context, number, max(parts, costs.ceil_div(terms, MAX_TERMS)), WARP)
+    return factor_out(
+        context,
+        number,
+        max(parts, costs.ceil_div(terms, MAX_TERMS)),
+        WARP,
+        is_contraction(definition),
+    )
