@@ -5,16 +5,18 @@ from functools import partial
 
 from tensorsched import ScheduleError, limits
 from tensorsched.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from tensorsched.lowering.gpu.kernel import fit_to_gpu
+from tensorsched.lowering.gpu.kernel import fit_to_gpu, kernel_for
 from tensorsched.lowering.gpu.layout import KernelLayout
-from tensorsched.schedule.custom_instruction import operands_in
+from tensorsched.schedule.gpu import copied_strides
 from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.online import find_softmax
+from tensorsched.schedule.products import product_in
 from tensorsched.schedule.regions import infer
 from tests.fuzz import schedules
 from tests.fuzz.schedules import Steps, TooCostly
 
 PRIMITIVES = ("bind", "store_in", "pad_rows", "double_buffer", "online_softmax")
+PRIMITIVES += ("pipeline", "swizzle", "bulk_copy")
 # Of statements, over all threads, since each runs whatever is not shared out.
 MOST_RUNS = 300_000
 
@@ -47,7 +49,8 @@ class BoundSteps(Steps):
             *[("tensorize", 80), ("store_in", 60), ("compute_at", 80), ("store_at", 30)],
             *[(dice.pick(("split", "split", "tile", "fuse", "reorder")), 60) for _ in range(4)],
             *[("bind", 90), ("bind", 75), ("bind", 50), ("reorder", 30), ("vectorize", 40)],
-            *[("unroll", 30), ("pad_rows", 30), ("double_buffer", 80), ("parallel", 3)],
+            *[("unroll", 30), ("pad_rows", 30), ("swizzle", 45), ("parallel", 3)],
+            *[("double_buffer", 40), ("pipeline", 60), ("bulk_copy", 60)],
         ]
 
     def _refuse_if_costly(self, primitive):
@@ -62,6 +65,8 @@ class BoundSteps(Steps):
             try:
                 geometries = infer(state, root, partial(fit_to_gpu, target=self.target))
                 kernel = KernelLayout(geometries)
+                if any(x.is_bulk_copy or x.instruction for x in kernel.plans.values()):
+                    kernel_for(geometries, self.target)  # That checks their preconditions.
             except ScheduleError:
                 raise TooCostly from None
             private = (
@@ -120,18 +125,30 @@ class BoundSteps(Steps):
         fits = self.wild or (stage._plan.is_shared and stage.axes)
         return f"t.pad_rows({self.dice.pick((1, 4, 8, 3))})" if fits else None
 
+    def swizzle(self, stage):
+        return "t.swizzle()" if self.wild or (stage._plan.is_shared and stage.axes[1:]) else None
+
+    def bulk_copy(self, stage):
+        plan = stage._plan
+        fits = plan.is_swizzled and copied_strides(plan.definition)
+        return "t.bulk_copy()" if self.wild or fits else None
+
     def double_buffer(self, stage):
+        return self.pipeline(stage) and "t.double_buffer()"
+
+    def pipeline(self, stage):
         plan = stage._plan
         fits = plan.is_shared and not plan.definition.reduction and not stage._state.sources(plan)
-        return "t.double_buffer()" if self.wild or fits else None
+        return f"t.pipeline({self.dice.pick((3, 3, 4, 7, 1))})" if self.wild or fits else None
 
     def online_softmax(self, stage):
         fits = self.wild or find_softmax(self.s._state, stage._number)
-        return f"t.online_softmax({self.dice.pick(schedules.FACTORS)})" if fits else None
+        size = self.dice.pick(schedules.FACTORS) if self.dice.chance(65) else ""
+        return f"t.online_softmax({size})" if fits else None
 
     def tensorize(self, stage):
         dice, definition = self.dice, stage._plan.definition
-        fitting = [name for name, each in tensor_cores().items() if operands_in(definition, each)]
+        fitting = [name for name, each in tensor_cores().items() if product_in(definition, each)]
         results = self._loops(stage, lambda loop: not loop.is_reduction)
         terms = self._loops(stage, lambda loop: loop.is_reduction)
         is_private = stage._plan.computed_at and not stage._plan.is_shared

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorsched.target import resolve_target
 from tests.export.toolchain import CHIPS, HOST
-from tests.fuzz import quantized, sized, updates
+from tests.fuzz import quantized, sized, tiled, updates
 from tests.fuzz.avx512 import AVX512_TARGETS
 from tests.fuzz.bound import BoundSteps
 from tests.fuzz.families import FAMILIES, narrow_product
@@ -28,12 +28,15 @@ UPDATE_KINDS = {"updates": 3, "updates-sketch": 1}
 QUANTIZED_KINDS = {"quantized": 1, "quantized-sketch": 2}
 ALL_KINDS = KINDS | GPU_KINDS | {"small": 10, "exported": 10, "avx512": 10} | SIZED_KINDS
 GPU_UPDATE_KINDS = {"gpu-updates": 1, "gpu-updates-sketch": 1}
-ALL_KINDS |= UPDATE_KINDS | QUANTIZED_KINDS | GPU_UPDATE_KINDS
+TILED_KINDS = {"tiled": 4, "tiled-sketch": 1}
+ALL_KINDS |= UPDATE_KINDS | QUANTIZED_KINDS | GPU_UPDATE_KINDS | TILED_KINDS
 SKETCHED = ("sketch", "huge", "gpu-sketch", "sized-sketch", "updates-sketch", "quantized-sketch")
-SKETCHED += ("gpu-updates-sketch",)
-_ON_GPU = GPU_KINDS | GPU_UPDATE_KINDS
+SKETCHED += ("gpu-updates-sketch", "tiled-sketch")
+_ON_GPU = GPU_KINDS | GPU_UPDATE_KINDS | TILED_KINDS
 # Code for a named chip is only compiled, and assembled where ptxas is at hand.
-GPU_TARGETS = {"cuda-sim": 34, "cuda-sim:sm_75": 4, "cuda:sm_90": 1, "cuda:sm_75": 1}
+GPU_TARGETS = {"cuda-sim": 20, "cuda-sim:sm_90": 14, "cuda-sim:sm_75": 4}
+GPU_TARGETS |= {"cuda:sm_90": 1, "cuda:sm_75": 1}
+TILED_TARGETS = {"cuda-sim": 14, "cuda-sim:sm_90": 24, "cuda:sm_90": 1, "cuda:sm_80": 1}
 # An export is called from C: mostly for the other architecture, and then under qemu.
 EXPORT_TARGETS = {name: 1 if resolve_target(name).arch == HOST else 5 for name in CHIPS}
 # These kinds take the cases of the others that are run, and run them in another way.
@@ -57,9 +60,10 @@ def make_case(dice, kind, percent_optimized=100):
     So is an "avx512" case, with fixed shapes, whose vectors LLVM splits for this machine. The
     `SIZED_KINDS` have symbolic sizes, and each kernel is called with several. The
     `UPDATE_KINDS` have updates, and a third of them sizes too. So do the `QUANTIZED_KINDS`,
-    which are products of narrow operands.
+    which are products of narrow operands. The `TILED_KINDS` run on a GPU's tensor cores.
     """
     script, tried, targets = Script(dice), [], GPU_TARGETS if kind in _ON_GPU else TARGETS
+    targets = TILED_TARGETS if kind in TILED_KINDS else targets
     if way := kind if kind in _OWN_TARGETS else None:
         kinds = {x: KINDS[x] for x in KINDS if x != "huge"} | QUANTIZED_KINDS
         kind = dice.weighted(kinds | SIZED_KINDS if way == "exported" else kinds)
@@ -81,6 +85,8 @@ def _write(script, kind, target, optimized, way, tried):
         exact = updates.random_program(script, sizes)
     elif kind in QUANTIZED_KINDS:
         exact = quantized.product(script, sizes)
+    elif kind in TILED_KINDS:
+        exact = tiled.program(script)
     elif sizes:
         exact = dice.weighted(sized.PROGRAMS)(script, sizes)
     elif kind in ("random", "small") or (kind in ("sketch", *GPU_KINDS) and dice.chance(30)):
@@ -90,6 +96,7 @@ def _write(script, kind, target, optimized, way, tried):
     else:
         exact = dice.weighted(FAMILIES)(script)
     outputs = [each for each in script.tensors[:-1] if dice.chance(8 if each.name[0] == "T" else 1)]
+    outputs = outputs if kind != "tiled" else []
     script.run(f"outputs = [{', '.join(each.name for each in [*outputs, script.tensors[-1]])}]")
     if kind in SKETCHED:
         tried.append(("sketch point", True))
@@ -99,6 +106,9 @@ def _write(script, kind, target, optimized, way, tried):
         chip = f"cache_divisor={divisor}, threads={dice.pick((1, 2, 3, 16))}"
         knobs = f"seed={dice.below(256)}, percent={dice.pick((0, 30, 100, 100))}"
         script.lines.append(f"s = sketch_point(outputs, {meant!r}, {chip}, {knobs})")
+    elif kind == "tiled":
+        script.lines.append("from tests.fuzz.tiled import tiled_schedule")
+        script.lines.append(f"s = tiled_schedule(outputs, {target!r}, seed={dice.below(2**20)})")
     else:
         (BoundSteps if kind in _ON_GPU else Steps)(script, resolve_target(target), tried).schedule()
     if kind == "huge":

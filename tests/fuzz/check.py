@@ -55,6 +55,15 @@ GPU_CONSTRUCTS = {
     "mma": "= call {float, float, float, float} @sim.mma",
     "ldmatrix": "= call {i32, i32, i32, i32} @sim.ldmatrix",
 }
+TILED_CONSTRUCTS = {
+    "pipeline of 3 or more": "call void @sim.cp.async.wait.group(i32 1)",
+    "softmax in registers": "= call float @sim.ex2",
+    "8-bit mma": "= call {i32, i32, i32, i32} @sim.mma",
+    "TF32": "= call i32 @sim.f2tf32",
+    "wgmma": "wgmma.mma_async",
+    "wgmma left in flight": "wgmma.wait_group.sync.aligned 1",
+    "bulk copy": "cp.async.bulk",
+}
 
 
 def _pairs_instruction():
@@ -137,9 +146,8 @@ def _build(tensors, outputs, optimized, **options):
     found = []
 
     def compile_object(llvm_ir, target):
-        found.extend(
-            name for name, mark in (CONSTRUCTS | GPU_CONSTRUCTS).items() if mark in llvm_ir
-        )
+        marks = CONSTRUCTS | GPU_CONSTRUCTS | TILED_CONSTRUCTS
+        found.extend(name for name, mark in marks.items() if mark in llvm_ir)
         if optimized:
             return native.compile_object(llvm_ir, target)
         # LLVM's quick selector would fold a scalar load into a blend that reads 16 bytes.
@@ -190,17 +198,26 @@ def check(
                 _run_twice(from_c, inputs, outputs, seed, exact, sizes)
     elif avx512 or resolve_target(target).runs_here:
         for sizes in calls:
-            _run_twice(kernel, inputs, outputs, seed, exact, sizes)
+            _run_twice(kernel, inputs, outputs, seed, exact, sizes, _weights_error(schedule))
     elif target.startswith("cuda:") and PTXAS:
         assemble(kernel.source("ptx"), target.removeprefix("cuda:"))
     return constructs
+
+
+def _weights_error(schedule):
+    """A softmax on tensor cores rounds its weights to 16 bits. Its values are 3 at most."""
+    plans = schedule._state.plans.values()
+    types = [
+        x.instruction.name for x in plans if x.instruction and len(x.definition.kind.state) > 1
+    ]
+    return max((3 * 2.0 ** (-8 if "bfloat" in name else -11) for name in types), default=0)
 
 
 def _shape_at(tensor, sizes):
     return [evaluated(x, {s: sizes[s.name] for s in sizes_in([x])}) for x in tensor._array.shape]
 
 
-def _run_twice(kernel, inputs, outputs, seed, exact, sizes=None):
+def _run_twice(kernel, inputs, outputs, seed, exact, sizes=None, slack=0):
     reference = ts.evaluate([tensor for tensor, _ in inputs], outputs)
     # The second run has other data, so it cannot pass on what the first left in scratch memory.
     for at_end in (True, False):
@@ -227,7 +244,7 @@ def _run_twice(kernel, inputs, outputs, seed, exact, sizes=None):
                 raise got
         else:
             for tensor, result, right in zip(outputs, results, wanted, strict=True):
-                _compare(tensor.name, result.array, right, exact)
+                _compare(tensor.name, result.array, right, exact, slack)
 
 
 def _has_a_bad_write(inputs, outputs, arrays, sizes):
@@ -247,7 +264,7 @@ def _outcome(function, arrays, out):
         return error
 
 
-def _compare(name, got, wanted, exact):
+def _compare(name, got, wanted, exact, slack=0):
     if got.dtype == bool:
         got, wanted = got.view(np.uint8), wanted.view(np.uint8)
     with np.errstate(all="ignore"):
@@ -255,7 +272,9 @@ def _compare(name, got, wanted, exact):
         if not exact and got.dtype.kind not in "iu":
             # The work is float32 on numbers below 100, with one rounding to the result's type.
             tolerance = 1e-4 + 2 * float(ml_dtypes.finfo(got.dtype).eps)
-            same = np.isclose(got.astype(float), wanted.astype(float), tolerance, 2e-4, True)
+            same = np.isclose(
+                got.astype(float), wanted.astype(float), tolerance, 2e-4 + slack, True
+            )
     if not same.all():
         at = tuple(np.argwhere(~same)[0].tolist())
         raise AssertionError(

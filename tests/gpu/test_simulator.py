@@ -113,7 +113,7 @@ def test_a_copy_that_is_not_waited_for_is_caught():
     ):
         run(
             mirror(True),
-            edit=lambda text: text.replace("call void @llvm.nvvm.cp.async.wait.all()", ""),
+            edit=lambda text: text.replace("call void @llvm.nvvm.cp.async.wait.group(i32 0)", ""),
         )
 
 

@@ -49,6 +49,16 @@ GPU_TRACE = [
     ["double_buffer", 12],
     ["bind", [12, 1], "threadIdx.x"],
 ]
+FLASH_TRACE = [
+    *[["inline", 0], ["inline", 4], ["inline", 6]],
+    ["online_softmax_by_term", 3],
+    ["cache_read", 1, "shared", [[0, 1, 0], [1, 1, 0]], []],
+    ["compute_at", 8, [7, 0]],
+    ["compute_at", 9, [8, 1]],
+    ["swizzle", 9],
+    ["pipeline", 9, 3],
+    ["bulk_copy", 9],
+]
 
 
 def layer(rows=5, names="ABCD"):
@@ -59,9 +69,8 @@ def layer(rows=5, names="ABCD"):
 
 
 def test_a_stored_trace_of_every_primitive_replays():
-    assert {step[0] for step in TRACE + EXPANDING_TRACE + OPERAND_TRACE + GPU_TRACE} == {
-        *PRIMITIVES
-    }
+    steps = TRACE + EXPANDING_TRACE + OPERAND_TRACE + GPU_TRACE + FLASH_TRACE
+    assert {step[0] for step in steps} == {*PRIMITIVES}
     for trace in TRACE, EXPANDING_TRACE, OPERAND_TRACE:
         x = layer()
         x.s = ts.Schedule(x.output, trace=trace)
@@ -69,15 +78,16 @@ def test_a_stored_trace_of_every_primitive_replays():
         assert_right(x)
 
 
-def test_a_stored_trace_for_a_gpu_replays_and_prints():
-    inputs = {name: ts.placeholder((10, 6), name=name) for name in "qkv"}
+@pytest.mark.parametrize(("trace", "width"), [(GPU_TRACE, 6), (FLASH_TRACE, 8)])
+def test_a_stored_trace_for_a_gpu_replays_and_prints(trace, width):
+    inputs = {name: ts.placeholder((10, width), name=name) for name in "qkv"}
     output, tensors = ts.ops.attention(*inputs.values()), list(inputs.values())
-    s, scripted = ts.Schedule(output, trace=GPU_TRACE), ts.Schedule(output)
+    s, scripted = ts.Schedule(output, trace=trace), ts.Schedule(output)
     exec(as_python(s, {x._array: name for name, x in inputs.items()}), {"s": scripted, **inputs})
-    assert scripted.trace == s.trace == GPU_TRACE
-    arrays = np.random.default_rng(0).standard_normal((3, 10, 6), np.float32)
-    unbound = ts.Schedule(output, trace=[step for step in GPU_TRACE if step[0] != "bind"])
-    for schedule, target in ((s, "cuda-sim"), (unbound, "cpu")):
+    assert scripted.trace == s.trace == trace
+    arrays = np.random.default_rng(0).standard_normal((3, 10, width), np.float32)
+    unbound = ts.Schedule(output, trace=[step for step in trace if step[0] != "bind"])
+    for schedule, target in ((s, "cuda-sim"), (s, "cuda-sim:sm_90"), (unbound, "cpu")):
         got = ts.build(tensors, output, schedule=schedule, target=target)(*arrays)
         np.testing.assert_allclose(got, ts.evaluate(tensors, output)(*arrays), atol=1e-5)
 

@@ -18,7 +18,9 @@ def start_counters(values: Values, loop: For) -> Callable[[], None]:
     """Emits what goes before the loop, and gives what emits the start of each iteration."""
     code, divisions = values.code, dict[tuple[int, int], None]()
     is_plain = loop.start is ZERO and values.index_type(0, 2 * loop.var.hi) == "i32"
-    for node in postorder(all_expressions(loop.body) if is_plain else (), lambda x: loop.var in x.vars):
+    for node in postorder(
+        all_expressions(loop.body) if is_plain else (), lambda x: loop.var in x.vars
+    ):
         if is_op(node, "mod", "floordiv") and node.dtype is loop.var.dtype:
             (terms, offset), divisor = index.terms_of(node.args[0]), node.args[1].lo
             if terms == {loop.var: 1} and divisor & (divisor - 1):

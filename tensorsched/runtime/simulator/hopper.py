@@ -43,7 +43,11 @@ class _Warp:
 @dataclass
 class _Mbarrier:
     number: int
-    phases: int = 0  # How many have ended.
+    epoch: int  # That of its initialisation, and how many fences had been made by then.
+    fences: int
+    # Phases are counted on from those of the earlier mbarriers at its address.
+    first_phase: int
+    phases: int
     is_armed: bool = False
     expected_bytes: int = 0
 
@@ -83,7 +87,7 @@ class Hopper:
             "wgmma.wait_group": self._wait_for_products,
             "after_wgmma": self._read_registers,
             "mbarrier.init": self._init,
-            "mbarrier.inval": lambda _: self._invalidate(),
+            "mbarrier.inval": self._invalidate,
             "mbarrier.arrive.expect_tx": self._expect,
             "mbarrier.try_wait.parity": self._wait_for_phase,
             "cp.async.bulk.tensor": self._copy,
@@ -107,9 +111,8 @@ class Hopper:
             raise self._error
         if any(any(warp.groups) for warp in self._warps.values()):
             return "the threads end while a wgmma is in flight"
-        for each in self._mbarriers.values():
-            if each.is_armed or each.phases > self.phases_seen[each.number].max():
-                return "the threads end while a bulk copy is in flight"
+        if any(map(self._is_in_use, self._mbarriers.values())):
+            return "the threads end while a bulk copy is in flight"
         self._warps.clear()
         self._mbarriers.clear()
         return None
@@ -129,6 +132,10 @@ class Hopper:
     @property
     def _thread(self) -> str:
         return f"thread {self._state.thread}"
+
+    @property
+    def _own_fences(self) -> int:
+        return int(self._fences[0, self._state.thread // WARP])
 
     def _fence(self, text: str) -> None:
         warp, (count, epoch, before) = self._state.thread // WARP, self._fences
@@ -228,17 +235,26 @@ class Hopper:
     def _mbarrier(self, address: int) -> _Mbarrier:
         if (found := self._mbarriers.get(self._number(address))) is None:
             raise _Misuse(f"{self._thread} uses an mbarrier that is not initialised")
+        if found.epoch == self._state.epoch:
+            raise _Misuse(f"a race: {self._thread} uses an mbarrier with no barrier since its init")
         return found
 
     def _init(self, text: str) -> None:
         if (number := self._number(self._operands[0])) in self._mbarriers:
             raise _Misuse(f"{self._thread} initialises an mbarrier that is in use")
-        self._mbarriers[number] = _Mbarrier(number)
-        self.phases_seen[number] = 0
+        earlier = int(self.phases_seen[number].max())
+        self._mbarriers[number] = _Mbarrier(
+            number, self._state.epoch, self._own_fences, earlier, earlier
+        )
 
-    def _invalidate(self) -> None:
-        number = self._mbarrier(self._operands[0]).number
-        del self._mbarriers[number]
+    def _invalidate(self, text: str) -> None:
+        mbarrier = self._mbarrier(self._operands[0])
+        if self._is_in_use(mbarrier):
+            raise _Misuse(f"{self._thread} invalidates an mbarrier while a bulk copy is in flight")
+        del self._mbarriers[mbarrier.number]
+
+    def _is_in_use(self, mbarrier: _Mbarrier) -> bool:
+        return mbarrier.is_armed or bool(mbarrier.phases > self.phases_seen[mbarrier.number].max())
 
     def _expect(self, text: str) -> None:
         address, size, *_ = self._operands
@@ -257,7 +273,7 @@ class Hopper:
         """Thread 0 starts all copies and runs first, so a phase that has not ended never will."""
         address, parity, *_ = self._operands
         mbarrier = self._mbarrier(address)
-        if mbarrier.phases % 2 == parity:
+        if (mbarrier.phases - mbarrier.first_phase) % 2 == parity:
             raise _Misuse(f"{self._thread} would wait for ever at an mbarrier")
         self.phases_seen[mbarrier.number, self._state.thread // WARP] = mbarrier.phases
 
@@ -267,6 +283,8 @@ class Hopper:
         start, size = (to - self._origin) % (1 << 32), view.element_bytes
         if start % max(_BULK_ALIGNMENT, 8 * view.swizzle_bytes) or corner[0] * size % 16:
             raise _Misuse(f"misaligned: a bulk copy of {self._thread}")
+        if self._own_fences == mbarrier.fences:
+            raise _Misuse(f"a race: {self._thread} starts a bulk copy with no fence since an init")
         offset, inside = np.zeros((), np.int64), np.ones((), bool)
         axes = zip(corner, view.box, view.shape, (size, *view.strides), strict=False)
         for first, length, extent, stride in reversed(list(axes)):
