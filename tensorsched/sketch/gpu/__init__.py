@@ -18,8 +18,8 @@ from tensorsched.sketch.gpu.attention import schedule_attention, schedule_attent
 from tensorsched.sketch.gpu.block_tiles import is_staged_operand
 from tensorsched.sketch.gpu.contractions import schedule_contraction
 from tensorsched.sketch.gpu.fusion import schedule_row_group
-from tensorsched.sketch.gpu.tensor_cores import schedule_product
 from tensorsched.sketch.gpu.operands import inline_for_a_gpu
+from tensorsched.sketch.gpu.tensor_cores import schedule_product
 from tensorsched.sketch.gpu.thread_mapping import (
     map_to_threads,
     schedule_transpose,

@@ -44,7 +44,8 @@ from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, varies_with
 
 # These are hand-set estimates.
 # With more shared memory than this, a piece in shared memory has 64 keys by default, and not 32.
-_LARGE_SHARED_BYTES = 96 << 10
+# With more than the second, there is also room to copy the values one piece ahead.
+_LARGE_SHARED_BYTES, _ROOMY_SHARED_BYTES = 128 << 10, 192 << 10
 # The most columns of the values that one block computes, without tensor cores and with them.
 _MAX_VALUE_COLUMNS, _MAX_COLUMNS_IN_REGISTERS = 128, 256
 # A warp's scores and totals together should be at most this many, or 128 in each lane.
@@ -76,7 +77,9 @@ def schedule_attention_in_registers(loops: StageLoops, on_hopper: bool = False) 
     context = loops.context
     if not loops.target.has("wgmma" if on_hopper else "mma"):
         return False
-    if not (found := _find_attention(loops)) or not (made := context.stage(found[0]).online_softmax()):
+    if not (found := _find_attention(loops)) or not (
+        made := context.stage(found[0]).online_softmax()
+    ):
         return False
     scoring, root = context.schedule[made[0]]._number, StageLoops(context, loops.number)
     instruction = instruction_for(root, on_hopper)
@@ -141,6 +144,7 @@ def schedule_attention(loops: StageLoops) -> bool:
     source, (*batch, queries, width) = found
     assert loops.target.gpu is not None
     default = 64 if loops.target.gpu.shared_bytes > _LARGE_SHARED_BYTES else 32
+    is_roomy = loops.target.gpu.shared_bytes > _ROOMY_SHARED_BYTES
     keys = loops.knob("keys", [0, 16, 32, 64], default)  # 0 switches this rule off.
     if not keys:
         return False
@@ -150,7 +154,7 @@ def schedule_attention(loops: StageLoops) -> bool:
     height = min(loops.knob("queries", [16, 32, 64], 64), costs.floor_power_of_two(queries.extent))
     query_tiles, queries = loops.split(queries, height)
     width_tiles, width = loops.split(width, _MAX_VALUE_COLUMNS)
-    blocks = bind_blocks(loops, [*batch, query_tiles, width_tiles])
+    bind_blocks(loops, [*batch, query_tiles, width_tiles])
     row_threads, rows = loops.split(queries, min(4, max(height // 8, 1)))
     column_threads, columns = loops.split(
         width, divisor_near(width.extent, 8 if width.extent > 64 else 4)
@@ -174,17 +178,14 @@ def schedule_attention(loops: StageLoops) -> bool:
         weighting.stage.unroll(dim.axis)
     for read in weighting.reads:
         if read.buffer is not made[1]._array and can_stage(weighting, read):
-            stage_in_shared(weighting, read, piece, threads)
+            copying = stage_in_shared(weighting, read, piece, threads)
+            if is_roomy and piece.extent > 1:
+                copying.stage.double_buffer()
     for number in (sums, weights, maxima):
         map_to_threads(attach_in_shared(loops, number, piece), threads)
     for number in context.producers(maxima):
         if context.can_attach(number) and set(state.consumers(number)) == {maxima, weights}:
             scoring = attach_in_shared(loops, number, piece)
-            for read in scoring.reads if scoring.reducing else ():
-                is_query = scoring.definition.axes[-1] not in read.vars
-                if is_query and read.dtype.bytes >= 4 and can_stage(scoring, read):
-                    stage_in_shared(scoring, read, blocks, threads)  # It serves all the pieces.
-            scoring = StageLoops(context, number)
             if scoring.reducing and (schedule_product(scoring) or schedule_contraction(scoring)):
                 # A warp writes to two rows at once, so they must start half the banks apart.
                 scoring.stage.pad_rows(WARP // 2)

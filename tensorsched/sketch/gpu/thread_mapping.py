@@ -117,10 +117,7 @@ def stage_in_shared(
 def can_stage(loops: StageLoops, read: Read) -> bool:
     """Whether the part of an operand that a block reads is a box that can be copied."""
     is_read_once = sum(each.buffer is read.buffer for each in loops.all_reads) == 1
-    state = loops.context.state
-    source = state.producers.get(read.buffer)  # type: ignore[call-overload]
-    is_staged = source is not None and state.plans[source].is_shared
-    return is_read_once and not is_staged and not any(x.reads for x in read.indices)
+    return is_read_once and not any(x.reads for x in read.indices)
 
 
 def map_to_threads(loops: StageLoops, threads: int = THREADS) -> None:
