@@ -31,17 +31,18 @@ from tensorsched.transforms.stages import axes_for, filled, widened
 class Backward:
     """One backward pass. Arrays that depend on the `sources` are *active*.
 
-    A front end that has loops and branches adds those as further kinds of maker.
+    The *maker* of an array is what it is differentiated through: its stage, or a derivative that
+    its operator has stated. A front end that has loops and branches adds those as makers too.
     """
 
     def __init__(self, sources: Sequence[Array]) -> None:
         self.sources = sources
         self.active = set(sources)
-        self.idle: set[Array] = set()  # those that are known to get a cotangent of zero
+        self.idle: set[Array] = set()  # maxima whose cotangent `shifts.py` proves to be zero
         self.is_source = set(sources).__contains__
         self._pieces: defaultdict[Array, list[Piece]] = defaultdict(list)
         self._flat: dict[object, tuple[Var, dict[Var, Expr]]] = {}
-        self._given: set[Array] = set()
+        self._given: set[Array] = set()  # the caller's cotangents, which are in memory already
 
     def maker(self, array: Array) -> Any:
         return None if self.is_source(array) else maker_of(array)
@@ -133,8 +134,8 @@ class Backward:
         return isinstance(node, Read) and node.buffer in self.active
 
     def element(self, cotangent: Array, indices: Sequence[Expr]) -> Expr:
-        """A read that sees through this pass's own broadcasts, so that a window pads no more than
-        their source."""
+        """One element of a cotangent. If that is only a view which this pass has made, such as the
+        broadcast that transposes a sum, its source is read instead, which is smaller to pad."""
         stage = cotangent.producer
         if cotangent not in self._given and stage and stage.is_map and _is_linear(stage.results[0]):
             return substitute(stage.results, dict(zip(stage.axes, indices, strict=True)))[0]
@@ -143,7 +144,10 @@ class Backward:
     def send(
         self, cotangents: Mapping[Expr, Cotangent], variables: Sequence[Var], within: Sequence[Expr]
     ) -> None:
-        """Each read in the expressions `within` gets its cotangent at all values of `variables`."""
+        """Turns the cotangent of each read into pieces for the array that it reads.
+
+        The reads run over `variables`, and the expressions `within` hold their checks of indices.
+        """
         checks: defaultdict[Expr | None, list[Expr]] = defaultdict(list)
         for node in postorder(within, lambda node: node.reads):
             if is_op(node, "checked"):
@@ -170,15 +174,16 @@ class Backward:
         return transposed(read, cotangent, variables, checks, name_for(read.buffer))
 
     def measure(self, count: Array) -> int:
-        """An extent from data, which only a trace can have."""
+        """Makes an extent of a scalar that is computed from data. Only a trace can do that."""
         raise NotDifferentiable(
             "it reads along a range whose length comes from data, which takes a jitted function"
         )
 
     def _through_views(self, read: Read, cotangent: Cotangent) -> tuple[Read, Cotangent]:
-        """A window over a view, or a view of windows, sends its cotangent to the viewed array.
+        """Follows a read through views and padding, if its index then slides over their source.
 
-        No cotangent is then computed for a convolution's padding, nor for each tap of a window.
+        The cotangent goes straight to that source. None is then computed for a convolution's
+        padding, nor for each tap of a `sliding_window_view`.
         """
         best = read, cotangent
         while _is_linear(read) and isinstance(read.buffer, Array):

@@ -20,9 +20,9 @@ def all_operands(array: Array) -> Sequence[Array]:
 
 
 class Copier:
-    """`arrays` has what stands for each array. One with more axes than its original is *batched*.
+    """`arrays` maps each original to its replacement. One with an extra first axis is *batched*.
 
-    A stage is copied if `is_own` says so, or if one of its inputs has a replacement.
+    A stage is copied if `is_own` holds for its output and one of its inputs has been replaced.
     """
 
     def __init__(

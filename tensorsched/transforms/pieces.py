@@ -26,8 +26,9 @@ _SMALL_SHARE, _MOST_SMALL_TERMS = 1 / 8, 12
 class Piece:
     """`values[axes]` is added at `position`, wherever `inside` holds.
 
-    A piece that `is_chosen` has come through a select. Only the elements that it covers, and that
-    pass its `mask`, were then needed, and the others may hold a NaN that must not spread.
+    A piece that `is_chosen` has come through one side of a `where`. The forward pass then used only
+    the elements that the piece covers and that pass its `mask`. At the others, the derivative of
+    the array's own stage may be NaN, so it must be skipped and not multiplied by zero.
     """
 
     values: Buffer
@@ -82,7 +83,7 @@ def _inverse(piece: Piece, axes: Sequence[Var]) -> tuple[tuple[Expr, ...], Expr]
 def total(
     array: Buffer, pieces: Sequence[Piece], name: str, stored: Container[Buffer]
 ) -> tuple[Array, Array | None]:
-    """The cotangent, and where it was needed at all if that is not everywhere.
+    """The sum of the pieces, and a mask of the elements that were used, or None if all were.
 
     Small pieces are added in place to one that is `stored` anyway, as a loop's running total is.
     """

@@ -166,7 +166,7 @@ def _narrowed(points: _Points) -> _Points:
 
 
 def _without_overlap(points: _Points, axis: int = 0) -> list[_Points]:
-    """Changes variables until each index from `axis` on tells its own apart, as no window does."""
+    """Changes variables until, from `axis` on, no two points share an index, as `i + k` would."""
     if axis == len(points.position):
         return [points]
     others = [x for n, each in enumerate(points.position) if n != axis for x in each.vars]
@@ -246,7 +246,8 @@ def _summed(points: _Points, array: Buffer, is_chosen: bool, name: str) -> Piece
 
 
 def _scattered(points: _Points, array: Buffer, checks: Sequence[Expr], name: str) -> Piece:
-    """The update repeats the read's checks, since nothing may need the read itself any more."""
+    """A piece for an update to add. It checks the indices again, since the forward read may be dead
+    code, and a bad index must still raise."""
     mask = make.within(points.position, array.shape)
     for check in checks:
         data, size = check.args[1], make.cast(check.args[2], INT64)
@@ -275,7 +276,8 @@ def _sum(points: _Points, kept: Sequence[Var], over: Sequence[Var], name: str) -
     factors, divisors, is_negated = _factors(value)
     factors, conditions = _with_padding(factors, points.conditions, over, name)
     varying = [x for x in conditions if not x.vars.isdisjoint(over)]
-    # What all terms share leaves the sum, unless data may leave no term, and it may then be NaN.
+    # A factor that all terms share moves out of the sum. It stays inside if a test of data could
+    # reject every term, since it may be NaN just there.
     may_share = not any(x.reads for x in varying)
     shared = {x for x in (*factors, *divisors) if may_share and x.vars.isdisjoint(over)}
     inner = [[x for x in each if x not in shared] for each in (factors, divisors)]

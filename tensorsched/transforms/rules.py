@@ -134,7 +134,8 @@ def _of_reduction(backward: Pass, stage: Definition, kind: Reduction, seeds: See
             )
             share = make.op("div", value, make.cast(Read(ties, stage.axes), value.dtype))
             value = or_zero(is_best, Read(mapped(name, stage.axes, share), stage.axes))
-        # A condition in each term would cost a product its tiles. The zeros must do there.
+        # A test in each term would keep a product from being tiled. There the unused results only
+        # have a cotangent of zero, so a NaN in an operand does spread.
         given.append(
             (term, Cotangent(value, () if is_contraction(stage) else wanted[n].conditions))
         )
@@ -143,7 +144,8 @@ def _of_reduction(backward: Pass, stage: Definition, kind: Reduction, seeds: See
 
 
 def _counted(term: Expr, is_best: Expr, kind: Reduction) -> Expr:
-    """1 for a term that ties. Those outside a range of its own do not count, and keep its tests."""
+    """1 for a term that equals the result. A masked-out term is 0, even if the result is the
+    reduction's identity, and its mask still guards the reads."""
     count: Expr = make.cast(is_best, INT32)
     if is_op(term, "select") and term.args[2] in kind.monoid.identity:
         count = or_zero(term.args[0], count)
@@ -271,9 +273,10 @@ def _of_extremes(
 def _of_products(
     stage: Definition, kind: Update, g: Array, rewritten: Callable[..., Array]
 ) -> tuple[Array, Cotangent]:
-    """Each factor gets the product of the others. Zeros are kept apart, so none is divided by.
+    """Each factor gets the product of the others, which is the whole product divided by it.
 
-    Among the zeros, that product is the other one if there are two, which is 0 but has a slope.
+    Factors that are 0 are counted apart, so none is divided by. If just one of the other factors is
+    0, it is multiplied in as itself and not as a literal, so that second derivatives are right.
     """
     axes, (value,), name = axes_for(g.shape), stage.results, f"{stage.name}.grad"
     one, is_zero = Const(1, g.dtype), make.op("eq", value, zero(g.dtype))

@@ -42,7 +42,7 @@ def idle_maxima(
     maker: Callable[[Array], Any],
     operands: Callable[[Array], Sequence[Array]],
 ) -> set[Array]:
-    """Those of `order`, which has each array after its operands, that no result depends on."""
+    """The maxima whose value no result depends on. `order` has each array after its operands."""
     readers: defaultdict[Array, list[int]] = defaultdict(list)
     for n, array in enumerate(order):
         for each in operands(array):

@@ -14,7 +14,7 @@ from tensorsched.language.tensor import Tensor
 
 
 def finished(stage: Definition) -> tuple[Array, ...]:
-    """The stage's outputs. Making a handle tells a trace, if there is one, of the new operator."""
+    """Gives a stage its outputs. Wrapping one in a `Tensor` records it in the current trace."""
     outputs = stage.with_new_outputs().outputs
     Tensor(outputs[0])
     return outputs

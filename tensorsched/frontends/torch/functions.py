@@ -16,7 +16,8 @@ from tensorsched.frontends.transforms.values import leaves_in, with_leaves
 
 
 class Differentiable:
-    """Its pullbacks are such functions too, so it has derivatives of every order."""
+    """A jitted function that autograd can call. Each of its pullbacks is a `Differentiable` too, so
+    it has derivatives of every order."""
 
     def __init__(self, jitted: Jitted) -> None:
         self.jitted, self._pullbacks = jitted, dict[Any, Differentiable]()
@@ -27,7 +28,8 @@ class Differentiable:
         return with_leaves(call.returned, lambda x: next(tensors) if x is _TENSOR else x)
 
     def pullback(self, wanted: tuple[bool, ...]) -> "Differentiable":
-        """Takes the results' cotangents and the arguments, and gives the `wanted` leaves' own."""
+        """A function of the results' cotangents and of the arguments. It gives a cotangent for each
+        leaf of the arguments whose flag in `wanted` is set."""
 
         def run(cotangents: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
             def forward(*primals: Any) -> list[Any]:
@@ -120,7 +122,7 @@ def _without_outer_parameters(jitted: Jitted, args: Any, kwargs: Any) -> Any:
 
 
 def _read_only(tensor: Any) -> Any:
-    """Autograd would not know of a write."""
+    """The function may not write to it, since autograd would not know of the write."""
     array = as_array(tensor.detach())
     array.flags.writeable = False
     return array

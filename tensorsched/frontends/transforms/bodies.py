@@ -1,4 +1,8 @@
-"""The traced body of a region: what belongs to it, what it depends on, and copies of it."""
+"""The traced body of a region: what belongs to it, what it depends on, and copies of it.
+
+A body's steps are its inner regions and, between those, the numbers of its stretches. An operator
+is not listed there. Its `Origin` names the stretch that it was declared in.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +30,8 @@ def regions_in(steps: Sequence[Step]) -> dict[Any, Region]:
 
 
 class Inside:
-    """The arrays that a body makes. An operator with no origin belongs to whoever reads it."""
+    """Tests whether a body makes an array. An operator that was declared outside any trace has no
+    origin, and counts as a part of every body that reads it."""
 
     def __init__(self, body: Body) -> None:
         steps = [*control.steps_in(body.steps)]
@@ -87,7 +92,10 @@ def in_stretch(stretch: int) -> Iterator[None]:
 
 
 class Replay(Copier):
-    """Declares a body again where the trace now is. `arrays` has what stands for its params."""
+    """Declares a body again where the trace now is. `arrays` has the replacements of its params.
+
+    A stage is copied when it is first needed, but goes into the copy of its own stretch.
+    """
 
     def __init__(self, body: Body, arrays: dict[Array, Array], batch: int = 1) -> None:
         self.body, self.is_inside = body, Inside(body)
@@ -145,7 +153,7 @@ class Replay(Copier):
         return [False] * len(region.outputs)
 
     def stored(self, array: Array) -> Array:
-        """With the batch axis, and in a stretch of its own, as what a region takes must be."""
+        """The batched copy of an array that a region carries, which must belong to a stretch."""
         new = self.batched(array)
         if new.producer and new.producer not in self._notes.origins:
             self._notes.origins[new.producer] = Origin(stretch=self._notes.scope.steps[-1])

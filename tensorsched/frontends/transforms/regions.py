@@ -46,7 +46,8 @@ _USUAL_TERMS = 1 << 16
 
 
 class TracedBackward(Backward):
-    """`stand_ins` has the makers of those arrays that are not differentiated as they were made."""
+    """In a backward loop, some arrays are read from stacks. `stand_ins` maps each of those to the
+    stage that computed it in the forward loop, through which it is differentiated."""
 
     def __init__(self, sources: Sequence[Array], stand_ins: Mapping[Array, Any] = {}) -> None:
         super().__init__(sources)
@@ -123,7 +124,10 @@ class TracedBackward(Backward):
             requested.reset(token)
 
     def _repeat_views(self, maker: Definition | Stated) -> None:
-        """A region may lie between a view and the gradient that reads it, and need not store it."""
+        """Lets each stretch declare the views among the maker's inputs again.
+
+        Otherwise a region between a view and the gradient that reads it would force a copy.
+        """
         pending = [*(maker.derivative.operands if isinstance(maker, Stated) else maker.inputs)]
         while pending:
             stage = (array := pending.pop()).producer

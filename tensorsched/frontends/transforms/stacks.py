@@ -55,7 +55,10 @@ def stretch_before(loop: Loop) -> int:
 
 
 def _place_of(loop: Loop) -> tuple[list[Any], int]:
-    """An earlier backward pass may have put a longer loop in its place."""
+    """The list of steps that holds a loop, and its position there.
+
+    It is known by its first output, since `extend` may have replaced it with one that carries more.
+    """
     return next(
         (scope.steps, n)
         for scope in notes.get().scope.outwards()

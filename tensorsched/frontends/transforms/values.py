@@ -56,7 +56,7 @@ def require_function(function: object, name: str) -> None:
 
 
 def own_copy(array: Array) -> Tensor:
-    """The graph's passes remove it again."""
+    """A copy that can be told apart from the array. It costs nothing, since passes remove it."""
     axes = axes_for(array.shape)
     (new,) = finished(Definition(array.name, axes, (Read(array, axes),)))
     if traced_as.get():
@@ -71,7 +71,10 @@ def as_tensor(leaf: Any) -> Tensor:
 
 
 class Tree:
-    """Nested containers, and the `arrays` in them as they are now. A `role` allows only arrays."""
+    """Nested containers, and the `arrays` in them as they are now, before any later write.
+
+    With a `role`, which names the value in errors, each leaf must be an array or None.
+    """
 
     def __init__(self, value: Any, role: str = "") -> None:
         self.value = with_leaves(value, lambda x: as_tensor(x) if isinstance(x, _NUMERIC) else x)
