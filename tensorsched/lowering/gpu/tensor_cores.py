@@ -8,6 +8,7 @@ instruction make a *batch*, whose `wgmma` are started together and waited for to
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -136,17 +137,20 @@ class Batch:
 
     def _rows(self, a: Expr, guard: Expr, of_all_warps: bool = False) -> Operand:
         core = self.core
-        line = Var("row", WARP_ROWS * (core.warp.extent if of_all_warps else 1))
-        at: dict[Var, Expr] = {core.half: index.floordiv(line, 8), core.group: index.mod(line, 8)}
-        if of_all_warps:
-            at = {core.warp: ZERO, core.half: ZERO, core.group: line}
-        return Operand(substitute([a], at)[0], line, core.term, guard)
+        return self._along("row", a, guard, core.group, core.half, *[core.warp] * of_all_warps)
 
     def _columns(self, guard: Expr) -> Operand:
-        core = self.core
-        line = Var("column", 8 * core.octet.extent)
-        (b,) = substitute([self.b], {core.octet: ZERO, core.pair: ZERO, core.side: line})
-        return Operand(b, line, core.term, guard)
+        return self._along("column", self.b, guard, self.core.side, self.core.pair, self.core.octet)
+
+    def _along(self, name: str, value: Expr, guard: Expr, *digits: Var) -> Operand:
+        """The operand as a function of one variable, which has these `digits`, lowest first."""
+        line, at, step = Var(name, math.prod(each.extent for each in digits)), {}, 1
+        for digit in digits:
+            at[digit], step = (
+                index.mod(index.floordiv(line, step), digit.extent),
+                step * digit.extent,
+            )
+        return Operand(substitute([value], at)[0], line, self.core.term, guard)
 
     def _totals(self) -> tuple[Read, ...]:
         """A lane's totals of one instruction, in the order of its registers."""

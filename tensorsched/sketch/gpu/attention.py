@@ -24,9 +24,9 @@ from tensorsched.sketch.gpu.block_tiles import cut_into_steps, divisor_near
 from tensorsched.sketch.gpu.contractions import schedule_contraction
 from tensorsched.sketch.gpu.fusion import attach_in_shared
 from tensorsched.sketch.gpu.tensor_cores import (
-    buffers_for,
     choose_hardware,
     instruction_for,
+    pipeline,
     schedule_product,
     stage_operand,
     store_from_shared,
@@ -50,6 +50,7 @@ _LARGE_SHARED_BYTES, _ROOMY_SHARED_BYTES = 128 << 10, 192 << 10
 _MAX_VALUE_COLUMNS, _MAX_COLUMNS_IN_REGISTERS = 128, 256
 # A warp's scores and totals together should be at most this many, or 128 in each lane.
 _TOTALS_OF_A_WARP = 4096
+_USUAL_BUFFERS = 3
 
 
 def _find_attention(loops: StageLoops) -> tuple[int, list[Dim]] | None:
@@ -120,17 +121,17 @@ def schedule_attention_in_registers(loops: StageLoops, on_hopper: bool = False) 
     query, key = sorted(scores.spatial, key=lambda dim: dim.vars[0] in of_keys)
     (term,) = scores.reducing
     tensorize_tile(scores, [], query, key, term, instruction)
-    fixed_bytes = 2 * queries.extent * term.extent
-    buffers = buffers_for(root, 2 * terms.extent * (term.extent + width.extent), fixed_bytes, 3)
+    of_pieces, of_queries = [], []
     for read in (each for each in scores.reads if not any(x.reads for x in each.indices)):
         if varies_with(read, key):
-            stage_operand(scores, read, piece.axis, threads, hardware, buffers, key.axis)
+            of_pieces.append(stage_operand(scores, read, piece.axis, threads, hardware, key.axis))
         elif varies_with(read, query):
-            stage_operand(scores, read, at_blocks, threads, hardware, 1, query.axis)
+            of_queries.append(stage_operand(scores, read, at_blocks, threads, hardware, query.axis))
     product = product_in(loops.definition, instruction)
-    for read in reads_in([product.b] if product else []):
-        if can_stage(loops, read):
-            stage_operand(loops, read, piece.axis, threads, hardware, buffers)
+    for read in (x for x in reads_in([product.b] if product else []) if can_stage(loops, x)):
+        of_pieces.append(stage_operand(loops, read, piece.axis, threads, hardware))
+    if piece.extent > 1:
+        pipeline(root, of_pieces, _USUAL_BUFFERS, of_queries)
     if staged:
         store_from_shared(root, [queries, width], threads)
     return True

@@ -105,7 +105,10 @@ def batch_of(loops: StageLoops, sides: Sequence[Side]) -> list[Dim]:
 
 
 def bind_block_tiles(
-    loops: StageLoops, sides: Sequence[Side], sizes: Sequence[int] = _SIDES
+    loops: StageLoops,
+    sides: Sequence[Side],
+    sizes: Sequence[int] = _SIDES,
+    load_cost: int = _LOAD_COST,
 ) -> tuple[Axis, list[list[Dim]]]:
     """Gives each block a tile. Returns the loop over blocks, and each side's loops within a tile.
 
@@ -123,7 +126,7 @@ def bind_block_tiles(
     def time(tile: tuple[int, ...]) -> float:
         tiles = math.prod(s.tiles(o[n]) for s, o, n in zip(sides, options, tile, strict=True))
         waves = costs.ceil_div(size_of(batch) * tiles, multiprocessors(loops.context))
-        return waves * (math.prod(tile) + _LOAD_COST * sum(tile))
+        return waves * (math.prod(tile) + load_cost * sum(tile))
 
     best = min((x for x in itertools.product(*options) if max(x) <= most), key=time)
     outer, inner = [], []
@@ -151,10 +154,20 @@ def cut_into_steps(loops: StageLoops, depth: int, at_once: int = 1) -> tuple[Dim
     return *loops.split(loops.fuse(steps), most), terms
 
 
+def _region_of(copying: StageLoops) -> list[int]:
+    extents = extents_of(copying.context.state, copying.number)
+    return [extents[loop] for loop in copying.stage._plan.axes]
+
+
 def row_bytes(copying: StageLoops) -> int:
     """The length of a row of the buffer that a stage fills."""
-    extents, plan = extents_of(copying.context.state, copying.number), copying.stage._plan
-    return extents[plan.axes[-1]] * copying.definition.outputs[0].dtype.bytes if plan.axes else 1
+    return math.prod(_region_of(copying)[-1:]) * copying.definition.outputs[0].dtype.bytes
+
+
+def buffer_bytes(copying: StageLoops) -> int:
+    *outer, row = _region_of(copying) or [1]
+    padded = row + copying.stage._plan.padding
+    return math.prod(outer) * padded * copying.definition.outputs[0].dtype.bytes
 
 
 def divisor_near(extent: int, wanted: int) -> int:

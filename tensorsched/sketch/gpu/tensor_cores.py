@@ -16,8 +16,6 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from tensorsched.ir.expr import Read
-from tensorsched.language.definition import Array
-from tensorsched.language.tensor import Tensor
 from tensorsched.lowering.gpu.shared_memory import ALIGNMENT
 from tensorsched.schedule import Axis, Instruction
 from tensorsched.schedule.custom_instruction import runs_on
@@ -26,19 +24,19 @@ from tensorsched.schedule.instruction_set import tensor_cores
 from tensorsched.schedule.products import product_in
 from tensorsched.schedule.threads import WARP_ROWS, threads_of
 from tensorsched.sketch.gpu.block_tiles import (
-    Side,
     batch_of,
     bind_block_tiles,
+    buffer_bytes,
     cut_into_steps,
     divisor_near,
     find_sides,
     row_bytes,
 )
+from tensorsched.sketch.gpu.repacking import repack_operands
 from tensorsched.sketch.gpu.thread_mapping import (
     can_stage,
     map_to_threads,
     root_knob,
-    schedule_transpose,
     stage_in_shared,
 )
 from tensorsched.sketch.stage_loops import Dim, StageLoops, size_of, stride
@@ -50,10 +48,11 @@ _SIDES, _HOPPER_SIDES = (32, 64, 128, 256), (64, 128, 256)
 _MAX_WARP_SIDE = 64
 # A step has this many bytes of each line if three steps fit, and otherwise half as many.
 _STEP_BYTES = 128
+_USUAL_BUFFERS = 4
 # This many blocks should fit on a multiprocessor, so that one works while another waits.
 _RESIDENT_BLOCKS = 2
-# A transposed copy of an operand pays if each element is then used this many times.
-_REUSE_TO_TRANSPOSE = 64
+# Loading one element of a tile's row or column costs as much as this many multiply-adds.
+_LOAD_COST = 64
 # With this padding, four rows of 32-bit elements start a quarter of the banks apart.
 _QUARTER_OF_BANKS = 8
 _LINE_BYTES = 128  # All the banks once.
@@ -70,7 +69,7 @@ class Hardware(IntEnum):
 def instruction_for(loops: StageLoops, on_hopper: bool = False) -> Instruction | None:
     for each in tensor_cores().values():
         is_wanted = (each.rows > WARP_ROWS) == on_hopper and runs_on(each, loops.target)
-        is_deep = loops.reducing and loops.reducing[-1].extent >= each.group // 2
+        is_deep = any(dim.extent >= each.group // 2 for dim in loops.reducing)
         if is_wanted and is_deep and product_in(loops.definition, each):
             return each
     return None
@@ -94,20 +93,23 @@ def schedule_product(loops: StageLoops, on_hopper: bool = False) -> bool:
         return False
     if not (hardware := choose_hardware(loops, instruction)):
         return False
+    _put_deep_terms_last(loops, instruction)
     root, staged, parts = loops, None, [side.dims for side in sides]
     batch = batch_of(loops, sides)
     if loops.is_root:
         is_plain = all(dim.vars[0] in loops.definition.axes for dim in loops.spatial)
-        if is_plain and _transpose_bytes(loops, sides):
+        if is_plain and repack_operands(loops, sides):
             root = loops = StageLoops(loops.context, loops.number)
             sides = find_sides(loops) or sides
-        blocks, parts = bind_block_tiles(loops, sides, _HOPPER_SIDES if on_hopper else _SIDES)
+        sizes = _HOPPER_SIDES if on_hopper else _SIDES
+        blocks, parts = bind_block_tiles(loops, sides, sizes, _LOAD_COST)
         batch, staged = [], through_shared(loops, blocks) if is_plain else None
     own_parts = parts
     if staged:
         loops = staged
         own_parts = [[x for x in staged.spatial if x.vars[0] in axes] for axes in (rows, columns)]
 
+    _put_deep_terms_last(loops, instruction)
     warps, tile = _warp_tile(root, loops, [*map(loops.fuse, own_parts)], instruction)
     size = max(side.read.dtype.bytes for side in sides)
     lines = sum(map(size_of, parts))
@@ -120,39 +122,18 @@ def schedule_product(loops: StageLoops, on_hopper: bool = False) -> bool:
         loops.stage.bind(dim.axis, name)
 
     threads = size_of(warps) * threads_of(instruction)
-    step_bytes = lines * size * size_of([*rolled, terms])
-    buffers = buffers_for(root, step_bytes, 0, 4) if step.extent > 1 else 1
-    for side in (side for side in sides if can_stage(loops, side.read)):
-        stage_operand(loops, side.read, step.axis, threads, hardware, buffers)
+    reads = [side.read for side in sides if can_stage(loops, side.read)]
+    copies = [stage_operand(loops, read, step.axis, threads, hardware) for read in reads]
+    if step.extent > 1:
+        pipeline(root, copies, _USUAL_BUFFERS)
     if staged:
         store_from_shared(root, [dim for each in parts for dim in each], threads)
     return True
 
 
-def _transpose_bytes(loops: StageLoops, sides: Sequence[Side]) -> bool:
-    """`ldmatrix` cannot transpose bytes, so such an operand gets a copy with its terms last."""
-    context, (term,), is_changed = loops.context, loops.reducing[-1].vars, False
-    for side, other in sides, sides[::-1]:
-        read = side.read
-        if (
-            read.dtype.bytes > 1
-            or stride(read, loops.reducing[-1]) == 1
-            or not can_stage(loops, read)
-        ):
-            continue
-        axes = [n for n, position in enumerate(read.indices) if term in position.vars]
-        pays = read.buffer in context.constant or size_of(other.dims) >= _REUSE_TO_TRANSPOSE
-        if pays and len(axes) == 1 and isinstance(read.buffer, Array):
-            copy = context.schedule.cache_read(
-                Tensor(read.buffer),
-                scope="global",
-                layout=lambda *i, n=axes[0]: (*i[:n], *i[n + 1 :], i[n]),
-                readers=[loops.stage],
-            )
-            number, is_changed = context.schedule[copy]._number, True
-            if not schedule_transpose(StageLoops(context, number)):
-                map_to_threads(StageLoops(context, number))
-    return is_changed
+def _put_deep_terms_last(loops: StageLoops, instruction: Instruction) -> None:
+    """An instruction takes a convolution's channels, and not the few taps of its window."""
+    loops.reducing.sort(key=lambda dim: min(dim.extent, instruction.group))
 
 
 def _warp_tile(
@@ -198,12 +179,17 @@ def _shared_budget(loops: StageLoops) -> int:
     return loops.target.gpu.shared_bytes // _RESIDENT_BLOCKS
 
 
-def buffers_for(root: StageLoops, step_bytes: int, other_bytes: int, usual: int) -> int:
-    """The depth of a pipeline whose steps have `step_bytes`: `usual`, if there is room."""
+def pipeline(
+    root: StageLoops, copies: Sequence[StageLoops], usual: int, others: Sequence[StageLoops] = ()
+) -> None:
+    """Gives `copies` the `usual` number of buffers, if there is room beside the `others`."""
+    step, taken = (sum(map(buffer_bytes, each)) for each in (copies, others))
     budget = _shared_budget(root)
-    most = max((_RESIDENT_BLOCKS * budget - other_bytes) // step_bytes, 1)
-    default = min(max((budget - other_bytes) // step_bytes, 2), usual, most)
-    return root_knob(root, "buffers", range(2, min(most, usual + 2) + 1), default)
+    if step and (most := (_RESIDENT_BLOCKS * budget - taken) // step) > 1:
+        default = min(max((budget - taken) // step, 2), usual)
+        depth = root_knob(root, "buffers", range(2, min(most, usual + 2) + 1), default)
+        for copying in copies:
+            copying.stage.pipeline(depth)
 
 
 def stage_operand(
@@ -212,9 +198,8 @@ def stage_operand(
     at: Axis,
     threads: int,
     hardware: Hardware,
-    buffers: int,
     along: Axis | None = None,
-) -> None:
+) -> StageLoops:
     """Copies an operand into shared memory, laid out so that reading it has no bank conflicts."""
     copying = stage_in_shared(loops, read, at, threads, along)
     is_by_words = read.dtype.bytes == 4 and stride(read, loops.reducing[-1]) != 1
@@ -222,8 +207,7 @@ def stage_operand(
     is_bulk = hardware is Hardware.WGMMA_AND_BULK_COPIES and copying.stage._plan.is_swizzled
     if is_bulk and copied_strides(copying.definition):
         copying.stage.bulk_copy()
-    if buffers > 1:
-        copying.stage.pipeline(buffers)
+    return copying
 
 
 def _avoid_conflicts(shared: StageLoops, is_by_words: bool, must_swizzle: bool = False) -> None:
@@ -248,8 +232,7 @@ def through_shared(root: StageLoops, blocks: Axis) -> StageLoops | None:
     A lane's own results are pairs, so four lanes would write 16-bit ones to only half a sector.
     """
     (array, *others), context = root.definition.outputs, root.context
-    is_aligned = array.shape[-1] * array.dtype.bytes % (2 * ALIGNMENT) == 0
-    if others or not is_aligned or not root.knob("wide_stores", [0, 1], int(array.dtype.bytes < 4)):
+    if others or not root.knob("wide_stores", [0, 1], int(array.dtype.bytes < 4)):
         return None
     stage = context.schedule[context.schedule.cache_write(root.stage, scope="shared")]
     stage.compute_at(root.stage, blocks)

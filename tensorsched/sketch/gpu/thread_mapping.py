@@ -96,22 +96,27 @@ def stage_in_shared(
     """
     context = loops.context
     assert isinstance(read.buffer, Array)
-    source = context.state.producers.get(read.buffer, -1)
-    is_cheap = (
-        source in loops.private_producers()
-        and source not in context.stored_whole
-        and costs.arithmetic(context.definition(source).results) < _MAX_INLINED_OPERATIONS
-    )
+    source = cheap_source(loops, read.buffer)
     copy = context.schedule.cache_read(
         Tensor(read.buffer), scope="shared", readers=[along or loops.stage]
     )
     stage = context.schedule[copy]
     stage.compute_at(context.stage(at._loop.stage), at)
-    if is_cheap:
+    if source is not None:
         context.stage(source).inline()
     copying = StageLoops(context, stage._number)
     map_to_threads(copying, threads)
     return copying
+
+
+def cheap_source(loops: StageLoops, array: Array) -> int | None:
+    """The stage that makes an operand, if a copy of the operand can do that work on its way."""
+    context = loops.context
+    source = context.state.producers.get(array, -1)
+    if source not in loops.private_producers() or source in context.stored_whole:
+        return None
+    is_cheap = costs.arithmetic(context.definition(source).results) < _MAX_INLINED_OPERATIONS
+    return source if is_cheap else None
 
 
 def can_stage(loops: StageLoops, read: Read) -> bool:
