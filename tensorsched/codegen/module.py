@@ -152,6 +152,7 @@ class Module:
     sizes: tuple[SizeSource, ...] = ()
     condition: str = ""  # What `ts_sizes` asks of the sizes, as text for people to read.
     # For each output, the position of the input whose own memory a call passes for it, or -1.
+    # A GPU's kernels write into that input, and the output itself is empty.
     donors: tuple[int, ...] = ()
     most_scratch: int = 0  # A bound on a call's scratch, at any sizes and with any threads.
     is_inlined: bool = False  # Such a part has no code, since that is in its graph's module.

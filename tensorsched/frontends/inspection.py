@@ -171,7 +171,7 @@ def bound_kernels(
         for part in compiled._parts:
             inputs = [values[array] for array in part.segment.reads]
             if part.target.gpu:
-                bound += _built_separately(part, inputs)
+                bound += _built_separately(part, part.arguments(inputs))
             elif call.has_control_flow:
                 bound += _on_made_up_values(part, inputs)
             else:
@@ -289,7 +289,7 @@ def _run_anyway(kernel: Callable[..., object], arguments: Sequence[Values]) -> N
         kernel(*arguments)
 
 
-def _built_separately(part: Part, inputs: list[Values]) -> list[BoundKernel]:
+def _built_separately(part: Part, inputs: Sequence[Values]) -> list[BoundKernel]:
     """For a GPU, each kernel is built alone and is given the results of those before it."""
     values = dict(zip(part.graph.inputs, inputs, strict=True))
     values |= zip(part.graph.constants, part.constants, strict=True)

@@ -13,6 +13,7 @@ from tensorsched.frontends.generalization import Reach
 from tensorsched.frontends.numpy.tracing import Trace
 from tensorsched.frontends.trees import Form, assembled
 from tensorsched.graph.compiled import Compiled
+from tensorsched.language.arguments import on_the_host
 
 
 class Specialization:
@@ -63,18 +64,29 @@ class Specialization:
             take = iter(outputs := run(*arrays)).__next__
             for n in changed:
                 if (new := take()) is not arrays[n]:  # Otherwise it was written in place.
-                    arrays[n][...] = new
+                    arrays[n][...] = on_the_host(new)
             return containers.apply(objects, outputs) if containers else assembled(result, take)
 
         return call
 
 
+def _is_writeable_on_a_gpu(array: Any) -> bool:
+    return hasattr(array, "is_cuda") or not array.__cuda_array_interface__["data"][1]
+
+
 def _refuse_shared(arrays: Sequence[Any], changed: int) -> None:
     own = arrays[changed]
-    if not own.flags.writeable:
+    is_here = isinstance(own, np.ndarray)
+    if not (own.flags.writeable if is_here else _is_writeable_on_a_gpu(own)):
         raise ValueError("the function changes an argument in place that is read-only")
     for n, other in enumerate(arrays):
-        if n != changed and np.may_share_memory(own, other) and np.shares_memory(own, other):
+        if is_here and isinstance(other, np.ndarray):
+            is_shared = (
+                n != changed and np.may_share_memory(own, other) and np.shares_memory(own, other)
+            )
+        else:
+            is_shared = n != changed and other is own
+        if is_shared:
             raise ValueError(
                 "the function changes an argument in place that shares memory with another. "
                 "Pass a copy"

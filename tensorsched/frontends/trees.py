@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from tensorsched.caching import cached_property
 from tensorsched.frontends.statics import Static
-from tensorsched.language.arguments import foreign_array
+from tensorsched.ir.types import ELEMENT_TYPES
+from tensorsched.language.arguments import foreign_array, is_on_a_gpu, on_the_host
 from tensorsched.language.sizes import Size, as_operand
 from tensorsched.language.tensor import Tensor, traced_as
 from tensorsched.runtime.entry import fingerprint
@@ -25,6 +26,7 @@ _NUMBERS: dict[type, np.dtype[Any]] = {float: np.dtype("float64"), int: np.dtype
 # From about this many arrays on, one native call was measured to be faster than a loop over them.
 _MANY_ARRAYS = 8
 _MOST_REMEMBERED = 64
+_DTYPES: dict[object, np.dtype[Any]] = {}  # NumPy's type for each that another library has shown
 
 
 class Leaf(NamedTuple):
@@ -109,8 +111,25 @@ def form_of(value: Any, arrays: list[Any]) -> Form:
         arrays.append(value)
         is_python_bool = getattr(value, "slot", None) is not None and value.dtype == "bool"
         return int if is_python_bool else getattr(value, "kind", ndarray), value.shape, None
+    if not isinstance(value, np.generic) and is_on_a_gpu(value):
+        arrays.append(value)
+        return _form_on_a_gpu(value)
     arrays.append(array := _as_array(value))
     return np.generic if isinstance(value, np.generic) else ndarray, array.shape, array.dtype
+
+
+def _form_on_a_gpu(value: Any) -> Form:
+    """It is that of an equal array in this machine's memory, since the same code serves both."""
+    if not hasattr(value, "dtype"):
+        interface = value.__cuda_array_interface__
+        return ndarray, tuple(interface["shape"]), np.dtype(interface["typestr"])
+    if (dtype := _DTYPES.get(value.dtype)) is None:
+        if (name := str(value.dtype).rpartition(".")[2]) not in ELEMENT_TYPES:
+            raise TypeError(
+                f"an array on a GPU holds {name}. Give one of: {', '.join(ELEMENT_TYPES)}"
+            )
+        dtype = _DTYPES[value.dtype] = ELEMENT_TYPES[name].numpy
+    return ndarray, tuple(value.shape), dtype
 
 
 def is_container(value: object) -> bool:
@@ -141,7 +160,7 @@ def _as_array(value: Any) -> ndarray[Any, Any]:
 
 def _refusal(value: object) -> TypeError:
     return TypeError(
-        "a jitted function takes and gives plain arrays in this machine's memory, numbers, and "
+        "a jitted function takes and gives plain arrays, numbers, and "
         f"tuples, lists and dicts of them; got {type(value).__name__}. Convert it, or name the "
         "argument in static="
     )
@@ -169,7 +188,9 @@ def assembled(form: Form, take: Callable[[], Any]) -> Any:
     if kind is None:
         return first
     if kind in LEAVES:
-        return take() if kind is ndarray else take()[()] if kind is np.generic else take().item()
+        if kind is ndarray:
+            return take()
+        return on_the_host(take())[()] if kind is np.generic else on_the_host(take()).item()
     items = [take() if each[0] is ndarray else assembled(each, take) for each in second]
     return container(kind, first, items)
 

@@ -20,7 +20,9 @@ from tensorsched.graph.choices import Choices, has_choices, key_of
 from tensorsched.graph.flow import Flow, as_flow, straight, text_of, with_graphs
 from tensorsched.graph.fusion import fused, unfused
 from tensorsched.graph.gpu import for_a_gpu
+from tensorsched.graph.gpu.changes import with_changed_arguments
 from tensorsched.graph.gpu.program import gpu_program
+from tensorsched.graph.gpu.weights import Packer, Weights
 from tensorsched.graph.ir import Graph
 from tensorsched.graph.kernel_calls import MemoryPlan
 from tensorsched.graph.kernels import FusedKernel
@@ -30,12 +32,13 @@ from tensorsched.graph.picture import picture
 from tensorsched.graph.placement import Segment, segments
 from tensorsched.graph.stablehlo import stablehlo
 from tensorsched.ir.expr import TRUE, Buffer, Expr
+from tensorsched.language.arguments import on_the_host
 from tensorsched.language.definition import Array
 from tensorsched.language.elementwise import Values
 from tensorsched.language.gathers import as_gather
 from tensorsched.language.local_sizes import has_locals
 from tensorsched.records.choose import stamp_of
-from tensorsched.runtime import load
+from tensorsched.runtime import Kernel, load
 from tensorsched.runtime.cache import cached_module
 from tensorsched.runtime.described import with_described_outputs
 from tensorsched.target import Target, resolve_target
@@ -66,6 +69,8 @@ class Options(NamedTuple):
     debug: bool
     dynamic: bool | None = None
     declared_sizes: tuple[DeclaredSize, ...] = ()
+    borrowed: tuple[int, ...] = ()  # The inputs that are weights, and lie on the GPU already.
+    donated: tuple[int, ...] = ()  # Those that the first outputs replace, and may be made in.
 
 
 class Part:
@@ -77,8 +82,12 @@ class Part:
         self.segment, self.graph, self._options = segment, segment.graph, options
         self.target, self.log = resolve_target(segment.device.target), options.log
         self._changed, self._choices = list(changed), choices
+        self.weights: Weights | None = None
         if self.target.gpu:
-            self.graph = for_a_gpu(straight(self.graph, "a GPU"), options.passes)
+            whole = for_a_gpu(straight(self.graph, "a GPU"), options.passes)
+            self.weights = Weights(whole, options.borrowed)
+            self.graph = self.weights.graph
+            self._changed = [*map(self.weights.positions.index, changed)]
 
     @cached_property
     def kernels(self) -> list[FusedKernel]:
@@ -97,7 +106,7 @@ class Part:
         """All of it as one text."""
         if target.gpu:
             graph = straight(self.graph, "a GPU")
-            return emit(gpu_program(graph, self.kernels, target, self.log), target)
+            return emit(gpu_program(graph, self.kernels, target, self.log)[0], target)
         return self.linked().emitted(guard)
 
     def linked(self) -> Linked:
@@ -105,7 +114,9 @@ class Part:
 
     def _compiled(self) -> Module:
         if self.target.gpu:
-            return self.emitted(self.target).compiled(self.target)
+            graph, target = straight(self.graph, "a GPU"), self.target
+            program, donors = gpu_program(graph, self.kernels, target, self.log, self._changed)
+            return replace(emit(program, target).compiled(target), donors=donors)
         return self.linked().module()
 
     @cached_property
@@ -119,10 +130,29 @@ class Part:
 
     @property
     def constants(self) -> list[Values]:
+        if self.weights:
+            return self.weights.on_the_host()
         return [array.data for array in self.graph.constants if array.data is not None]
 
+    def arguments(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Those of `graph`, given the segment's inputs."""
+        return self.weights.arguments(inputs, Packer(self.target.name)) if self.weights else inputs
+
+    def kernel(self) -> Kernel:
+        """It takes the inputs of `graph`."""
+        module, gpu = self.module, self.target.gpu
+        if self.weights and gpu and not gpu.simulated:
+            constants = self.weights.on_a_gpu(gpu.device or 0)
+        else:
+            constants = self.constants
+        return load(module, constants, self.target, single=False, source=self.source)
+
     def loaded(self) -> Run:
-        kernel = load(self.module, self.constants, self.target, single=False, source=self.source)
+        kernel = self.kernel()
+        if self._options.borrowed:
+            return lambda *inputs: kernel(*self.arguments(inputs))
+        if self.weights and self._changed:
+            return with_changed_arguments(kernel, self._changed, self.module.donors)
         types = {n: x.dtype for n, x in enumerate(self.graph.outputs) if _is_sized_by_data(x)}
         return with_described_outputs(kernel.__call__, types) if types else kernel.__call__
 
@@ -162,6 +192,7 @@ class Compiled:
         passes = self._choices.passes(options.passes)
         self._graph = with_graphs(traced, lambda graph: optimized(graph, passes, observe))
         placed = segments(self._graph, options.target, options.soft_placement)
+        changed = changed or options.donated
         changed = () if placed[1:] or options.debug else changed  # Both read the arguments again.
         choices = self._choices if has_choices(self._graph) and not placed[1:] else Choices()
         self._parts = [Part(segment, options, changed, choices) for segment in placed]
@@ -257,7 +288,7 @@ def _in_turn(graph: Graph | Flow, placed: Sequence[Segment], runs: Sequence[Run]
     last_reader = {array: segment for segment in placed for array in segment.reads}
 
     def run(*arguments: Any) -> tuple[Any, ...]:
-        values: dict[Array, Any] = dict(zip(graph.inputs, arguments, strict=True))
+        values: dict[Array, Any] = dict(zip(graph.inputs, map(on_the_host, arguments), strict=True))
         for segment, step in zip(placed, runs, strict=True):
             results = step(*[values[array] for array in segment.reads])
             values.update(zip(segment.writes, results, strict=True))
@@ -271,7 +302,7 @@ def _in_turn(graph: Graph | Flow, placed: Sequence[Segment], runs: Sequence[Run]
 
 def _watched(run: Run, traced: Graph | Flow, unrolled: Callable[[str], Compiled] | None) -> Run:
     def watched(*arguments: Any) -> tuple[Any, ...]:
-        results = run(*arguments)
+        results = run(*(arguments := tuple(map(on_the_host, arguments))))
         if not any(map(debug.has_nan, results)):
             return results
         try:

@@ -29,7 +29,7 @@ def may_overwrite(
     So can the epilogue of a reduction, as in `w -= rate * gradient`. That may then need scratch
     memory for its totals, so it does only where the source `is_donated`, which saves a copy.
     """
-    if source.bytes != output.bytes or source.size != output.size:
+    if source.bytes != output.bytes or source.size != output.size or not kernel.may_run_in_place:
         return False
     if any(each.shape != output.shape for each in kernel.outputs):  # They are written in turn.
         return False

@@ -156,12 +156,12 @@ class Editor:
                 self._origins[made] = self._origins[stage]
                 pending += made.inputs
 
-    def finish(self) -> Graph:
+    def finish(self, inputs: Sequence[Array] | None = None) -> Graph:
         graph = self._graph
-        if not self.replacements:
+        if not self.replacements and inputs is None:
             return graph
         outputs = [self.replacements.get(array, array) for array in graph.outputs]
-        return Graph(graph.inputs, outputs, self._origins)
+        return Graph(graph.inputs if inputs is None else inputs, outputs, self._origins)
 
 
 def verify(graph: Graph) -> None:

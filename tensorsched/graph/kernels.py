@@ -22,6 +22,7 @@ class FusedKernel:
     graph: Graph
     operators: Sequence[Definition]
     outputs: Sequence[Array]
+    may_run_in_place: bool = True
 
     @cached_property
     def reads(self) -> list[Array]:

@@ -11,6 +11,8 @@ from tensorsched.ir.expr import Buffer, SizeVar
 from tensorsched.ir.printer import quote
 from tensorsched.language.elementwise import Values
 
+_DLPACK_GPUS = 2, 13  # DLPack's numbers for a CUDA device's own memory, and for managed memory
+
 
 def input_arrays(inputs: Sequence[Buffer], given: Sequence[object]) -> list[Values]:
     """Views of the arguments where possible, with whatever strides they have."""
@@ -137,6 +139,23 @@ def foreign_array(value: Any) -> Values:
         array.flags.writeable = False
         return array
     return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+
+
+def is_on_a_gpu(value: Any) -> bool:
+    if hasattr(value, "is_cuda"):  # PyTorch takes much longer to answer by either protocol.
+        return bool(value.is_cuda)
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_GPUS
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def on_the_host(array: Any) -> Any:
+    """A copy of an array that is on a GPU. Any other is given back."""
+    if isinstance(array, np.ndarray) or not is_on_a_gpu(array):
+        return array
+    if hasattr(array, "is_cuda"):
+        return array.detach().cpu()
+    return array.get() if hasattr(array, "get") else np.array(array)
 
 
 def is_negated(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +33,7 @@ from tensorsched.graph.compiled import Options
 from tensorsched.ir.expr import SizeVar
 from tensorsched.ir.extents import most
 from tensorsched.language import Tensor
+from tensorsched.language.arguments import on_the_host
 
 _KEY = Port("random_key", "uint64", ())
 
@@ -50,8 +52,10 @@ class _Fixed:
         if isinstance(value, Tensor) or form_of(value, arrays)[0] not in (np.ndarray, np.generic):
             return value
         (array,) = arrays
-        is_small = array.size <= limits.SPECIALISED_ELEMENTS
-        return _Fixed(array.dtype, array.shape, array.tobytes()) if is_small else value
+        if math.prod(array.shape) > limits.SPECIALISED_ELEMENTS:
+            return value
+        array = np.asarray(on_the_host(array))
+        return _Fixed(array.dtype, array.shape, array.tobytes())
 
     @property
     def array(self) -> Data:

@@ -26,7 +26,7 @@ class Arguments:
     def __init__(
         self, inputs: Sequence[Node], values: Sequence[Any], orders: Mapping[int, Order]
     ) -> None:
-        self._inputs, self._orders = inputs, orders
+        self._inputs, self.orders = inputs, orders
         self._extents: dict[Place, Any] = {}  # as Dynamo has them, in the order of memory
         for argument, (n, order) in enumerate(orders.items()):
             shape = example_of(inputs[n]).shape
@@ -62,18 +62,22 @@ class Arguments:
 
     def of(self, values: Sequence[Any]) -> list[Any]:
         """The arguments of one call."""
-        arrays = [as_array(values[n], order) for n, order in self._orders.items()]
-        return arrays + [_sent(values[n]) for n in self._numbers]
+        arrays = [as_array(values[n], order) for n, order in self.orders.items()]
+        return arrays + self.numbers(values)
+
+    def numbers(self, values: Sequence[Any]) -> list[Any]:
+        """Those of a call's arguments that follow its tensors."""
+        return [_sent(values[n]) for n in self._numbers]
 
     def traced(self, arguments: Sequence[Any]) -> dict[Node, Any]:
         """The inverse of `of`, in a trace: the value of each input that is no constant."""
         for (argument, axis), extent in self._extents.items():
             if _symbol(extent):
                 _assume_least(arguments[argument].shape[axis], extent)
-        pairs = zip(self._orders.items(), arguments, strict=False)
+        pairs = zip(self.orders.items(), arguments, strict=False)
         found = {n: permuted(x, inverse(order)) for (n, order), x in pairs} | self._fixed
         found |= {n: arguments[argument].shape[a] for n, (argument, a) in self._same_as.items()}
-        found |= zip(self._numbers, map(_received, arguments[len(self._orders) :]), strict=True)
+        found |= zip(self._numbers, map(_received, arguments[len(self.orders) :]), strict=True)
         return {self._inputs[n]: value for n, value in found.items()}
 
 

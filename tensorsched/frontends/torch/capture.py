@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tensorsched.errors import Error
 from tensorsched.frontends.jit import jit
@@ -20,9 +20,10 @@ from tensorsched.frontends.torch import report, training
 from tensorsched.frontends.torch.arithmetic import write_as_formulas
 from tensorsched.frontends.torch.composites import AsInEager
 from tensorsched.frontends.torch.decompositions import decompositions
-from tensorsched.frontends.torch.nodes import WEIGHT
+from tensorsched.frontends.torch.nodes import REPLACES, WEIGHT, example_of
 from tensorsched.frontends.torch.partition import partitioned
 from tensorsched.frontends.torch.rewrites import rewrite
+from tensorsched.frontends.torch.tensors import is_dense, order_of
 from tensorsched.frontends.torch.unused_rows import skip_unused_rows
 from tensorsched.graph.compiled import Options
 
@@ -79,6 +80,7 @@ def _for_training(options: Options, module: GraphModule, examples: Sequence[Any]
 
 def _for_inference(options: Options, module: GraphModule, examples: Sequence[Any]) -> Any:
     _mark_weights(module.graph.find_nodes(op="placeholder"))
+    _mark_new_values(module.graph)
     return make_boxed_func(_compiled(options, module))
 
 
@@ -98,3 +100,19 @@ def _mark_weights(inputs: Sequence[Node]) -> None:
     weights = set(facts.static_input_indices) - changed
     for n, node in enumerate(inputs):
         node.meta[WEIGHT] = n in weights
+
+
+def _mark_new_values(graph: Graph) -> None:
+    """A graph's first results are the new values of the inputs that it changes, such as caches.
+
+    The wrapper copies each into its input, which costs nothing if they are the same tensor.
+    """
+    facts, inputs = TracingContext.get().fw_metadata, graph.find_nodes(op="placeholder")
+    results = [] if facts.tokens else list(graph.output_node().args[0])
+    if len(inputs) != len(facts.input_info):  # A subclass of Tensor stands for several.
+        return
+    for n, node in zip(facts.mutated_inp_runtime_indices, results, strict=False):
+        old, new, changes = example_of(inputs[n]), example_of(node), facts.input_info[n]
+        is_plain = old.is_cuda and is_dense(old) and not (old.is_neg() or changes.mutates_metadata)
+        if is_plain and order_of(old) == order_of(new) and results.count(node) == 1:
+            node.meta[REPLACES] = inputs[n].name

@@ -11,6 +11,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from tensorsched.frontends.torch.attention import attention_on_a_gpu
+
 aten = torch.ops.aten
 
 RMS_NORM = "tensorsched.rms_norm"
@@ -41,21 +43,27 @@ class AsInEager(TorchFunctionMode):  # type: ignore[misc]
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in (functional.interpolate, functional.rms_norm):
-            with self:  # These only check their arguments, and call the functions below.
+        if function is functional.scaled_dot_product_attention:
+            found = attention_on_a_gpu(*args, **kwargs)
+            return function(*args, **kwargs) if found is None else found
+        is_on_a_gpu = function is functional.multi_head_attention_forward and args[0].is_cuda
+        if is_on_a_gpu or function in (functional.interpolate, functional.rms_norm):
+            with self:  # These call the functions that we look for.
                 return redispatch_function(function, types, args, kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
         if name not in (*_NEAREST, *_SMOOTH, "rms_norm") or kwargs or not _is_for_inference(args):
             return function(*args, **kwargs)
         if name == "rms_norm":
             return _whole_rms_norm(*args, *[None] * (4 - len(args)))
+        if not args[0].is_cpu:  # What follows imitates PyTorch's kernels for a CPU.
+            return function(*args)
         return (_nearest if name in _NEAREST else _smooth)(getattr(aten, name).default, *args)
 
 
 def _is_for_inference(args: Sequence[Any]) -> bool:
     tensors = [each for each in args if isinstance(each, torch.Tensor)]
     needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    return args[0].is_cpu and not needs_gradients
+    return not needs_gradients and not (args[0].is_cuda and torch.is_autocast_enabled("cuda"))
 
 
 def _size_and_scales(x: Any, size: Any, scales: Sequence[Any]) -> tuple[list[Any], list[Any]]:

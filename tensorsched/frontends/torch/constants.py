@@ -31,10 +31,10 @@ def constant_positions(graph: Graph, values: Sequence[Any]) -> list[int]:
         is_table = all(user.target is aten.embedding.default for user in node.users)
         return type(value) is torch.nn.Parameter and not is_table
 
-    return [n for n, x in enumerate(inputs) if _can_be_constant(x) and gains(x, values[n])]
+    return [n for n, x in enumerate(inputs) if can_be_constant(x) and gains(x, values[n])]
 
 
-def _can_be_constant(node: Node) -> bool:
+def can_be_constant(node: Node) -> bool:
     value = example_of(node)
     if not node.meta.get(WEIGHT, False) or not isinstance(value, torch.Tensor) or value.is_neg():
         return False
@@ -46,7 +46,7 @@ def _packed(graph: Graph) -> set[Node]:
     steady: dict[Node, None] = {}
     for node in graph.nodes:
         if node.op == "placeholder":
-            is_steady = _can_be_constant(node)
+            is_steady = can_be_constant(node)
         else:
             is_steady = all(each in steady for each in node.all_input_nodes)
         if is_steady:

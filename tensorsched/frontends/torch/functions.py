@@ -1,5 +1,6 @@
 """`ts.to_torch`: a function of arrays as a differentiable function of PyTorch's tensors."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,19 @@ import numpy as np
 import torch
 
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.entries import Entries
 from tensorsched.frontends.jit import Jitted, jit
 from tensorsched.frontends.python.calls import called
-from tensorsched.frontends.torch.tensors import TYPE_NAMES, as_array, as_tensor
+from tensorsched.frontends.torch.tensors import (
+    TYPE_NAMES,
+    ReadOnly,
+    as_array,
+    on_device,
+    tensor_from,
+)
 from tensorsched.frontends.transforms.gradients import vjp
 from tensorsched.frontends.transforms.values import leaves_in, with_leaves
+from tensorsched.language.arguments import is_on_a_gpu
 
 
 class Differentiable:
@@ -21,6 +30,16 @@ class Differentiable:
 
     def __init__(self, jitted: Jitted) -> None:
         self.jitted, self._pullbacks = jitted, dict[Any, Differentiable]()
+        self._on_gpus: dict[str, Jitted] = {}
+
+    def jitted_for(self, device: Any) -> Jitted:
+        """Tensors on a GPU are computed there, whatever the target is."""
+        if device.type == "cpu":
+            return self.jitted
+        if (target := str(device)) not in self._on_gpus:
+            own = self._on_gpus[target] = copy.copy(self.jitted)
+            own._options, own._entries = own._options._replace(target=target), Entries()
+        return self._on_gpus[target]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self, args, kwargs)
@@ -58,11 +77,16 @@ class _Call:
         self.function, self.returned = function, None
         self.tensors = [x for x in leaves_in((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.given = with_leaves((args, kwargs), _marked_or_copied)
+        self.device = next((x.device for x in self.tensors if x.is_cuda), torch.device("cpu"))
         for x in self.tensors:
-            if not x.is_cpu or x.layout != torch.strided or x.dtype not in TYPE_NAMES:
+            if (
+                not (x.is_cpu or x.device == self.device)
+                or x.layout != torch.strided
+                or x.dtype not in TYPE_NAMES
+            ):
                 raise TypeError(
                     f"a tensor holds {x.dtype} on {x.device}, as {x.layout}. Give dense tensors of "
-                    "bools, integers or real floats on the CPU"
+                    "bools, integers or real floats, on the CPU or on one GPU"
                 )
 
     def arguments(self, values: Sequence[Any]) -> Any:
@@ -84,12 +108,14 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
         args, kwargs = call.arguments([*map(_read_only, tensors)])
-        returned, results = _without_outer_parameters(call.function.jitted, args, kwargs), []
+        jitted = call.function.jitted_for(call.device)
+        returned, results = _without_outer_parameters(jitted, args, kwargs), []
 
         def marked(leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray | np.generic):
+            if not isinstance(leaf, np.ndarray | np.generic) and not is_on_a_gpu(leaf):
                 return leaf
-            results.append(as_tensor(np.asarray(leaf), None))
+            result = np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
+            results.append(tensor_from(result, None, call.device))
             return _TENSOR
 
         call.returned = with_leaves(returned, marked)
@@ -123,6 +149,8 @@ def _without_outer_parameters(jitted: Jitted, args: Any, kwargs: Any) -> Any:
 
 def _read_only(tensor: Any) -> Any:
     """The function may not write to it, since autograd would not know of the write."""
+    if tensor.is_cuda:
+        return ReadOnly(on_device(tensor, None), None)
     array = as_array(tensor.detach())
     array.flags.writeable = False
     return array

@@ -49,7 +49,7 @@ def interpret(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
         if node.op == "get_attr":
             found = operator.attrgetter(node.target)(module)
             is_body = isinstance(found, GraphModule)
-            values[node] = partial(_run_body, found) if is_body else variable(as_array(found))
+            values[node] = partial(_run_body, found) if is_body else variable(as_array(found.cpu()))
         elif refused and not all(each in values for each in node.all_input_nodes):
             if node.target in reasons:
                 refused[node] = reasons[node.target]
@@ -110,10 +110,12 @@ def _value_of(node: Node, args: Any, kwargs: Any) -> Any:
 def _fitted(found: Any, example: Any) -> Any:
     """A norm's statistics are float32 or of its operand's type, by rules of PyTorch's own.
 
-    A frozen batch norm has empty ones.
+    On a CPU, a frozen batch norm has empty ones.
     """
     if example is None:
         return None
+    if example.ndim == 1 and isinstance(example.shape[0], int) and not example.shape[0]:
+        return full((0,), 0, TYPE_NAMES[example.dtype])
     if found is None:
         is_empty = any(isinstance(size, int) and not size for size in example.shape)
         return full(example.shape, 0, TYPE_NAMES[example.dtype]) if is_empty else None

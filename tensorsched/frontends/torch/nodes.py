@@ -10,11 +10,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from tensorsched.frontends.torch.arithmetic import Formula, is_traced
+from tensorsched.frontends.torch.devices import wrong_device
 from tensorsched.frontends.torch.operators import lowering_of
 from tensorsched.frontends.torch.tensors import TYPE_NAMES, is_dense, order_of
 
 # The key in an input's `meta` that says whether it is expected to stay the same between calls.
 WEIGHT = "tensorsched.weight"
+# The key in a result's `meta` that has the name of the input in whose memory it may be made.
+REPLACES = "tensorsched.replaces"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -69,12 +72,14 @@ def bodies_of(node: Node) -> list[Any]:
     return [each for each in found if isinstance(each, torch.fx.GraphModule)]
 
 
-def obstacle(node: Node) -> str | None:
-    """Why an operator cannot be ours, whatever the sizes are."""
+def obstacle(node: Node, gpu: Any) -> str | None:
+    """Why an operator cannot be ours, whatever the sizes are, in a graph that runs on `gpu`."""
+    if gpu is not None and bodies_of(node):
+        return "a GPU's code has no control flow"
     for inner in (
         x for body in bodies_of(node) for x in body.graph.nodes if x.op == "call_function"
     ):
-        if inner.target is not operator.getitem and (reason := obstacle(inner)):
+        if inner.target is not operator.getitem and (reason := obstacle(inner, gpu)):
             return f"of {name_of(inner)} inside it, {reason}"
     if lowering_of(node.target) is None and not is_arithmetic(node) and not bodies_of(node):
         return "it is not supported"
@@ -82,8 +87,8 @@ def obstacle(node: Node) -> str | None:
         return "it depends on where a tensor lies in memory"
     for value in (value for each in (*node.all_input_nodes, node) for value in examples_of(each)):
         if isinstance(value, torch.Tensor):
-            if value.device.type != "cpu":
-                return f"a tensor is on {value.device}"
+            if reason := wrong_device(node, value, gpu):
+                return reason
             if value.layout != torch.strided:
                 return f"a tensor is {value.layout}"
             if value.dtype not in TYPE_NAMES:

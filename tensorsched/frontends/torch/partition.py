@@ -13,7 +13,9 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tensorsched.frontends.torch import report
+from tensorsched.frontends.torch.devices import gpu_of
 from tensorsched.frontends.torch.nodes import (
+    REPLACES,
     example_of,
     is_arithmetic,
     is_formula,
@@ -34,6 +36,9 @@ def partitioned(module: GraphModule, options: Options, refused: Mapping[Node, st
     for node in module.graph.find_nodes(op="placeholder"):
         whole.add(node)
 
+    for node in module.graph.nodes if plan.reasons else ():  # PyTorch may read the old value later.
+        node.meta.pop(REPLACES, None)
+
     def detour(part: GraphModule, more: Mapping[Node, str]) -> Any:
         return partitioned(part, options, more)
 
@@ -43,6 +48,7 @@ def partitioned(module: GraphModule, options: Options, refused: Mapping[Node, st
                 whole.add(node)
         elif results := [node for node in nodes if plan.is_needed_after(node, level)]:
             part = _Copy(traced)
+            results.sort(key=lambda node: REPLACES not in node.meta)
             for node in nodes:
                 part.add(node)
             segment = Segment(part.finished(module, results), options, detour)
@@ -68,7 +74,7 @@ class _Plan:
         self.free: set[Node] = set()
         self._levels: dict[Node, int] = {graph.output_node(): 0}
         self._read_at: dict[Node, set[int]] = {}
-        earliest_of_theirs = 0
+        earliest_of_theirs, gpu = 0, gpu_of(graph)
         for node in reversed(graph.nodes):
             self._read_at[node] = {level for user in node.users for level in self._levels_of(user)}
             if node.op == "get_attr":
@@ -76,7 +82,7 @@ class _Plan:
             if node.op != "call_function" or node.target is operator.getitem:
                 continue
             level = max(self._read_at[node], default=0)
-            if reason := refused.get(node) or obstacle(node) or self._has_gaps(node):
+            if reason := refused.get(node) or obstacle(node, gpu) or self._has_gaps(node):
                 self.reasons[node] = reason
                 level = max(level + _is_ours(level), earliest_of_theirs)
                 self._levels[node] = earliest_of_theirs = level

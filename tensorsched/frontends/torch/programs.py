@@ -33,7 +33,7 @@ class Programs:
         self._module, self._options = module, options
         self._weights: list[int] = []
         self._parameters: list[int] | None = None
-        self._programs: dict[tuple[int, ...], _Program] = {}
+        self._programs: dict[tuple[int, ...], Program] = {}
 
     def call_for(self, values: Sequence[Any]) -> tuple[Jitted, list[Any]]:
         if self._parameters is None:
@@ -55,17 +55,17 @@ class Programs:
         program.calls += 1
         return program.jitted, program.arguments.of(values)
 
-    def _new(self, values: Sequence[Any], old: "_Program | None", changed: list[int]) -> "_Program":
+    def _new(self, values: Sequence[Any], old: "Program | None", changed: list[int]) -> "Program":
         changes = Counter[int]() if old is None else old.changes.copy()
         if old is not None and old.calls < _FEW_CALLS:
             changes.update(changed)
         steady = [n for n in self._weights if changes[n] < _MOST_CHANGES]
         # Tuning may have given the old function a log.
         options = self._options if old is None else old.jitted._options
-        return _Program(self._module, values, steady, changes, options)
+        return Program(self._module, values, steady, changes, options)
 
 
-class _Program:
+class Program:
     """The axes of its function's arguments and results are in the order of their memory."""
 
     def __init__(
@@ -100,10 +100,10 @@ class _Program:
 
 
 # Those of all graphs. Unlike a WeakSet, this can be copied while other threads add to it.
-_programs: set[weakref.ref[_Program]] = set()
+_programs: set[weakref.ref[Program]] = set()
 
 
-def _unload_superseded(new: _Program) -> None:
+def _unload_superseded(new: Program) -> None:
     """Dynamo keeps the graph for a model's first shapes, but turns to a more general one first.
 
     The old graph's packed weights are freed, since their layout may differ from the new one's.

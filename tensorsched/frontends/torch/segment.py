@@ -9,8 +9,10 @@ from torch.fx import GraphModule, Node
 
 from tensorsched.errors import ComputeError, Error
 from tensorsched.frontends.jit import Jitted
+from tensorsched.frontends.torch.devices import gpu_of
 from tensorsched.frontends.torch.interpret import Refusal
 from tensorsched.frontends.torch.nodes import example_of
+from tensorsched.frontends.torch.on_device import DevicePrograms
 from tensorsched.frontends.torch.programs import Programs
 from tensorsched.frontends.torch.tensors import as_tensor, inverse, order_of
 from tensorsched.graph.compiled import Options
@@ -26,6 +28,8 @@ _calls: ContextVar[list[JittedCall] | None] = ContextVar("calls", default=None)
 class Segment:
     def __init__(self, module: GraphModule, options: Options, detour: Detour) -> None:
         self._module, self._programs, self._detour = module, Programs(module, options), detour
+        gpu = gpu_of(module.graph)
+        self._on_device = None if gpu is None else DevicePrograms(module, options, gpu)
         results = module.graph.output_node().args[0]
         self._orders = [inverse(order_of(example_of(node))) for node in results]
         # Some refusals show only in tracing. They hold for the sizes with which they came.
@@ -37,20 +41,32 @@ class Segment:
             detour := self._detours.get(_ANY) or self._detours.get(_sizes(values))
         ):
             return detour(*values)
-        jitted, arguments = call = self._programs.call_for(values)
         try:
-            results = jitted(*arguments)
+            return (
+                self._on_a_gpu(self._on_device, values) if self._on_device else self._here(values)
+            )
         except (Refusal, ComputeError) as error:
             every = dict.fromkeys(self._module.graph.nodes, str(error))
             self._leave(error.reasons if isinstance(error, Refusal) else every, values)
+        return self.run(*values)
+
+    def _here(self, values: Sequence[Any]) -> list[Any]:
+        jitted, arguments = call = self._programs.call_for(values)
+        try:
+            results = jitted(*arguments)
         except IndexError:
             self._module.forward(*values)  # raises the error that the caller knows
             raise
-        else:
-            if (calls := _calls.get()) is not None:
-                calls.append(call)
-            return [*map(as_tensor, results, self._orders)]
-        return self.run(*values)
+        if (calls := _calls.get()) is not None:
+            calls.append(call)
+        return [*map(as_tensor, results, self._orders)]
+
+    def _on_a_gpu(self, programs: DevicePrograms, values: Sequence[Any]) -> list[Any]:
+        """A bad index raises our own error, since PyTorch's would leave the GPU unusable."""
+        results = programs.run(values)
+        if (calls := _calls.get()) is not None:
+            calls.append(programs.call_for(values))
+        return results
 
     def _leave(self, refused: Mapping[Node, str], values: Sequence[Any]) -> None:
         """Operators that are refused at a second size are left at all, or each would be traced."""

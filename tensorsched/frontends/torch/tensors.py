@@ -1,4 +1,4 @@
-"""PyTorch's tensors as NumPy's arrays and back, in the same memory."""
+"""PyTorch's tensors as our kernels' arguments, and their results as tensors, in the same memory."""
 
 import ctypes
 from collections.abc import Sequence
@@ -80,9 +80,13 @@ def as_array(tensor: Any, order: Order = None) -> NDArray[Any]:
     return array.transpose(order) if order else array
 
 
+def numpy_type_of(tensor: Any) -> np.dtype[Any]:
+    return ELEMENT_TYPES[TYPE_NAMES[tensor.dtype]].numpy
+
+
 def borrowed_array(tensor: Any, order: Order) -> NDArray[Any]:
     """For reading only. Unlike DLPack, this does not trip a tripwire on the tensor's storage."""
-    dtype, storage = ELEMENT_TYPES[TYPE_NAMES[tensor.dtype]].numpy, tensor.untyped_storage()
+    dtype, storage = numpy_type_of(tensor), tensor.untyped_storage()
     offset = tensor.storage_offset() * dtype.itemsize
     if tensor.numel():
         memory = (ctypes.c_char * storage.nbytes()).from_address(tensor.const_data_ptr() - offset)
@@ -99,3 +103,34 @@ def as_tensor(array: NDArray[Any], order: Order) -> Any:
     if array.dtype == BFLOAT16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def on_device(tensor: Any, order: Order) -> Any:
+    """A tensor on a GPU as a kernel takes it: contiguous, and copied only if it has gaps."""
+    if order or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_neg()
+        return (tensor.permute(order) if order else tensor).contiguous()
+    return tensor
+
+
+class ReadOnly:
+    """A dense tensor on a GPU. Unlike DLPack, this does not trip a tripwire on its storage."""
+
+    def __init__(self, tensor: Any, order: Order) -> None:
+        self._tensor, self.dtype = tensor, numpy_type_of(tensor)
+        self.shape = tuple(tensor.shape[axis] for axis in order or range(tensor.ndim))
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (tensor.const_data_ptr(), True),
+            "stream": torch.cuda.current_stream(tensor.device).cuda_stream or 1,  # 1 is the default
+        }
+
+
+def tensor_from(result: Any, order: Order, device: Any) -> Any:
+    """A kernel's result, which is in this machine's memory if none of its inputs was on the GPU."""
+    if isinstance(result, np.ndarray):
+        return as_tensor(result, order).to(device)
+    tensor = torch.from_dlpack(result)
+    return (tensor.permute(order) if order else tensor).to(device)

@@ -10,6 +10,9 @@ from tensorsched.ir.walk import reads_in, replace_nodes
 from tensorsched.language.definition import Array, Definition
 from tensorsched.language.overlaps import is_in_step
 from tensorsched.sketch.gpu.operands import viewed_by
+from tensorsched.sketch.groups import is_contraction
+
+PACKED = ".packed"  # ends the name of a transpose that is meant to be stored
 
 
 def compute_before_views(graph: Graph) -> Graph:
@@ -61,9 +64,10 @@ def lay_out_filters(graph: Graph) -> Graph:
     made: dict[tuple[Array, tuple[int, ...]], Array] = {}
 
     def rule(stage: Definition) -> Sequence[Array] | None:
-        operands = operands_of(stage) if stage.reduce_axes[1:] and stage.axes else None
+        operands = operands_of(stage) if stage.axes else None
         for read in operands or ():
-            if order := _better_order(stage, read):
+            is_filter = stage.reduce_axes[1:] or _is_pointwise_filter(stage, read)
+            if is_filter and (order := _better_order(stage, read)):
                 if (key := (array_of(read), order)) not in made:
                     made[key] = _transposed(*key)
                 new = Read(made[key], tuple(read.indices[n] for n in order))
@@ -72,6 +76,12 @@ def lay_out_filters(graph: Graph) -> Graph:
         return None
 
     return graph.rewritten(rule)
+
+
+def _is_pointwise_filter(stage: Definition, read: Read) -> bool:
+    """Whether it has only the two axes of channels, and others that are one element long."""
+    is_pointwise = read.buffer.shape[2:] and set(read.buffer.shape[2:]) == {1}
+    return bool(is_pointwise) and is_contraction(stage)
 
 
 def _better_order(stage: Definition, read: Read) -> tuple[int, ...] | None:
@@ -88,7 +98,7 @@ def _better_order(stage: Definition, read: Read) -> tuple[int, ...] | None:
 
 def _transposed(array: Array, order: Sequence[int]) -> Array:
     return declared(
-        f"{array.name}.packed",
+        f"{array.name}{PACKED}",
         [array.shape[n] for n in order],
         lambda i: Read(array, tuple(i[order.index(n)] for n in range(len(order)))),
     )

@@ -20,16 +20,27 @@ from tensorsched.target import Target
 
 
 def gpu_program(
-    graph: Graph, kernels: Sequence[FusedKernel], target: Target, log: records.Log
-) -> Program:
+    graph: Graph,
+    kernels: Sequence[FusedKernel],
+    target: Target,
+    log: records.Log,
+    changed: Sequence[int] = (),
+) -> tuple[Program, tuple[int, ...]]:
+    """The first outputs are the new values of the inputs at the positions `changed`.
+
+    Also gives `Module.donors`: those of these inputs into which the kernels write.
+    """
+    plan = MemoryPlan(graph, [*map(_with_safe_aliases, kernels)], changed)
+    pairs = list(zip(graph.outputs, plan.donors, strict=True))
+    # Results that lie in the memory of what they replace.
+    in_place: dict[Buffer, Buffer] = {x: graph.inputs[n] for x, n in pairs if n >= 0}
     given = {*graph.inputs, *graph.outputs, *graph.constants}
     faults: list[str] = []
     programs: dict[Hashable, Program] = {}
     packed: dict[Hashable, dict[Buffer, Buffer]] = {}
-    in_place: dict[Buffer, Buffer] = {}  # the results of updates that lie in their bases' memory
     setup: list[Nest] = []
     run: list[Nest] = []
-    for call in MemoryPlan(graph, kernels).steps():
+    for call in plan.steps():
         if call.key not in programs:
             programs[call.key] = _lowered(call.computation, target, log, faults)
         program = programs[call.key]
@@ -52,9 +63,9 @@ def gpu_program(
         dict.fromkeys(b for nest in nests for b in nest.arguments.values() if b not in given)
         for nests in (setup, run)
     )
-    return Program(
+    whole = Program(
         inputs=graph.inputs,
-        outputs=graph.outputs,
+        outputs=tuple(x if n < 0 else Buffer(x.name, (0,), x.dtype) for x, n in pairs),
         constants=graph.constants,
         derived=tuple(buffer for buffer in in_setup if buffer in in_calls),
         temporaries=tuple(b for b in in_setup | in_calls if (b in in_setup) != (b in in_calls)),
@@ -62,6 +73,16 @@ def gpu_program(
         nests=tuple(run),
         faults=tuple(faults),
     )
+    return whole, plan.donors if changed else ()
+
+
+def _with_safe_aliases(kernel: FusedKernel) -> FusedKernel:
+    """A kernel's loads may be moved past its stores, since its arguments are taken to lie apart.
+
+    That does no harm only if each element that is overwritten is read just for its own new value.
+    """
+    is_simple = kernel.is_update or all(stage.is_map for stage in kernel.operators)
+    return replace(kernel, may_run_in_place=is_simple and len(kernel.outputs) == 1)
 
 
 def _copies_to_itself(nest: Nest, actual: dict[Buffer, Buffer]) -> bool:

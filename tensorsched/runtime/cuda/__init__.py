@@ -9,9 +9,9 @@ from tensorsched.codegen.module import Module, Parameter
 from tensorsched.errors import DeviceError
 from tensorsched.forks import ProcessLock
 from tensorsched.runtime.cuda.arrays import DeviceArray, upload
-from tensorsched.runtime.cuda.context import context_of
+from tensorsched.runtime.cuda.context import Memory, context_of
 from tensorsched.runtime.cuda.entry import entry_for
-from tensorsched.runtime.cuda.program import DeviceModule, only_chip_for
+from tensorsched.runtime.cuda.program import DeviceModule, only_chip_for, uploaded
 from tensorsched.runtime.cuda.queues import current_queue
 from tensorsched.runtime.cuda.timer import Timer
 from tensorsched.runtime.entry import HostArray
@@ -89,6 +89,13 @@ def to_device(array: HostArray, device: int = 0) -> DeviceArray:
         made = DeviceArray(queue, parameter)
         upload(queue, made.address, parameter, array)
     return made
+
+
+def resident_copy(array: HostArray, device: int) -> Memory:
+    """It can stand for `array` among the constants of any module on that GPU."""
+    with (gpu := context_of(device)).current():
+        gpu.tidy()
+        return uploaded(gpu, Parameter("", array.shape, array.dtype.name), array)
 
 
 def run_on_poison(

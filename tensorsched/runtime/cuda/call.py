@@ -33,6 +33,8 @@ class DeviceCall:
         self._program, self.queue = program, current_queue(program.gpu)
         self._borrowed: list[Borrowed] = []
         self._copies: list[DeviceArray] = []
+        # For a result that is made in the copy of an input: that copy, and the original's place.
+        self._written: dict[int, tuple[DeviceArray, Borrowed | None]] = {}
 
     def place_inputs(self, given: Sequence[object]) -> list[int]:
         """Their addresses, which are good for as long as this object lives."""
@@ -52,6 +54,8 @@ class DeviceCall:
                 self.queue.refuse_capture(f"{label} is in this machine's memory")
                 upload(self.queue, ours.address, parameter, array)
             self._copies.append(ours)
+            if len(addresses) in program.module.donors:
+                self._written[program.module.donors.index(len(addresses))] = ours, theirs
             addresses.append(ours.address)
         return addresses
 
@@ -101,6 +105,11 @@ class DeviceCall:
                 np.copyto(place, own.get())
             else:
                 results[n] = own if read else own.get()
+        for n, (copy, original) in self._written.items():
+            if original:
+                copy_within(queue, original.address, copy.address, original.bytes)
+            else:
+                results[n] = copy.get()
         return results
 
     def _give_back(self) -> None:

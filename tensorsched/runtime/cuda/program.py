@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsched.codegen.module import Launch, Module
+from tensorsched.codegen.module import Launch, Module, Parameter
 from tensorsched.driver import library
 from tensorsched.errors import DeviceError
 from tensorsched.runtime.cuda.arrays import upload
@@ -38,9 +38,9 @@ class DeviceModule:
         self.routes: dict[int, Route] = {}  # by stream
         gpu.tidy()
         queue, count = loading_queue(gpu), len(module.inputs) + len(module.outputs)
-        held = [Memory(gpu, each.bytes) for each in (*module.constants, *module.derived)]
-        for memory, parameter, array in zip(held, module.constants, constants, strict=False):
-            upload(queue, memory.address, parameter, array)
+        pairs = zip(module.constants, constants, strict=True)
+        held = [x if isinstance(x, Memory) else uploaded(gpu, each, x) for each, x in pairs]
+        held += [Memory(gpu, each.bytes) for each in module.derived]
         places = [Place(n, 0) for n in range(count)]
         places += [Place(ORIGIN, each.address) for each in held]
         places += [Place(ARENA, offset) for offset in module.launches.offsets]
@@ -78,6 +78,13 @@ class DeviceModule:
             spares = tuple(queue.spares(each.bytes) for each in self.module.outputs)
             self.routes.setdefault(queue.stream, Route(made.address, queue, spares, made))
         return self.routes[queue.stream].launcher
+
+
+def uploaded(gpu: GpuContext, parameter: Parameter, array: HostArray) -> Memory:
+    """A constant, which any stream may read and several modules may share."""
+    memory = Memory(gpu, parameter.bytes)
+    upload(loading_queue(gpu), memory.address, parameter, array)
+    return memory
 
 
 def only_chip_for(ptx: bytes) -> int | None:

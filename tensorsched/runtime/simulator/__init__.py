@@ -51,6 +51,8 @@ class _Runner:
             inputs = [*map(_copy, module.inputs, arrays)]
             results = [*map(new_array, module.outputs)]
             self._run(self._plan.run, [each.ctypes.data for each in inputs + results], traffic)
+            for n, donor in enumerate(module.donors):
+                results[n] = results[n] if donor < 0 else inputs[donor]
             if out is not None:
                 for target, result in zip([out] if self._single else out, results, strict=True):
                     np.copyto(target, result)

@@ -37,8 +37,8 @@ def check_training(model, batches, **options):
 
 
 def test_a_convolutional_network_follows_eager_and_is_compiled_once(monkeypatch):
-    made, make = [], programs._Program.__init__
-    monkeypatch.setattr(programs._Program, "__init__", lambda *x: made.append(make(*x)))
+    made, make = [], programs.Program.__init__
+    monkeypatch.setattr(programs.Program, "__init__", lambda *x: made.append(make(*x)))
     model = nn.Sequential(
         *(nn.Conv2d(2, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
         *(nn.Conv2d(8, 8, 3, 2, 1, groups=2, bias=False), nn.GroupNorm(2, 8), nn.SiLU()),

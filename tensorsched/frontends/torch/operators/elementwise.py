@@ -189,7 +189,7 @@ def _where(dtype: str, condition: Any, x: Any, y: Any) -> Any:
     return mapped("where", where, condition, cast(x, dtype), cast(y, dtype))
 
 
-@lowers("_to_copy alias clone detach lift_fresh_copy prims.convert_element_type")
+@lowers("_to_copy alias clone detach lift_fresh_copy prims.convert_element_type prims.device_put")
 def _convert(to: str, x: Any, *_: Any, **__: Any) -> Any:
     """Where a tensor lies in memory is settled when it leaves the graph."""
     if _is_float(x) and to in ("int8", "int16", "uint8", "uint16"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorsched import ops
 from tensorsched.errors import ComputeError
+from tensorsched.frontends.torch.attention import ATTENTION
 from tensorsched.frontends.torch.operators.table import LOWERINGS, cast, lowers
 from tensorsched.language import Tensor, Value, compute, minimum, reduce_axis, reductions
 from tensorsched.ops.elements import widened, working_type
@@ -98,6 +99,13 @@ def _attention(
     if 1 < key.shape[1] < query.shape[1]:  # A group of queries shares each key.
         key, value = (np.repeat(x, query.shape[1] // x.shape[1], 1) for x in (key, value))
     return [ops.attention(query, key, value, is_causal=is_causal, **options)]
+
+
+@lowers(ATTENTION)
+def _whole_attention(
+    dtype: str, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any
+) -> Any:
+    return _attention(dtype, q, k, v, is_causal=causal, attn_mask=mask, scale=scale)[0]
 
 
 def pooled(pool: Any, rank: int, x: Any, size: Any, stride: Any, **options: Any) -> Any:

@@ -93,10 +93,12 @@ def _frozen_batch_norm(
 ) -> Any:
     """A scale and a shift, which the graph's passes fold into the weights before them."""
     work = working_type(dtype)
-    scale = (1 if weight is None else cast(weight, work)) / np.sqrt(cast(variance, work) + eps)
+    deviation = np.sqrt(cast(variance, work) + eps)
+    scale = (1 if weight is None else cast(weight, work)) / deviation
     shift = (0 if bias is None else cast(bias, work)) - cast(mean, work) * scale
     channels = _for_channels(scale, x), _for_channels(shift, x)
-    return [mapped("batch_norm", lambda v, a, b: (v * a + b).astype(dtype), x, *channels)]
+    result = mapped("batch_norm", lambda v, a, b: (v * a + b).astype(dtype), x, *channels)
+    return [result, mean, 1 / deviation]
 
 
 @lowers("_native_batch_norm_legit_functional")
