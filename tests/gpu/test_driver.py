@@ -35,7 +35,7 @@ def run_tests(*arguments, **settings):
 
 
 def test_the_runtime_on_the_stand_in(each_binding):
-    files = "tests/gpu/on_device.py", "tests/gpu/on_device_pytorch.py"
+    files = (f"tests/gpu/on_device{each}.py" for each in ("", "_pytorch", "_graphs"))
     run_tests(*files, "-k", "not families and not tuning", **each_binding)
 
 

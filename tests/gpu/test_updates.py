@@ -56,3 +56,43 @@ def test_writes_that_must_stay_in_order_cannot_be_bound():
     s = ts.Schedule(result)
     with pytest.raises(ts.ScheduleError, match="may write the same element"):
         s[result].bind(s[result].axes[0], "threadIdx.x")
+
+
+def launches(function, *arrays):
+    """The names of those that a call makes. It must agree with NumPy."""
+    jitted, copies = ts.jit(function, target="cuda-sim"), [each.copy() for each in arrays]
+    found, wanted = jitted(*arrays), function(*copies)
+    for ours, theirs in zip((found, *arrays), (wanted, *copies), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+    (part,) = jitted.graph(*arrays)._parts
+    return part.module.launches.run
+
+
+def test_the_last_of_many_writes_wins():
+    def written(base, rows, values):
+        result = base.copy()
+        result[rows, 1::2] = values
+        return result
+
+    arrays = RANDOM.random((50, 7)), RANDOM.integers(-50, 50, 200), RANDOM.random((200, 3))
+    assert any(each.is_update and each.threads > 1 for each in launches(written, *arrays))
+
+
+def test_a_large_argument_is_written_in_place():
+    def step(cache, at, row):
+        cache[at] = row
+        return cache[2] + 1
+
+    cache, row = np.ones((4096, 64), "float32"), RANDOM.random(64, "float32")
+    assert [each.blocks for each in launches(step, cache, np.array([2]), row)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (np.cumsum, RANDOM.integers(-9, 9, 2077)),
+        (lambda x: np.maximum.accumulate(x, 0), RANDOM.random((70, 3), "float32")),
+    ],
+)
+def test_threads_share_a_long_scan(function, x):
+    assert max(each.blocks * each.threads for each in launches(function, x)) >= x.size / 4

@@ -64,7 +64,7 @@ def test_a_change_to_a_weight_is_seen_whether_it_is_packed_or_not():
 def test_weights_are_packed_once_for_all_shapes_and_never_leave_the_gpu():
     net = convolutional()
     model = compiled(copy.deepcopy(net).cuda(), dynamic=False)
-    first, second = (torch.randn(n, 8, 5, 5).cuda() for n in (2, 3))
+    first, second = (torch.randn(n, 5, 5, 8).cuda().permute(0, 3, 1, 2) for n in (2, 3))
     cuda_tensors.transfers.clear()
     calls = [calls_of(lambda x=x: ours(model, x)) for x in (first, first, second)]
     assert [each["cuLaunchKernel"] + each["cuGraphLaunch"] for each in calls] == [4, 1, 1]
