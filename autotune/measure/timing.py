@@ -26,9 +26,10 @@ CONFIRMING_ROUNDS, CONFIRMING_SECONDS, LOSING_SHARE = 7, 0.1, 0.3
 
 @dataclass(frozen=True)
 class OnDevice:
-    """A call that a GPU times by events, on arrays that are there already."""
+    """A call on arrays that are on a GPU already, which is timed many at once."""
 
     seconds_each: Callable[[int], float]  # the mean time of that many calls in a row
+    group_seconds: float = DEVICE_GROUP_SECONDS
 
     def __call__(self) -> float:
         return self.seconds_each(1)
@@ -37,7 +38,7 @@ class OnDevice:
     def _group(self) -> int:
         """A power of two, since a kernel's timer makes a CUDA graph for each such count."""
         calls = 1
-        while calls * max(self.seconds_each(calls), 1e-6) < DEVICE_GROUP_SECONDS:
+        while calls * max(self.seconds_each(calls), 1e-6) < self.group_seconds:
             calls *= 2
         return calls
 

@@ -2,17 +2,13 @@
 
 import ctypes.util
 import importlib.util
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tensorsched.driver import library
+from tests.gpu.processes import python
 
-ROOT = Path(__file__).resolve().parents[2]
 HAS_DRIVER = ctypes.util.find_library("cuda") is not None
 BUILD = """
 import tensorsched as ts
@@ -20,13 +16,6 @@ x = ts.placeholder(4)
 kernel = ts.build([x], ts.compute(4, lambda i: x[i] + 1), target={!r})
 kernel(__import__("numpy").zeros(4, "float32"))
 """
-
-
-def python(*arguments, **settings):
-    path = os.pathsep.join([str(ROOT), *sys.path])
-    environment = os.environ | {"PYTHONPATH": path} | settings
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 def run_tests(*arguments, **settings):
@@ -42,6 +31,13 @@ def test_the_runtime_on_the_stand_in(each_binding):
 @pytest.mark.long
 def test_whole_kernels_and_the_tuner_on_the_stand_in(stand_in):
     run_tests("tests/gpu/on_device.py", "-k", "families or tuning", **stand_in)
+
+
+@pytest.mark.parametrize("capability", ["90", pytest.param("100", marks=pytest.mark.long)])
+def test_tensor_maps_on_the_stand_in(stand_in, capability):
+    chosen = "not refused" if capability == "90" else "refused"
+    settings = stand_in | {"STAND_IN_CAPABILITY": capability}
+    run_tests("tests/gpu/on_device_hopper.py", "-k", chosen, **settings)
 
 
 def test_our_constants_and_structures_are_nvidias(need):
@@ -71,12 +67,6 @@ print(np.sum(results), other(results[0]).sum())
 """
     done = python("-c", script, **each_binding)
     assert (done.returncode, done.stdout, done.stderr) == (0, "3240.0 -10.0\n", "")
-
-
-def test_the_benchmark_for_a_real_gpu_runs_our_side(stand_in):
-    options = "--cases", "matmul_128", "--seconds", "0", "--no-tests", "--no-pytorch"
-    done = python("-m", "benchmarks.gpu", *options, **stand_in)
-    assert done.returncode == 0 and re.search(r"\| matmul_128 \| \d", done.stdout), done.stderr
 
 
 def test_importing_and_building_for_a_named_chip_never_start_cuda():

@@ -184,7 +184,7 @@ def _launch(fields: _Fields) -> Launch:
 
 
 def _tensor_map(fields: _Fields) -> TensorMap:
-    axes = {key: tuple(fields[key]) for key in ("shape", "strides", "box")}
+    axes: _Fields = {key: tuple(fields[key]) for key in ("shape", "strides", "box")}
     return TensorMap(**{key: fields[key] for key in _MAP_FIELDS} | axes)
 
 

@@ -388,26 +388,29 @@ class Driver:
         """An action that runs it, with the parameters as they are now."""
         function, context = self._get(function), self._context()
         code = self._get(function.module)
-        launch, entry = code.launch(function.name), function.entry
+        launch, entry = code.launches(function.name)[0], function.entry
         _require(table and not extra)
         _require(launch.threads <= entry.most_threads and launch.shared_bytes <= function.shared)
         _require(shape == (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes))
         count, parameters = len(launch.slots) + 1, kernels.read_parameters(entry, table)
         _require(entry.parameter_bytes == [8] * count + [kernels.MAP_BYTES] * len(launch.maps))
         addresses = [int.from_bytes(each, "little") for each in parameters[:count]]
-        sizes = [*(code.module.tensors[slot].bytes for slot in launch.slots), 8]
+
+        def has_these_maps(launch):
+            maps = [kernels.encoded_map(addresses[each.tensor], each) for each in launch.maps]
+            return maps == parameters[count:]
 
         def run():
             self._misbehave_if_asked()
             if function.module not in self.objects:
                 raise DeviceError(f"{launch.name} runs after its module was unloaded")
+            if not (same := next(filter(has_these_maps, code.launches(function.name)), None)):
+                raise DeviceError(f"{launch.name} is given a wrong or stale tensor map")
+            sizes = [*(code.module.tensors[slot].bytes for slot in same.slots), 8]
             for address, size in zip(addresses, sizes, strict=True):
                 if size and (address % 16 or self._owner(address, size) != context):
                     raise DeviceError(f"{launch.name} is given memory that is not the GPU's")
-            maps = [kernels.encoded_map(addresses[each.tensor], each) for each in launch.maps]
-            if maps != parameters[count:]:
-                raise DeviceError(f"{launch.name} is given a wrong or stale tensor map")
-            code.run(launch, addresses)
+            code.run(same, addresses)
 
         return run
 

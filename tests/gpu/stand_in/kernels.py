@@ -45,9 +45,9 @@ class Code:
         threads = re.search(r"\.(?:max|req)ntid (\d+)", found[2])
         return Entry([int(x[1]) if x else 8 for x in sizes], int(threads[1]) if threads else 1024)
 
-    def launch(self, name):
+    def launches(self, name):
         plan = self.module.launches
-        return next(each for each in (*plan.setup, *plan.run) if each.function == name)
+        return [each for each in (*plan.setup, *plan.run) if each.function == name]
 
 
 def encoded_map(address, described: TensorMap):
