@@ -74,9 +74,13 @@ class DLPackExchangeAPI(ctypes.Structure):
 def exchange_of(kind: type) -> DLPackExchangeAPI | None:
     """None if the type offers no table that we can use."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
-    if capsule is None:
+    try:
+        address = capsule and _capsule_pointer(capsule, b"dlpack_exchange_api")
+    except ValueError:  # It is something else under that name.
         return None
-    table = DLPackExchangeAPI.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    if not address:
+        return None
+    table = DLPackExchangeAPI.from_address(address)
     is_usable = table.version[0] == _MAJOR_VERSION and table.dltensor_from_py_object_no_sync
     return table if is_usable else None
 
