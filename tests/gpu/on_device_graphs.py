@@ -1,9 +1,9 @@
-"""Jitted functions with arrays and weights on a GPU. Name this file to pytest where there is one."""
+"""Jitted functions with their arrays on a GPU. Name this file to pytest where there is one."""
 
 import numpy as np
 
 import tensorsched as ts
-from tensorsched.runtime.cuda import to_device
+from tensorsched.runtime.cuda import program, to_device
 from tests.gpu.devices import Foreign, X, calls_of, counts_calls
 
 W = np.random.default_rng(0).random((3, 40), "float32")
@@ -35,3 +35,13 @@ def test_arguments_are_changed_wherever_they_lie():
         found = cache if isinstance(cache, np.ndarray) else cache.get()
         assert (found[3].tolist(), found.sum()) == (X.tolist(), X.sum())
         assert count.get().tolist() == (X + 1).tolist()
+
+
+@counts_calls
+def test_shapes_share_what_a_kernel_packs_for_its_tensor_cores():
+    w = np.random.default_rng(1).integers(-128, 128, (256, 256), "int8")
+    function = ts.jit(lambda x: ts.ops.matmul(x, ts.constant(w), out_dtype="int32"), target="cuda")
+    for rows in 16, 32:
+        x = np.ones((rows, 256), "int8")
+        np.testing.assert_array_equal(function(x), x.astype("int32") @ w)
+    assert len(program._derived) == 1

@@ -24,7 +24,7 @@ def run_tests(*arguments, **settings):
 
 
 def test_the_runtime_on_the_stand_in(each_binding):
-    files = (f"tests/gpu/on_device{each}.py" for each in ("", "_pytorch", "_graphs"))
+    files = "tests/gpu/on_device.py", "tests/gpu/on_device_pytorch.py"
     run_tests(*files, "-k", "not families and not tuning", **each_binding)
 
 
@@ -38,6 +38,11 @@ def test_tensor_maps_on_the_stand_in(stand_in, capability):
     chosen = "not refused" if capability == "90" else "refused"
     settings = stand_in | {"STAND_IN_CAPABILITY": capability}
     run_tests("tests/gpu/on_device_hopper.py", "-k", chosen, **settings)
+
+
+@pytest.mark.long
+def test_jitted_functions_on_the_stand_in(stand_in):
+    run_tests("tests/gpu/on_device_graphs.py", **stand_in)
 
 
 def test_our_constants_and_structures_are_nvidias(need):

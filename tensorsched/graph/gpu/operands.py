@@ -42,6 +42,8 @@ def _is_function_of_one(stage: Definition) -> bool:
     reads = reads_in(stage.results)
     if not stage.is_map or len(stage.results) != 1 or len(reads) != 1 or viewed_by(stage):
         return False
+    if reads[0].buffer.shape != stage.shape:
+        return False
     return is_in_step(reads[0], stage) and not _applied_to(
         stage, Var("x", 1, reads[0].dtype)
     ).vars & {*stage.axes}

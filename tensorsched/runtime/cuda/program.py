@@ -1,9 +1,13 @@
 """A module's PTX, loaded on a GPU, with its constants."""
 
 import ctypes
+import hashlib
 import re
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorsched.codegen.module import Launch, Module, Parameter
 from tensorsched.driver import library
@@ -19,6 +23,8 @@ _SHARED_BYTES_UNASKED = 48 << 10
 _LOG_BYTES = 4096
 # Such a target has instructions that later chips lack, so the driver takes it for that chip alone.
 _ONE_CHIP = re.compile(rb"^\s*\.target\s+sm_(\d+)a\b", re.MULTILINE)
+_LEAST_SHARED_BYTES = 1 << 16
+_derived: weakref.WeakValueDictionary[tuple[int, bytes], Memory] = weakref.WeakValueDictionary()
 
 
 class Route(NamedTuple):
@@ -49,6 +55,10 @@ class DeviceModule:
         self.loaded = Loaded(functions, places, count, module.arena_bytes, module.faults)
         if setup:  # With `checks` this waits, and so any stream may use what it has computed.
             Launcher(queue, self.loaded, setup, as_graph=False, checks=True).submit([0] * count)
+            for n in range(len(module.constants), len(held)):
+                held[n] = _shared_copy(queue, held[n])
+                places[count + n] = Place(ORIGIN, held[n].address)
+            self.loaded = Loaded(functions, places, count, module.arena_bytes, module.faults)
         read = {slot for launch in self.launches for slot in launch.slots}
         self._held = [memory for slot, memory in enumerate(held, count) if slot in read]
 
@@ -85,6 +95,16 @@ def uploaded(gpu: GpuContext, parameter: Parameter, array: HostArray) -> Memory:
     memory = Memory(gpu, parameter.bytes)
     upload(loading_queue(gpu), memory.address, parameter, array)
     return memory
+
+
+def _shared_copy(queue: Queue, memory: Memory) -> Memory:
+    """An equal result of another module's setup, as for a model's other shapes, or this one."""
+    if memory.size < _LEAST_SHARED_BYTES:
+        return memory
+    data = np.empty(memory.size, np.uint8)
+    library.call("cuMemcpyDtoHAsync_v2", data.ctypes.data, memory.address, data.size, queue.stream)
+    queue.wait()
+    return _derived.setdefault((queue.gpu.number, hashlib.sha256(data.data).digest()), memory)
 
 
 def only_chip_for(ptx: bytes) -> int | None:
