@@ -51,6 +51,10 @@ def attention_on_a_gpu(
     enable_gqa: bool = False,
 ) -> Any:
     """For `scaled_dot_product_attention`'s arguments. None leaves the call to PyTorch."""
+    if query.is_cuda and query.ndim == key.ndim == value.ndim == 3 and not enable_gqa:
+        heads = query[None], key[None], value[None]
+        found = attention_on_a_gpu(*heads, attn_mask, dropout_p, is_causal, scale=scale)
+        return None if found is None else found[0].contiguous()
     if not query.is_cuda or dropout_p or any(x.ndim != 4 for x in (query, key, value)):
         return None
     learns_mask = attn_mask is not None and attn_mask.requires_grad
