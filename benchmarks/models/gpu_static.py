@@ -11,8 +11,8 @@ import tensorsched as ts
 from benchmarks.ptxas import PTXAS, assemble
 
 HEAD = (
-    "| Model | Chip | Launches | Distinct kernels | Most registers | Spilled bytes | Weights, MiB "
-    "| Arena, MiB | Compiling, s | `ptxas`, s |\n|---|---|---|---|---|---|---|---|---|---|"
+    "| Model | Chip | Launches | Distinct kernels | Most registers | Most spilled bytes "
+    "| Weights, MiB | Arena, MiB | Compiling, s | `ptxas`, s |\n" + "|---" * 10 + "|"
 )
 
 

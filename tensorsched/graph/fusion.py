@@ -32,7 +32,7 @@ from tensorsched.language.resizing import Resizer
 from tensorsched.language.tensor import Tensor
 from tensorsched.lowering import costs
 from tensorsched.schedule import Schedule
-from tensorsched.sketch import Knobs, derive
+from tensorsched.sketch import Knobs
 from tensorsched.sketch.block_sums import find_block_sums
 from tensorsched.sketch.context import Context
 from tensorsched.sketch.cpu import TINY
@@ -155,8 +155,12 @@ def _reshaped_product(graph: Graph, stage: Definition) -> Array | None:
 
 
 def _gpu_groups(graph: Graph, target: Target) -> list[list[Definition]]:
-    """As `_cpu_groups`, but from a whole schedule, since the GPU's rules must try what fits."""
-    state = derive([*map(Tensor, graph.outputs)], target)[0]._state
+    """As `_cpu_groups`, but the GPU's rules must try a group to know whether it fits."""
+    from tensorsched.sketch.gpu import gpu_rules
+
+    context = Context(Schedule([*map(Tensor, graph.outputs)]), Knobs(None), target)
+    gpu_rules(context, only_groups=True)
+    state = context.state
     anchors: dict[int, int] = {}
     groups: dict[int, list[Definition]] = {}
     for number in reversed(state.stages()):

@@ -28,8 +28,11 @@ def wrong_device(node: Node, value: Any, gpu: Any) -> str | None:
 
 
 def _is_read_on(gpu: Any, node: Node) -> bool:
+    """Whether only operators on the GPU read it, or conversions that they read."""
     return all(
-        any(getattr(x, "device", None) == gpu for x in _results(user)) and user.op != "output"
+        _is_read_on(gpu, user)
+        if user.target is torch.ops.prims.convert_element_type.default
+        else user.op != "output" and any(getattr(x, "device", None) == gpu for x in _results(user))
         for user in node.users
     )
 

@@ -21,11 +21,13 @@ from tensorsched.sketch.gpu.fusion import schedule_row_group
 from tensorsched.sketch.gpu.operands import inline_for_a_gpu
 from tensorsched.sketch.gpu.tensor_cores import schedule_product
 from tensorsched.sketch.gpu.thread_mapping import (
+    cheap_source,
     map_to_threads,
     schedule_transpose,
     schedule_update,
     split_reduction,
 )
+from tensorsched.sketch.groups import is_contraction
 from tensorsched.sketch.stage_loops import StageLoops
 
 _Rule = Callable[[StageLoops], bool]
@@ -41,7 +43,8 @@ _FOR_CONTRACTIONS: tuple[_Rule, ...] = (
 )
 
 
-def gpu_rules(context: Context) -> None:
+def gpu_rules(context: Context, only_groups: bool = False) -> None:
+    """With `only_groups`, it is enough to know which stages share a kernel, and that is quicker."""
     stages = context.state.stages()
     inline_for_a_gpu(context, {number for number in stages if is_staged_operand(context, number)})
     pending = context.state.stages()
@@ -59,12 +62,22 @@ def gpu_rules(context: Context) -> None:
         if number in rank:
             if any(_attempt(context, number, rule) for rule in _FOR_ATTENTION):
                 continue
+            if only_groups and is_contraction(context.definition(number)):
+                _take_in_cheap_operands(StageLoops(context, number))
+                continue
             is_ragged = any(map(is_unbounded, context.definition(number).reduce_axes))
             if not is_ragged and (partials := split_reduction(context, number)) is not None:
                 pending.append(partials)
             rules.insert(-1, partial(schedule_row_group, rank=rank))
         if not any(_attempt(context, number, rule) for rule in rules):
             map_to_threads(StageLoops(context, number))
+
+
+def _take_in_cheap_operands(loops: StageLoops) -> None:
+    """Every rule for a contraction computes them as it copies its tiles."""
+    sources = [cheap_source(loops, array) for array in loops.definition.inputs]
+    for source in (each for each in sources if each is not None):
+        loops.context.stage(source).inline()
 
 
 class _DoesNotApply(Exception):

@@ -1,19 +1,21 @@
 """`torch.compile` with CUDA tensors. Name this file to pytest where there is a GPU.
 
-`test_gpu` runs it on the stand-in driver, in a process of its own.
+`tests/frontends/pytorch/test_gpu.py` runs it on the stand-in driver, in a process of its own.
 """
 
 import copy
 
 import pytest
-import torch
-from torch import nn
-from torch.nn import functional
 
 import tensorsched as ts
-from tests.frontends.pytorch.helpers import compiled, ours
 from tests.gpu.devices import calls_of, counts_calls
 from tests.gpu.stand_in import IS_STAND_IN
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+from tests.frontends.pytorch.conftest import inference  # noqa: E402, F401
+from tests.frontends.pytorch.helpers import compiled, ours  # noqa: E402
 
 if IS_STAND_IN:
     from tests.gpu.stand_in import cuda_tensors
