@@ -1,6 +1,6 @@
 """`torch.compile` with CUDA tensors. Name this file to pytest where there is a GPU.
 
-`tests/frontends/pytorch/test_gpu.py` runs it on the stand-in driver, in a process of its own.
+`tests/frontends/pytorch/test_gpu.py` runs those of inference on the stand-in driver.
 """
 
 import copy
@@ -72,6 +72,29 @@ def test_weights_are_packed_once_for_all_shapes_and_never_leave_the_gpu():
     assert [each["cuLaunchKernel"] + each["cuGraphLaunch"] for each in calls] == [4, 1, 1]
     assert not [x for each in calls for x in each if "toH" in x or "HtoD" in x]
     assert not cuda_tensors.transfers
+
+
+@pytest.mark.skipif(IS_STAND_IN, reason="PyTorch's CPU build has no CUDA graphs")
+def test_a_captured_call_sees_weights_that_changed_since():
+    net, x, graph = convolutional().cuda(), torch.randn(2, 8, 5, 5).cuda(), torch.cuda.CUDAGraph()
+    (model := compiled(net))(x)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    net[0].weight.mul_(2)
+    graph.replay()
+    assert_close(y, net.cpu()(x.cpu()))
+
+
+@pytest.mark.skipif(IS_STAND_IN, reason="only a CUDA build of PyTorch picks cuDNN's operators")
+@pytest.mark.parametrize("is_training", [False, True])
+def test_nothing_of_a_network_in_float16_is_left_to_cudnn_or_flash_attention(is_training):
+    layer = nn.TransformerEncoderLayer(64, 2, 64, dropout=0.0, batch_first=True)
+    net = nn.Sequential(convolutional(), nn.Flatten(2), layer).train(is_training)
+    x, there = torch.randn(4, 8, 8, 8), copy.deepcopy(net).cuda()
+    with torch.enable_grad(), torch.autocast("cuda", torch.float16):
+        y = ours(compiled(there), x.cuda())
+        ours(y.square().mean().backward)
+    assert_close(y.detach().float(), net(x), 3e-2)
 
 
 def test_a_decoder_writes_its_cache_in_place():

@@ -117,7 +117,10 @@ class _Loaded:
 
     def __call__(self, values: Sequence[Any], numbers: Sequence[Any]) -> Any:
         tensors = [_argument(values[n], order) for n, order in self._passed]
-        results = [*self._kernel(*tensors, *numbers, *[each(values) for each in self._packings])]
+        # A CUDA graph packs in each replay. It could not know when our copy is replaced.
+        is_captured = bool(self._packings) and torch.cuda.is_current_stream_capturing()
+        packed = [x.afresh(values) if is_captured else x.current(values) for x in self._packings]
+        results = [*self._kernel(*tensors, *numbers, *packed)]
         for n, position in self._in_place.items():
             results[n] = values[position]
         return results
@@ -157,22 +160,24 @@ class _Packing:
         self._constants = tuple(x.data.tobytes() for x in recipe.sources if x.data is not None)
         self._by_weights: dict[Hashable, tuple[_Packed, list[Any]]] = {}
 
-    def __call__(self, values: Sequence[Any]) -> Any:
+    def afresh(self, values: Sequence[Any]) -> Any:
+        given = {array: ReadOnly(values[n], order) for array, (n, order) in self._places.items()}
+        return self._packer(self._recipe, given)
+
+    def current(self, values: Sequence[Any]) -> Any:
         tensors = [values[n] for n, _ in self._places.values()]
         found = self._by_weights.get(key := tuple([id(x) for x in tensors]))
         if found is None or not found[0].is_current(tensors):
             by_weights = self._by_weights
             watchers = [weakref.ref(x, lambda _: by_weights.pop(key, None)) for x in tensors]
-            found = by_weights[key] = self._packed(tensors), watchers
+            found = by_weights[key] = self._packed(tensors, values), watchers
         return found[0].result
 
-    def _packed(self, tensors: Sequence[Any]) -> _Packed:
+    def _packed(self, tensors: Sequence[Any], values: Sequence[Any]) -> _Packed:
         layouts = [(x.const_data_ptr(), x.stride()) for x in tensors]
         key = self._recipe.key, self._constants, *layouts
         if (packed := _shared.get(key)) is None or not packed.is_current(tensors):
             packed = _Packed(tensors)
-            pairs = zip(self._places.items(), tensors, strict=True)
-            given = {array: ReadOnly(x, order) for (array, (_, order)), x in pairs}
-            packed.result = self._packer(self._recipe, given)
+            packed.result = self.afresh(values)
             _shared[key] = packed
         return packed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tensorsched.errors import ComputeError, Error
+from tensorsched.errors import ComputeError, Error, ScheduleError
 from tensorsched.frontends.jit import Jitted
 from tensorsched.frontends.torch.devices import gpu_of
 from tensorsched.frontends.torch.interpret import Refusal
@@ -45,7 +45,7 @@ class Segment:
             return (
                 self._on_a_gpu(self._on_device, values) if self._on_device else self._here(values)
             )
-        except (Refusal, ComputeError) as error:
+        except (Refusal, ComputeError, ScheduleError) as error:
             every = dict.fromkeys(self._module.graph.nodes, str(error))
             self._leave(error.reasons if isinstance(error, Refusal) else every, values)
         return self.run(*values)

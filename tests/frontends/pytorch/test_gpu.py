@@ -48,4 +48,4 @@ def test_a_convolutional_network():
 
 def test_cuda_tensors_on_the_stand_in(need, stand_in):  # noqa: F811
     need(shutil.which("c++"), "there is no C++ compiler to give PyTorch a stand-in device")
-    run_tests("tests/gpu/on_device_models.py", **stand_in)
+    run_tests("tests/gpu/on_device_models.py", "-k", "change_to or once or decoder", **stand_in)

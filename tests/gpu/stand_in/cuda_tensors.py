@@ -111,6 +111,7 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     stream = SimpleNamespace(cuda_stream=0)
     torch.cuda._lazy_init, torch.cuda.current_device = lambda: None, lambda: 0
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_stream = lambda device=None: stream
     _libraries.extend(torch.library.Library(name, "IMPL") for name in ("_", "aten"))
     _libraries[0].fallback(_on_the_cpu, "CUDA")
