@@ -1,5 +1,7 @@
 """Updates and scans on a GPU take work in proportion to their points."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -96,3 +98,12 @@ def test_a_large_argument_is_written_in_place():
 )
 def test_threads_share_a_long_scan(function, x):
     assert max(each.blocks * each.threads for each in launches(function, x)) >= x.size / 4
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_constant_indices_are_checked_only_if_one_is_bad(shift):
+    doubled = ts.jit(lambda x: x[np.arange(12, like=x) // 2 + shift], target="cuda-sim")
+    (part,) = doubled.graph(x := np.arange(6.0))._parts
+    assert bool(part.module.faults) == bool(shift)
+    with pytest.raises(IndexError) if shift else contextlib.nullcontext():
+        np.testing.assert_array_equal(doubled(x), x.repeat(2))

@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from tensorsched.graph.gpu.attention import divide_after_the_product
+from tensorsched.graph.gpu.checks import drop_needless_checks
 from tensorsched.graph.gpu.operands import compute_before_views, lay_out_filters
 from tensorsched.graph.gpu.scans import split_scans
 from tensorsched.graph.gpu.updates import choose_scatters
@@ -13,6 +14,7 @@ from tensorsched.graph.passes import FUSION, LAYOUT
 def for_a_gpu(graph: Graph, passes: Container[str]) -> Graph:
     """Switching a usual pass off also switches off the step here that continues its work."""
     steps = [
+        (drop_needless_checks, True),
         (choose_scatters, True),
         (split_scans, True),
         (divide_after_the_product, "attention" in passes),

@@ -20,23 +20,19 @@ import numpy as np
 from tensorsched.builder import build
 from tensorsched.graph.gpu.operands import PACKED
 from tensorsched.graph.ir import Editor, Graph
-from tensorsched.graph.structure import can_fault, data_of, redirected
+from tensorsched.graph.structure import redirected
 from tensorsched.ir.expr import Read, is_op
 from tensorsched.language import serial
 from tensorsched.language.definition import Array, Computation, Definition, definitions_of
 from tensorsched.language.elementwise import Values
-from tensorsched.language.stages import Grid, compute_stage
 from tensorsched.language.tensor import Tensor
-from tensorsched.lowering import costs
-from tensorsched.lowering.setup import is_cheap
+from tensorsched.lowering.setup import is_cheap, may_run_at_load
 from tensorsched.runtime.mapped import hand_back
 from tensorsched.sketch.gpu.operands import viewed_by
 
 # These are hand-set estimates. A cheap result with so many times the bytes of its sources, as a
 # broadcast or unpacked weights have, takes longer to fetch than to compute, unless it is small.
 _GROWTH, _SMALL_BYTES = 1.5, 1 << 14
-# The NumPy evaluator, which is slow, may try this many points to see whether an index is bad.
-_MOST_TRIED_POINTS = 1 << 20
 
 # What loaded graphs hold on each GPU, by the recipe and the digests of its constants.
 _resident: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -125,9 +121,7 @@ def _prepared(graph: Graph, borrowed: set[Array]) -> tuple[set[Array], set[Array
     behind = {array: {array} for array in (*graph.constants, *borrowed)}
     prepared, on_device, outputs = set[Array](), set(borrowed), set(graph.outputs)
     for stage in graph.definitions:
-        if not outputs.isdisjoint(stage.outputs) or not all(x in behind for x in stage.inputs):
-            continue
-        if can_fault(stage) and not _has_good_indices(stage):
+        if not outputs.isdisjoint(stage.outputs) or not may_run_at_load(stage, behind):
             continue
         sources = set[Array]().union(*(behind[array] for array in stage.inputs))
         is_lent = not on_device.isdisjoint(stage.inputs)
@@ -138,22 +132,6 @@ def _prepared(graph: Graph, borrowed: set[Array]) -> tuple[set[Array], set[Array
             behind.update({array: {array} for array in stage.outputs})
             prepared.update(stage.outputs)
     return prepared, on_device
-
-
-def _has_good_indices(stage: Definition) -> bool:
-    """Whether a small gather of constants, as masks are often made by, is sure not to raise."""
-    stages = definitions_of(stage.outputs)
-    leaves = [x for each in stages for x in each.inputs if x.producer is None]
-    if any(x.data is None for x in leaves) or sum(map(costs.points, stages)) > _MOST_TRIED_POINTS:
-        return False
-    memory = data_of(leaves)
-    try:
-        for each in stages:
-            values = compute_stage(each, Grid.over(each.axes), memory)
-            memory.update(zip(each.outputs, values, strict=True))
-    except IndexError:
-        return False
-    return True
 
 
 def _grows(stage: Definition, sources: Collection[Array]) -> bool:
