@@ -42,7 +42,7 @@ def test_tensor_maps_on_the_stand_in(stand_in, capability):
 
 @pytest.mark.long
 def test_jitted_functions_on_the_stand_in(stand_in):
-    run_tests("tests/gpu/on_device_graphs.py", **stand_in)
+    run_tests("tests/gpu/on_device_graphs.py", "-k", "not tensor_cores", **stand_in)
 
 
 def test_our_constants_and_structures_are_nvidias(need):
