@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.inductor_prims  # defines prims.fma, which compiled optimisers call
 
 from tensorsched import ops
 from tensorsched.errors import ComputeError
