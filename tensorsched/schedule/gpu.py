@@ -7,7 +7,6 @@ A root stage is a kernel. What is attached to it belongs to the whole block if i
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorsched import limits
 from tensorsched.errors import ScheduleError
 from tensorsched.ir import index
 from tensorsched.ir.expr import Read
@@ -77,11 +76,6 @@ def pipeline(state: State, stage: int, depth: int, action: str = "pipeline") -> 
         raise ScheduleError(
             f"cannot {action} {quote(plan.name)}. It must be an element-wise stage in shared "
             "memory that reads nothing else of its kernel, computed at a loop that is not bound."
-        )
-    if depth > limits.PIPELINE_DEPTH:
-        raise ScheduleError(
-            f"cannot pipeline {quote(plan.name)} {depth:,} deep, since the limit is "
-            f"{limits.PIPELINE_DEPTH}. Use fewer buffers, and larger ones."
         )
     state.put(replace(plan, depth=depth))
 

@@ -1,5 +1,6 @@
 """`ts.instruction`, and the built-in instructions. A trace refers to one by its name."""
 
+import difflib
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -117,9 +118,10 @@ def define_again(definitions: Sequence[Sequence[Any]]) -> None:
 def instruction_named(name: object) -> Instruction:
     known = built_in() | tensor_cores() | _defined
     if not isinstance(name, str) or name not in known:
+        nearest = difflib.get_close_matches(text := str(name)[:100], known, len(known), cutoff=0)
         raise ScheduleError(
-            f"there is no instruction {str(name)[:100]!r}. Define it with ts.instruction first, "
-            f"or use one of: {', '.join(known)}."
+            f"there is no instruction {text!r}. Define it with ts.instruction first, "
+            f"or use one of: {', '.join(nearest)}."
         )
     return known[name]
 

@@ -60,7 +60,7 @@ PRIMITIVES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "store_in": (gpu.store_in, ("stage", "scope")),
     "pad_rows": (gpu.pad_rows, ("stage", "count")),
     "double_buffer": (gpu.double_buffer, ("stage",)),
-    "pipeline": (gpu.pipeline, ("stage", "count")),
+    "pipeline": (gpu.pipeline, ("stage", "depth")),
     "swizzle": (gpu.swizzle, ("stage",)),
     "bulk_copy": (gpu.bulk_copy, ("stage",)),
 }
@@ -145,6 +145,8 @@ def decode_step(state: State, step: Any) -> tuple[str, list[Any]]:
 def _decode(state: State, kind: str, value: Any) -> Any:
     if kind == "count":
         return _number(value, "a size or a distance", 1)
+    if kind == "depth":
+        return _number(value, "a pipeline's depth", 1, limits.PIPELINE_DEPTH)
     if kind == "stage":
         return live_stage(state, _number(value, "a stage", 0, len(state.stage_names) - 1))
     if kind == "readers":

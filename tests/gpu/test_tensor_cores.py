@@ -1,5 +1,7 @@
 """The derived schedules for tensor cores, and the primitives that they are made of."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -135,6 +137,27 @@ def test_tf32_is_used_only_on_request():
     assert np.abs(exact).max() < 1e-5 < 1e-3 < np.abs(rounded).max() < 2e-2
 
 
+def test_attention_with_a_float32_result_keeps_its_weights_whole():
+    inputs = [ts.placeholder((40, 16), "bfloat16") for _ in "qkv"]
+    wide = [ts.compute(x.shape, lambda i, j, x=x: x[i, j].astype("float32")) for x in inputs]
+    output = ts.ops.attention(*wide)
+    assert_close(ts.build(inputs, output, target=SM_80), inputs, output)
+
+
+def test_a_mask_does_not_draw_an_mma_into_its_branch():
+    inputs, output = matmul(5, 8, 8, "tf32")
+    s = ts.Schedule(output)
+    s[output].tensorize(s[output].axes[0], "mma.tf32")
+    ptx = ts.build(inputs, output, schedule=s, target="cuda:sm_80").source("ptx")
+    before = ptx[: ptx.index("mma.sync")]
+    assert all(f"{label}:" in before for label in re.findall(r"bra\s+(\S+);", before))
+
+
+def test_a_wgmma_that_the_registers_cannot_hold_is_not_derived():
+    _, output = matmul(512, 512, 512)
+    assert "mma.float16" in steps_of(derived(output, SM_90, hopper=2, rows=256, columns=256))
+
+
 def staged():
     (a, b), c = matmul(64, 64, 64)
     s = ts.Schedule(c)
@@ -149,14 +172,14 @@ def test_a_precondition_that_fails_is_named():
     s, stage, copy, lower = staged()
     with pytest.raises(ts.ScheduleError, match=r"cannot be a bulk copy until it is .* swizzled"):
         copy.bulk_copy()
-    with pytest.raises(ts.ScheduleError, match="the limit is 64"):
+    with pytest.raises(ts.ScheduleError, match="depth: a whole number from 1 to 64"):
         copy.pipeline(65)
     with pytest.raises(ts.ScheduleError, match="cannot swizzle c: it has no rows in shared"):
         stage.swizzle()
     with pytest.raises(ts.ScheduleError, match=r"reduces float32\(a.* with a: bfloat16"):
         stage.tensorize(stage.axes[0], "wgmma.bfloat16")
     stage.tensorize(stage.axes[0], "wgmma.float16")
-    with pytest.raises(ts.ScheduleError, match="must be a swizzled copy in shared memory"):
+    with pytest.raises(ts.ScheduleError, match="along its columns is no swizzled copy"):
         lower()
     copy.swizzle()
     copy.bulk_copy()

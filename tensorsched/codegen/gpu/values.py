@@ -131,7 +131,10 @@ class ThreadValues(Values):
         (intrinsic, word, total), args = MMA[node.name], [self(arg) for arg in node.args]
         factors = [self.code.convert("bitcast", each, word) for each in args[4:]]
         self._memory.hook_sync("mma")
-        return self.code.call(intrinsic, Val("", struct_of(total, 4)), *factors, *args[:4])
+        # LLVM takes this intrinsic for a pure function. It would move it into a branch that only
+        # some lanes take, as around a masked store, unless the call says that all must come.
+        result, listed = struct_of(total, 4), ", ".join(map(str, [*factors, *args[:4]]))
+        return self.code.let(f"call {result} @{intrinsic}({listed}) convergent", result)
 
     def _load_matrices(self, node: Op) -> Val:
         count, row = node.args

@@ -85,6 +85,7 @@ class KernelLayout(NestLayout):
                 self.shared[array] = Staged(array.name, (depth, *padded), array.dtype, panel_bytes)
 
     def _spread(self, geometry: Geometry, host: Geometry) -> None:
+        """Gives a stage whose scope is "warp" its fragments. `host` is where it is computed."""
         plan, position = geometry.plan, geometry.position(geometry.values)
         *_, group, pair = (geometry.variables[x] for x in plan.loops if plan.kind(x) == "lane")
         rows, columns = (

@@ -5,7 +5,6 @@ terms from each line. It cuts the operand into matrices of 8 lines by 16 bytes, 
 each matrix fills one register of each lane: lane `4 * g + t` has word `t` of line `g`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensorsched.ir import index, make
@@ -91,24 +90,34 @@ class Operand:
         is_even = index.less(index.mod(neighbour, 2), 1)
         return [make.select(is_even, words[n], words[n + 2]) for n in (0, 1)]
 
-    def descriptor(self) -> Expr | None:
-        """Tells `wgmma` where the operand is, if that is a whole block of a swizzled buffer."""
+    def descriptor(self) -> Expr | str:
+        """Tells `wgmma` where the operand is. If nothing can, gives the reason."""
         read, line, term = self.value, self.line, self.term
-        if not isinstance(read, Read) or not isinstance(read.buffer, Shared):
-            return None
-        width = read.buffer.swizzle_bytes // read.dtype.bytes
-        if not width or read.mask is not TRUE or self.guard is not TRUE:
-            return None
+        is_shared = isinstance(read, Read) and isinstance(read.buffer, Shared)
+        if not is_shared or not read.buffer.swizzle_bytes:  # type: ignore[attr-defined]
+            return 'is no swizzled copy. Read it from cache_read(scope="shared"), and swizzle that'
+        assert isinstance(read, Read) and isinstance(read.buffer, Shared)
+        if read.mask is not TRUE or self.guard is not TRUE:
+            return (
+                "may be read past the end of its region, or of a loop over terms. Make those "
+                f"multiples of {term.extent} terms and of the tile's columns"
+            )
         row, column = row_of(read)[0], read.indices[-1]
-        for along, across, unit in (term, line, term.extent), (line, term, width):
-            strides = [index.stride(x, var) for x in (row, column) for var in (across, along)]
-            corner: Mapping[Var, Expr] = {line: ZERO, term: ZERO}
-            top, left, start = substitute([row, column, read], corner)
-            is_aligned = not index.mod(top, SWIZZLE_ROWS).hi and not index.mod(left, unit).hi
-            is_known = not row.reads and not column.reads
-            if strides == [1, 0, 0, 1] and is_aligned and is_known and along.extent % unit == 0:
-                return make.op("descriptor", Const(along is line, UINT64), start)
-        return None
+        width = read.buffer.swizzle_bytes // read.dtype.bytes
+        # Either terms run along a row and lines down a column, or the other way round. Terms take
+        # a part of a panel, and lines whole panels.
+        for along, down, unit in (term, line, term.extent), (line, term, width):
+            steps = [[index.stride(x, var) for x in (row, column)] for var in (down, along)]
+            if steps != [[1, 0], [0, 1]] or row.reads or column.reads:
+                continue
+            top, left, start = substitute([row, column, read], {line: ZERO, term: ZERO})
+            if index.mod(top, SWIZZLE_ROWS).hi or index.mod(left, unit).hi or along.extent % unit:
+                return (
+                    f"is read in blocks that do not fit its swizzle. They must start at a multiple "
+                    f"of {SWIZZLE_ROWS} rows, and take whole runs of {unit} elements of each"
+                )
+            return make.op("descriptor", Const(along is line, UINT64), start)
+        return "is not read as a block of neighbouring rows and columns. Give the copy that layout"
 
 
 def _is_in_runs(read: Read, along: Var, run: int) -> bool:

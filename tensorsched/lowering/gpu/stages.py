@@ -126,7 +126,12 @@ class ThreadBuilder(StageBuilder):
             )
             if lags:
                 self._in_flight[inner[cut - 1]] = batch.wait()
-        step = when(batch.entry, block([self.plain_loops(inner[cut:], faults), step]))
+        step = block([self.plain_loops(inner[cut:], faults), step])
+        # A serial loop makes these tests itself. A second branch would end the products' overlap.
+        if not (
+            cut and inner[cut - 1] in self._in_flight and inner[cut - 1] not in self.plan.kinds
+        ):
+            step = when(batch.entry, step)
         whole = self.scheduled_loops(inner[:cut], step, batch.guard)
         return softmax.around(whole) if softmax else whole
 
@@ -137,6 +142,7 @@ class ThreadBuilder(StageBuilder):
         return is_deep and all(x in self.kernel.slots for x in arrays)
 
     def _start_of_unrolled(self, loops: Sequence[Loop]) -> int:
+        """The place from which all of `loops` become straight code, with no stage attached."""
         cut = len(loops)
         while cut and self._is_unrolled(loops[cut - 1]):
             cut -= 1

@@ -46,6 +46,8 @@ class Core(NamedTuple):
 
 
 CORE_LOOPS = len(Core._fields)
+# `ptxas` cannot spill a `wgmma`'s totals, and asks for 26 registers or a few more beside them.
+_REGISTERS_OF_A_BLOCK, _OTHER_REGISTERS = 65_536, 40
 
 
 def fit_warps(
@@ -83,12 +85,12 @@ class Batch:
     ) -> None:
         plan, variables = stage.plan, stage.geometry.variables
         self.stage, self.kernel, self.loops, self.total = stage, kernel, loops, total
-        self.core = Core(*(variables[each] for each in plan.loops[-CORE_LOOPS:]))
+        core_loops = dict(zip(Core._fields, plan.loops[-CORE_LOOPS:], strict=True))
+        self.core = Core(*map(variables.__getitem__, core_loops.values()))
         self.moving = {*self.core, *(variables[each] for each in loops)}
         found = plan.instruction and product_in(stage.definition, plan.instruction)
         assert found and plan.instruction
-        group, pair = plan.loops[-5], plan.loops[-3]
-        product = found.oriented(axes_moved(plan, group), axes_moved(plan, pair))
+        product = found.oriented(*(axes_moved(plan, core_loops[x]) for x in ("group", "pair")))
         assert product is not None
         self.product: Product = product
         self.is_asynchronous = plan.instruction.rows > WARP_ROWS
@@ -171,14 +173,17 @@ class Batch:
 
     def _wgmma(self, a: Expr, a_guard: Expr, b_guard: Expr, may_lag: bool) -> tuple[Stmt, bool]:
         stage, core, totals = self.stage, self.core, self._totals()
-        if (right := self._columns(b_guard).descriptor()) is None:
+        what = f"{quote(stage.plan.name)} cannot use the instruction {quote(self._name)}"
+        if isinstance(right := self._columns(b_guard).descriptor(), str):
+            raise ScheduleError(f"{what}: the operand along its columns {right}.")
+        threads = self.kernel.thread.extent
+        if len(totals) + _OTHER_REGISTERS > _REGISTERS_OF_A_BLOCK // threads:
             raise ScheduleError(
-                f"{quote(stage.plan.name)} cannot use the instruction {quote(self._name)}. The "
-                "operand along its columns must be a swizzled copy in shared memory, which the "
-                'tile reads in whole, aligned blocks. Mend that, or use "mma".'
+                f"{what}: {threads:,} threads have too few registers for {2 * len(totals)} "
+                "columns. Use fewer threads, or fewer columns."
             )
         before, buffers = list[Stmt](), tuple[Buffer, ...]()
-        if described := self._rows(a, a_guard, of_all_warps=True).descriptor():
+        if not isinstance(described := self._rows(a, a_guard, of_all_warps=True).descriptor(), str):
             left: Sequence[Expr] = [described]
         else:  # All of the batch's words must be in their registers before its fence.
             words = self._rows(a, a_guard).words(core.group, core.pair)

@@ -23,7 +23,7 @@ from tensorsched.runtime.simulator.machine import Machine
 from tensorsched.schedule.threads import WARP
 
 _MBARRIER_BYTES, _BULK_ALIGNMENT = 8, 128
-_FENCES = 7  # Where a thread's record counts them, in words of 4 bytes.
+_FENCE_COUNT_WORD = 7  # Which 4 bytes of a `%Thread`, in `threads.ll`, count its fences.
 # For each lane's registers in their order, the row and the column within 16 by 8.
 _LANES = np.arange(WARP)[:, None]
 _ROWS, _COLUMNS = _LANES // 4 + np.array([0, 0, 8, 8]), _LANES % 4 * 2 + np.array([0, 1, 0, 1])
@@ -142,7 +142,9 @@ class Hopper:
         if epoch[warp] != self._state.epoch:
             epoch[warp], before[warp] = self._state.epoch, count[warp]
         count[warp] += 1
-        self._threads.view(np.int32)[warp * WARP : (warp + 1) * WARP, _FENCES] = count[warp]
+        self._threads.view(np.int32)[warp * WARP : (warp + 1) * WARP, _FENCE_COUNT_WORD] = count[
+            warp
+        ]
 
     def _check_written(self, cells: NDArray[Any], access: str) -> None:
         """Checks that `wgmma` and the copy engine can see the last write of each cell."""
@@ -301,16 +303,10 @@ class Hopper:
             raise _Misuse(f"a race: a bulk copy of {self._thread} writes what may still be read")
         self._memory.view(tensor.dtype)[addresses // size] = values
         owner = self._launch.sites[self._threads[state.thread, 0]].tensor + 1
-        self._cells[at] = (
-            state.block_epoch,
-            -2 - mbarrier.number,
-            0,
-            0,
-            owner,
-            mbarrier.phases,
-            0,
-            0,
-        )
+        # The mbarrier orders this write, so it is dated before all of the block's barriers.
+        cells["written"], cells["writer"] = state.block_epoch, -2 - mbarrier.number
+        cells["owner"], cells["stamp"] = owner, mbarrier.phases
+        self._cells[at] = cells
         self.copied_bytes += size * int(inside.sum())
         self._count(mbarrier, -size * values.size)
 

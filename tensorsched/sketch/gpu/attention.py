@@ -74,9 +74,13 @@ def _find_attention(loops: StageLoops) -> tuple[int, list[Dim]] | None:
 
 
 def schedule_attention_in_registers(loops: StageLoops, on_hopper: bool = False) -> bool:
-    """Both products run on tensor cores, and each warp keeps its scores in its registers."""
+    """Both products run on tensor cores, and each warp keeps its scores in its registers.
+
+    That rounds the weights to 16 bits, so the rule leaves out a result that is more precise.
+    """
     context = loops.context
-    if not loops.target.has("wgmma" if on_hopper else "mma"):
+    is_narrow = all(array.dtype.bytes <= 2 for array in loops.definition.outputs)
+    if not is_narrow or not loops.target.has("wgmma" if on_hopper else "mma"):
         return False
     if not (found := _find_attention(loops)) or not (
         made := context.stage(found[0]).online_softmax()

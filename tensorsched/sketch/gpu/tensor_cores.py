@@ -13,7 +13,7 @@ the tuner, which checks each answer on the device. They are never the default.
 """
 
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import Enum, auto
 
 from tensorsched.ir.expr import Read
 from tensorsched.lowering.gpu.shared_memory import ALIGNMENT
@@ -58,12 +58,10 @@ _QUARTER_OF_BANKS = 8
 _LINE_BYTES = 128  # All the banks once.
 
 
-class Hardware(IntEnum):
-    """What a schedule uses beyond `mma`. The tuner's knob has 0 for not to use Hopper's at all."""
-
-    MMA = -1
-    WGMMA = 1
-    WGMMA_AND_BULK_COPIES = 2
+class Hardware(Enum):
+    MMA = auto()
+    WGMMA = auto()
+    WGMMA_AND_BULK_COPIES = auto()
 
 
 def instruction_for(loops: StageLoops, on_hopper: bool = False) -> Instruction | None:
@@ -79,8 +77,8 @@ def choose_hardware(loops: StageLoops, instruction: Instruction) -> Hardware | N
     """Asks the knob that switches this use of tensor cores on."""
     if instruction.rows == WARP_ROWS:
         return Hardware.MMA if root_knob(loops, "tensor_cores", [0, 1], 1) else None
-    setting = root_knob(loops, "hopper", [0, 1, 2], 0)
-    return Hardware(setting) if setting else None
+    settings = None, Hardware.WGMMA, Hardware.WGMMA_AND_BULK_COPIES
+    return settings[root_knob(loops, "hopper", range(len(settings)), 0)]
 
 
 def schedule_product(loops: StageLoops, on_hopper: bool = False) -> bool:
