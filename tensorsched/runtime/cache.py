@@ -198,8 +198,8 @@ def _launch(fields: dict[str, Any]) -> Launch:
     fields["slots"], fields["own"] = tuple(fields["slots"]), _parameters(fields["own"])
     fields["sites"] = tuple(Site(*each) for each in fields["sites"])
     fields["maps"] = tuple(
-        TensorMap(*(tuple(x) if isinstance(x, list) else x for x in each))
-        for each in fields["maps"]
+        TensorMap(tensor, size, tuple(shape), tuple(strides), tuple(box), swizzle)
+        for tensor, size, shape, strides, box, swizzle in fields["maps"]
     )
     return Launch(**fields)
 
