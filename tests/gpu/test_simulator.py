@@ -1,6 +1,7 @@
 """The simulator finds planted faults, counts rightly, and runs what a GPU would be given."""
 
 import dataclasses
+import hashlib
 import re
 
 import numpy as np
@@ -9,13 +10,14 @@ import pytest
 import tensorsched as ts
 from tensorsched import runtime
 from tensorsched.codegen.emit import emit
-from tensorsched.codegen.gpu.simulated import for_the_host
+from tensorsched.codegen.gpu.simulated import BASIC_IMPORTS, for_the_host
 from tensorsched.ir import index
 from tensorsched.ir.expr import Read
 from tensorsched.ir.stmt import NOTHING, Barrier, For, Store, map_children, statements_in, when
 from tensorsched.ir.walk import rewrite
 from tensorsched.language.tensor import computation_of
 from tensorsched.lowering import lower_program
+from tensorsched.runtime.simulator.machine import machine
 from tensorsched.sketch import derive
 from tensorsched.target import resolve_target
 from tests.gpu.examples import SMALL
@@ -205,3 +207,9 @@ def test_the_simulator_runs_the_gpus_code_with_nothing_but_the_hook_added(name):
     for theirs, ours in zip(simulated.llvm_ir.splitlines(), host, strict=False):
         plain = re.sub(r" addrspace\(\d\)", "", theirs).replace("ptx_kernel", "internal")
         assert ours == plain.replace("@llvm.nvvm.", "@sim.")
+
+
+def test_what_earlier_exports_call_is_still_there_and_hashes_as_it_did():
+    digest = hashlib.sha256(repr(BASIC_IMPORTS).encode()).hexdigest()
+    assert digest == "d4b97c525ea624e9ce1a35ca7c14bef6c80ab44f768017a3b34851a405a55bb2"
+    assert BASIC_IMPORTS.keys() <= machine().imports.keys()
