@@ -20,7 +20,9 @@ def main() -> int:
     add("--output", type=Path, default=Path("gpu-results"), help="the folder of the results")
     add("--wheels", type=Path, help="take the packages that are missing from this folder")
     add("--cases", nargs="*", help="the names of the cases to time; all by default")
-    add("--tests", nargs="+", dest="files", metavar="FILE", help="all of tests/gpu by default")
+    add(
+        "--tests", nargs="+", dest="files", metavar="FILE", help="all that can use a GPU by default"
+    )
     add("--seconds", type=float, default=15, help="of tuning for each case; 0 for none")
     add("--minutes", type=float, default=9, help="stop within this time")
     add("--patience", type=float, default=120, help="seconds until a test or case counts as hung")

@@ -22,12 +22,13 @@ _CASE_SECONDS = 15
 
 def test_files() -> list[str]:
     """Those for a device, and those that run kernels on the simulator, which the GPU repeats."""
-    return [
-        str(file.relative_to(ROOT))
-        for file in sorted(ROOT.glob("tests/gpu/*.py"))
-        if file.name.startswith("on_device")
-        or (file.name.startswith("test_") and '"cuda-sim' in file.read_text("utf-8"))
+    simulated = [*ROOT.glob("tests/gpu/test_*.py"), *ROOT.glob("tests/frontends/*/test_gpu.py")]
+    texts = {file: file.read_text("utf-8") for file in sorted(simulated)}
+    repeated = [
+        x for x, text in texts.items() if "cuda-sim" in text and x.name != "test_command.py"
     ]
+    files = [*sorted(ROOT.glob("tests/**/on_device*.py")), *repeated]
+    return [str(file.relative_to(ROOT)) for file in files]
 
 
 class Session:

@@ -66,6 +66,15 @@ def test_a_taken_result_keeps_its_memory_until_it_is_dropped():
     assert kernel(given).address == address
 
 
+def test_another_stream_that_takes_a_result_waits_for_it():
+    kernel, side, given = reversing(), torch.cuda.Stream(), tensor(X + 100)
+    kernel(tensor(X)).get()
+    hold_up()
+    result = kernel(given)
+    with torch.cuda.stream(side):
+        assert torch.from_dlpack(result).tolist() == (X[::-1] + 101).tolist()
+
+
 def test_a_result_crosses_streams_and_is_not_reused_under_its_reader():
     kernel, side, given, zeros = reversing(), torch.cuda.Stream(), tensor(X), tensor(0 * X)
     for take in (lambda y: torch.from_dlpack(y).clone()), (lambda y: torch.from_dlpack(kernel(y))):
