@@ -41,11 +41,11 @@ def install_missing(folder: Path, site: str) -> None:
 
 
 def repack(wheel: Path) -> None:
-    """With LZMA, which pip reads too. That takes a third off llvmlite's size."""
+    """With bzip2, which pip reads too. That takes 7 MB off llvmlite's 60."""
     draft = wheel.with_suffix(".draft")
     with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(draft, "w") as new:
         for member in old.infolist():
-            new.writestr(member, old.read(member), zipfile.ZIP_LZMA)
+            new.writestr(member, old.read(member), zipfile.ZIP_BZIP2)
     draft.replace(wheel)
 
 
