@@ -6,6 +6,7 @@ a body of scalar steps into one tight loop, with its values in registers. A loop
 threads share is a function too, and each run of it has its own temporaries, from the heap.
 """
 
+import contextlib
 import itertools
 from collections import abc
 
@@ -210,17 +211,23 @@ class _Writer:
                 copy = carrying.copy if self._is_loop else carrying.copy_unless_same
                 copy(self.values, self._address(home), self._address(source), home)
 
+    @contextlib.contextmanager
+    def _body(self) -> abc.Iterator[None]:
+        """What a body binds is forgotten after it, or a later shared loop would be passed that."""
+        sizes, starts = dict(self.values.sizes), dict(self._block_starts)
+        with self.values.scope():
+            yield
+        self.values.sizes, self._block_starts = sizes, starts
+
     def _branch(self, branch: Branch) -> None:
         code = self.code
         *labels, after = map(code.name, ("then", "else", "after"))
         code.do(f"br {self.values(branch.expressions[0])}, label %{labels[0]}, label %{labels[1]}")
         for label, body in zip(labels, branch.bodies, strict=True):
             code.start(label)
-            with self.values.scope():
-                sizes, starts = dict(self.values.sizes), dict(self._block_starts)
+            with self._body():
                 self.steps(body.steps)
                 self._copy_all(branch.outputs, body.results)
-                self.values.sizes, self._block_starts = sizes, starts
             code.do(f"br label %{after}")
         code.start(after)
 
@@ -239,7 +246,7 @@ class _Writer:
             goes_on = code.binary("and", goes_on, code.compare("icmp ne", going, 0))
         code.do(f"br {goes_on}, label %{trip}, label %{after}")
         code.start(trip)
-        with self.values.scope():
+        with self._body():
             moved = moves.addresses()
             outside = {x: self._addresses.get(x) for x in moved}
             self._addresses |= moved

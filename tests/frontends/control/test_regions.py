@@ -280,3 +280,18 @@ def test_a_function_with_no_source_can_write_into_a_new_array(write):
     )
     exec(text, names := {"np": np})
     assert_agrees(names["f"], [X])
+
+
+def test_a_shared_loop_after_one_that_takes_a_length_from_data(monkeypatch):
+    def sweeps(a, count):
+        for _ in range(count):
+            for i in range(1, len(a)):
+                a[i, : a[i - 1, 0] % 5] += 1
+            for i in range(len(a)):
+                a[i] = a[i].cumsum() % 7
+
+    monkeypatch.setattr("tensorsched.graph.parallel_loops._cycles", lambda *_: 15_000)
+    ours, theirs = (np.arange(40 * 30).reshape(40, 30) for _ in range(2))
+    ts.jit(sweeps, log=False)(ours, 2)
+    sweeps(theirs, 2)
+    np.testing.assert_array_equal(ours, theirs)
