@@ -14,7 +14,7 @@ from tensorsched.frontends.transforms.values import with_leaves
 from tensorsched.graph.structure import factors_of
 from tensorsched.ir.operators import OPERATORS
 from tensorsched.language.definition import definitions_of
-from tests.transforms import pieces, programs
+from tests.transforms import control_programs, pieces, programs
 
 RNG = np.random.default_rng(0)
 X = np.float32([-2, -0.5, 0, 1, 3])
@@ -59,6 +59,11 @@ def test_the_benchmark_s_steps_go_downhill(name):
 @pytest.mark.parametrize("seed", range(3))
 def test_more_random_programs(seed):
     programs.check(seed)
+
+
+@pytest.mark.long
+def test_a_random_nest_of_loops():
+    assert control_programs.check(0) == "agreed"
 
 
 def test_every_operator_that_gives_floats_has_a_derivative():
