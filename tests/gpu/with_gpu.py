@@ -10,6 +10,7 @@ import faulthandler
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -50,17 +51,17 @@ class Repeater:
         def remembering(emitted, target):
             module = compiled(emitted, target)
             if target.gpu and target.gpu.simulated:
-                self._emitted[module.code] = emitted, target
+                self._emitted[_identity(module)] = emitted, target
             return module
 
         def with_a_twin(kernel, module, constants, single, *others):
             initialize(kernel, module, constants, single, *others)
-            if found := self._emitted.get(module.code):
-                kernel.__call__ = self._both(kernel.__call__, *found, constants, single)
+            if found := self._emitted.get(_identity(module)):
+                kernel.__call__ = self._both(kernel.__call__, module, found, constants, single)
 
         emit.Emitted.compiled, SimulatedKernel.__init__ = remembering, with_a_twin
 
-    def _on_gpu(self, emitted, target, constants):
+    def _on_gpu(self, twin, emitted, target, constants):
         """None if this GPU cannot run it, or if a test has edited its code by hand."""
         needed = target.gpu.capability
         if needed > self._here or emit.emit(emitted.program, target).llvm_ir != emitted.llvm_ir:
@@ -69,19 +70,19 @@ class Repeater:
         module = emit.emit(emitted.program, real).compiled(real)
         if needed != self._here and b".target sm_%da" % needed in module.code:
             return None
-        return GpuKernel(module, constants, real, False, str, "")
+        return GpuKernel(replace(module, donors=twin.donors), constants, real, False, str, "")
 
-    def _both(self, simulated, emitted, target, constants, single):
+    def _both(self, simulated, module, source, constants, single):
         loaded = []
 
         def call(*given, **options):
             fresh = simulated(*given, **options | {"out": None})
             if not loaded:
-                loaded.append(self._on_gpu(emitted, target, constants))
+                loaded.append(self._on_gpu(module, *source, constants))
             if loaded[0] is None:
                 return simulated(*given, **options)
             self.count += 1
-            if options.get("out") is not None:
+            if options.get("out") is not None or any(each >= 0 for each in module.donors):
                 results = loaded[0](*given, **options)
             else:
                 results = tuple(map(_poisoned, [fresh] if single else fresh))
@@ -89,6 +90,10 @@ class Repeater:
             return results[0] if single else results
 
         return call
+
+
+def _identity(module):
+    return module.code, module.launches, module.tensors, module.faults
 
 
 def _poisoned(like):

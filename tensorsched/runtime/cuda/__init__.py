@@ -104,12 +104,13 @@ def run_on_poison(
     """Call `kernel` on device memory that starts out as `outputs` are, and copy the results there.
 
     The arena starts out as NaNs. Reused memory would otherwise hold an earlier kernel's right
-    answers, and hide an element that this one fails to write. The kernel must give a tuple.
+    answers, and hide an element that this one fails to write.
     """
     program = kernel._loader.loaded()[0]
     results = tuple(to_device(each, program.gpu.number) for each in outputs)
     with program.gpu.current():
         program.launcher_for(queue := current_queue(program.gpu))  # which makes the arena
         queue.fill_arena(0xFF)
-    for output, result in zip(outputs, kernel(*inputs, out=results), strict=True):
-        np.copyto(output, result.get() if isinstance(result, DeviceArray) else result)
+    kernel(*inputs, out=results)
+    for output, result in zip(outputs, results, strict=True):
+        np.copyto(output, result.get())
