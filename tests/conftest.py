@@ -1,10 +1,18 @@
 """Turns on the loop IR's verifier, and keeps the run away from the user's cache and tuning log."""
 
+import gc
+
 import pytest
 
 from tensorsched.lowering import pipeline
 
 pipeline.VERIFY = True
+
+
+def pytest_collection_finish():
+    """Compiling makes many small objects, and each full collection would walk all the modules."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

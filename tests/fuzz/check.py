@@ -206,7 +206,7 @@ def check(
 
 def _weights_error(schedule):
     """A softmax on tensor cores rounds its weights to 16 bits. Its values are 3 at most."""
-    plans = schedule._state.plans.values()
+    plans = schedule._state.plans.values() if schedule else ()
     types = [
         x.instruction.name for x in plans if x.instruction and len(x.definition.kind.state) > 1
     ]

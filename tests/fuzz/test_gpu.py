@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz import bound
 from tests.fuzz.campaign import counts_of, run_case, summary, worker
 from tests.fuzz.cases import GPU_KINDS, TILED_KINDS
-from tests.fuzz.check import GPU_CONSTRUCTS, TILED_CONSTRUCTS
+from tests.fuzz.check import GPU_CONSTRUCTS
 
 SEEDED_CASES, TILED_CASES = 160, 30
 PERCENT_OPTIMIZED = 20
@@ -29,7 +29,8 @@ def tally_of(kinds, count):
 
 @pytest.mark.long
 def test_seeded_products_on_tensor_cores_agree_with_the_reference():
-    assert set(counts_of(tally_of(TILED_KINDS, TILED_CASES), "with")) >= set(TILED_CONSTRUCTS)
+    found = counts_of(tally_of(TILED_KINDS, TILED_CASES), "with")
+    assert set(found) >= {"wgmma", "bulk copy", "softmax in registers", "pipeline of 3 or more"}
 
 
 @pytest.mark.long

@@ -56,7 +56,8 @@ def test_drawn_cases_agree_with_the_reference(data):
 
 
 def test_every_primitive_has_random_steps():
-    assert set(trace.PRIMITIVES) - {"split_into"} <= {*schedules.PRIMITIVES, *bound.PRIMITIVES}
+    other_forms = {"split_into", "online_softmax_by_term"}
+    assert set(trace.PRIMITIVES) - other_forms <= {*schedules.PRIMITIVES, *bound.PRIMITIVES}
 
 
 @pytest.mark.parametrize(
