@@ -15,6 +15,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def temporary_user_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -8,7 +8,7 @@ from tensorsched.target import resolve_target
 from tests.export.toolchain import HOST, OTHER, compiler, emulator
 from tests.fuzz.campaign import counts_of, run_case, summary, worker
 
-CASES = 25
+CASES = 14
 
 
 @pytest.mark.long

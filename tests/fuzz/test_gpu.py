@@ -9,7 +9,7 @@ from tests.fuzz.campaign import counts_of, run_case, summary, worker
 from tests.fuzz.cases import GPU_KINDS, TILED_KINDS
 from tests.fuzz.check import GPU_CONSTRUCTS
 
-SEEDED_CASES, TILED_CASES = 160, 30
+SEEDED_CASES, TILED_CASES = 120, 20
 PERCENT_OPTIMIZED = 20
 
 

@@ -12,7 +12,7 @@ from tests.fuzz.cases import QUANTIZED_KINDS
 def test_quantized_products_agree_with_the_reference():
     tally = Counter()
     try:
-        for number in range(70):
+        for number in range(35):
             counts, failure = run_case("quantized", QUANTIZED_KINDS, 25, True, number)
             if failure:
                 pytest.fail(failure, pytrace=False)

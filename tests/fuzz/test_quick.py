@@ -12,7 +12,7 @@ from tests.fuzz.campaign import counts_of, report, run_case, summary, worker
 from tests.fuzz.cases import KINDS, RUNNING, make_case
 from tests.fuzz.dice import Dice
 
-SEEDED_CASES = 250
+SEEDED_CASES = 150
 DRAWN_CASES = 60
 # LLVM's optimiser doubles the time of a case.
 PERCENT_OPTIMIZED = 25

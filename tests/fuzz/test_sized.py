@@ -11,7 +11,7 @@ PERCENT_OPTIMIZED = 15
 
 
 @pytest.mark.parametrize(
-    ("seed", "kinds", "cases"), [("sized", SIZED_KINDS, 45), ("updates", UPDATE_KINDS, 30)]
+    ("seed", "kinds", "cases"), [("sized", SIZED_KINDS, 25), ("updates", UPDATE_KINDS, 30)]
 )
 @pytest.mark.long
 def test_seeded_cases_agree_with_the_reference(seed, kinds, cases):

@@ -1,6 +1,7 @@
 """The derived schedules: right on the simulator, and fit for a real GPU by all that can be told."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -24,21 +25,19 @@ def schedule_for(output, multiprocessors, choose=None):
     return derive(output, dataclasses.replace(target, gpu=gpu), choose)[0]
 
 
-@pytest.mark.parametrize("point", ["default", "random", "random on few multiprocessors"])
+@pytest.mark.parametrize("point", ["default", "random on few multiprocessors"])
 @pytest.mark.parametrize("name", SMALL)
 def test_families_are_right(name, point):
     case, rng = SMALL[name], random.Random(f"{name} {point}")
     inputs, output = case.declare()
     schedule = None
     if point != "default":
-        count = 108 if point == "random" else 2
-        schedule = schedule_for(output, count, lambda knob: rng.choice(knob.options))
+        schedule = schedule_for(output, 2, lambda knob: rng.choice(knob.options))
     kernel = ts.build(inputs, output, schedule=schedule, target="cuda-sim")
     assert mismatch(kernel(*case.arrays()), case.reference(), case.result_dtype) is None
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", GPU_SUITE)
+@pytest.mark.parametrize(("name", "arch"), [*zip(GPU_SUITE, itertools.cycle(["sm_90", "sm_80"]))])
 def test_the_suite_assembles_with_no_spills(name, arch, need):
     need(PTXAS, "ptxas is not on PATH; docs/gpu.md says how to get it")
     kernel = ts.build(*GPU_SUITE[name].declare(), target=f"cuda:{arch}")

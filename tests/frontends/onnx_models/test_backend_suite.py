@@ -70,9 +70,12 @@ NAMES = [
 ]
 NAMES = [x for x in NAMES if "bernoulli" not in x]  # These expect the draws of NumPy's generator.
 REFUSALS = refusals()
+SLOWEST = "test_densenet121", "test_inception_v1", "test_inception_v2"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.long] * (x in SLOWEST)) for x in NAMES]
+)
 def test_suite(name, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNX_MODELS", str(tmp_path))
     run = getattr(_suite(f"{name}_cpu"), f"{name}_cpu")
