@@ -42,7 +42,17 @@ def runnable(text):
     return text
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if examples(read(x))], ids=lambda x: x.name)
+SLOWEST = "tuning.md", "gpu-tutorial.md", "training-tutorial.md"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.long] * (x.name in SLOWEST))
+        for x in PAGES
+        if examples(read(x))
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     if not (code := examples(runnable(read(page)))):
         pytest.skip(f"needs {NEEDS.search(read(page))[1]}")
