@@ -40,6 +40,8 @@ from tensorsched.language.ranges import stop_of
 from tensorsched.schedule.plan import Fuse, Loop, Plan, Split
 from tensorsched.schedule.state import State
 
+_SHORT_AXIS = 64
+
 Region = tuple[Span, ...]
 # For each index of a read, two spans that both cover it: a steady one and the tightest one.
 Access = tuple[tuple[Span, Span], ...]
@@ -203,9 +205,15 @@ def cover(accesses: Iterable[Access], shape: Sequence[int]) -> Region:
     """One box around all `accesses`, no larger than the tensor."""
     boxes = [_shorter_union(*zip(*parts, strict=True)) for parts in zip(*accesses, strict=True)]
     return tuple(
-        box if is_shorter(box.extent, size) else Span(ZERO, size, box.stop)
+        box if _saves_work(box.extent, size) else Span(ZERO, size, box.stop)
         for box, size in zip(boxes, shape, strict=True)
     )
+
+
+def _saves_work(extent: int, size: int) -> bool:
+    """A short, fixed axis may be unrolled, so it must not get an extent that sizes can stretch."""
+    is_short = is_fixed(size) and size <= _SHORT_AXIS
+    return is_shorter(extent, size) and not (is_short and most(extent) > size)
 
 
 def _shorter_union(steady: Sequence[Span], tight: Sequence[Span]) -> Span:

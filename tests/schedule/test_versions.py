@@ -103,3 +103,15 @@ def test_a_version_that_divides_by_its_size_does_no_harm_where_that_is_zero():
     wide["mixed.sum"].compute_at(stage, inner)
     # LLVM's optimiser would move the division to where it is needed, and hide the fault.
     check([(q, 1), (k, 1)], [mixed], s, optimized=False, exact=False, calls=[{"m": 0}, {"m": 20}])
+
+
+def test_a_short_fixed_axis_does_not_get_a_region_that_sizes_stretch():
+    n = ts.size("n", typical=2)
+    a, x = ts.placeholder(4), ts.placeholder((3, n))
+    p = ts.compute(4, lambda i: a[i] * 2)
+    y = ts.compute((3, n), lambda r, i: ts.where(i < 4, p[i], 0) + x[r, i])
+    s = ts.Schedule(y)
+    s[p].compute_at(s[y], s[y].axes[0])
+    s[p].unroll(s[p].axes[0])
+    got = ts.build([a, x], y, schedule=s)(np.ones(4, "f"), np.zeros((3, 6), "f"))
+    assert got.tolist() == [[2, 2, 2, 2, 0, 0]] * 3
