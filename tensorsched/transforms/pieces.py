@@ -103,14 +103,19 @@ def total(
     for piece in (each for n, each in enumerate(pieces) if n not in inverses):
         value, add = Read(piece.values, piece.axes), monoid_of("add", array.dtype)
         found = updated(name, found, piece.axes, piece.position, value, add, piece.inside)
-    if len(inverses) < len(pieces) or not all(each.is_chosen for each in pieces):
+    if not inverses.keys() >= {*small} or not all(each.is_chosen for each in pieces):
         return found, None
     tests = [
         make.select(test, Read(mask, at), FALSE) if (mask := pieces[n].mask) else test
         for n, (at, test) in inverses.items()
     ]
-    needed = functools.reduce(functools.partial(make.op, "or"), tests)
-    return found, None if needed is TRUE else mapped(f"{name}.needed", axes, needed)
+    if (is_needed := functools.reduce(functools.partial(make.op, "or"), tests, FALSE)) is TRUE:
+        return found, None
+    needed = mapped(f"{name}.needed", axes, is_needed)
+    for piece in (each for n, each in enumerate(pieces) if n not in inverses):
+        is_used = make.op("and", piece.inside, Read(piece.mask, piece.axes) if piece.mask else TRUE)
+        needed = updated(needed.name, needed, piece.axes, piece.position, TRUE, None, is_used)
+    return found, needed
 
 
 def _is_small(piece: Piece, array: Buffer) -> bool:

@@ -151,6 +151,15 @@ def test_no_nan_comes_from_the_side_not_taken(function, wanted):
     close(slopes(function, X), wanted)
 
 
+def test_no_nan_comes_from_the_side_not_taken_through_overlapping_windows():
+    def f(x):
+        windows = np.lib.stride_tricks.sliding_window_view(x, 2)
+        return np.where(windows < 0, windows, np.sqrt(windows) * windows)[1:, :-1].sum()
+
+    second = ts.grad(lambda x: ts.grad(f)(x).sum())
+    close(evaluated(second, np.float32([-1, 1, 4, -1])), [0, 0.75, 0.375, 0])
+
+
 def test_products_with_zeros():
     close(slopes(np.prod, X), [0, 0, 3, 0, 0])
     close(slopes(np.cumprod, X), [0.5, -2, 5, 0, 0])
