@@ -109,7 +109,8 @@ def total(
         make.select(test, Read(mask, at), FALSE) if (mask := pieces[n].mask) else test
         for n, (at, test) in inverses.items()
     ]
-    if (is_needed := functools.reduce(functools.partial(make.op, "or"), tests, FALSE)) is TRUE:
+    is_needed = functools.reduce(functools.partial(make.op, "or"), tests or [FALSE])
+    if is_needed is TRUE:
         return found, None
     needed = mapped(f"{name}.needed", axes, is_needed)
     for piece in (each for n, each in enumerate(pieces) if n not in inverses):

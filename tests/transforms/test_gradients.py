@@ -157,7 +157,7 @@ def test_no_nan_comes_from_the_side_not_taken_through_overlapping_windows():
         return np.where(windows < 0, windows, np.sqrt(windows) * windows)[1:, :-1].sum()
 
     second = ts.grad(lambda x: ts.grad(f)(x).sum())
-    close(evaluated(second, np.float32([-1, 1, 4, -1])), [0, 0.75, 0.375, 0])
+    close(evaluated(second, np.float32([-1, 1, 4, -1]))[0], [0, 0.75, 0.375, 0])
 
 
 def test_products_with_zeros():
